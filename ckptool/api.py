@@ -34,7 +34,7 @@ def read(
     verify: bool = False,
     role: str | Iterable[str] = (),
     join: Mapping[str, int] | None = None,
-    dequantize: bool = False,
+    dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
     run: Run | None = None,
 ) -> None:
@@ -66,7 +66,7 @@ def show(
     max_cells: tuple[int, int] = (256, 256),
     bins: int = 64,
     join: Mapping[str, int] | None = None,
-    dequantize: bool = False,
+    dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
     run: Run | None = None,
 ) -> Picture:
@@ -98,7 +98,7 @@ def trend(
     check: bool = False,
     on_step: Callable[[TrendStep], None] | None = None,
     join: Mapping[str, int] | None = None,
-    dequantize: bool = False,
+    dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
     run: Run | None = None,
 ) -> Report[TrendRow]:

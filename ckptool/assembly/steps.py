@@ -15,10 +15,10 @@ def assemble(
 ) -> Catalog:
     """Return the tensors that a user sees in `shards`, which are all the shards of `source` or some of them.
 
-    `adapter` is the catalog of `source.adapter`. All the shards are needed unless the source is shown as stored.
+    `adapter` is the catalog of `source.adapter`. All the shards are needed unless `source.can_spare_shards`.
     """
     catalog = _assemble_parts(source, shards, indexes) if source.parts else _assemble_files(source, shards, indexes)
-    if source.dequantize:
+    if source.shows_values:
         from ckptool.assembly.quantized.step import dequantize
 
         catalog = dequantize(catalog)

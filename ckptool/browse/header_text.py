@@ -35,7 +35,7 @@ def list_header_lines(checkpoints: OpenCheckpoints, infos: list[Info], width: in
 
 def _name_side(side: Side) -> str:
     name = side.source.name
-    if side.source.dequantize:
+    if side.checkpoint.open_catalog.quantization:
         name += ", dequantized"
     if side.source.adapter:
         name += ", with an adapter"

@@ -73,7 +73,7 @@ def open_checkpoints(
     paths: Sequence[str],
     *,
     join: Mapping[str, int] | None = None,
-    dequantize: bool = False,
+    dequantize: bool | None = None,
     adapter: str | None = None,
     threads: int | None = None,
 ) -> OpenCheckpoints:

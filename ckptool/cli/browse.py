@@ -18,7 +18,7 @@ def browse(
         str | None, typer.Argument(metavar="[B]", help="A second checkpoint, to see what changed from the first.")
     ] = None,
     join: options.Join = None,
-    dequantize: options.Dequantize = False,
+    dequantize: options.Dequantize = None,
     adapter: options.Adapter = None,
     threads: options.Threads = None,
     debug: options.Debug = False,

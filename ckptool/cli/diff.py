@@ -41,7 +41,7 @@ def diff(
     ] = 0.0,
     rtol: Annotated[float, typer.Option("--rtol", help="Set the relative tolerance. See --atol.")] = 0.0,
     join: options.Join = None,
-    dequantize: options.Dequantize = False,
+    dequantize: options.Dequantize = None,
     adapter: options.Adapter = None,
     json: options.Json = False,
     csv: options.Csv = False,

@@ -10,7 +10,7 @@ from ckptool.render.messages import print_errors, print_notes
 def info(
     ckpt: options.Ckpt,
     join: options.Join = None,
-    dequantize: options.Dequantize = False,
+    dequantize: options.Dequantize = None,
     adapter: options.Adapter = None,
     json: options.Json = False,
     debug: options.Debug = False,

@@ -41,7 +41,7 @@ def ls(
     role: options.Role = None,
     index: options.Index = None,
     join: options.Join = None,
-    dequantize: options.Dequantize = False,
+    dequantize: options.Dequantize = None,
     adapter: options.Adapter = None,
     json: options.Json = False,
     csv: options.Csv = False,

@@ -93,7 +93,7 @@ Index = Annotated[
     typer.Option("--slice", metavar="INDEX", help="Apply a NumPy index, such as '100:104', to every selected tensor."),
 ]
 
-# These show the model in place of the stored tensors.
+# These say how the stored tensors make up the model.
 Join = Annotated[
     list[str] | None,
     typer.Option(
@@ -103,7 +103,13 @@ Join = Annotated[
     ),
 ]
 Dequantize = Annotated[
-    bool, typer.Option("--dequantize", help="Show quantized weights as their values, not as codes and scales.")
+    bool | None,
+    typer.Option(
+        "--dequantize/--no-dequantize",
+        show_default=False,
+        help="Take quantized weights as their values, or as the stored codes and scales. The default is values, "
+        "but for verify and for an export that copies a model to a folder.",
+    ),
 ]
 Adapter = Annotated[
     str | None, typer.Option("--adapter", metavar="PATH", help="Add this PEFT LoRA or DoRA adapter to the weights.")

@@ -47,7 +47,7 @@ def read(
     full: Annotated[bool, typer.Option("--full", help="Show every value, even on a terminal.")] = False,
     verify: options.Verify = False,
     join: options.Join = None,
-    dequantize: options.Dequantize = False,
+    dequantize: options.Dequantize = None,
     adapter: options.Adapter = None,
     json: Annotated[bool, typer.Option("--json", help="Print JSON Lines, as --format json does.")] = False,
     state: options.State = None,

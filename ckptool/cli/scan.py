@@ -31,7 +31,7 @@ def scan(
     top: options.Top = None,
     verify: options.Verify = False,
     join: options.Join = None,
-    dequantize: options.Dequantize = False,
+    dequantize: options.Dequantize = None,
     adapter: options.Adapter = None,
     json: options.Json = False,
     csv: options.Csv = False,

@@ -26,7 +26,7 @@ def show(
     ] = None,
     index: options.Index = None,
     join: options.Join = None,
-    dequantize: options.Dequantize = False,
+    dequantize: options.Dequantize = None,
     adapter: options.Adapter = None,
     threads: options.Threads = None,
     debug: options.Debug = False,

@@ -27,7 +27,7 @@ def trend(
         str | None, typer.Option("--output", "-o", metavar="FILE.png", help="Also plot the run in this PNG file.")
     ] = None,
     join: options.Join = None,
-    dequantize: options.Dequantize = False,
+    dequantize: options.Dequantize = None,
     adapter: options.Adapter = None,
     json: options.Json = False,
     csv: options.Csv = False,

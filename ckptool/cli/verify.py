@@ -23,7 +23,7 @@ def verify(
     exclude: options.Exclude = None,
     role: options.Role = None,
     join: options.Join = None,
-    dequantize: options.Dequantize = False,
+    dequantize: options.Dequantize = None,
     adapter: options.Adapter = None,
     json: options.Json = False,
     csv: options.Csv = False,

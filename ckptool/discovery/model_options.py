@@ -15,10 +15,11 @@ from ckptool.storage.registry import open_store, resolve_name
 
 
 class ModelOptions(Struct, frozen=True, omit_defaults=True):
-    """These options say how the user asked to see a checkpoint. The defaults show its tensors as they are stored."""
+    """How the user asked to see a checkpoint."""
 
     join: tuple[JoinRule, ...] = ()
-    dequantize: bool = False
+    dequantize: bool | None = None
+    """None if the user has not chosen, as in `Source`."""
     adapter: str | None = None
     """This is the absolute path or the URL of the adapter."""
     joins_only_ranks: bool = False
@@ -29,7 +30,7 @@ class ModelOptions(Struct, frozen=True, omit_defaults=True):
         cls,
         *,
         join: Mapping[str, int] | None = None,
-        dequantize: bool = False,
+        dequantize: bool | None = None,
         adapter: str | os.PathLike[str] | None = None,
     ) -> ModelOptions:
         """Return the options for a caller's keywords."""
@@ -43,7 +44,7 @@ class ModelOptions(Struct, frozen=True, omit_defaults=True):
             if not name:  # An unset shell variable must not mean whatever adapter lies in the current folder.
                 raise UsageError("the path of the adapter is empty")
             adapter = store.absolute(name)
-        return cls(tuple(rules), bool(dequantize), adapter)
+        return cls(tuple(rules), None if dequantize is None else bool(dequantize), adapter)
 
     @classmethod
     def of_source(cls, source: Source) -> ModelOptions:
@@ -54,16 +55,14 @@ class ModelOptions(Struct, frozen=True, omit_defaults=True):
         return self != ModelOptions()
 
     def apply_to(self, source: Source) -> Source:
-        """Return `source` with these options added to any that it has. This finds the adapter's files."""
-        if not self:
-            return source
+        """Return `source` in the view of `dequantize`, with the other options added. This finds the adapter's files."""
         if self.adapter and source.adapter:
             raise UsageError("it was opened with an adapter, and takes no second one", path=source.name)
         adapter = locate(open_store(self.adapter), self.adapter) if self.adapter else source.adapter
         join = source.join
         if source.has_ranks or source.merged or not self.joins_only_ranks:
             join += self.join
-        return replace(source, join=join, dequantize=source.dequantize or self.dequantize, adapter=adapter)
+        return replace(source, join=join, dequantize=self.dequantize, adapter=adapter)
 
     def for_one_side(self) -> ModelOptions:
         """Return these options for one of two checkpoints, of which only one need have ranks to join."""

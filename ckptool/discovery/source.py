@@ -46,7 +46,8 @@ class Source(Struct, frozen=True):
     """Whether the files were separate matches, which are taken as the shards of one checkpoint."""
     join: tuple[JoinRule, ...] = ()
     """This and the next two fields are the user's `ModelOptions`. They tell assembly which steps to take."""
-    dequantize: bool = False
+    dequantize: bool | None = False
+    """None gives values as True does, but lets a job that works on stored tensors, such as `verify`, take those."""
     adapter: Source | None = None
     has_ranks: bool = False
     """Whether the files are those of a distributed save's ranks, in rank order, which assembly joins."""
@@ -59,14 +60,19 @@ class Source(Struct, frozen=True):
         return len(self.shards) == 1 and os.path.basename(self.shards[0]) == os.path.basename(self.name)
 
     @property
-    def is_shown_as_stored(self) -> bool:
-        """Whether each tensor that the user sees is one that the shards store."""
-        return not (self.parts or self.has_ranks or self.join or self.dequantize or self.adapter)
+    def shows_values(self) -> bool:
+        """Whether quantized weights are shown as their values, and not as codes and scales."""
+        return self.dequantize is not False
+
+    @property
+    def can_spare_shards(self) -> bool:
+        """Whether a shard can be opened without the others, provided that it holds nothing to dequantize."""
+        return not (self.parts or self.has_ranks or self.join or self.adapter)
 
     @property
     def has_own_index(self) -> bool:
         """Whether one index says where the tensors that the user sees are, so that a shard can be opened alone."""
-        return len(self.indexes) == 1 and self.is_shown_as_stored and not self.merged
+        return len(self.indexes) == 1 and self.can_spare_shards and not self.merged
 
     @property
     def key(self) -> Hashable:

@@ -20,8 +20,8 @@ def _list_opening_flags(source: Source) -> list[str]:
     flags = []
     for glob, axis in source.join:
         flags += ["--join", f"{glob}={axis}"]
-    if source.dequantize:
-        flags.append("--dequantize")
+    if source.dequantize is not None:
+        flags.append("--dequantize" if source.dequantize else "--no-dequantize")
     if source.adapter:
         flags += ["--adapter", short_path(source.adapter.name)]
     return flags

@@ -84,7 +84,7 @@ def ls(
     pieces: bool = False,
     role: str | Iterable[str] = (),
     join: Mapping[str, int] | None = None,
-    dequantize: bool = False,
+    dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
 ) -> Report[LsRow]:
     """Return a row for each selected tensor, or with `depth` or `fold` for each group of them.

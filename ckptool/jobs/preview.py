@@ -50,7 +50,7 @@ def iter_previews(
     verify: bool,
     role: str | Iterable[str],
     join: Mapping[str, int] | None,
-    dequantize: bool,
+    dequantize: bool | None,
     adapter: str | None,
 ) -> Iterator[Preview]:
     """Yield a preview of each selection, reading only the values that it shows. The keywords are those of `read`."""

@@ -76,7 +76,7 @@ def write_values(
         refuse_overwriting(path, state=run.state if run else None)
     job = {
         "command": "read",
-        "checkpoint": target.describe(),
+        "checkpoint": target,
         "selection": selectors,
         "format": value_format.name,
         "dtype": dtype,

@@ -12,7 +12,6 @@ from ckptool.errors import UsageError
 from ckptool.jobs.histogram import Histogram, HistogramFold
 from ckptool.jobs.notebook_display import Displayable
 from ckptool.jobs.pooling import PoolFold
-from ckptool.jobs.quantized_codes import warn_of_quantized_codes
 from ckptool.jobs.selections import estimate_bytes, make_work_unit, select_readable, start_shared_checks
 from ckptool.kernels.histogram import compute_bin_edges
 from ckptool.kernels.pooling import CellGrid
@@ -84,7 +83,6 @@ def make_picture(
         raise UsageError("show needs at least one cell and one bin, and takes no state or scheduler")
     opened = target.open(selectors.wanted_names)
     selected = _select_drawable(opened, selectors)
-    warn_of_quantized_codes(opened, [selected.tensor.name])
     if path is not None:
         draw_png = load_png_drawer()
         if not path.lower().endswith(".png"):

@@ -13,14 +13,14 @@ from ckptool.pipeline import encoding
 from ckptool.pipeline.fold import Fold
 from ckptool.pipeline.fold_state import FoldState, Snapshot
 from ckptool.pipeline.journal import Journal
-from ckptool.pipeline.migrations import is_same_argument
+from ckptool.pipeline.migrations import FIRST_VERSION_WITH_VALUES, is_same_argument
 from ckptool.pipeline.progress import Progress
 from ckptool.pipeline.record_reader import RecordReader
 from ckptool.pipeline.run import Run
 from ckptool.pipeline.state_file import StateFile
 from ckptool.pipeline.work_units import WorkUnit
 from ckptool.pipeline.workers import Threads
-from ckptool.reader.targets import InMemoryInput
+from ckptool.reader.targets import Target
 from ckptool.storage.checksum_ledger import ChecksumLedger
 
 if TYPE_CHECKING:
@@ -39,7 +39,8 @@ _TASK_BLOCKS_WITHOUT_VALUES = 4
 def start_job(run: Run | None, job: dict[str, Any], *, may_use_cluster: bool = False) -> Iterator[Engine]:
     """Give an engine for one job, which continues from the state of `run` if there is one.
 
-    `job` holds everything that decides the results. A state of any other job is refused.
+    `job` holds everything that decides the results, with a `Target` or a list of them for each input. A state of any
+    other job is refused.
     """
     if run is None:
         run = Run()
@@ -54,13 +55,28 @@ def start_job(run: Run | None, job: dict[str, Any], *, may_use_cluster: bool = F
         yield engine
 
 
+def _iter_targets(job: dict[str, Any]) -> Iterator[Target]:
+    for value in job.values():
+        yield from (item for item in (value if isinstance(value, list) else [value]) if isinstance(item, Target))
+
+
+def _describe_job(job: dict[str, Any]) -> dict[str, Any]:
+    """Return the job as a state records it."""
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, list):
+            return [describe(item) for item in value]
+        return value.describe() if isinstance(value, Target) else value
+
+    return {key: describe(value) for key, value in job.items()}
+
+
 def _refuse_arrays_in_memory(job: dict[str, Any]) -> None:
     """Raise if an input of `job` is in memory, where no later run and no worker of a cluster could read it."""
-    for value in job.values():
-        for item in value if isinstance(value, list) else [value]:
-            if isinstance(item, InMemoryInput):
-                cause = "`state=` and `scheduler=` need files, since no other process can read arrays in memory"
-                raise UsageError(cause, path=item.name, hint="Leave them out, or save the arrays first.")
+    for target in _iter_targets(job):
+        if target.is_in_memory:
+            cause = "`state=` and `scheduler=` need files, since no other process can read arrays in memory"
+            raise UsageError(cause, path=target.name, hint="Leave them out, or save the arrays first.")
 
 
 class Engine:
@@ -94,7 +110,10 @@ class Engine:
         if self.run.state is not None:
             self.journal = Journal(StateFile(self.run.state, restart=self.run.restart))
             self.journal.migrate()
-            self._require_same_job(job | {"block_bytes": self.run.block_bytes})
+            if self.journal.first_version < FIRST_VERSION_WITH_VALUES:
+                for target in _iter_targets(job):
+                    target.default_to_stored()
+            self._require_same_job(_describe_job(job) | {"block_bytes": self.run.block_bytes})
         if self.run.scheduler is not None:
             from ckptool.pipeline.cluster import Cluster
 

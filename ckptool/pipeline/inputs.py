@@ -46,9 +46,7 @@ def take_fingerprints(checkpoint: Checkpoint, wanted_names: WantedNames = ()) ->
     return [(file.path, file.fingerprint()) for file in checkpoint.iter_files(checkpoint.open_wanted(wanted_names))]
 
 
-def open_pinned(
-    journal: Journal, key: str, target: Target, wanted_names: WantedNames = (), *, logs_notes: bool = True
-) -> Checkpoint:
+def open_pinned(journal: Journal, key: str, target: Target, wanted_names: WantedNames = ()) -> Checkpoint:
     """Open the one checkpoint that `target` meant to the job's first run, which pinned it under `key`.
 
     If its index has the `wanted_names`, only the index and the shards of those tensors are opened and pinned.
@@ -63,8 +61,7 @@ def open_pinned(
                 pinned.fingerprints = take_fingerprints(target.open_source(store, source, wanted_names), wanted_names)
             journal.store(key, pinned)
         checkpoint = reopen_pinned(journal, store, target, pinned, wanted_names)
-    if logs_notes:
-        log_notes(checkpoint)
+    log_notes(checkpoint)
     return checkpoint
 
 

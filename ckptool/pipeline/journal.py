@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from ckptool.errors import StateError
 from ckptool.pipeline import encoding
-from ckptool.pipeline.migrations import migrate_from_version_1
+from ckptool.pipeline.migrations import FIRST_VERSION_KEY, migrate
 from ckptool.pipeline.state_file import STATE_VERSION, StateFile
 
 T = TypeVar("T")
@@ -32,15 +32,17 @@ class Journal:
         self._value_getters: dict[str, Callable[[], Any]] = {}
         self._change_collectors: dict[str, CollectChanges] = {}
 
-    def migrate(self) -> None:
-        """Read a state of an earlier version as one of the present version. The file changes at the next commit.
+    @property
+    def first_version(self) -> int:
+        """The version of the state when its job began, whose view and plan the job keeps to its end."""
+        return self.load(FIRST_VERSION_KEY, int) or STATE_VERSION
 
-        The values of version 2 are valid as they are. Its bundles differ, which `jobs/bundling.py` tells by their keys.
-        """
-        if self.file is None or self.file.version != 1:
+    def migrate(self) -> None:
+        """Read a state of an earlier version as one of the present version. The file changes at the next commit."""
+        if self.file is None:
             return
         try:
-            self._migrated = migrate_from_version_1(self._loaded)
+            self._migrated = migrate(self._loaded, self.file.version)
         except StateError as error:
             raise self.refusal_error(error.cause) from error
         self._loaded = self._loaded | self._migrated

@@ -14,6 +14,11 @@ from ckptool.pipeline.encoding import Count, SavedError
 from ckptool.storage import urls
 from ckptool.tensors.selection import Shape
 
+FIRST_VERSION_WITH_VALUES = 4
+"""A job that began with an earlier version takes quantized weights as stored, unless it had `dequantize=True`."""
+FIRST_VERSION_KEY = "first_version"
+
+_INPUT_KEYS = ("checkpoint", "checkpoints", "runs")
 _RESULTS_KEY = re.compile(r"(?P<fold>.*)/results/(?P<first>\d+)")
 _ROWS_KEY = re.compile(r"rows/(?P<number>\d+)")
 _ERROR_KIND_OF_STATUS = {"corrupt": "CorruptError", "missing": "MissingError"}
@@ -31,7 +36,28 @@ class _ScanFigures(msgspec.Struct):
     std: float
 
 
-def migrate_from_version_1(values: Mapping[str, bytes]) -> dict[str, bytes]:
+def migrate(values: Mapping[str, bytes], version: int) -> dict[str, bytes]:
+    """Return the values to add to a state of `version`, or to replace in it, that make it one of the present version.
+
+    The values of version 2 are valid in version 3. Its bundles differ, which `jobs/bundling.py` tells by their keys.
+    """
+    changed = _migrate_from_version_1(values) if version == 1 else {}
+    if version < FIRST_VERSION_WITH_VALUES and "job" in values:
+        job = encoding.decode(values["job"], dict[str, Any])
+        job |= {key: _name_stored_view(job[key]) for key in _INPUT_KEYS if key in job}
+        changed |= {"job": encoding.encode(job), FIRST_VERSION_KEY: encoding.encode(version)}
+    return changed
+
+
+def _name_stored_view(inputs: Any) -> Any:
+    """Return the description of an input, or a list of them, with `dequantize` at its former default if it is unset."""
+    if isinstance(inputs, list):
+        return [_name_stored_view(one) for one in inputs]
+    described = inputs if isinstance(inputs, dict) else {"path": inputs}
+    return described | {"dequantize": described.get("dequantize", False)}
+
+
+def _migrate_from_version_1(values: Mapping[str, bytes]) -> dict[str, bytes]:
     """Return the values to add to a state of version 1, or to replace in it, that make it one of version 2.
 
     Version 1 kept an error as its message, in the place of the result. Version 2 keeps it whole, under a key of its
@@ -103,6 +129,8 @@ def is_same_argument(saved: Any, given: Any) -> bool:
     """Return whether an argument of a saved job is the one given now. Version 1 named some URLs in another way."""
     if isinstance(saved, list) and isinstance(given, list):
         return len(saved) == len(given) and all(is_same_argument(*pair) for pair in zip(saved, given, strict=True))
+    if isinstance(saved, dict) and isinstance(given, dict):
+        return saved.keys() == given.keys() and all(is_same_argument(saved[key], given[key]) for key in saved)
     if saved != given and isinstance(saved, str) and isinstance(given, str):
         return urls.adopt_saved_name(saved, given)
     return bool(saved == given)

@@ -19,7 +19,7 @@ from ckptool.storage.file_locks import LockingUnsupportedError, open_locked
 from ckptool.storage.local import LOCAL
 from ckptool.storage.os_errors import retry_while_in_use
 
-STATE_VERSION = 3
+STATE_VERSION = 4
 """This covers what a state holds, and the rule for the edges of the blocks that it counts."""
 
 # The fields of SQLite's header are in section 1.3 of https://sqlite.org/fileformat.html.

@@ -62,7 +62,7 @@ class ReaderCache:
         preferred_shard: int | None = None,
         *,
         join: Mapping[str, int] | None = None,
-        dequantize: bool = False,
+        dequantize: bool | None = None,
         adapter: str | os.PathLike[str] | None = None,
     ) -> Checkpoint:
         """Do what `ckptool.open` does, through this cache."""
@@ -72,7 +72,8 @@ class ReaderCache:
         if isinstance(path, Mapping):
             if open_function is not None:
                 raise UsageError("`open_function=` is for files, and not for arrays in memory")
-            return open_mapping(path).with_options(options)
+            arrays = open_mapping(path)
+            return arrays.show_as(options.apply_to(arrays.source))
         refuse_unnamed_arrays(path)
         store, name = resolve_name(path)
         with store.caching():
@@ -183,7 +184,7 @@ def open(
     preferred_shard: int | None = None,
     *,
     join: Mapping[str, int] | None = None,
-    dequantize: bool = False,
+    dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
 ) -> Checkpoint:
     """Open the checkpoint at `path`: a file, prefix, index, folder or file pattern, local or as a URL.
@@ -195,7 +196,8 @@ def open(
 
     `path` may also be a mapping from names to arrays, such as a `state_dict()`. That is opened anew each time.
 
-    The keywords `join`, `dequantize` and `adapter` show the model in place of the stored tensors.
+    `join` joins the files of ranks, and `adapter` merges a LoRA. Quantized weights are shown as their values, and with
+    `dequantize=False` as the stored codes and scales.
     """
     return ReaderCache.shared().open(
         path, open_function, preferred_shard, join=join, dequantize=dequantize, adapter=adapter

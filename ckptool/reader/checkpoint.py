@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog, Shard
+from ckptool.assembly.quantized.code_dtypes import CODE_DTYPES
 from ckptool.assembly.steps import assemble
 from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, short_path
@@ -63,14 +64,14 @@ class Checkpoint(Mapping[str, Tensor]):
         if source.adapter:
             self._adapter = Checkpoint(source.adapter, default_open_function(source.adapter))
         first_paths = list(dict.fromkeys(self._find_wanted(wanted_names).values()))
-        if preferred_shard is not None and 0 <= preferred_shard < len(source.shards) and source.is_shown_as_stored:
+        if preferred_shard is not None and 0 <= preferred_shard < len(source.shards) and source.can_spare_shards:
             first_paths = [source.shards[preferred_shard]]
         self._local_shard_files: dict[str, File] = {}
         """While shards are spared, this fixes the version of each. For a URL that would cost a request."""
         if first_paths and self.store.is_local:
             files = self.store.map(partial(find_file, self.store), source.shards)
             self._local_shard_files = dict(zip(source.shards, files, strict=True))
-        self._catalog = self._assemble(self.store.map(self._open_shard, first_paths or source.shards))
+        self._catalog = self._open_and_assemble({}, first_paths or source.shards)
         if not self._catalog.tables:
             self.catalog()
 
@@ -296,8 +297,23 @@ class Checkpoint(Mapping[str, Tensor]):
                 return
             with self.store.caching():
                 self.require_unchanged()
-                opened.update(zip(new_paths, self.store.map(self._open_shard, new_paths), strict=True))
-                self._catalog = self._assemble([opened[path] for path in self._source.shards if path in opened])
+                self._catalog = self._open_and_assemble(opened, new_paths)
+
+    def _open_and_assemble(self, opened: dict[str, Shard], new_paths: Sequence[str]) -> Catalog:
+        """Return the catalog of the `opened` shards and the new ones. A quantized model is opened whole."""
+        opened = opened | dict(zip(new_paths, self.store.map(self._open_shard, new_paths), strict=True))
+        catalog = self._assemble([opened[path] for path in self._source.shards if path in opened])
+        spared_paths = [path for path in self._source.shards if path not in opened]
+        if spared_paths and self._source.shows_values and _may_be_quantized(catalog):
+            return self._open_and_assemble(opened, spared_paths)  # Codes and their scales may be in different shards.
+        return catalog
+
+
+def _may_be_quantized(catalog: Catalog) -> bool:
+    """Return whether some shards of a model hold quantized weights, or matrices that may be the codes of such."""
+    return bool(catalog.quantization) or any(
+        entry.dtype in CODE_DTYPES and len(entry.shape) > 1 for entry in catalog.entries.values()
+    )
 
 
 def _list_pickle_globals(shards: Sequence[Shard]) -> list[Collection[str]]:

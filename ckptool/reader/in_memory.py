@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ckptool.assembly.catalog import Catalog, Shard
-from ckptool.discovery.model_options import ModelOptions
 from ckptool.discovery.source import Source
 from ckptool.errors import UnsupportedError, UsageError
 from ckptool.formats.table import Table
@@ -31,11 +30,11 @@ class InMemoryCheckpoint(Checkpoint):
         self._table = table
         super().__init__(source, lambda path: table, store=EmptyStore())
 
-    def with_options(self, options: ModelOptions) -> InMemoryCheckpoint:
-        """Return the same arrays, shown with `options` added to those that it has."""
-        if options.join:
+    def show_as(self, source: Source) -> InMemoryCheckpoint:
+        """Return the same arrays, shown with the options of `source`."""
+        if source.join:
             raise UsageError("`join=` is for the files of ranks, and not for arrays in memory", path=self.path)
-        return InMemoryCheckpoint(options.apply_to(self.source), self._table) if options else self
+        return self if source.key == self._source.key else InMemoryCheckpoint(source, self._table)
 
     def iter_files(self, catalog: Catalog | None = None) -> Iterator[File]:
         """Yield the files of its adapter, which are the only ones that it can have."""
@@ -67,7 +66,7 @@ def open_mapping(mapping: Mapping[Any, Any], name: str = DEFAULT_NAME) -> InMemo
     table = list_arrays(mapping, name)
     _warn_of_refused_arrays(table)
     # The shard's name makes this source differ from that of any other mapping.
-    return InMemoryCheckpoint(Source(name, format=None, shards=(f"{name}@{id(table):x}",)), table)
+    return InMemoryCheckpoint(Source(name, format=None, shards=(f"{name}@{id(table):x}",), dequantize=None), table)
 
 
 def _warn_of_refused_arrays(table: Table) -> None:

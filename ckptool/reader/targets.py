@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 
 from ckptool.discovery.locate import locate, locate_each
 from ckptool.discovery.model_options import ModelOptions
@@ -23,34 +24,21 @@ CheckpointLike: TypeAlias = str | os.PathLike[str] | Checkpoint | Mapping[Any, A
 """A job takes a checkpoint by any name that `open` accepts, already open, or as a mapping from names to arrays."""
 
 
-class InMemoryInput(msgspec.Struct):
-    """Stands in a job's description for arrays in memory, which no later run and no other process could open."""
-
-    name: str
-
-
 class Target:
     """A target finds and opens what one argument of a job means."""
 
     def __init__(self, given: CheckpointLike, options: ModelOptions, own_cache: ReaderCache | None = None) -> None:
         """A job that must see every byte as it is now gives its `own_cache`, and gets no older reader."""
-        self._options = options
+        self.options = options
         self._own_cache = own_cache
         self._cache = ReaderCache.shared() if own_cache is None else own_cache
         self._opened: Checkpoint | None = None
         refuse_unnamed_arrays(given)
-        if isinstance(given, Mapping) and not isinstance(given, Checkpoint):
-            given = open_mapping(given)
-        if isinstance(given, InMemoryCheckpoint):
-            self._opened = given.with_options(options)
-            self._own_cache = None  # Live arrays are always read as they are now.
-            self.name = given.path
-        elif isinstance(given, Checkpoint):
-            self._opened = given
-            if options:
-                self._opened = self._cache.open_source(options.apply_to(given.source), given.open_function)
-            self._options = ModelOptions.of_source(self._opened.source)
-            self.name = given.path
+        if isinstance(given, Mapping):
+            self._opened = given if isinstance(given, Checkpoint) else open_mapping(given)
+            self.name = self._opened.path
+            if options.dequantize is None:
+                self.options = replace(options, dequantize=self._opened.source.dequantize)
         else:
             self.name = resolve_name(given)[1]
 
@@ -59,41 +47,53 @@ class Target:
         """Whether it was given as an open checkpoint or as arrays, and not by a name."""
         return self._opened is not None
 
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether it is live arrays, which no later run and no other process could open."""
+        return isinstance(self._opened, InMemoryCheckpoint)
+
+    def default_to_stored(self) -> None:
+        """Show quantized weights as their stored codes and scales, unless the user has asked for their values."""
+        self.options = replace(self.options, dequantize=bool(self.options.dequantize))
+
     def new_store(self) -> Store:
         """Return a store that can reach the target, and remembers nothing yet."""
         return open_store(self.name)
 
-    def describe(self) -> str | dict[str, Any] | InMemoryInput:
+    def describe(self) -> str | dict[str, Any]:
         """Return how a state records the target. Links and branches are not followed, since the first run pins them."""
-        if isinstance(self._opened, InMemoryCheckpoint):
-            return InMemoryInput(self.name)
-        path = self.new_store().absolute(self.name)
-        return {"path": path, **msgspec.to_builtins(self._options)} if self._options else path
+        store = self.new_store()
+        options = self.options if self._opened is None else ModelOptions.of_source(self.find_source(store))
+        path = store.absolute(self.name)
+        return {"path": path, **msgspec.to_builtins(options)} if options else path
 
     def find_source(self, store: Store, wanted_names: WantedNames = ()) -> Source:
         """Return the one checkpoint that the target means. All the matches of a pattern are its shards."""
         if self._opened is not None:
-            return self._opened.source
-        return self._options.apply_to(
-            locate(store, self.name, has_join_rules=bool(self._options.join), wanted_names=wanted_names)
+            return self.options.apply_to(self._opened.source)
+        return self.options.apply_to(
+            locate(store, self.name, has_join_rules=bool(self.options.join), wanted_names=wanted_names)
         )
 
     def find_sources(self, store: Store, wanted_names: WantedNames = ()) -> list[Source]:
         """Return every checkpoint that the target means. Only a pattern can mean more than one."""
         if self._opened is not None:
-            return [self._opened.source]
-        sources = locate_each(store, self.name, has_join_rules=bool(self._options.join), wanted_names=wanted_names)
-        return [self._options.apply_to(source) for source in sources]
+            return [self.find_source(store)]
+        sources = locate_each(store, self.name, has_join_rules=bool(self.options.join), wanted_names=wanted_names)
+        return [self.options.apply_to(source) for source in sources]
 
     def open_source(self, store: Store, source: Source, wanted_names: WantedNames = ()) -> Checkpoint:
         """Open a checkpoint that the target led to, as `ReaderCache.open_source` does, unless it was given open."""
-        if self._opened is None:
+        opened = self._opened
+        if opened is None:
             return self._cache.open_source(source, store=store, wanted_names=wanted_names)
-        if self._own_cache is None:
-            self._opened.open_wanted(wanted_names)
-            return self._opened
-        self._opened.require_unchanged()
-        return self._own_cache.open_source(source, self._opened.open_function, store=store)
+        if isinstance(opened, InMemoryCheckpoint):
+            return opened.show_as(source)
+        if self._own_cache is None and source.key == opened.source.key:
+            opened.open_wanted(wanted_names)
+            return opened
+        opened.require_unchanged()
+        return self._cache.open_source(source, opened.open_function, store=store)
 
     def open(self, wanted_names: WantedNames = ()) -> Checkpoint:
         """Find and open the one checkpoint that the target means."""

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 from collections.abc import Iterable, Mapping
 
-from ckptool.assembly.quantized.detection import NOTHING_QUANTIZED
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import CkptoolError, UsageError
 from ckptool.jobs.damage import drop_reported, warn_of_damage
@@ -29,8 +27,6 @@ from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selected, Selectors
 from ckptool.reader.targets import CheckpointLike, Target
 
-_log = logging.getLogger(__name__)
-
 
 def diff(
     a: CheckpointLike,
@@ -46,7 +42,7 @@ def diff(
     rtol: float = 0.0,
     role: str | Iterable[str] = (),
     join: Mapping[str, int] | None = None,
-    dequantize: bool = False,
+    dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
     sort: str | None = None,
     top: int | None = None,
@@ -67,7 +63,7 @@ def diff(
         raise UsageError("`atol=` and `rtol=` must be finite and at least 0")
     job = {
         "command": "diff",
-        "checkpoints": [target_a.describe(), target_b.describe()],
+        "checkpoints": [target_a, target_b],
         "selection": selectors,
         "rename": renames.rules,
         "atol": float(atol),
@@ -80,18 +76,16 @@ def diff(
         job["match"] = True
     with start_job(run, job, may_use_cluster=True) as engine:
         checkpoints = (
-            inputs.open_pinned(engine.journal, "a", target_a, logs_notes=False),
-            inputs.open_pinned(engine.journal, "b", target_b, logs_notes=False),
+            inputs.open_pinned(engine.journal, "a", target_a),
+            inputs.open_pinned(engine.journal, "b", target_b),
         )
         if join and not any(checkpoint.source.join for checkpoint in checkpoints):
             raise UsageError("`join=` needs the files of several ranks, but neither checkpoint has them")
-        _log_notes(checkpoints)
         names = PairedNames(*checkpoints, renames, transposes)
         if match:
             names.match(engine)
         selected = list(selectors.match(names))
         lined_up = [line_up(names, name, index) for name, index in selected]
-        names.warn_of_quantized_codes([name for name, _ in selected])
         pairs = [item for item in lined_up if isinstance(item, Pair)]
         warn_of_unused_excludes(selectors.exclude, names)
         total_bytes = sum(pair.comparison.estimate_bytes() for pair in pairs)
@@ -109,15 +103,6 @@ def diff(
                 rows.append(_make_row_without_tensor(checkpoint.listing_error))
             warn_of_damage(checkpoint, reported=list_errors(rows))
         return order.apply(Report(rows))
-
-
-def _log_notes(checkpoints: tuple[Checkpoint, Checkpoint]) -> None:
-    """Log the notes of both checkpoints. It is no news that the original of a quantized model is not quantized."""
-    is_either_quantized = any(checkpoint.catalog().quantization for checkpoint in checkpoints)
-    for checkpoint in checkpoints:
-        for note in checkpoint.notes:
-            if not (is_either_quantized and note.endswith(NOTHING_QUANTIZED)):
-                _log.info("%s", note)
 
 
 def _start_shared_checks(engine: Engine, a: Checkpoint, b: Checkpoint, pairs: list[Pair]) -> list[SharedChecks]:

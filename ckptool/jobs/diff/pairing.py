@@ -8,7 +8,6 @@ from typing import TypeAlias
 from ckptool.assembly.catalog import Catalog
 from ckptool.errors import CkptoolError
 from ckptool.jobs.diff.matching.match import Match, Matching
-from ckptool.jobs.quantized_codes import warn_of_quantized_codes
 from ckptool.jobs.renaming import Renames
 from ckptool.jobs.transposing import find_transposed
 from ckptool.pipeline.engine import Engine
@@ -89,13 +88,6 @@ class PairedNames:
         if name in self._stored_names_b:
             return self._catalog_b.role_of(self._stored_names_b[name])
         return self._catalog_a.role_of(self._stored_names_a[name])
-
-    def warn_of_quantized_codes(self, names: list[str]) -> None:
-        """Warn once if either checkpoint has a part of a quantized weight under one of `names`."""
-        for checkpoint, stored_names in ((self._b, self._stored_names_b), (self._a, self._stored_names_a)):
-            # A name that only the other checkpoint has may be the weight that these codes stand for.
-            if warn_of_quantized_codes(checkpoint, (stored_names.get(name, name) for name in names)):
-                return
 
     def look_up(self, name: str) -> tuple[Found, Found]:
         """Return what A and what B have under `name`."""

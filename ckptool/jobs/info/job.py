@@ -28,7 +28,7 @@ def info(
     checkpoint: CheckpointLike,
     *,
     join: Mapping[str, int] | None = None,
-    dequantize: bool = False,
+    dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
 ) -> Info:
     """Describe a checkpoint. A damaged one is described as far as it can be: see `Checkpoint.problems`."""

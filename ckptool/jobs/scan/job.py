@@ -12,7 +12,6 @@ from ckptool.jobs.bundling import fold_with_bundles
 from ckptool.jobs.damage import drop_reported, list_damage, warn_of_errors
 from ckptool.jobs.each_checkpoint import EachCheckpointJob
 from ckptool.jobs.histogram import BINS, Histogram, HistogramFold
-from ckptool.jobs.quantized_codes import warn_of_quantized_codes
 from ckptool.jobs.report import FailedRow, Report, list_errors
 from ckptool.jobs.row_order import RowOrder
 from ckptool.jobs.scan.migration import fill_in_complex_figures
@@ -57,7 +56,7 @@ def scan(
     verify: bool = False,
     role: str | Iterable[str] = (),
     join: Mapping[str, int] | None = None,
-    dequantize: bool = False,
+    dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
     sort: str | None = None,
     top: int | None = None,
@@ -73,7 +72,7 @@ def scan(
     selectors = Selectors.of(select, exclude, index, role=role)
     job = {
         "command": "scan",
-        "checkpoints": [target.describe() for target in targets],
+        "checkpoints": targets,
         "selection": selectors,
         "histogram": histogram,
         "verify": verify,
@@ -111,7 +110,6 @@ class Scanner(EachCheckpointJob[ScanRow]):
 
     def examine(self, key: str, label: str, checkpoint: Checkpoint) -> list[_Row]:
         selections = self.select(checkpoint)
-        warn_of_quantized_codes(checkpoint, (selected.tensor.name for selected in selections))
         checks = start_shared_checks(self._engine, f"{key}checksums", checkpoint, selections, verify=self._verify)
         order = order_by_storage([selected.tensor for selected in selections])
         stored_rows = self._scan(key, label, [selections[position] for position in order])

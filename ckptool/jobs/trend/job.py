@@ -44,7 +44,6 @@ class TrendJob:
     ) -> None:
         self._targets = list_targets(runs, options)
         self._selectors = selectors
-        self._options = options
         self._plot = plot
         self._on_step = on_step or (lambda step: None)
         self._noted_paths: set[str] = set()
@@ -105,21 +104,22 @@ class TrendJob:
     def _start(self, run: Run | None) -> AbstractContextManager[Engine]:
         if self._plot:
             self._plot.require_writable(run)
-        runs = [target.describe() for target in self._targets]
-        return start_job(run, {"command": "trend", "runs": runs, "selection": self._selectors}, may_use_cluster=True)
+        job = {"command": "trend", "runs": self._targets, "selection": self._selectors}
+        return start_job(run, job, may_use_cluster=True)
 
     def _update_plot(self) -> None:
         if self._plot:
             self._plot.update(self._history.steps)
 
     def _make_reader(self, engine: Engine) -> StepReader:
-        return StepReader(engine, self._selectors, self._options, self._plot.path if self._plot else None)
+        options = self._targets[0].options
+        return StepReader(engine, self._selectors, options, self._plot.path if self._plot else None)
 
     def _list_steps(self) -> RunListing:
         names = [target.name for target in self._targets]
         if len({type(target.new_store()) for target in self._targets}) > 1:
             raise UsageError("the checkpoints of a run must be all local, or all at URLs")
-        listing = list_run_steps(open_store(names[0]), names, has_join_rules=bool(self._options.join))
+        listing = list_run_steps(open_store(names[0]), names, has_join_rules=bool(self._targets[0].options.join))
         left_out = [path for path in listing.left_out if path not in self._noted_paths]
         if left_out:
             self._noted_paths.update(left_out)

@@ -68,19 +68,22 @@ def verify(
     against: str | os.PathLike[str] | None = None,
     role: str | Iterable[str] = (),
     join: Mapping[str, int] | None = None,
-    dequantize: bool = False,
+    dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
     run: Run | None = None,
 ) -> Report[VerifyRow]:
     """Return a row for each tensor, and for each fault that is no one tensor's.
 
-    `save` writes a manifest of digests, if nothing is wrong; `against` compares the tensors with one.
+    `save` writes a manifest of digests, if nothing is wrong; `against` compares the tensors with one. Quantized
+    weights are checked as their stored codes and scales, unless `dequantize` is true.
     """
     # A reader that is open already has parsed its headers and may hold decoded chunks, and would not see damage
     # that has come to those since.
     targets = list_targets(
         checkpoints, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter), own_cache=ReaderCache()
     )
+    for target in targets:
+        target.default_to_stored()
     selectors = Selectors.of(select, exclude, role=role)
     expected = None
     if against is not None:
@@ -92,7 +95,7 @@ def verify(
     has_state = run is not None and run.state is not None
     job = {
         "command": "verify",
-        "checkpoints": [target.describe() for target in targets],
+        "checkpoints": targets,
         "selection": selectors,
         "save": pathnames.absolute(save) if save else save,
         # Only a state needs the fingerprint, which takes long for a large manifest.
