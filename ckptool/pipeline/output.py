@@ -18,8 +18,15 @@ from ckptool.pipeline.encoding import Count
 from ckptool.pipeline.journal import Journal
 from ckptool.storage.local import LOCAL
 from ckptool.storage.outputs.folder import FolderContents, FolderOutput
-from ckptool.storage.outputs.staged import FileOutput, FileStamp, LostOutputError, StagedOutput, Staging
-from ckptool.storage.outputs.stream import DeviceOutput, StreamOutput
+from ckptool.storage.outputs.staged import (
+    FileOutput,
+    FileStamp,
+    LostOutputError,
+    StagedOutput,
+    Staging,
+    refuse_existing_file,
+)
+from ckptool.storage.outputs.stream import DeviceOutput, StreamOutput, is_device
 
 _log = logging.getLogger(__name__)
 
@@ -87,11 +94,20 @@ class JournaledOutput:
         return self._output.accepted_bytes
 
 
-def open_output(target: str | BinaryIO, journal: Journal) -> JournaledOutput:
-    """Open a file, a device or the caller's stream, and continue it where an earlier run stopped."""
-    if isinstance(target, str) and (LOCAL.is_file(target) or not LOCAL.exists(target)):
+def refuse_existing_output(path: str, journal: Journal, *, force: bool) -> None:
+    """Raise if `open_output` would refuse to replace `path`. This is for a job that opens its output after its work."""
+    if not is_device(path):
+        refuse_existing_file(path, _load_staging(journal, force))
+
+
+def open_output(target: str | BinaryIO, journal: Journal, *, force: bool = True) -> JournaledOutput:
+    """Open a file, a device or the caller's stream, and continue it where an earlier run stopped.
+
+    Only `force` lets it replace a file, be that there now or by the time that the output is whole.
+    """
+    if isinstance(target, str) and not is_device(target):
         with _refusing_lost_output(journal):
-            return JournaledOutput(FileOutput(target, _load_staging(journal)), journal)
+            return JournaledOutput(FileOutput(target, _load_staging(journal, force)), journal)
     accepted_bytes = journal.load("output", _COUNT_TYPE)
     if accepted_bytes is None:
         accepted_bytes = 0
@@ -105,17 +121,17 @@ def open_output(target: str | BinaryIO, journal: Journal) -> JournaledOutput:
 def open_folder_output(path: str, journal: Journal, contents: FolderContents) -> JournaledOutput:
     """Open a folder whose files are written as one stream, and continue it where an earlier run stopped."""
     with _refusing_lost_output(journal):
-        folder = FolderOutput(path, contents, _load_staging(journal))
+        folder = FolderOutput(path, contents, _load_staging(journal, True))
     return JournaledOutput(folder, journal, total_bytes=sum(contents.sizes.values()))
 
 
 def was_published(path: str, journal: Journal) -> bool:
     """Return whether an earlier run of the job has already given the output at `path` its name."""
-    staging = _load_staging(journal)
+    staging = _load_staging(journal, True)
     return bool(staging.sealed_stamps) and not LOCAL.exists(staging.partial_path(LOCAL.real_path(path)))
 
 
-def _load_staging(journal: Journal) -> Staging:
+def _load_staging(journal: Journal, force: bool) -> Staging:
     token = journal.load("token", _TOKEN_TYPE)
     if token is None:
         token = _make_token(journal)
@@ -125,6 +141,7 @@ def _load_staging(journal: Journal) -> Staging:
         is_resumable=journal.file is not None,
         accepted_bytes=journal.load("output", _COUNT_TYPE) or 0,
         sealed_stamps=journal.load("output.whole", list[FileStamp]) or [],
+        force=force,
     )
 
 

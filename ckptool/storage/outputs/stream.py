@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import io
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from ckptool.errors import CkptoolError
+from ckptool.storage import pathnames
 from ckptool.storage.durability import sync_stream
+from ckptool.storage.local import LOCAL
 from ckptool.storage.os_errors import translate_os_error
 from ckptool.storage.standard_streams import raise_if_pipe_is_closed, wait_for_room
+
+_DESCRIPTOR_PATH = re.compile(r"(/dev|/proc/\d+(/task/\d+)?)/fd/\d+")
+_MAX_LINKS = 40
 
 
 @contextmanager
@@ -93,12 +100,27 @@ class StreamOutput:
             raise self._lost_write_error from error
 
 
+def is_device(path: str) -> bool:
+    """Return whether `path` leads to a device, a named pipe or, as `/dev/stdout` does, a file that is open already."""
+    if not LOCAL.is_file(path):
+        return LOCAL.exists(path) and not LOCAL.is_folder(path)
+    for _ in range(_MAX_LINKS):
+        path = LOCAL.normalise(path)
+        if _DESCRIPTOR_PATH.fullmatch(path):
+            return True
+        if not os.path.islink(path):
+            break
+        path = pathnames.follow(os.path.dirname(path), os.readlink(path))
+    return False
+
+
 class DeviceOutput(StreamOutput):
     """Writes in place to a device or a named pipe, which a rename would destroy."""
 
     def __init__(self, path: str, accepted_bytes: int) -> None:
         with translate_write_errors(path):
-            super().__init__(io.FileIO(path, "w"), path, accepted_bytes)
+            # Behind `/dev/stdout` may be a file to which the shell appends.
+            super().__init__(io.FileIO(path, "a" if LOCAL.is_file(path) else "w"), path, accepted_bytes)
 
     def publish(self) -> None:
         with translate_write_errors(self._name):
