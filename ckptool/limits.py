@@ -14,6 +14,15 @@ MAX_NPY_HEADER_BYTES = 256 * 1024
 """This bounds the header of an `.npy` array."""
 MAX_DOCUMENT_BYTES = 64 * 1024**2
 """This bounds text beside the tensors: a `checkpoint` file, a Keras configuration, TorchScript, an Orbax JSON item."""
+MAX_SETTINGS_BYTES = 32 * 1024**2
+"""This bounds a file of settings, such as `config.json`. One with ImageNet's 21,841 labels has 2 MB."""
+MIN_BYTES_PER_JSON_VALUE = 10
+"""This bounds the values in JSON, after `JSON_ALLOWANCE_VALUES`. Each takes up to 100 bytes once it is parsed."""
+JSON_ALLOWANCE_VALUES = 1_000_000
+MAX_EXPRESSION_SECONDS = 1.0
+"""This bounds the processor time for which the regular expressions of one file of settings may backtrack."""
+MAX_EXPRESSION_CHARACTERS = 1_000_000
+"""This bounds one such expression, with its counted repeats written out."""
 MAX_TEXT_BYTES = 1024**2
 """This bounds one string in the metadata of a pickle or of msgpack. Of a longer one, only the size is shown."""
 

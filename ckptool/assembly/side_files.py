@@ -9,8 +9,7 @@ from msgspec import Struct
 
 from ckptool.assembly.catalog import Catalog
 from ckptool.discovery.rank_names import parse_zero_name
-from ckptool.errors import CorruptError
-from ckptool.formats.documents import read_json
+from ckptool.formats.documents import read_settings
 from ckptool.storage.files import File
 
 CONFIG_NAME = "config.json"
@@ -34,12 +33,7 @@ def read_side_file(catalog: Catalog, name: str) -> SideFile:
     store = catalog.shards[0].file.store
     files = [File(store, posixpath.join(folder, name)) for folder in list_side_folders(catalog)]
     file = next((found for found in files if found.is_regular), files[0])
-    if not file.is_regular:
-        return SideFile(file, {})
-    content = read_json(file)
-    if not isinstance(content, dict):
-        raise CorruptError("it is not a JSON object", path=file.path)
-    return SideFile(file, content)
+    return SideFile(file, read_settings(file) if file.is_regular else {})
 
 
 def list_side_folders(catalog: Catalog) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from ckptool import limits
+from ckptool.errors import CorruptError, UnsupportedError
 from ckptool.formats.table import translate_parser_errors
 from ckptool.storage.sources import ByteSource
 
@@ -22,19 +23,43 @@ def read_json(source: ByteSource, what: str = "JSON") -> Any:
     Python's writers leave `NaN` and `Infinity` in such files, and editors on Windows leave a byte-order mark or
     UTF-16. msgspec refuses all of these.
     """
-    limits.require_within(source.size, limits.MAX_HEADER_BYTES, "bytes of JSON", source.path)
     with translate_parser_errors(source.path, what):
-        # No object takes under 2 bytes, so asking for them has a shorter file reported as cut short.
-        return require_limited_depth(json.loads(source.read(0, max(source.size, 2))))
+        return require_limited_depth(json.loads(_read_within_limits(source)))
+
+
+def read_settings(source: ByteSource, what: str = "JSON") -> dict[str, Any]:
+    """Read a file of settings, such as `config.json`. It is a JSON object, and all its text can be written as UTF-8."""
+    limits.require_within(source.size, limits.MAX_SETTINGS_BYTES, "bytes of settings", source.path)
+    settings = read_json(source, what)
+    if not isinstance(settings, dict):
+        raise CorruptError("it is not a JSON object", path=source.path)
+    for key, value in settings.items():
+        try:
+            msgspec.json.encode([key, value])
+        except UnicodeEncodeError as error:
+            character = ascii(error.object[error.start]).strip("'")
+            cause = f"its setting {json.dumps(key)} holds {character}, a lone surrogate, which is not text"
+            raise UnsupportedError(cause, path=source.path, hint="Remove that character.") from error
+    return settings
 
 
 def read_json_as(source: ByteSource, document_type: type[T], what: str) -> T:
     """Read a JSON document as `read_json` does, but into a type, which is faster. A misfit raises `ValidationError`."""
-    limits.require_within(source.size, limits.MAX_HEADER_BYTES, "bytes of JSON", source.path)
     try:
-        return msgspec.json.decode(source.read(0, source.size), type=document_type)
+        return msgspec.json.decode(_read_within_limits(source), type=document_type)
     except (msgspec.DecodeError, ValueError, RecursionError):
         return msgspec.convert(read_json(source, what), document_type)
+
+
+def _read_within_limits(source: ByteSource) -> bytes:
+    """Return a document's bytes, unless it would take many times as much memory once it is parsed."""
+    limits.require_within(source.size, limits.MAX_HEADER_BYTES, "bytes of JSON", source.path)
+    # No object takes under 2 bytes, so asking for them has a shorter file reported as cut short.
+    data = source.read(0, max(source.size, 2))
+    if len(data) > limits.JSON_ALLOWANCE_VALUES:
+        most = limits.JSON_ALLOWANCE_VALUES + len(data) // limits.MIN_BYTES_PER_JSON_VALUE
+        limits.require_within(sum(map(data.count, b",[{")), most, "values of JSON", source.path)
+    return data
 
 
 def parse_with_constants_as_text(data: bytes) -> Any:

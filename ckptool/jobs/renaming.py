@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
 from ckptool.errors import UsageError
-
-_log = logging.getLogger(__name__)
+from ckptool.jobs.unused_options import report_unused
 
 _WRAPPERS = re.compile(r"((module|_orig_mod|state_dict|model_state_dict|model|net|network|params|ema)[./])*")
 _PREFIX_END = re.compile(r"[./]")
@@ -36,7 +34,7 @@ class Renames:
                 raise UsageError(f'the rename "{rule}" has a bad regular expression: {error}') from error
             self._substitutions.append((rule, compiled, replacement))
 
-    def apply(self, names: Iterable[str], path: str) -> dict[str, str]:
+    def apply(self, names: Iterable[str], path: str, *, strict: bool = False) -> dict[str, str]:
         """Return the old names by their new ones, in the same order. `path` is the checkpoint's, for errors."""
         renamed: dict[str, str] = {}
         used_rules = set()
@@ -54,7 +52,7 @@ class Renames:
             renamed[new] = name
         for rule in self.rules:
             if rule not in used_rules:
-                _log.warning('%s: `rename=` "%s" matches none of the names that it applies to', path, rule)
+                report_unused(f'`rename=` "{rule}" matches none of the names that it applies to', path, strict=strict)
         return renamed
 
 

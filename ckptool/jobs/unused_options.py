@@ -1,16 +1,29 @@
-"""Warns of an option that matches no tensor, since that is most often a slip which changes the answer."""
+"""Deals with an option that matches no tensor, which is most often a slip.
+
+An export is `strict` and refuses it, since its output would not be what was asked for. A job that only looks reports
+truly on what it did examine, and one set of options often serves many models, so it only says so.
+"""
 
 import logging
 from collections.abc import Iterable
 
+from ckptool.errors import UsageError
 from ckptool.reader.namespace import Namespace
 from ckptool.tensors.names import glob_matcher, is_glob
 
 _log = logging.getLogger(__name__)
 
 
-def warn_of_unused_excludes(globs: Iterable[str], names: Namespace) -> list[str]:
-    """Log a warning for each of the globs that matches none of the names, and return the other globs."""
+def report_unused(cause: str, path: str, *, strict: bool, hint: str | None = None) -> None:
+    """Raise the error for an option that does nothing if `strict` is set, and otherwise log it."""
+    error = UsageError(cause, path=path, hint=hint)
+    if strict:
+        raise error
+    _log.warning("%s", error)
+
+
+def warn_of_unused_excludes(globs: Iterable[str], names: Namespace, *, strict: bool = False) -> list[str]:
+    """Report each of the globs that matches none of the names, and return the other globs."""
     used_globs = []
     for glob in globs:
         all_names = [*names, *names.lost]
@@ -19,6 +32,11 @@ def warn_of_unused_excludes(globs: Iterable[str], names: Namespace) -> list[str]
             used_globs.append(glob)
             continue
         is_part_of_a_name = not is_glob(glob) and any(glob in name for name in all_names)
-        hint = f'. A glob must match a whole name, as "*{glob}*" would.' if is_part_of_a_name else ""
-        _log.warning('%s: `exclude=` "%s" matches no tensor%s', names.path, glob, hint)
+        hint = f'A glob must match a whole name, as "*{glob}*" would.' if is_part_of_a_name else None
+        report_unused(f'`exclude=` "{glob}" matches no tensor', names.path, strict=strict, hint=hint)
     return used_globs
+
+
+def require_used_excludes(globs: Iterable[str], names: Namespace) -> None:
+    """Raise if one of the globs matches none of the names."""
+    warn_of_unused_excludes(globs, names, strict=True)

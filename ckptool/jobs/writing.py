@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import ml_dtypes
+import numpy as np
 from msgspec.structs import replace
 
+from ckptool.assembly.adapters.pieces import MergedPiece
+from ckptool.errors import UsageError
 from ckptool.kernels.casting import KindChanges, cast_floats
 from ckptool.kernels.reordering import make_contiguous
 from ckptool.pipeline.encoding import Count
@@ -15,8 +20,9 @@ from ckptool.pipeline.fold import Fold
 from ckptool.pipeline.output import JournaledOutput
 from ckptool.pipeline.records import Record
 from ckptool.reader.tensor import Tensor
-from ckptool.tensors.dtypes import DTYPES, Array
+from ckptool.tensors.dtypes import DTYPES, Array, array_dtype
 
+_MASK = re.compile(r"(mask|masked_bias|mask_value|(attn|attention|causal|logits)[._]bias)$")
 _log = logging.getLogger(__name__)
 
 Encode: TypeAlias = Callable[[Record, Array], Sequence[bytes | memoryview]]
@@ -34,13 +40,61 @@ def choose_cast(tensor: Tensor, dtype: str | None) -> str | None:
     return dtype if tensor.value_dtype and DTYPES[tensor.value_dtype].kind == "float" else None
 
 
+class Conversion:
+    """The cast of one tensor's values on their way out, and the check that they are still numbers."""
+
+    def __init__(self, tensor: Tensor, cast_to: str | None) -> None:
+        self._tensor = tensor
+        self._cast_to = cast_to
+
+    def apply(self, values: Array) -> Array:
+        """Return the values to write. Raise if an adapter or the cast has made a NaN or an infinity."""
+        if self._is_merged and not np.isfinite(values).all() and not self._is_mask:
+            cause = "with the adapter merged in, it has NaN or infinite values"
+            raise self._error(cause, hint="`ckptool scan` of the adapter and of the base shows if either has some.")
+        if self._cast_to is None:
+            return values
+        result, changes = cast_floats(values, self._cast_to)
+        if changes and changes.overflowed and self._is_mask:
+            # A mask's huge negative number means "as low as possible", which each dtype spells in its own way.
+            lowest = float(ml_dtypes.finfo(array_dtype(self._cast_to)).min)
+            wide = values.astype(np.float64)
+            result, changes = cast_floats(np.where(np.isfinite(wide) & (wide < lowest), lowest, wide), self._cast_to)
+        if changes:
+            self.require_same_kinds(changes)
+        return result
+
+    def require_same_kinds(self, changes: KindChanges) -> None:
+        """Raise if the cast has made any value finite, infinite or NaN that was not."""
+        hint = "Choose a wider `dtype=`, or leave the tensor out."
+        if changes.overflowed and self._cast_to:
+            largest = float(ml_dtypes.finfo(array_dtype(self._cast_to)).max)
+            raise self._error(f"finite values overflow {self._cast_to}, whose largest is {largest:g}", hint)
+        if changes.infinities_made_nan or changes.nonfinite_made_finite:
+            raise self._error(f"it has infinite values, and {self._cast_to} has no infinity", hint)
+
+    @property
+    def _is_merged(self) -> bool:
+        pieces = self._tensor.entry.pieces
+        return len(pieces) == 1 and isinstance(pieces[0], MergedPiece)
+
+    @property
+    def _is_mask(self) -> bool:
+        name = self._tensor.name
+        # A bias with one axis is a layer's own, whatever the layer is called.
+        return _MASK.search(name) is not None and not (name.endswith(".bias") and self._tensor.ndim == 1)
+
+    def _error(self, cause: str, hint: str) -> UsageError:
+        return UsageError(cause, path=self._tensor.entry.pieces[0].file, tensor=self._tensor.name, hint=hint)
+
+
 class WritingFold(Fold[Written, Written]):
     """Casts and encodes each record on the thread that read it, and writes the bytes in order."""
 
     partial_type = Written
     result_type = Written
 
-    def __init__(self, output: JournaledOutput, encode: Encode, casts: Sequence[str | None]) -> None:
+    def __init__(self, output: JournaledOutput, encode: Encode, casts: Sequence[Conversion | str | None]) -> None:
         """`casts` has the target dtype of each work unit, or None."""
         self._output = output
         self._encode = encode
@@ -52,18 +106,21 @@ class WritingFold(Fold[Written, Written]):
         if partial:
             self._position += partial.nbytes
 
-    def transform(self, records: list[Record]) -> list[tuple[Sequence[bytes | memoryview], KindChanges | None]]:
-        encoded = []
+    def transform(self, records: list[Record]) -> list[Any]:
+        encoded: list[Any] = []
         for record in records:
             cast_to = self._casts[record.work]
             # Values that will be packed come as a list of arrays.
             values: Any = record.value if isinstance(record.value, list) else make_contiguous(record.value)
+            if isinstance(cast_to, Conversion):
+                encoded.append(self._encode(record, cast_to.apply(values)))
+                continue
             values, changes = cast_floats(values, cast_to) if cast_to else (values, None)
             encoded.append((self._encode(record, values), changes))
         return encoded
 
     def merge(self, partial: Written | None, record: Record) -> Written:
-        parts, changes = record.value
+        parts, changes = (record.value, None) if isinstance(self._casts[record.work], Conversion) else record.value
         start = self._position
         for part in parts:
             self._output.write(self._position, part)

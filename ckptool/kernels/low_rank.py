@@ -108,5 +108,6 @@ def sum_squares(matrix: Array, axis: int) -> Array:
 def rescale(matrix: Array, magnitudes: Array, squared_norms: Array, dtype: np.dtype[np.generic]) -> Array:
     """Return `matrix * magnitudes / norms` as `dtype`, overwriting `matrix`. The two vectors broadcast against it."""
     with np.errstate(all="ignore"):
-        matrix *= magnitudes.astype(matrix.dtype) / np.sqrt(squared_norms).astype(matrix.dtype)
+        norms = np.where(np.isinf(squared_norms), np.nan, np.sqrt(squared_norms))  # Zeros would hide the overflow.
+        matrix *= magnitudes.astype(matrix.dtype) / norms.astype(matrix.dtype)
         return _narrow_float16(matrix, dtype).astype(dtype, copy=False)

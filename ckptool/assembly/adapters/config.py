@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 
 from ckptool.assembly.side_files import SideFile
 from ckptool.errors import CorruptError, MissingError, UnsupportedError
+from ckptool.formats.expressions import Expressions
 
 T = TypeVar("T")
 _Rank = Annotated[int, Meta(ge=1, le=2**31)]
@@ -49,8 +50,8 @@ _INITIALIZATIONS_THAT_CHANGE_THE_BASE = {
 }
 
 
-class LoraConfig(Struct, frozen=True):
-    """These are the settings that decide the merged weights, with PEFT's names and defaults."""
+class _Settings(Struct, frozen=True):
+    """The settings that decide the merged weights, with PEFT's names and defaults."""
 
     r: _Rank = 8
     lora_alpha: float = 8
@@ -73,6 +74,12 @@ class LoraConfig(Struct, frozen=True):
     peft_version: str = "0"
     """PEFT has recorded its version since 0.18."""
 
+
+class LoraConfig(_Settings, frozen=True, kw_only=True):
+    """An adapter's settings, and what they say of each module."""
+
+    expressions: Expressions
+
     @property
     def release(self) -> tuple[int, ...]:
         """The numbers of the PEFT version that saved the adapter."""
@@ -80,22 +87,22 @@ class LoraConfig(Struct, frozen=True):
 
     def rank_of(self, target: str) -> int:
         """Return the rank of a targeted module or parameter."""
-        return _look_up_pattern(self.rank_pattern, target, self.r)
+        return self._look_up_pattern(self.rank_pattern, target, self.r)
 
     def scale_of(self, target: str) -> float:
         """Return the number by which the product of a target's two factors is multiplied."""
-        alpha = _look_up_pattern(self.alpha_pattern, target, self.lora_alpha)
+        alpha = self._look_up_pattern(self.alpha_pattern, target, self.lora_alpha)
         rank = self.rank_of(target)
         return alpha / math.sqrt(rank) if self.use_rslora else alpha / rank
 
     def targets_module(self, module: str) -> bool | None:
         """Return whether PEFT would adapt a module, or None if that depends on the model's classes."""
         is_saved_whole = any(f".{saved}." in f".{module}." for saved in self.modules_to_save)
-        if is_saved_whole or _matches(self.exclude_modules, module):
+        if is_saved_whole or self._matches(self.exclude_modules, module):
             return False
         if self.target_modules is None or self.target_modules == "all-linear":
             return None
-        if not _matches(self.target_modules, module):
+        if not self._matches(self.target_modules, module):
             return False
         if isinstance(self.target_modules, str) or module in self.target_modules or self.layers_to_transform == []:
             return True
@@ -103,7 +110,7 @@ class LoraConfig(Struct, frozen=True):
 
     def targets_parameter(self, name: str) -> bool:
         """Return whether `target_parameters` names a tensor."""
-        return _matches(self.target_parameters, name)
+        return self._matches(self.target_parameters, name)
 
     def saves_module_of(self, name: str) -> bool:
         """Return whether a tensor lies within one of `modules_to_save`. PEFT matches any end of a module's name."""
@@ -132,10 +139,23 @@ class LoraConfig(Struct, frozen=True):
 
     def _find_layer_number(self, module: str) -> int | None:
         for expression in self._layer_expressions:
-            match = re.match(expression, module)
+            match = self.expressions.match(expression, module)
             if match and match["layer"]:
                 return int(match["layer"])
         return None
+
+    def _look_up_pattern(self, patterns: Mapping[str, T], target: str, default: T) -> T:
+        """Return the value of the first key that matches the end of `target`, from a dot on."""
+        for key, value in patterns.items():
+            if self.expressions.match(_pattern_expression(key), target):
+                return value
+        return patterns.get(target, default)
+
+    def _matches(self, setting: list[str] | str, name: str) -> bool:
+        """Return whether `name` matches a regular expression, or ends in one of a list of dotted names."""
+        if isinstance(setting, str):
+            return self.expressions.fullmatch(setting, name) is not None
+        return any(name == end or name.endswith(f".{end}") for end in setting)
 
 
 def parse_config(side_file: SideFile) -> LoraConfig:
@@ -147,11 +167,12 @@ def parse_config(side_file: SideFile) -> LoraConfig:
     settings = {key: value for key, value in side_file.content.items() if value is not None}
     _refuse_other_methods(settings, path)
     try:
-        config = msgspec.convert(settings, LoraConfig)
-        for expression in config.iter_expressions():
-            re.compile(expression)
-    except (msgspec.ValidationError, re.error, OverflowError, RecursionError) as error:
+        checked = msgspec.convert(settings, _Settings)
+    except (msgspec.ValidationError, OverflowError) as error:
         raise CorruptError(f"a setting is not valid ({error})", path=path) from error
+    config = LoraConfig(**msgspec.structs.asdict(checked), expressions=Expressions(path))
+    for expression in config.iter_expressions():
+        config.expressions.require_valid(expression)
     if not all(math.isfinite(alpha) for alpha in (config.lora_alpha, *config.alpha_pattern.values())):
         raise CorruptError("a setting is not valid (an alpha is not finite)", path=path)
     _refuse_changed_base(config.init_lora_weights, path)
@@ -164,7 +185,7 @@ def _refuse_other_methods(settings: Mapping[str, Any], path: str) -> None:
     if settings["peft_type"] != "LORA":
         raise UnsupportedError(f"its peft_type is {settings['peft_type']}, and only LORA is merged", path=path)
     for key, value in settings.items():
-        if value and key not in _IGNORED_SETTINGS and key not in LoraConfig.__struct_fields__:
+        if value and key not in _IGNORED_SETTINGS and key not in _Settings.__struct_fields__:
             if key in _REFUSED_SETTINGS:
                 raise UnsupportedError(f"it sets {key}: {_REFUSED_SETTINGS[key]}", path=path)
             cause = f"it sets {key}: ckptool does not know how that changes the weights"
@@ -186,21 +207,6 @@ def _refuse_changed_base(initialization: bool | str, path: str) -> None:
 
 def _pattern_expression(key: str) -> str:
     return rf"(.*\.)?({key})$"
-
-
-def _look_up_pattern(patterns: Mapping[str, T], target: str, default: T) -> T:
-    """Return the value of the first key that matches the end of `target`, from a dot on."""
-    for key, value in patterns.items():
-        if re.match(_pattern_expression(key), target):
-            return value
-    return patterns.get(target, default)
-
-
-def _matches(setting: list[str] | str, name: str) -> bool:
-    """Return whether `name` matches a regular expression, or ends in one of a list of dotted names."""
-    if isinstance(setting, str):
-        return re.fullmatch(setting, name) is not None
-    return any(name == end or name.endswith(f".{end}") for end in setting)
 
 
 def _as_list(value: list[T] | T) -> list[T]:

@@ -21,7 +21,11 @@ _NORM_BLOCK_VALUES = 1024 * 1024
 """The norms of columns are summed over blocks of rows that have about this many values."""
 
 
-class LoraPiece(DerivedPiece):
+class MergedPiece(DerivedPiece):
+    """A tensor that an adapter has changed."""
+
+
+class LoraPiece(MergedPiece):
     """This is the weight of a linear layer, an embedding or a convolution, plus its update."""
 
     update: LowRankUpdate
@@ -103,7 +107,7 @@ class ColumnDoraPiece(LoraPiece, dict=True):
         return sums
 
 
-class StackedExpertsPiece(DerivedPiece):
+class StackedExpertsPiece(MergedPiece):
     """This is a stack of weights along the first axis, each plus its own update."""
 
     updates: Sequence[LowRankUpdate]
@@ -118,7 +122,7 @@ class StackedExpertsPiece(DerivedPiece):
         return totals
 
 
-class BiasPiece(DerivedPiece):
+class BiasPiece(MergedPiece):
     """This is a bias plus `scale` times the second operand, which is the bias of B."""
 
     scale: float
@@ -129,7 +133,7 @@ class BiasPiece(DerivedPiece):
         return add_scaled(self.operands[0].read(box), self.operands[1].read(box), self.scale)
 
 
-class TokenRowsPiece(DerivedPiece):
+class TokenRowsPiece(MergedPiece):
     """This is an embedding in which the rows `tokens` are replaced by those of the second operand."""
 
     tokens: Sequence[int]
@@ -150,7 +154,7 @@ class TokenRowsPiece(DerivedPiece):
         return values
 
 
-class SavedPiece(DerivedPiece):
+class SavedPiece(MergedPiece):
     """This is a tensor that the adapter holds whole, in the dtype of the base's tensor that it replaces."""
 
     dtype: str

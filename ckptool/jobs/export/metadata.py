@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Mapping
 
 import msgspec
@@ -18,7 +19,14 @@ _FORMATS_OF_TRANSFORMERS = ("pt", "tf", "flax", "mlx")
 _SHARDING_KEYS = ("DCP_SHARDING_INFO", "DCP_VERSION")
 """These say which part of each tensor a rank's file holds, so a reader would misplace the exported ones."""
 _QUANTIZATION_KEYS = ("_quantization_metadata", "quantization_config")
-_HASH_KEYS = ("sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256")
+_HASH_KEY = re.compile(
+    r"""sshs_\w*hash | modelspec\.hash_\w+
+    | ((model|file|weights?|tensors?|data|content|payload)[._-])?
+      (hash|checksum|digest|sha-?\d+|md5|blake[23]\w?|crc32c?|xxh\w*|autov[123])([._-](hash|sum|checksum|sha\d+))?
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+"""A hash of the file's own bytes. One of another file, such as `ss_sd_model_hash` of a LoRA's base, still holds."""
 _MAX_KEYS_IN_MESSAGE = 4
 
 
@@ -34,9 +42,17 @@ def check_metadata(metadata: Mapping[str, str] | None, destination: Destination)
 
 
 def plan_metadata(
-    checkpoint: Checkpoint, destination: Destination, given: Mapping[str, str], *, keeps_source: bool
+    checkpoint: Checkpoint,
+    destination: Destination,
+    given: Mapping[str, str],
+    *,
+    keeps_source: bool,
+    keeps_hashes: bool = False,
 ) -> dict[str, str]:
-    """Return the metadata for each of the output's files."""
+    """Return the metadata for each of the output's files.
+
+    `keeps_hashes` is for an export that an earlier version began, whose headers must keep their length.
+    """
     kept = _read_source_metadata(checkpoint) if keeps_source else {}
     if destination.format == "npz":
         if keys := [f'"{key}"' for key in kept if key not in DEFAULT_METADATA]:
@@ -46,8 +62,8 @@ def plan_metadata(
         kept = {key: value for key, value in kept.items() if key not in _QUANTIZATION_KEYS}
     if destination.is_folder and kept.get("format") not in _FORMATS_OF_TRANSFORMERS:
         kept.pop("format", None)
-    if hash_keys := [f'"{key}"' for key in _HASH_KEYS if key in kept and key not in given]:
-        _log.info("the metadata keeps %s, computed from the source and not from this export", ", ".join(hash_keys))
+    if not keeps_hashes:  # Even a plain export lays the bytes out anew.
+        kept = {key: value for key, value in kept.items() if not _HASH_KEY.fullmatch(key)}
     return {**DEFAULT_METADATA, **kept, **given}
 
 
