@@ -1,5 +1,6 @@
 """Convert values between floating-point dtypes, rounding to nearest even."""
 
+import re
 from functools import cache
 from typing import Any, Literal, Self
 
@@ -18,20 +19,23 @@ _REFUSED_TARGETS = ("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e
 _TARGETS = [name for name, dtype in DTYPES.items() if dtype.kind == "float" and name not in _REFUSED_TARGETS]
 _FULL_NAMES = {
     "bf16": "bfloat16",
-    "f16": "float16",
-    "fp16": "float16",
-    "f32": "float32",
-    "fp32": "float32",
-    "f64": "float64",
-    "fp64": "float64",
+    "half": "float16",
+    "float": "float32",
+    "double": "float64",
+    "f8_e4m3": "float8_e4m3fn",  # The name in safetensors.
+    "fp8_e4m3": "float8_e4m3fn",  # The name in vLLM.
 }
 _NUMKONG_TARGETS: dict[str, Literal["bf16", "f16"]] = {"bfloat16": "bf16", "float16": "f16"}
 _FEW_VALUES = 4096
 
 
 def parse_target_dtype(name: str) -> str:
-    """Return the full name of the dtype that the user asked to cast to, or raise `UsageError` if there is none."""
-    target = _FULL_NAMES.get(name.lower(), name.lower())
+    """Return the full name of the dtype that the user asked to cast to, or raise `UsageError` if there is none.
+
+    The spellings of torch, NumPy and safetensors serve too, such as `torch.half` and `F8_E5M2`.
+    """
+    short_name = name.strip().lower().rpartition(".")[2]
+    target = _FULL_NAMES.get(short_name) or re.sub(r"^fp?(?=\d)", "float", short_name)
     if target not in _TARGETS:
         raise UsageError(f'cannot cast to "{name}"', hint=f"Choose from {', '.join(reversed(_TARGETS))}.")
     return target

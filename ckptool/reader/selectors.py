@@ -51,10 +51,7 @@ class Selectors(Struct, frozen=True):
         if index is not None:
             index = index.strip().removeprefix("[").removesuffix("]")
             parse_index(index)
-        roles = tuple(sorted(set(_as_tuple(role))))
-        for name in roles:
-            if name not in get_args(Role):
-                raise UsageError(f'no role is called "{name}"', hint=f"Choose from {', '.join(get_args(Role))}.")
+        roles = tuple(sorted(set(map(_parse_role, _as_tuple(role)))))
         return cls(_as_tuple(include), _as_tuple(exclude), index, roles or UNSET)
 
     @property
@@ -181,6 +178,14 @@ class Selectors(Struct, frozen=True):
 
 def _as_tuple(texts: str | Iterable[str]) -> tuple[str, ...]:
     return (texts,) if isinstance(texts, str) else tuple(texts)
+
+
+def _parse_role(text: str) -> str:
+    """Return the role that `text` names, in any case and in the plural too."""
+    role = text.strip().lower().removesuffix("s")
+    if role not in get_args(Role):
+        raise UsageError(f'no role is called "{text}"', hint=f"Choose from {', '.join(get_args(Role))}.")
+    return role
 
 
 def _split_index(text: str) -> tuple[str, str | None]:

@@ -29,7 +29,7 @@ def test_each_command_selects_by_role(tmp_path, job):
 
 def test_a_role_that_is_unknown_or_absent_is_refused(tmp_path):
     path = save(tmp_path / "m.safetensors", {"w": [1.0]})
-    assert b"Choose from weight, buffer" in command("ls", path, "--role", "weights", code=2).stderr
+    assert b"Choose from weight, buffer" in command("ls", path, "--role", "wait", code=2).stderr
     assert b"--role leaves no tensor. Present: weight." in command("ls", path, "--role", "buffer", code=2).stderr
 
 
@@ -73,3 +73,7 @@ def test_a_lost_tensor_of_another_role_does_not_stop_a_read(tmp_path):
     assert read_bytes(tmp_path, "*", role="weight") == np.float32([1, 2]).tobytes()
     with pytest.raises(ckptool.MissingError):
         read_bytes(tmp_path, "*", role="optimizer")
+
+
+def test_a_role_may_be_in_the_plural():
+    assert {row.name for row in ckptool.ls(LIGHTNING.path, role=["weights", "Buffers"])} == MODEL

@@ -20,3 +20,24 @@ def test_casting_rounds_once_to_nearest_even(tmp_path, dtype):
     assert all(Fraction(t) * 2 == Fraction(a) + Fraction(b) for t, a, b in zip(ties, grid, grid[1:], strict=False))
     expected = np.stack([patterns[:-1], patterns[:-1] + patterns[:-1] % 2, patterns[1:]])
     assert read_bytes(save(tmp_path / "m", {"w": values}), "w", dtype=dtype) == expected.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("spelling", "dtype"),
+    [
+        ("half", np.float16),
+        ("torch.half", np.float16),
+        ("FP16", np.float16),
+        ("torch.bfloat16", ml_dtypes.bfloat16),
+        ("BF16", ml_dtypes.bfloat16),
+        ("torch.float", np.float32),
+        ("np.float64", np.float64),
+        ("double", np.float64),
+        ("F8_E4M3", ml_dtypes.float8_e4m3fn),
+        ("F8_E5M2", ml_dtypes.float8_e5m2),
+        ("float8_e4m3", ml_dtypes.float8_e4m3),
+    ],
+)
+def test_a_dtype_may_be_spelt_as_other_libraries_do(spelling, dtype):
+    values = np.float32([0.1, -3, 1e-3, 200])
+    assert read_bytes({"w": values}, "w", dtype=spelling) == values.astype(dtype).tobytes()
