@@ -1,25 +1,34 @@
 """Finds the role of each tensor: by the structure that its framework saved, or else by its name.
 
-A tensor is a weight when in doubt, since weights are what every check and every export includes.
+A tensor is a weight when in doubt, since weights are what every check and every export includes. A model may have a
+module called `scaler` or `camera_optimizer`, so such a branch needs evidence of what it holds.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Literal, TypeAlias
 
 from ckptool.formats.table import Entry
+from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.roles import Role
 
 _Clue: TypeAlias = Literal[
-    "optimizer", "trainer", "buffer", "counter", "attention bias", "keras normalization", "backbone norm"
+    "optimizer",
+    "trainer",
+    "buffer",
+    "branch",
+    "counter",
+    "attention bias",
+    "keras normalization",
+    "backbone norm",
 ]
 """A name either shows a role, or shows a kind of tensor whose role depends on more than the name."""
 
 OPTIMIZER_BRANCH = re.compile(
-    r"(?:^|[./])(?:\w+_)?(?:optimizers?|optim|opt_state)(?:_states?|_state_dict|_weights|_[a-z0-9]?)?[./]",
+    r"(?:^|[./])(?:\w+_)?(?:optimizers?|optim|opt_state)(?:_states?|_state_dict|_weights|_[a-z0-9]?)?[./]|^opt[./]",
     re.IGNORECASE,
 )
 """Everything under this part of a name is the optimizer's."""
@@ -34,11 +43,27 @@ _OPTIMIZER_SLOT = re.compile(
     """,
     re.VERBOSE,
 )
+_OPTIMIZER_WORD = re.compile(
+    r"""(^|[./_])(states?|param_groups|exp_avg|momentum|moments?|velocity|slots?|iterations?|learning_rate|adam\w*|fp32)
+      ([./_:\d]|$)
+    | (^|[./])(mu|nu|m|v|trace|_?vars|_?variables|step|count|iter|lr|sgd|master)([./:]|$)
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+"""An optimizer's branch has one of these in some name."""
+_TRAINER_BRANCH = re.compile(
+    r"(callbacks|loops|extra_state|metrics|(train_|val_)?data_?loader|(data_)?sampler|scaler|scheduler|rngs?)([./]|$)",
+    re.IGNORECASE,
+)
+"""A trainer saves its state under these keys, but a model may have modules of the same names."""
+_LOSS_SCALE = re.compile(r"growth|backoff|hysteresis|(loss|cur)_scale|good_steps|fin_steps")
 _TRAINER_STATE = re.compile(
-    r"""^(callbacks|loops|extra_state|metrics|keras_api/metrics|(train_|val_)?data_?loader|(amp_|grad_|loss_)?scaler)[./]
-    | ^(scheduler|rngs?)(_state|_state_dict)?([./]|$)
+    r"""^(keras_api/metrics|(amp|grad|loss)_scaler)[./] | ^metrics/.*/vars/$
+    | ^(scheduler|rngs?)(_state|_state_dict)([./]|$)
+    | ^state\.rng[./]
     | (^|[./])(lr_schedulers?|opt_param_scheduler|rngs)(_state|_state_dict)?[./]
-    | (^|[./_])(rng_states?|rng_key|random_states?|random_seed|manual_seed|seed_generator)([./_]|$)
+    | (^|[./_])(rng_states?|rng_key|rng_tracker_states|(torch|cpu|cuda|numpy|np|python)_rng|generator_state$|
+        random_states?|random_seed|manual_seed|seed_generator)([./_]|$)
     | ^_CHECKPOINTABLE_OBJECT_GRAPH$ | /ITERATOR_STATE$
     """,
     re.VERBOSE | re.IGNORECASE,
@@ -60,6 +85,7 @@ _BUFFER = re.compile(
       | betas | \w*alphas_cumprod(_prev)? | posterior_(variance|log_variance_clipped|mean_coef)
       | mel_filters | anchors | anchor_grid | final_logits_bias | _float_tensor | _extra_state | version
       | (gate|mlp|router)\.e_score_correction_bias | tideid | layer_scalar | num_points_scale | (input|output)_(min|max)
+      | amax_history\w* | (local_)?tokens_per_expert
       | _?codebook\.(cluster_size|cluster_usage|embed|embed_avg|embed_sum|inited|initialized)
       | EncDecAttention\.relative_attention_bias\.weight  # The first T5s stored this table, which they never use.
     )$
@@ -84,33 +110,55 @@ def find_roles(entries: Mapping[str, Entry]) -> dict[str, Role]:
     stems = joined_names.translate(_NO_DIGITS).split("\n")
     clues = {stem: _find_clue(stem) for stem in set(stems)}
     roles: dict[str, Role] = {}
+    branches: dict[str, list[str]] = {}
     for (name, entry), stem in zip(entries.items(), stems, strict=False):  # With no names there is one empty stem.
-        if entry.role or clues[stem]:
+        if clues[stem] == "branch" and entry.role is None:
+            branches.setdefault(_find_branch(name), []).append(name)
+        elif entry.role or clues[stem]:
             role = _decide_role(name, entries, stem, clues[stem])
             if role != "weight":
                 roles[name] = role
+    for branch, names in branches.items():
+        if branch_role := _judge_branch(branch, names, entries):
+            roles |= dict.fromkeys(names, branch_role)
+        else:
+            roles |= {name: "buffer" for name in names if _BUFFER.search(name.translate(_NO_DIGITS))}
     return roles
 
 
 def guess_role(name: str) -> Role:
     """Return the role of a tensor of which only the name is known, such as one in a lost shard."""
     clue = _find_clue(name.translate(_NO_DIGITS))
+    if clue == "branch" and OPTIMIZER_BRANCH.search(name.translate(_NO_DIGITS)) and _OPTIMIZER_WORD.search(name):
+        return "optimizer"
     return clue if clue in ("optimizer", "trainer", "buffer") else "weight"
+
+
+def has_ambiguous_name(name: str) -> bool:
+    """Return whether a name such as `step` or `scaler.mean` may be the trainer's as well as the model's."""
+    is_tensorflows = name.startswith(("global_step", "save_counter"))
+    return not is_tensorflows and _find_clue(name.translate(_NO_DIGITS)) in ("branch", "counter")
 
 
 def depends_on_other_tensors(name: str) -> bool:
     """Return whether the role of a tensor can be told only from the names of others, which any shard may hold."""
-    if "backbone" not in name and "batch_normalization" not in name:
+    if not (
+        "backbone" in name or "batch_normalization" in name or "opt" in name.lower() or _TRAINER_BRANCH.match(name)
+    ):
         return False
-    return _find_clue(name.translate(_NO_DIGITS)) in ("keras normalization", "backbone norm")
+    return _find_clue(name.translate(_NO_DIGITS)) in ("keras normalization", "backbone norm", "branch")
 
 
 def _find_clue(stem: str) -> _Clue | None:
     stem = _TENSORFLOW_SUFFIX.sub("", stem)
-    if TENSORFLOW_SLOT in stem or OPTIMIZER_BRANCH.search(stem) or _OPTIMIZER_SLOT.search(stem):
+    if TENSORFLOW_SLOT in stem or _OPTIMIZER_SLOT.search(stem):
         return "optimizer"
+    if OPTIMIZER_BRANCH.search(stem):
+        return "branch"
     if _TRAINER_STATE.search(stem) and not _PARAMETER.search(stem):
         return "trainer"
+    if _TRAINER_BRANCH.match(stem):
+        return "branch"
     if _COUNTER.search(stem):
         return "counter"
     if _BUFFER.search(stem):
@@ -135,12 +183,42 @@ def _decide_role(name: str, entries: Mapping[str, Entry], stem: str, clue: _Clue
         return "weight" if len(number) != 1 or f"{group}/{int(number) + 2}" in entries else "buffer"
     if clue == "backbone norm":
         return "buffer" if _is_frozen_batch_norm(name.rpartition(".")[0], entries) else "weight"
-    if clue is None or (entry.role == "model" and clue != "buffer"):
+    if clue is None or clue == "branch" or (entry.role == "model" and clue != "buffer"):
         # Within a model, `optimizer` or `metrics` can only be the name of a module.
         return "buffer" if clue and _BUFFER.search(stem) else "weight"
     if clue == "counter":
         return "trainer" if prod(entry.shape) == 1 else "weight"
     return clue
+
+
+def _find_branch(name: str) -> str:
+    """Return the start of a name, up to the part that may be an optimizer or a part of the trainer."""
+    stem = name.translate(_NO_DIGITS)
+    match = OPTIMIZER_BRANCH.search(stem) or _TRAINER_BRANCH.match(stem)
+    parts = re.findall(r"[^./]*[./]?", name)
+    return "".join(parts[: len(re.findall(r"[./]", stem[: match.end()])) or 1]) if match else name
+
+
+def _judge_branch(branch: str, names: Sequence[str], entries: Mapping[str, Entry]) -> Role | None:
+    """Return the role of all the tensors in a branch, or None if it may as well be a module of the model."""
+    if OPTIMIZER_BRANCH.search(branch.translate(_NO_DIGITS)):
+        key_start = len(re.sub(r"[^./]*[./]$", "", branch))
+        if any(_OPTIMIZER_WORD.search(name[key_start:]) for name in names):
+            return "optimizer"
+        if any(_PARAMETER.search(name) for name in names):
+            return None
+        other_shapes = {entry.shape for name, entry in entries.items() if not name.startswith(branch)}
+        is_listed = all(name[len(branch) :][:1].isdigit() for name in names)
+        return "optimizer" if is_listed and all(entries[name].shape in {(), *other_shapes} for name in names) else None
+    if branch.lower().startswith("scaler"):
+        return "trainer" if any(_LOSS_SCALE.search(name) for name in names) else None
+    return None if any(_may_be_learned(name, entries[name]) for name in names) else "trainer"
+
+
+def _may_be_learned(name: str, entry: Entry) -> bool:
+    """Return whether a tensor is more than a count or a single figure."""
+    is_integer = entry.dtype in DTYPES and DTYPES[entry.dtype].kind in ("int", "uint", "bool")
+    return _PARAMETER.search(name) is not None or (prod(entry.shape) > 1 and not is_integer)
 
 
 def _is_frozen_batch_norm(module: str, entries: Mapping[str, Entry]) -> bool:

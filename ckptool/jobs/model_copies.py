@@ -1,4 +1,7 @@
-"""Finds the second copy of a model that a training checkpoint may hold, such as its moving average (EMA)."""
+"""Finds the second copy of a model that a training checkpoint may hold, such as its moving average (EMA).
+
+A name alone shows nothing, since `avg_head` may be a layer. A copy also has the names and shapes of a model.
+"""
 
 from __future__ import annotations
 
@@ -15,42 +18,105 @@ _COPY_PREFIX = re.compile(
     r"(?:.*[./])?(?:\w*_)?(?:ema|swa|avg|averaged|shadow|best|current_model_state)(?:_\w*|model|callback)?[./]",
     re.IGNORECASE,
 )
-"""A copy of the model, such as its moving average, lies under this start of a name."""
+"""A copy of the model lies under such a start of a name."""
+_EMA_WORDS = {"ema", "emamodel", "emacallback"}
+_COPY_WORDS = _EMA_WORDS | {"swa", "swamodel", "avg", "averaged", "shadow", "best", "current", "callback"}
+_MODEL_WORDS = {"model", "module", "net", "network", "online", "orig", "mod", "params", "weights", "state", "dict"}
+_PART = re.compile(r"[^./]*[./]")
+_LAYER_NUMBER = re.compile(r"[./]\d+[./]")
 _TENSORFLOW_AVERAGE = "/ExponentialMovingAverage"
-_MIN_COPY_SHARE = 0.1
-"""A smaller share of the other weights is a module with such a name, and no copy of a model."""
+_MIN_EMA_SHARE = 0.1
+"""An EMA has at least this share of the values of the other weights. It may leave out those that are frozen."""
+_MIN_COPY_SHARE = 0.9
+"""A copy under a vaguer name, such as `avg`, has nearly all."""
 
 
 def find_model_copies(weights: _Weights) -> dict[str, _Weights]:
-    """Return, under a glob for each, the groups that are named as copies and whose shapes the other weights have."""
+    """Return each copy of the model, under a glob that matches it."""
     groups: dict[str, _Weights] = defaultdict(dict)
+    copies: dict[str, _Weights] = defaultdict(dict)
     for name, entry in weights.items():
         if _TENSORFLOW_AVERAGE in name:
-            groups[f"*{_TENSORFLOW_AVERAGE}"][name] = entry
-        elif match := _COPY_PREFIX.match(name):
-            groups[f"{match[0]}*"][name] = entry
-    if not groups:
-        return {}
-    copies = {}
-    counted_shapes = _count_shapes(weights)
-    counted_values = count_elements(weights)
+            if name.replace(_TENSORFLOW_AVERAGE, "") in weights:
+                copies[f"*{_TENSORFLOW_AVERAGE}"][name] = entry
+        elif (match := _COPY_PREFIX.match(name)) and not _LAYER_NUMBER.search(match[0]):
+            groups[match[0]][name] = entry
     # Where `ema.` holds the model and `ema.ema_model.` its average, the inner one is the copy.
-    for glob in sorted(groups, key=len, reverse=True):
-        shapes = _count_shapes(groups[glob])
-        values = count_elements(groups[glob])
-        has_originals = all(counted_shapes[shape] >= 2 * count for shape, count in shapes.items())
-        if shapes and has_originals and values >= _MIN_COPY_SHARE * (counted_values - values):
-            copies[glob] = groups[glob]
-            counted_shapes.subtract(shapes)
-            counted_values -= values
-    return copies
+    for prefix in sorted(groups, key=len, reverse=True):
+        taken = set(groups[prefix]).union(*copies.values())
+        others = {name: entry for name, entry in weights.items() if name not in taken}
+        if _is_copy(prefix, groups[prefix], others):
+            copies[f"{prefix}*"] = groups[prefix]
+    return dict(copies)
 
 
-def _count_shapes(weights: _Weights) -> Counter[tuple[int, ...]]:
-    """Count the weights of each shape. Scalars are left out, since an average keeps its decay and its step as such."""
-    return Counter(entry.shape for entry in weights.values() if entry.shape)
+def is_named_as_copy(name: str) -> bool:
+    """Return whether a tensor lies under a name such as `ema.` or `avg_head.`."""
+    return _TENSORFLOW_AVERAGE in name or _COPY_PREFIX.match(name) is not None
 
 
 def count_elements(weights: _Weights) -> int:
     """Return how many values the tensors have together."""
     return sum(prod(entry.shape) for entry in weights.values())
+
+
+def _is_copy(prefix: str, group: _Weights, others: _Weights) -> bool:
+    """Return whether the weights under `prefix` mirror a whole model among `others`."""
+    words = _list_words_of_last_part(prefix)
+    is_ema = not words.isdisjoint(_EMA_WORDS)
+    # An average keeps its decay and its step as single values, which mirror nothing.
+    rests = _drop_wrappers(
+        {name[len(prefix) :]: entry for name, entry in group.items() if entry.shape not in ((), (1,))}
+    )
+    share = _MIN_EMA_SHARE if is_ema or "shadow" in words else _MIN_COPY_SHARE
+    if not rests or count_elements(rests) < share * count_elements(others):
+        return False
+    own_words = words - _COPY_WORDS - _MODEL_WORDS
+    if all(rest.isdigit() for rest in rests):  # torch_ema and diffusers keep a list, without the names.
+        has_originals = _count_shapes(rests) <= _count_shapes(others)
+        return has_originals and not own_words and (is_ema or "shadow" in words)
+    has_several_layers = len({re.sub(r"[^./]*$", "", rest) for rest in rests}) > 1
+    for original in _find_mirrored_prefixes(rests, others):
+        original_words = _list_words_of_last_part(original)
+        is_model = original_words <= _MODEL_WORDS or has_several_layers
+        is_named_for_it = not own_words or (is_ema and own_words == original_words - _MODEL_WORDS)  # As `G_ema` is.
+        if is_model and is_named_for_it:
+            return True
+    return False
+
+
+def _drop_wrappers(rests: _Weights) -> _Weights:
+    """Return the weights without the parts such as `module.` with which all their names begin."""
+    while (part := _PART.match(next(iter(rests), ""))) and all(rest.startswith(part[0]) for rest in rests):
+        if not _list_words_of_last_part(part[0]) <= _MODEL_WORDS | _COPY_WORDS:
+            break
+        rests = {rest[part.end() :]: entry for rest, entry in rests.items()}
+    return rests
+
+
+def _find_mirrored_prefixes(rests: _Weights, others: _Weights) -> list[str]:
+    """Return the prefixes under which `others` has all these names, with the same shapes.
+
+    Dots do not count, since Stable Diffusion's average drops them from its names.
+    """
+    shapes = {name.replace(".", ""): entry.shape for name, entry in others.items()}
+    wanted = {rest.replace(".", ""): entry.shape for rest, entry in rests.items()}
+    example = max(wanted, key=len)
+    prefixes = set()
+    for name in others:
+        if name.replace(".", "").endswith(example):
+            ends = [0, *(part.end() for part in _PART.finditer(name))]
+            prefixes.update(name[:end] for end in ends if name[end:].replace(".", "") == example)
+    return [
+        prefix
+        for prefix in prefixes
+        if all(shapes.get(prefix.replace(".", "") + rest) == shape for rest, shape in wanted.items())
+    ]
+
+
+def _list_words_of_last_part(prefix: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", "".join(_PART.findall(prefix)[-1:]).lower()))
+
+
+def _count_shapes(weights: _Weights) -> Counter[tuple[int, ...]]:
+    return Counter(entry.shape for entry in weights.values())

@@ -18,24 +18,26 @@ def test_roles_are_those_that_the_framework_gives(case):
 ROLES_BY_NAME = {
     "weight": """
         model.layers.0.mlp.up_proj.weight embeddings.mask_token pos_embed logit_scale mask_decoder.bias
-        h.0.attn.c_attn.bias layers.0.quantizer.step scaler.weight metrics.head.weight params/Dense_0/kernel
-        conv.weight_v blk.0.attn_q.weight dense/kernel/.ATTRIBUTES/VARIABLE_VALUE
+        h.0.attn.c_attn.bias layers.0.quantizer.step scaler.weight loops.head.weight params/Dense_0/kernel
+        conv.weight_v blk.0.attn_q.weight scaler.mean camera_optimizer.pose_adjustment
+        dense/kernel/.ATTRIBUTES/VARIABLE_VALUE
     """,
     "buffer": """
         bn1.running_var bn1.num_batches_tracked embeddings.position_ids rotary_emb.inv_freq h.0.attn.masked_bias
         blocks.1.attn_mask batch_stats.BatchNorm_0.mean norm/moving_mean:0 rope_freqs.weight
         bn/moving_variance/.ATTRIBUTES/VARIABLE_VALUE mlp.gate.e_score_correction_bias layers.0.codebook.embed_avg
-        mlp.gate.tid2eid
+        mlp.gate.tid2eid mlp.tokens_per_expert fp8.amax_history_fwd
     """,
     "optimizer": """
         optimizer.state.0.exp_avg state.3.exp_avg_sq state.3.step opt.state.head.weight.step opt_state.0.mu.dense.bias
         dense/kernel/Adam_1 beta1_power optimizer/vars/0 last_optimizer_state.state.0.step
-        dense/kernel/.OPTIMIZER_SLOT/optimizer/m/.ATTRIBUTES/VARIABLE_VALUE optimizer_2.state.0.sum
+        dense/kernel/.OPTIMIZER_SLOT/optimizer/m/.ATTRIBUTES/VARIABLE_VALUE optimizer_2.state.0.sum opt/_iterations opt/_variables/2
     """,
     "trainer": """
         global_step step epoch best_val_loss state.best_metric train_state.step lr_scheduler.best rng_state
         callbacks.0.best_score save_counter/.ATTRIBUTES/VARIABLE_VALUE metrics/mean/vars/0 dataloader.position
-        layers/dropout/seed_generator/vars/0
+        layers/dropout/seed_generator/vars/0 torch_rng state.rng.cpu rng_tracker_states.model-parallel-rng sampler.epoch
+        generator_state
     """,
 }
 

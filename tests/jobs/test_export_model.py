@@ -1,6 +1,5 @@
 """`model=True` takes the model out of a training checkpoint, under the model's own names."""
 
-import logging
 import shlex
 
 import numpy as np
@@ -19,6 +18,8 @@ TIED_LLAMA = ["model.embed_tokens.weight", "model.layers.0.mlp.up_proj.weight", 
 LLAMA = [*TIED_LLAMA, "lm_head.weight"]
 BART = ["model.shared.weight", "model.encoder.embed_tokens.weight", "final_logits_bias"]
 OPTIMIZER = ["optimizer.state.0.exp_avg"]
+FIGURES = ["history", "state_dict.criterion.weight", "state_dict.val_acc.total"]
+COUNTERS = ["n_averaged", "step", "inner_lr", "scaler.scale", "scaler._growth_tracker", "ema.decay", "ema.num_updates"]
 
 
 def under(prefix, names):
@@ -26,7 +27,15 @@ def under(prefix, names):
 
 
 def make_tensors(names):
-    return {name: np.full((2, 3), number, np.float32) for number, name in enumerate(names)}
+    shapes = {name: (3,) if name in FIGURES else () if name in COUNTERS else (2, 3) for name in names}
+    return {name: np.full(shapes[name], number, np.float32) for number, name in enumerate(names)}
+
+
+def export_model(tmp_path, tensors):
+    rows = ckptool.export(tensors, tmp_path / "out", model=True)
+    for row in rows:
+        assert_same(load_file(tmp_path / "out")[row.name], tensors[row.source])
+    return {row.name: row.source for row in rows}
 
 
 @pytest.mark.parametrize("model", [NET, LLAMA, TIED_LLAMA, BART], ids=["net", "llama", "tied", "bart"])
@@ -104,7 +113,7 @@ def test_wrappers_deep_in_a_name_go_too(tmp_path):
     [("model.", "ema."), ("state_dict.model.", "state_dict.model_ema.module."), ("state_dict.", "state_dict_ema.")],
 )
 def test_the_note_on_an_ema_copy_gives_the_options_that_export_it(tmp_path, model, copy):
-    tensors = make_tensors(under(model, NET) + under(copy, NET))
+    tensors = make_tensors(under(model, NET) + under(copy, NET) + ["ema.decay"] * (copy == "ema."))
     path = save(tmp_path / "in.safetensors", tensors)
     notes = command("export", path, tmp_path / "model", "--model").stderr.decode()
     assert f'under "{model}"' in notes
@@ -116,9 +125,62 @@ def test_the_note_on_an_ema_copy_gives_the_options_that_export_it(tmp_path, mode
         assert_same(loaded["out.weight"], tensors[f"{prefix}out.weight"])
 
 
-def test_weights_that_are_left_out_are_named(tmp_path, caplog):
-    ckptool.export(make_tensors([*under("state_dict.", NET), "critic.fc.weight"]), tmp_path / "out", model=True)
-    assert ['"critic.*"' in record.message for record in caplog.records if record.levelno == logging.WARNING] == [True]
+@pytest.mark.parametrize("prefix", ["", "module.", "state_dict."])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["avg_head.weight", "avg_head.bias", "head.weight", "head.bias"],
+        ["avg_head.0.weight", "avg_head.2.weight", "max_head.0.weight", "max_head.2.weight"],
+        ["best_fc.weight", "shadow.weight", "ema.weight"],
+        ["ema_branch.a.weight", "ema_branch.b.weight", "conv_branch.a.weight", "conv_branch.b.weight"],
+        ["layers.0.swa.q.weight", "layers.0.swa.k.weight", "layers.0.net.q.weight", "layers.0.net.k.weight"],
+        ["avg.fc.weight"],
+        ["scaler.mean", "scaler.scale"],
+        ["scheduler.sigmas", "metrics.prototypes", "loops.0.w", "rng.table"],
+        ["camera_optimizer.pose_adjustment", "optimizer.lstm.weight"],
+        ["step", "inner_lr"],
+    ],
+    ids=lambda names: names[0],
+)
+def test_a_name_alone_leaves_no_weight_out(tmp_path, prefix, names):
+    tensors = make_tensors(NET + names)
+    exported = export_model(tmp_path, {prefix + name: values for name, values in tensors.items()})
+    assert exported == {name: prefix + name for name in tensors}
+
+
+def test_a_trainers_counters_beside_its_optimizer_are_left_out(tmp_path):
+    tensors = make_tensors([*NET, *OPTIMIZER, "step", "scaler.scale", "scaler._growth_tracker"])
+    assert export_model(tmp_path, tensors).keys() == set(NET)
+
+
+@pytest.mark.parametrize("other", ["classifier.weight", "metric_fc.weight", "opt_model.q.weight", "loss.w", "centers"])
+def test_weights_beside_the_model_are_kept(tmp_path, other):
+    tensors = make_tensors([*under("state_dict.", NET), other, *OPTIMIZER, "history"])
+    assert export_model(tmp_path, tensors) == {name: f"state_dict.{name}" for name in NET} | {other: other}
+    rows = ckptool.export(tensors, tmp_path / "alone", model=True, exclude=other)
+    assert {row.name for row in rows} == set(NET)
+
+
+def test_a_lightning_module_with_a_learned_loss_is_taken_whole(tmp_path):
+    names = [*under("model.", NET), "metric_fc.weight"]
+    assert export_model(tmp_path, make_tensors(under("state_dict.", names))).keys() == set(names)
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [
+        [f"model_ema.{name.replace('.', '')}" for name in NET],
+        [f"ema.shadow_params.{number}" for number in range(3)],
+        under("ema.", NET[:2]),
+    ],
+    ids=["without-dots", "listed", "partial"],
+)
+def test_no_options_are_offered_for_an_average_that_would_not_load(tmp_path, copy):
+    path = save(tmp_path / "in.safetensors", make_tensors(under("model.", NET) + copy))
+    notes = command("export", path, tmp_path / "out", "--model").stderr.decode()
+    assert load_file(tmp_path / "out").keys() == set(NET)
+    assert "second copy" in notes
+    assert "--rename" not in notes
 
 
 def test_selectors_and_renames_see_the_models_names(tmp_path):

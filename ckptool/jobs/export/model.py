@@ -1,16 +1,21 @@
-"""Finds the model in a training checkpoint for `model=True`, and tells the user what it took and what it left."""
+"""Finds the model in a training checkpoint for `model=True`, and tells the user what it took and what it left.
+
+A weight is left out only on evidence: it mirrors the model as an average does, or it is a loss's or a metric's figure
+outside the model. Any other weight beside the model is kept, since one too many is seen and one too few may not be.
+"""
 
 from __future__ import annotations
 
 import logging
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from ckptool.assembly.catalog import Catalog
-from ckptool.errors import CkptoolError, UsageError, join_abridged
-from ckptool.jobs.export.wrappers import CheckpointStructure, drop_torch_wrappers, find_wrapper_prefix
-from ckptool.jobs.model_copies import find_model_copies
+from ckptool.assembly.roles import has_ambiguous_name
+from ckptool.errors import CkptoolError, StateError, UsageError, join_abridged
+from ckptool.jobs.export.wrappers import CheckpointStructure, drop_torch_wrappers, find_bookkeeping, find_wrapper_prefix
+from ckptool.jobs.model_copies import find_model_copies, is_named_as_copy
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.tensor import Tensor
 from ckptool.tensors.names import natural_order
@@ -20,11 +25,12 @@ from ckptool.text import quote_for_shell
 _log = logging.getLogger(__name__)
 
 _COUNTER_KEYS = {"epoch", "step", "steps", "global_step", "global_steps", "iter", "iter_num", "iteration"}
+_SEPARATOR = re.compile(r"[./]")
 _MAX_GROUPS_IN_MESSAGE = 4
 
 
 class ModelNames:
-    """This `Namespace` has the weights and buffers of a checkpoint's model, by the model's own names."""
+    """A `Namespace` of the weights and buffers of a checkpoint's model, by the model's own names."""
 
     def __init__(self, checkpoint: Checkpoint, stored_names: dict[str, str]) -> None:
         """`stored_names` has the checkpoint's name for each of the model's, those of lost tensors included."""
@@ -48,8 +54,11 @@ class ModelNames:
         return iter(natural_order(name for name in self._stored_names if name not in self.lost))
 
 
-def find_model(checkpoint: Checkpoint) -> ModelNames:
-    """Return the model's tensors, without the trainer's, without an averaged copy and without the wrappers' prefix."""
+def find_model(checkpoint: Checkpoint, *, as_released: bool = False) -> ModelNames:
+    """Return the model's tensors, without the trainer's, without an averaged copy and without the wrappers' prefix.
+
+    `as_released` says that an earlier version began the export, which cannot go on if it chose other tensors.
+    """
     catalog = checkpoint.catalog()
     roles = {name: catalog.role_of(name) for name in (*catalog.entries, *catalog.lost)}
     candidates = [name for name, role in roles.items() if role in ("weight", "buffer")]
@@ -62,23 +71,64 @@ def find_model(checkpoint: Checkpoint) -> ModelNames:
     structure = _describe_structure(checkpoint, has_other_tensors=len(unwrapped) < len(roles))
     prefix = find_wrapper_prefix(unwrapped.values(), structure)
 
+    inside = [name for name, plain in unwrapped.items() if plain.startswith(prefix)]
+    inside += _list_own_counters(catalog, roles, prefix, copies)
+    new_names = {name: drop_torch_wrappers(name).removeprefix(prefix) for name in inside}
+    outside = {name: plain for name, plain in unwrapped.items() if name not in new_names}
+    beside = _name_other_weights(outside, prefix, structure)
+    if as_released and (beside or any(is_named_as_copy(name) or has_ambiguous_name(name) for name in inside)):
+        cause = "an earlier ckptool began this export, and may have left weights out of the model"
+        raise StateError(cause, path=checkpoint.path, hint="Start again with `restart=True`.")
+
     stored_names: dict[str, str] = {}
-    outside = []
-    for stored_name, name in unwrapped.items():
-        if not name.startswith(prefix):
-            outside.append(stored_name)
-        elif (other := stored_names.setdefault(name.removeprefix(prefix), stored_name)) != stored_name:
+    for stored_name, name in (new_names | beside).items():
+        if (other := stored_names.setdefault(name, stored_name)) != stored_name:
             cause = f'"{other}" and "{stored_name}" would collide once their wrappers are stripped'
             raise UsageError(cause, path=checkpoint.path, hint="Use `select=` and `rename=` in place of `model=True`.")
 
-    _log.info("%s", _describe_choice(stored_names, Counter(roles.values())))
+    left_out = Counter(role for name, role in roles.items() if name not in new_names)
+    _log.info("%s", _describe_choice({name: stored for stored, name in new_names.items()}, left_out))
     for glob, copy in copies.items():
-        message = '"%s" is a second copy of the model, such as an EMA, and is left out. For that one, use %s'
-        _log.info(message, glob, _suggest_options(glob, copy, structure))
-    _warn_of_other_weights(outside, prefix, structure)
+        message = f'"{glob}" is a second copy of the model, such as an EMA, and is left out'
+        options = _suggest_copy(glob, copy, set(new_names.values()))
+        _log.info("%s", f"{message}. For that one, use {options}" if options else message)
+    if figures := [name for name in outside if name not in beside]:
+        _log.info("these figures of losses and metrics are left out: %s", _list_groups(figures, prefix))
+    if beside:
+        groups = _list_groups(beside.values(), "")
+        _log.info("these weights lie beside the model, and are taken too unless `exclude=` names them: %s", groups)
     if not prefix:
         _note_several_models(catalog, structure)
     return ModelNames(checkpoint, stored_names)
+
+
+def _list_own_counters(catalog: Catalog, roles: dict[str, Role], prefix: str, copies: Collection[str]) -> list[str]:
+    """Return the tensors among the model's that only their names give to the trainer, such as Tacotron's `step`.
+
+    They are the trainer's only if its optimizer lies among the model's tensors too, as in TensorFlow's checkpoints.
+    """
+    among = [name for name in catalog.entries if drop_torch_wrappers(name).startswith(prefix)]
+    if any(roles[name] == "optimizer" for name in among):
+        return []
+    in_copies = tuple(glob.removesuffix("*") for glob in copies)
+    names = [name for name in among if roles[name] == "trainer" and catalog.entries[name].role is None]
+    return [name for name in names if has_ambiguous_name(name) and not name.startswith(in_copies)]
+
+
+def _name_other_weights(outside: dict[str, str], prefix: str, structure: CheckpointStructure) -> dict[str, str]:
+    """Return the new name of each weight beside the model, such as a classifier's. It loses the wrappers they share."""
+    new_names = {}
+    for shared in reversed(_list_starts(prefix)):
+        rests = {name: plain[len(shared) :] for name, plain in outside.items() if plain.startswith(shared)}
+        bookkeeping = find_bookkeeping(rests.values(), shared, structure)
+        new_names |= {name: rest for name, rest in rests.items() if rest not in bookkeeping}
+        outside = {name: plain for name, plain in outside.items() if name not in rests}
+    return new_names
+
+
+def _list_starts(name: str) -> list[str]:
+    """Return "" and each start of a name that ends in a separator."""
+    return ["", *(name[: separator.end()] for separator in _SEPARATOR.finditer(name))]
 
 
 def _describe_structure(checkpoint: Checkpoint, *, has_other_tensors: bool) -> CheckpointStructure:
@@ -90,7 +140,17 @@ def _describe_structure(checkpoint: Checkpoint, *, has_other_tensors: bool) -> C
         state_dicts=catalog.tables[0].state_dicts,
         is_training_state=has_other_tensors or has_counters or checkpoint.format == "dcp",
         is_lightning="pytorch-lightning_version" in keys,
+        layers={drop_torch_wrappers(name) for name in catalog.lost}
+        | set(map(drop_torch_wrappers, _iter_layers(catalog))),
     )
+
+
+def _iter_layers(catalog: Catalog) -> Iterator[str]:
+    """Yield the names of matrices of floats, biases and declared parameters. A loss or a metric holds none of these."""
+    for name, entry in catalog.entries.items():
+        is_matrix = len(entry.shape) > 1 and not entry.dtype.startswith(("int", "uint", "bool"))
+        if is_matrix or entry.role == "weight" or name.endswith("bias"):
+            yield name
 
 
 def _describe_choice(stored_names: dict[str, str], role_counts: Counter[Role]) -> str:
@@ -111,43 +171,42 @@ def _describe_choice(stored_names: dict[str, str], role_counts: Counter[Role]) -
     return note
 
 
-def _warn_of_other_weights(names: list[str], prefix: str, structure: CheckpointStructure) -> None:
-    """Log a warning for the weights that lie beside the model, such as a discriminator's or a loss's."""
-    groups: dict[str, list[str]] = {}
+def _list_groups(names: Iterable[str], prefix: str) -> str:
+    """Return a glob for each group of names, which ends at the first part in which it differs from `prefix`."""
+    globs = {}
     for name in names:
-        # A group is named by the first part in which it differs from the model's prefix.
-        starts = (name[: separator.end()] for separator in re.finditer(r"[./]", name))
-        start = next((start for start in starts if not prefix.startswith(drop_torch_wrappers(start))), None)
-        groups.setdefault(name if start is None else f"{start}*", []).append(name)
-    if groups:
-        globs = join_abridged([f'"{glob}"' for glob in groups], _MAX_GROUPS_IN_MESSAGE)
-        largest = max(groups, key=lambda glob: len(groups[glob]))
-        options = _suggest_options(largest, groups[largest], structure)
-        _log.warning("these lie beside the model, and are left out: %s. To export one, use %s", globs, options)
+        start = next((start for start in _list_starts(name) if not prefix.startswith(drop_torch_wrappers(start))), None)
+        globs[f'"{name}"' if start is None else f'"{start}*"'] = None
+    return join_abridged(list(globs), _MAX_GROUPS_IN_MESSAGE)
 
 
 def _note_several_models(catalog: Catalog, structure: CheckpointStructure) -> None:
     """Log a note if the checkpoint has several state dicts, of which none is named as the model."""
-    prefixes = [prefix for prefix in structure.state_dicts if prefix]
+    prefixes = [prefix for prefix in structure.state_dicts if prefix and not is_named_as_copy(prefix)]
     if len(prefixes) > 1:
         globs = join_abridged([f'"{prefix}*"' for prefix in prefixes], _MAX_GROUPS_IN_MESSAGE)
-        names = [name for name in catalog.entries if name.startswith(prefixes[0])]
-        options = _suggest_options(f"{prefixes[0]}*", names, structure)
+        rests = [name.removeprefix(prefixes[0]) for name in catalog.entries if name.startswith(prefixes[0])]
+        inside = CheckpointStructure(state_dicts=[""], is_training_state=False, is_lightning=structure.is_lightning)
+        prefix = prefixes[0] + find_wrapper_prefix(rests, inside)
+        if all(name.startswith(f"{prefix}_orig_mod.") for name in catalog.entries if name.startswith(prefix)):
+            prefix += "_orig_mod."
+        options = _format_options(f"{prefix}*", f"^{re.escape(prefix)}")
         _log.info("it holds several modules, and all are taken: %s. For one alone, use %s", globs, options)
 
 
-def _suggest_options(glob: str, names: Collection[str], structure: CheckpointStructure) -> str:
-    """Return the options that export `names`, which `glob` matches, without their prefix or suffix."""
+def _suggest_copy(glob: str, copy: Collection[str], model: set[str]) -> str | None:
+    """Return the options that export a copy under all the names of the model, if there are any."""
     if glob.startswith("*"):
-        pattern = f"{re.escape(glob[1:])}$"
-    elif glob.endswith("*"):
-        rests = [name.removeprefix(glob[:-1]) for name in names]
-        inside = CheckpointStructure(state_dicts=[""], is_training_state=False, is_lightning=structure.is_lightning)
-        prefix = glob[:-1] + find_wrapper_prefix(rests, inside)
-        if all(name.startswith(f"{prefix}_orig_mod.") for name in names):
-            prefix += "_orig_mod."
-        glob = f"{prefix}*"
-        pattern = f"^{re.escape(prefix)}"
-    else:
-        return f"`select={quote_for_shell(glob)}` in place of `model=True`"
-    return f"`select={quote_for_shell(glob)}` `rename={quote_for_shell(pattern + '=')}` in place of `model=True`"
+        is_whole = {name.removesuffix(glob[1:]) for name in copy} >= model
+        return _format_options(glob, f"{re.escape(glob[1:])}$") if is_whole else None
+    for prefix in _list_starts(max(copy, key=lambda name: len(_list_starts(name)))):
+        rests = {name[len(prefix) :] for name in copy if name.startswith(prefix)}
+        if prefix.startswith(glob[:-1]) and model <= rests and len(rests - model) <= _MAX_GROUPS_IN_MESSAGE:
+            counters = [prefix + rest for rest in sorted(rests - model)]
+            return _format_options(f"{prefix}*", f"^{re.escape(prefix)}", counters)
+    return None
+
+
+def _format_options(glob: str, dropped_pattern: str, excluded: Iterable[str] = ()) -> str:
+    options = [f"`select={quote_for_shell(glob)}`", *(f"`exclude={quote_for_shell(name)}`" for name in excluded)]
+    return f"{' '.join(options)} `rename={quote_for_shell(dropped_pattern + '=')}` in place of `model=True`"

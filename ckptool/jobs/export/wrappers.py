@@ -22,8 +22,8 @@ _TRAINING_STATE_KEYS = ("app", "state", "train_state")
 _MODEL_KEYS = ("model", "net", "network", "params", "weights")
 """These name a whole model in some checkpoints, and one of its modules in others."""
 
-_LOSS_OR_METRIC = re.compile(
-    r"(\w+_)?(loss(es)?|criterion|metrics?|acc|accuracy|opt)(_\w+)?([./]|$)|(n_averaged|num_updates|decay)$"
+_BOOKKEEPING = re.compile(
+    r"(\w+_)?(loss(es)?|criterion|metrics?|accs?|accuracy|history)(_\w+)?([./]|$)|(n_averaged|num_updates|decay)$"
 )
 """Losses, metrics and the counters of an average are saved as modules and buffers, but are no part of the model."""
 _PARAMETER = re.compile(r"[./](weight|bias|kernel|embedding|mean|var)(/|:|$)")
@@ -41,6 +41,8 @@ class CheckpointStructure(Struct, kw_only=True):
     is_training_state: bool
     """Whether its top level holds more than a model, such as an optimizer or a step."""
     is_lightning: bool
+    layers: Collection[str] = ()
+    """The names of the tensors that are surely a layer's, whatever they are called."""
 
 
 def drop_torch_wrappers(name: str) -> str:
@@ -56,14 +58,15 @@ def find_wrapper_prefix(names: Collection[str], structure: CheckpointStructure) 
     # Right under `state_dict.`, a part such as `model.` may be the attribute in which a wrapper keeps the model.
     may_be_attribute = structure.is_lightning
     while names:
+        bookkeeping = find_bookkeeping(names, prefix, structure)
         groups = _group_by_first_part(names)
         keys = [part for part in groups if part and not is_in_state_dict and _is_state_dict(prefix, part, structure)]
-        if part := _choose_state_dict(keys, groups):
+        if part := _choose_state_dict(keys, groups, bookkeeping):
             is_in_state_dict = True
             may_be_attribute = _drop_separator(part) == "state_dict"
         elif wrapper := _find_sole_wrapper(groups, is_in_state_dict):
             part = wrapper
-        elif part := _find_model_key(groups, structure, is_in_state_dict, may_be_attribute):
+        elif part := _find_model_key(groups, bookkeeping, structure, is_in_state_dict, may_be_attribute):
             is_in_state_dict = True
             may_be_attribute = False
         else:
@@ -71,6 +74,16 @@ def find_wrapper_prefix(names: Collection[str], structure: CheckpointStructure) 
         prefix += part
         names = groups[part]
     return prefix
+
+
+def find_bookkeeping(names: Collection[str], prefix: str, structure: CheckpointStructure) -> set[str]:
+    """Return those of the names under `prefix` that are of a loss or a metric with no layer, unlike `metric_fc`."""
+    found: set[str] = set()
+    for part, rests in _group_by_first_part([name for name in names if _BOOKKEEPING.match(name)]).items():
+        figures = {part + rest for rest in rests if prefix + part + rest not in structure.layers}
+        if not part or len(figures) == len(rests):
+            found |= figures
+    return found
 
 
 def _group_by_first_part(names: Collection[str]) -> dict[str, list[str]]:
@@ -87,7 +100,7 @@ def _is_state_dict(prefix: str, part: str, structure: CheckpointStructure) -> bo
     return prefix + part in structure.state_dicts or _STATE_DICT_KEY.fullmatch(_drop_separator(part)) is not None
 
 
-def _choose_state_dict(parts: list[str], groups: dict[str, list[str]]) -> str | None:
+def _choose_state_dict(parts: list[str], groups: dict[str, list[str]], bookkeeping: set[str]) -> str | None:
     """Return the state dict that is named as the model, or else the only one. An encoder and a decoder give None."""
     for part in parts:
         if _STATE_DICT_KEY.fullmatch(_drop_separator(part)) or _drop_separator(part) in (
@@ -95,7 +108,7 @@ def _choose_state_dict(parts: list[str], groups: dict[str, list[str]]) -> str | 
             *_MODULE_WRAPPERS,
         ):
             return part
-    if len(parts) == 1 and not _has_parameters_beside(parts[0], groups):
+    if len(parts) == 1 and not _has_parameters_beside(parts[0], groups, bookkeeping):
         return parts[0]
     return None
 
@@ -111,15 +124,19 @@ def _find_sole_wrapper(groups: dict[str, list[str]], is_in_state_dict: bool) -> 
 
 
 def _find_model_key(
-    groups: dict[str, list[str]], structure: CheckpointStructure, is_in_state_dict: bool, may_be_attribute: bool
+    groups: dict[str, list[str]],
+    bookkeeping: set[str],
+    structure: CheckpointStructure,
+    is_in_state_dict: bool,
+    may_be_attribute: bool,
 ) -> str | None:
     """Return a part such as `model.` if the whole model lies under it, and it is not the model's own."""
     is_key = structure.is_training_state and not is_in_state_dict
     for part, rests in groups.items():
         if _drop_separator(part) not in (*_MODEL_KEYS, *_MODULE_WRAPPERS):
             continue
-        is_alone = all(_LOSS_OR_METRIC.match(name) for name in _iter_names_beside(part, groups))
-        if not is_alone and (not is_key or _has_parameters_beside(part, groups)):
+        is_alone = bookkeeping.issuperset(_iter_names_beside(part, groups))
+        if not is_alone and (not is_key or _has_parameters_beside(part, groups, bookkeeping)):
             continue
         if _drop_separator(part) in _MODULE_WRAPPERS or any(_WHOLE_MODEL.match(rest) for rest in rests):
             return part
@@ -130,10 +147,10 @@ def _find_model_key(
     return None
 
 
-def _has_parameters_beside(part: str, groups: dict[str, list[str]]) -> bool:
+def _has_parameters_beside(part: str, groups: dict[str, list[str]], bookkeeping: set[str]) -> bool:
     """Return whether a tensor outside `part` is named as a layer's, and so may belong to the model."""
     names = _iter_names_beside(part, groups)
-    return any(_PARAMETER.search(name) and not _LOSS_OR_METRIC.match(name) for name in names)
+    return any(_PARAMETER.search(name) and name not in bookkeeping for name in names)
 
 
 def _iter_names_beside(part: str, groups: dict[str, list[str]]) -> Iterator[str]:
