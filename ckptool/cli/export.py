@@ -14,7 +14,8 @@ def export(
     out: Annotated[
         str,
         typer.Argument(
-            metavar="OUT", help="The .safetensors or .npz file to write or, if it ends in /, the Hugging Face folder."
+            metavar="OUT",
+            help="The .safetensors or .npz file to write or, if it is one or ends in /, the Hugging Face folder.",
         ),
     ],
     model: Annotated[
@@ -55,10 +56,13 @@ def export(
     no_metadata: Annotated[bool, typer.Option("--no-metadata", help="Keep none of the source's metadata.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the names and sizes, and write nothing.")] = False,
     force: Annotated[
-        bool, typer.Option("--force", help="Replace OUT if it exists. In a folder, replace only the weight files.")
+        bool,
+        typer.Option(
+            "--force", help="Replace OUT. In a folder, also remove old weights and settings; other files stay."
+        ),
     ] = False,
     join: options.Join = None,
-    dequantize: options.Dequantize = False,
+    dequantize: options.Dequantize = None,
     adapter: options.Adapter = None,
     json: options.Json = False,
     state: options.State = None,

@@ -52,13 +52,6 @@ def entry_names(stem: str) -> tuple[str, str]:
     return f"{stem}.safetensors", f"{stem}.safetensors.index.json"
 
 
-def is_weights_name(stem: str, name: str) -> bool:
-    """Return whether an export into a folder replaces the file of this name: a model, a shard of one, or its index."""
-    if shard := ShardName.parse(name):
-        return (shard.prefix, shard.suffix) == (f"{stem}-", ".safetensors")
-    return name in entry_names(stem)
-
-
 def shard_name(stem: str, number: int, count: int) -> str:
     """Return the name that Hugging Face gives to shard `number` of `count`."""
     return str(ShardName.numbered(stem, number, count, ".safetensors"))

@@ -118,17 +118,11 @@ def open_output(target: str | BinaryIO, journal: Journal, *, force: bool = True)
     return JournaledOutput(StreamOutput(target, "the output", accepted_bytes), journal)
 
 
-def open_folder_output(path: str, journal: Journal, contents: FolderContents) -> JournaledOutput:
+def open_folder_output(path: str, journal: Journal, contents: FolderContents, *, force: bool) -> JournaledOutput:
     """Open a folder whose files are written as one stream, and continue it where an earlier run stopped."""
     with _refusing_lost_output(journal):
-        folder = FolderOutput(path, contents, _load_staging(journal, True))
+        folder = FolderOutput(path, contents, _load_staging(journal, force))
     return JournaledOutput(folder, journal, total_bytes=sum(contents.sizes.values()))
-
-
-def was_published(path: str, journal: Journal) -> bool:
-    """Return whether an earlier run of the job has already given the output at `path` its name."""
-    staging = _load_staging(journal, True)
-    return bool(staging.sealed_stamps) and not LOCAL.exists(staging.partial_path(LOCAL.real_path(path)))
 
 
 def _load_staging(journal: Journal, force: bool) -> Staging:
@@ -138,7 +132,7 @@ def _load_staging(journal: Journal, force: bool) -> Staging:
         journal.store("token", token)
     return Staging(
         token=token,
-        is_resumable=journal.file is not None,
+        state_path=journal.file.path if journal.file else None,
         accepted_bytes=journal.load("output", _COUNT_TYPE) or 0,
         sealed_stamps=journal.load("output.whole", list[FileStamp]) or [],
         force=force,

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import logging
 import os
+import posixpath
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
 from ckptool.errors import UsageError
 from ckptool.formats import npz_writer, safetensors_writer
+from ckptool.formats.output_names import find_model_suffix
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.storage import pathnames, urls
 from ckptool.storage.local import LOCAL
 from ckptool.storage.outputs.overwriting import refuse_overwriting
 from ckptool.storage.outputs.stream import translate_write_errors
-
-_log = logging.getLogger(__name__)
 
 OutputFormat: TypeAlias = Literal["safetensors", "npz"]
 
@@ -28,26 +27,33 @@ class Destination(Struct):
     format: OutputFormat
     is_folder: bool
     max_shard_size: int | None
-    """This is None unless the user has given it."""
-    may_exist: bool
+    """None unless the user has given it."""
+    force: bool
     state: str | None
+    keeps_old_plan: bool = False
+    """Whether ckptool 0.2 or earlier began the job. Its first bytes are written, so the rest must follow its rules."""
 
     @classmethod
-    def of(cls, path: str, max_shard_size: int | None, *, may_exist: bool, state: str | None) -> Destination:
+    def of(cls, path: str, max_shard_size: int | None, *, force: bool, state: str | None) -> Destination:
         """Return the destination that a job's arguments mean."""
         if max_shard_size is not None and max_shard_size < 1:
             raise UsageError("`max_shard_size=` must be at least 1 byte")
+        if not path:  # An unset shell variable must not mean the current folder.
+            raise UsageError("the path of the output is empty")
         urls.require_local(path)
-        is_folder = max_shard_size is not None or path.endswith("/")
+        is_folder = max_shard_size is not None or posixpath.basename(path) in ("", ".", "..")
+        if LOCAL.is_folder(path) and not find_model_suffix(path, include_generic=True):
+            is_folder = True
         is_npz = not is_folder and path.lower().endswith(npz_writer.SUFFIX)
-        return cls(path, "npz" if is_npz else "safetensors", is_folder, max_shard_size, may_exist, state)
+        return cls(path, "npz" if is_npz else "safetensors", is_folder, max_shard_size, force, state)
 
     def require_writable(self, checkpoint: Checkpoint) -> None:
-        """Raise if writing the output would lose an input, the state, or a file that may not be replaced."""
+        """Raise if writing the output would lose an input or the state, or if its name promises another format."""
         path = self.path
         if self.is_folder:
             if _is_input_or_its_folder(path, checkpoint):
-                raise UsageError("the output is one of the inputs, or their folder", path=path, hint="Name another.")
+                cause = "the output is one of the inputs, or is a folder that holds one"
+                raise UsageError(cause, path=path, hint="Name another.")
             if LOCAL.is_file(LOCAL.real_path(path)):
                 raise UsageError("the output exists as a file, and a folder is to be written", path=path)
         elif LOCAL.is_folder(path):
@@ -55,15 +61,10 @@ class Destination(Struct):
             raise UsageError("the output is a folder", path=path, hint=hint)
         else:
             refuse_overwriting(path, inputs=checkpoint.iter_files(), state=self.state)
-        if not self.may_exist and (LOCAL.is_file(path) or LOCAL.is_folder(path)):
-            hint = "Add `force=True` to replace " + ("the weights in it." if self.is_folder else "it.")
-            raise UsageError("the output exists already", path=path, hint=hint)
-
-    def warn_of_misleading_name(self) -> None:
-        """Log a warning if the output's name promises another format than the one that is written."""
-        if self.format == "safetensors" and (suffix := safetensors_writer.find_misleading_suffix(self.path)):
-            message = "%s is written as safetensors, although its name ends in %s. End the name with .safetensors."
-            _log.warning(message, self.path, suffix)
+        suffix = safetensors_writer.find_misleading_suffix(path)
+        if suffix and self.format == "safetensors" and not self.keeps_old_plan:
+            hint = "End the name with .safetensors, with .npz or, for a Hugging Face folder, with /."
+            raise UsageError(f"export would write safetensors, and not {suffix}", path=path, hint=hint)
 
 
 def _is_input_or_its_folder(path: str, checkpoint: Checkpoint) -> bool:

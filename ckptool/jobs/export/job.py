@@ -7,33 +7,33 @@ import os
 from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from ckptool.assembly.derived import DerivedPiece
+from ckptool.assembly.quantized.detection import name_quantization
 from ckptool.discovery.model_options import ModelOptions
-from ckptool.errors import short_path
+from ckptool.errors import NotFoundError, UsageError
 from ckptool.jobs.damage import counting_lost_tensors, warn_of_damage
+from ckptool.jobs.export.codes import explain_misfit, takes_the_selected_weights
 from ckptool.jobs.export.destination import Destination
 from ckptool.jobs.export.folder import lay_out_folder
 from ckptool.jobs.export.layouts import OutputLayout, lay_out_file
 from ckptool.jobs.export.metadata import check_metadata, plan_metadata
 from ckptool.jobs.export.plan import PlannedTensor, TensorOptions, plan_tensors
-from ckptool.jobs.export.side_file_search import find_side_files
-from ckptool.jobs.export.side_files import check_config, prepare_side_files
-from ckptool.jobs.quantized_codes import warn_of_quantized_codes
 from ckptool.jobs.renaming import Renames
 from ckptool.jobs.report import Report
 from ckptool.jobs.selections import estimate_bytes
-from ckptool.jobs.writing import warn_of_kind_changes
 from ckptool.kernels.casting import parse_target_dtype
 from ckptool.pipeline import inputs
 from ckptool.pipeline.engine import Engine, start_job
 from ckptool.pipeline.journal import Journal
-from ckptool.pipeline.output import was_published
+from ckptool.pipeline.migrations import FIRST_VERSION_WITH_VALUES
 from ckptool.pipeline.run import Run
 from ckptool.pipeline.shared_checks import SharedChecks
 from ckptool.pipeline.work_units import WorkUnit
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selected, Selectors
-from ckptool.reader.shared_checksums import choose_shared_checksums
+from ckptool.reader.shared_checksums import SharedChecksum, choose_shared_checksums, list_table_checksums
 from ckptool.reader.targets import CheckpointLike, Target
 from ckptool.reader.views import Flattened
 from ckptool.storage import pathnames
@@ -41,9 +41,6 @@ from ckptool.storage.urls import name_output
 from ckptool.tensors.selection import Shape
 
 _log = logging.getLogger(__name__)
-
-_MIN_CHECKED_SHARE = 0.25
-"""An export of this share of a file checks the whole file's checksum. Beside Adam's state, weights are a third."""
 
 
 class ExportRow(Struct, gc=False):
@@ -66,14 +63,13 @@ class _Request(Struct, kw_only=True):
     options: TensorOptions
     metadata: dict[str, str]
     keeps_metadata: bool
-    has_side_files: bool = True
 
     def describe(self) -> dict[str, object]:
         """Return how a state records the job. What version 1 lacked is left out unless it is used."""
         options = self.options
         job = {
             "command": "export",
-            "checkpoint": self.target.describe(),
+            "checkpoint": self.target,
             "output": pathnames.absolute(self.destination.path),
             "selection": options.selectors,
             "rename": options.renames.rules,
@@ -108,18 +104,20 @@ def export(
     metadata: Mapping[str, str] | None = None,
     no_metadata: bool = False,
     join: Mapping[str, int] | None = None,
-    dequantize: bool = False,
+    dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
     run: Run | None = None,
 ) -> Report[ExportRow]:
     """Write the selected tensors to `output`, and return a row for each.
 
-    `output` is a Hugging Face folder if it ends in `/` or `max_shard_size` is given, in bytes. Otherwise it is an npz
-    file if it ends in `.npz`, and else a safetensors file. `force` lets it replace a file, or the weights in a folder.
-    `model` takes the model out of a training checkpoint. Then `select`, `rename` and `transpose` apply, in that order.
+    `output` is a Hugging Face folder if it is a folder, ends in `/` or `max_shard_size` is given, in bytes. Otherwise
+    it is an npz file if it ends in `.npz`, and else a safetensors file. `force` lets it replace a file or, in a folder,
+    what the export writes and what would contradict that. `model` takes the model out of a training checkpoint. Then
+    `select`, `rename` and `transpose` apply, in that order. Quantized weights are written as values, unless a folder
+    can take their codes as they are.
     """
     state = run.state if run else None
-    destination = Destination.of(name_output(output), max_shard_size, may_exist=force or dry_run, state=state)
+    destination = Destination.of(name_output(output), max_shard_size, force=force, state=state)
     request = _Request(
         options=TensorOptions(
             model=model,
@@ -133,50 +131,99 @@ def export(
         metadata=check_metadata(metadata, destination),
         keeps_metadata=not no_metadata,
     )
+    dequantize = request.target.options.dequantize  # An open checkpoint may bring the choice along.
     if dry_run:
-        plan, _ = _plan(request.target.open(), request, Journal(None))
+        _choose_first_view(request)
+        _, plan, _ = _plan(request.target.open(), request, Journal(None), dequantize)
         return _make_rows(plan)
 
     with start_job(run, request.describe()) as engine:
-        _adapt_to_version_1_state(engine, request)
+        _adapt_to_old_state(engine, request)
+        _choose_first_view(request)
         opened = inputs.open_pinned(engine.journal, "input", request.target)
-        if was_published(destination.path, engine.journal):
-            destination.may_exist = True
-        plan, layout = _plan(opened, request, engine.journal)
-        _write(engine, opened, layout, destination)
+        opened, plan, layout = _plan(opened, request, engine.journal, dequantize)
+        _write(engine, opened, layout)
         return _make_rows(plan)
 
 
-def _adapt_to_version_1_state(engine: Engine, request: _Request) -> None:
-    """Have a job that version 1 began end as that version would have ended it, since its first bytes are written."""
+def _adapt_to_old_state(engine: Engine, request: _Request) -> None:
+    """Have a job that an earlier version began end as that would have ended it, since its first bytes are written."""
+    request.destination.keeps_old_plan = engine.journal.first_version < FIRST_VERSION_WITH_VALUES
     if not engine.is_resumed:
         engine.journal.store("format", request.destination.format)
     elif engine.journal.load("format", str) is None:
-        _log.info("an earlier ckptool began this export, so it ends as safetensors without metadata or side files")
         request.destination.format = "safetensors"
         request.keeps_metadata = False
-        request.has_side_files = False
+    if request.destination.keeps_old_plan:
+        _log.warning("an earlier ckptool began this export, so it ends by that one's rules. `restart=True` takes ours.")
 
 
-def _plan(checkpoint: Checkpoint, request: _Request, journal: Journal) -> tuple[list[PlannedTensor], OutputLayout]:
-    """Return the tensors in the order of the report, and the layout of the output."""
+def _choose_first_view(request: _Request) -> None:
+    """Begin with the stored codes of quantized weights if a folder may take them as they are."""
+    options = request.options
+    changes_values = options.dtype or options.transpose or options.selectors.index or request.target.options.adapter
+    if request.destination.is_folder and not changes_values and not options.renames.rules:
+        request.target.default_to_stored()
+
+
+def _plan(
+    checkpoint: Checkpoint, request: _Request, journal: Journal, dequantize: bool | None
+) -> tuple[Checkpoint, list[PlannedTensor], OutputLayout]:
+    """Return the checkpoint in the view that is written, the tensors in the order of the report, and the layout."""
     destination = request.destination
     destination.require_writable(checkpoint)
-    with counting_lost_tensors(checkpoint):
-        plan = plan_tensors(checkpoint, request.options, destination.format)
-    source_names = [tensor.selected.tensor.name for tensor in plan]
+    plan = _plan_as_opened(checkpoint, request, dequantize)
+    if plan is None:
+        source = replace(checkpoint.source, dequantize=True)
+        checkpoint = request.target.open_source(request.target.new_store(), source)
+        plan = _plan_tensors(checkpoint, request)
     warn_of_damage(checkpoint)
-    warn_of_quantized_codes(checkpoint, source_names)
-    destination.warn_of_misleading_name()
-    metadata = plan_metadata(checkpoint, destination, request.metadata, keeps_source=request.keeps_metadata)
+    metadata = plan_metadata(
+        checkpoint,
+        destination,
+        request.metadata,
+        keeps_source=request.keeps_metadata,
+        keeps_hashes=destination.keeps_old_plan,
+    )
     if not destination.is_folder:
-        return plan, lay_out_file(destination, plan, metadata)
-    side_files = []
-    if request.has_side_files:
-        found = find_side_files(checkpoint, source_names, request.target.name)
-        side_files = prepare_side_files(found, checkpoint.catalog(), request.options.dtype)
-        check_config(side_files, destination.path, checkpoint.catalog(), request.options.dtype)
-    return plan, lay_out_folder(destination, plan, metadata, side_files, journal)
+        return checkpoint, plan, lay_out_file(destination, plan, metadata)
+    layout = lay_out_folder(
+        checkpoint, request.target.name, destination, plan, metadata, request.options.dtype, journal
+    )
+    return checkpoint, plan, layout
+
+
+def _plan_tensors(checkpoint: Checkpoint, request: _Request) -> list[PlannedTensor]:
+    with counting_lost_tensors(checkpoint):
+        return plan_tensors(checkpoint, request.options, request.destination)
+
+
+def _plan_as_opened(checkpoint: Checkpoint, request: _Request, dequantize: bool | None) -> list[PlannedTensor] | None:
+    """Return the plan for the checkpoint as it was opened, or None if values must be written in place of its codes."""
+    catalog = checkpoint.catalog()
+    if checkpoint.source.shows_values or request.destination.keeps_old_plan:
+        return _plan_tensors(checkpoint, request)
+    if dequantize is None and checkpoint.format == "gguf":  # Its blocks are always decoded, so it has no codes to copy.
+        return None
+    if not name_quantization(catalog):
+        return _plan_tensors(checkpoint, request)
+    if dequantize is None:
+        try:
+            plan = _plan_tensors(checkpoint, request)
+        except (NotFoundError, UsageError):  # The selection may name weights that are stored under other names.
+            return None
+        misfit = explain_misfit(catalog, plan, keeps_metadata=request.keeps_metadata)
+        return plan if not misfit and takes_the_selected_weights(catalog, plan, request.options) else None
+    if request.options.dtype:
+        cause = "`dtype=` would cast its codes and scales as if they were weights"
+        raise UsageError(cause, path=checkpoint.path, hint="Leave out `dequantize=False`, or `dtype=`.")
+    plan = _plan_tensors(checkpoint, request)
+    if request.destination.is_folder and (
+        misfit := explain_misfit(catalog, plan, keeps_metadata=request.keeps_metadata)
+    ):
+        hint = "Leave out `dequantize=False` to write values, or write the codes to a file."
+        raise UsageError(f"the folder's codes and settings would not fit: {misfit}", path=checkpoint.path, hint=hint)
+    return plan
 
 
 def _make_rows(plan: list[PlannedTensor]) -> Report[ExportRow]:
@@ -193,31 +240,38 @@ def _make_rows(plan: list[PlannedTensor]) -> Report[ExportRow]:
     )
 
 
-def _write(engine: Engine, checkpoint: Checkpoint, layout: OutputLayout, destination: Destination) -> None:
+def _write(engine: Engine, checkpoint: Checkpoint, layout: OutputLayout) -> None:
     selections = [tensor.selected for tensor in layout.tensors]
     engine.progress.total_bytes = estimate_bytes(selections)
     with layout.open(engine.journal) as output:
-        checks = _start_shared_checks(engine, checkpoint, selections)
+        # The output has no checksums, so damage that gets through could never be found.
+        checks = SharedChecks(engine, "checks", _list_shared_checksums(checkpoint, selections))
+        fold = layout.make_fold(output)
+        fold.verify = any(map(_leaves_a_checksum_unchecked, selections))
         units = [_make_unit(tensor, engine.run.block_bytes) for tensor in layout.tensors]
-        results = engine.fold_or_raise("export", layout.make_fold(output), units)
+        results = engine.fold_or_raise("export", fold, units)
         checks.finish_or_raise()
         inputs.require_local_files_unchanged(checkpoint, layout.side_file_sources)
         position = sum(written.nbytes for written in results)
         for data in layout.iter_ending(results):
             output.write(position, data)
             position += len(data)
-        destination.require_writable(checkpoint)  # A file may have appeared there since the job began.
-    for tensor, written in zip(layout.tensors, results, strict=True):
-        warn_of_kind_changes(tensor.selected.tensor.name, tensor.cast_to, written)
 
 
-def _start_shared_checks(engine: Engine, checkpoint: Checkpoint, selections: list[Selected]) -> SharedChecks:
-    """Begin to check the checksums that cover many tensors. The output has none, so damage could not be found later."""
-    checksums, unchecked = choose_shared_checksums(checkpoint, selections, min_share=_MIN_CHECKED_SHARE)
-    for path in dict.fromkeys(shared.address.shard for shared in unchecked):
-        message = "%s: a checksum that covers far more than is exported was not checked; `ckptool verify` checks it"
-        _log.info(message, short_path(path))
-    return SharedChecks(engine, "checksums", checksums)
+def _list_shared_checksums(checkpoint: Checkpoint, selections: list[Selected]) -> list[SharedChecksum]:
+    """Return each checksum that covers some of the selected values along with others."""
+    if any(isinstance(piece, DerivedPiece) for selected in selections for piece in selected.tensor.entry.pieces):
+        # Its scales or its adapter may lie in any file.
+        opened = [checkpoint] if checkpoint.adapter is None else [checkpoint, checkpoint.adapter]
+        return [shared for each in opened for shared in list_table_checksums(each) if shared.checksum.affects_tensors]
+    cheap, costly = choose_shared_checksums(checkpoint, selections, min_share=0)
+    return cheap + costly
+
+
+def _leaves_a_checksum_unchecked(selected: Selected) -> bool:
+    """Return whether it takes `verify` to check this selection. That reads a shared storage twice, so it is spared."""
+    pieces = selected.tensor.entry.pieces
+    return selected.selection.size < selected.tensor.size or any(isinstance(piece, DerivedPiece) for piece in pieces)
 
 
 def _make_unit(planned: PlannedTensor, block_bytes: int) -> WorkUnit:

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta
 from msgspec.structs import replace
 
 from ckptool.formats import npz_writer, safetensors_writer
+from ckptool.formats.shard_names import ShardName
 from ckptool.jobs.export.destination import Destination
-from ckptool.jobs.export.plan import PlannedTensor, split_into_shards
+from ckptool.jobs.export.plan import PlannedTensor
+from ckptool.jobs.export.side_file_names import find_kind
 from ckptool.jobs.export.side_files import PlannedSideFile, iter_chunks
-from ckptool.jobs.writing import Encode, WritingFold, Written
+from ckptool.jobs.writing import Conversion, Encode, WritingFold, Written
 from ckptool.kernels.packing import pack_nibbles
 from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.output import JournaledOutput, open_folder_output, open_output
 from ckptool.pipeline.records import Record
 from ckptool.storage.files import File
 from ckptool.storage.outputs.folder import FolderContents
+from ckptool.storage.sources import ByteSource, MemorySource
 from ckptool.tensors.dtypes import Array, raw_bytes, widen_to_numpy
 
 DEFAULT_MAX_SHARD_BYTES = 5 * 1000**3
@@ -31,7 +33,7 @@ class OutputLayout:
     """The order of an output's tensors, and the bytes around them. This base is for an output of one file."""
 
     def __init__(self, destination: Destination) -> None:
-        self._path = destination.path
+        self._destination = destination
         self.tensors: list[PlannedTensor] = []
         self.side_file_sources: list[File] = []
         """The output depends on these files too, besides those of the checkpoint."""
@@ -40,15 +42,18 @@ class OutputLayout:
 
     def open(self, journal: Journal) -> JournaledOutput:
         """Open the output, and continue it where an earlier run stopped."""
-        return open_output(self._path, journal)
+        return open_output(self._destination.path, journal, force=self._destination.force)
 
     def make_fold(self, output: JournaledOutput) -> WritingFold:
         """Return the fold that writes the tensors."""
-        return WritingFold(output, self._encode, [tensor.cast_to for tensor in self.tensors])
+        return WritingFold(output, self._encode, self._list_conversions())
 
     def iter_ending(self, results: Sequence[Any]) -> Iterator[bytes]:
         """Yield the bytes that follow the last tensor, given the fold's results."""
         return iter(())
+
+    def _list_conversions(self) -> list[Conversion]:
+        return [Conversion(tensor.selected.tensor, tensor.cast_to) for tensor in self.tensors]
 
     def _encode(self, record: Record, values: Array | list[Array]) -> list[bytes | memoryview]:
         """Return the bytes of a record's values, after a header if one is due."""
@@ -63,55 +68,69 @@ class OutputLayout:
         return [data]
 
 
+class ModelFiles(NamedTuple):
+    """The tensors of one model, each of which has been given its file."""
+
+    tensors: list[PlannedTensor]
+    prefix: str = ""
+    """What the files leave out of each name: that of the pipeline's part."""
+    index_name: str | None = None
+
+    def as_stored(self, tensors: Iterable[PlannedTensor]) -> list[safetensors_writer.PlannedTensor]:
+        """Return tensors with the names and the files that they have within the model's own folder."""
+        return [
+            replace(tensor, name=tensor.name.removeprefix(self.prefix), file=os.path.basename(tensor.file))
+            for tensor in tensors
+        ]
+
+
 class SafetensorsLayout(OutputLayout):
     """One safetensors file, or several one after another if the tensors name several."""
 
-    def __init__(self, destination: Destination, plan: list[PlannedTensor], metadata: Mapping[str, str]) -> None:
+    def __init__(self, destination: Destination, models: Sequence[ModelFiles], metadata: Mapping[str, str]) -> None:
         super().__init__(destination)
         self._file_sizes: dict[str, int] = {}
-        for file, group in groupby(plan, key=lambda tensor: tensor.file):
-            # The widest dtypes come first, as in the reference writer, which aligns every tensor to its item size.
-            tensors = sorted(group, key=lambda tensor: -safetensors_writer.BITS[tensor.dtype])
-            header = safetensors_writer.encode_header(tensors, metadata)
-            self._headers[len(self.tensors)] = header
-            self._file_sizes[file] = len(header) + sum(tensor.nbytes for tensor in tensors)
-            self.tensors += tensors
+        for model in models:
+            for file, group in groupby(model.tensors, key=lambda tensor: tensor.file):
+                # The widest dtypes come first, as in the reference writer, which aligns each tensor to its item size.
+                tensors = sorted(group, key=lambda tensor: -safetensors_writer.BITS[tensor.dtype])
+                header = safetensors_writer.encode_header(model.as_stored(tensors), metadata)
+                self._headers[len(self.tensors)] = header
+                self._file_sizes[file] = len(header) + sum(tensor.nbytes for tensor in tensors)
+                self.tensors += tensors
 
 
 class FolderLayout(SafetensorsLayout):
-    """A Hugging Face folder: the shards, their index, and the side files. The weights' names begin with `stem`."""
+    """A Hugging Face folder: the shards, their indexes, and the side files."""
 
     def __init__(
         self,
         destination: Destination,
-        plan: list[PlannedTensor],
+        models: Sequence[ModelFiles],
         metadata: Mapping[str, str],
-        stem: str,
         side_files: list[PlannedSideFile],
+        list_removed: Callable[[], list[str]],
     ) -> None:
-        shards = split_into_shards(plan, destination.max_shard_size or DEFAULT_MAX_SHARD_BYTES)
-        is_sharded = len(shards) > 1 or destination.max_shard_size is not None
-        whole_name, index_name = safetensors_writer.entry_names(stem)
-        for number, shard in enumerate(shards, 1):
-            for tensor in shard:
-                tensor.file = safetensors_writer.shard_name(stem, number, len(shards)) if is_sharded else whole_name
-        super().__init__(destination, plan, metadata)
-        self._index = safetensors_writer.encode_index(list(plan)) if is_sharded else b""
-        self._side_files = side_files
-        sizes = self._file_sizes | ({index_name: len(self._index)} if is_sharded else {})
-        self._contents = FolderContents(
-            sizes=sizes | {file.name: file.content.size for file in side_files},
-            entry_names=(whole_name, index_name),
-            replaces=partial(safetensors_writer.is_weights_name, stem),
-        )
+        super().__init__(destination, models, metadata)
+        self._ending: dict[str, ByteSource] = {}
+        for model in models:
+            if name := model.index_name:
+                self._ending[name] = MemorySource(name, safetensors_writer.encode_index(model.as_stored(model.tensors)))
+        self._ending |= {file.name: file.content for file in side_files}
+        sizes = self._file_sizes | {name: content.size for name, content in self._ending.items()}
+        self.file_names = sizes.keys()
+        self._contents = FolderContents(sizes, _is_entry, list_removed)
 
     def open(self, journal: Journal) -> JournaledOutput:
-        return open_folder_output(self._path, journal, self._contents)
+        return open_folder_output(self._destination.path, journal, self._contents, force=self._destination.force)
 
     def iter_ending(self, results: Sequence[Any]) -> Iterator[bytes]:
-        yield self._index
-        for file in self._side_files:
-            yield from iter_chunks(file.content)
+        for content in self._ending.values():
+            yield from iter_chunks(content)
+
+
+def _is_entry(path: str) -> bool:
+    return find_kind(path) == "weights" and ShardName.parse(path) is None
 
 
 class _WrittenMember(Written, frozen=True, gc=False):
@@ -127,19 +146,19 @@ class _NpzFold(WritingFold):
     result_type = _WrittenMember
 
     def __init__(
-        self, output: JournaledOutput, encode: Encode, casts: Sequence[str | None], members: Sequence[npz_writer.Member]
+        self, output: JournaledOutput, encode: Encode, casts: Sequence[Conversion], members: Sequence[npz_writer.Member]
     ) -> None:
         super().__init__(output, encode, casts)
         self._members = members
 
     def merge(self, partial: Any, record: Record) -> Written:
-        parts, changes = record.value
+        parts = record.value
         member = self._members[record.work]
         written = partial or _WrittenMember(crc=member.first_crc)
         crc = npz_writer.extend_crc(written.crc, parts[-1])
         if record.last:
             parts = [*parts, member.encode_descriptor(crc)]
-        return super().merge(replace(written, crc=crc), replace(record, value=(parts, changes)))
+        return super().merge(replace(written, crc=crc), replace(record, value=parts))
 
 
 class NpzLayout(OutputLayout):
@@ -152,7 +171,7 @@ class NpzLayout(OutputLayout):
         self._headers = {position: member.encode_headers() for position, member in enumerate(self._members)}
 
     def make_fold(self, output: JournaledOutput) -> WritingFold:
-        return _NpzFold(output, self._encode, [tensor.cast_to for tensor in self.tensors], self._members)
+        return _NpzFold(output, self._encode, self._list_conversions(), self._members)
 
     def iter_ending(self, results: Sequence[Any]) -> Iterator[bytes]:
         yield npz_writer.encode_directory(self._members, [written.crc for written in results])
@@ -164,4 +183,4 @@ def lay_out_file(destination: Destination, plan: list[PlannedTensor], metadata: 
         tensor.file = os.path.basename(destination.path)
     if destination.format == "npz":
         return NpzLayout(destination, plan)
-    return SafetensorsLayout(destination, plan, metadata)
+    return SafetensorsLayout(destination, [ModelFiles(plan)], metadata)

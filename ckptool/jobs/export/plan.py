@@ -10,11 +10,11 @@ from msgspec import Struct
 
 from ckptool.errors import SelectionError, UsageError, join_abridged
 from ckptool.formats import npz_writer, safetensors_writer
-from ckptool.jobs.export.destination import OutputFormat
+from ckptool.jobs.export.destination import Destination, OutputFormat
 from ckptool.jobs.export.model import ModelNames, find_model
 from ckptool.jobs.renaming import Renames
 from ckptool.jobs.transposing import find_transposed
-from ckptool.jobs.unused_options import warn_of_unused_excludes
+from ckptool.jobs.unused_options import require_used_excludes
 from ckptool.jobs.writing import choose_cast
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selected, Selectors
@@ -27,9 +27,8 @@ _log = logging.getLogger(__name__)
 
 _BITS = {"safetensors": safetensors_writer.BITS, "npz": npz_writer.BITS}
 _CAN_HOLD_NAME = {"safetensors": safetensors_writer.can_hold_name, "npz": npz_writer.can_hold_name}
-_UNWRITABLE_DTYPES = {"safetensors": ("string", "variant", "complex128"), "npz": ("string", "variant")}
-_MAX_NAMES_IN_MESSAGE = 20
-_MAX_WIDENED_NAMES_IN_MESSAGE = 3
+_NOT_NUMBERS = ("string", "variant")
+_MAX_NAMES_IN_MESSAGE = 3
 
 
 class TensorOptions(Struct, kw_only=True):
@@ -55,6 +54,7 @@ class PlannedTensor(Struct, kw_only=True):
     selection: Selection
     """This is what it takes of `readable`."""
     cast_to: str | None
+    is_renamed: bool
     file: str = ""
 
     @property
@@ -63,16 +63,18 @@ class PlannedTensor(Struct, kw_only=True):
         return safetensors_writer.BITS.get(self.dtype) == 4
 
 
-def plan_tensors(checkpoint: Checkpoint, options: TensorOptions, format: OutputFormat) -> list[PlannedTensor]:
+def plan_tensors(checkpoint: Checkpoint, options: TensorOptions, destination: Destination) -> list[PlannedTensor]:
     """Return the tensors to write, without their files. Whatever is sure to fail does so here."""
+    format = destination.format
+    strict = not destination.keeps_old_plan
     if options.dtype and options.dtype not in _BITS[format]:
         raise UsageError(f"{format} cannot hold {options.dtype}")
-    matches = _match_writable(checkpoint, options, format)
-    new_names = options.renames.apply([name for name, _, _ in matches], checkpoint.path)
+    matches = _match_writable(checkpoint, options, format, strict=strict)
+    new_names = options.renames.apply([name for name, _, _ in matches], checkpoint.path, strict=strict)
     shapes = {name: tensor.shape for name, (_, tensor, _) in zip(new_names, matches, strict=True)}
-    transposed = find_transposed(options.transpose, shapes, checkpoint.path)
+    transposed = find_transposed(options.transpose, shapes, checkpoint.path, strict=strict)
     plan = []
-    for name, (_, tensor, index) in zip(new_names, matches, strict=True):
+    for name, (old_name, tensor, index) in zip(new_names, matches, strict=True):
         if not _CAN_HOLD_NAME[format](name):
             hint = "Give it another with `rename=`."
             raise UsageError(f"{format} cannot hold this name", path=checkpoint.path, tensor=name, hint=hint)
@@ -91,6 +93,7 @@ def plan_tensors(checkpoint: Checkpoint, options: TensorOptions, format: OutputF
             readable=readable,
             selection=selection,
             cast_to=cast_to,
+            is_renamed=name != old_name,
         )
         plan.append(planned)
     _note_widened(plan, format)
@@ -111,24 +114,29 @@ def split_into_shards(plan: Sequence[PlannedTensor], max_shard_size: int) -> lis
 
 
 def _match_writable(
-    checkpoint: Checkpoint, options: TensorOptions, format: OutputFormat
+    checkpoint: Checkpoint, options: TensorOptions, format: OutputFormat, *, strict: bool
 ) -> list[tuple[str, Tensor, str | None]]:
-    """Return the name, tensor and index of each match once. Those that the format cannot hold get a warning."""
+    """Return the name, tensor and index of each match once. What holds no numbers is left out, with a note."""
     names: Checkpoint | ModelNames = find_model(checkpoint) if options.model else checkpoint
     writable = []
     left_out = []
     for name, index in dict.fromkeys(options.selectors.match(names, strict=True)):
         tensor = names[name]
-        if tensor.dtype in _UNWRITABLE_DTYPES[format]:
+        is_too_wide = tensor.dtype == "complex128" and format == "safetensors"
+        if is_too_wide and strict:
+            hint = "Write an .npz file, or leave it out with `exclude=`."
+            raise UsageError("safetensors cannot hold complex128", path=checkpoint.path, tensor=tensor.name, hint=hint)
+        if is_too_wide or tensor.dtype in _NOT_NUMBERS:
             left_out.append(f'"{tensor.name}" ({tensor.dtype})')
         else:
             writable.append((name, tensor, index))
     if left_out:
         listed = join_abridged(left_out, _MAX_NAMES_IN_MESSAGE)
-        _log.warning("%s cannot hold these, so they are left out: %s", format, listed)
+        _log.info("%s cannot hold these, so they are left out: %s", format, listed)
     if not writable:
         raise UsageError("the selection has no tensor to export", path=checkpoint.path)
-    warn_of_unused_excludes(options.selectors.exclude, names)
+    if strict:
+        require_used_excludes(options.selectors.exclude, names)
     return writable
 
 
@@ -155,7 +163,7 @@ def _note_widened(plan: Sequence[PlannedTensor], format: OutputFormat) -> None:
         if planned.dtype != _get_value_dtype(tensor, planned.cast_to):
             widened.append(f'"{tensor.name}" ({tensor.dtype} to {planned.dtype})')
     if widened:
-        names = join_abridged(widened, _MAX_WIDENED_NAMES_IN_MESSAGE)
+        names = join_abridged(widened, _MAX_NAMES_IN_MESSAGE)
         _log.info("%s has no such dtype, so these are widened without loss: %s", format, names)
 
 

@@ -1,42 +1,124 @@
-"""Lists the files that an exported folder may get. No other is copied, so nothing of a trainer comes along."""
+"""The names of the files that libraries look for in a model's folder. An export copies and removes only these."""
 
-from ckptool.assembly.side_files import CONFIG_NAME
+import posixpath
+import re
+from typing import Any, Literal, TypeAlias
+
+from ckptool.assembly.side_files import ADAPTER_CONFIG_NAME, CONFIG_NAME
+from ckptool.discovery.source import PIPELINE_INDEX_NAME
+
+Kind: TypeAlias = Literal["weights", "model", "tokenizer", "processor", "quantization", "adapter", "pipeline"]
+"""The files of one kind fit only each other, so they come from one place and go together."""
+
+MODULES_NAME = "modules.json"
+ROUTER_NAME = "router_config.json"
+"""sentence-transformers lists a model's modules in `MODULES_NAME`, and those of a module that branches here."""
+TEMPLATES_FOLDER = "additional_chat_templates"
+TOKENIZER_FOLDER_SUFFIX = "_tokenizer"
+"""A processor saves each tokenizer but its first in a folder such as `qformer_tokenizer`."""
 
 VOCABULARY_NAMES = (
     "tokenizer.json",
     "tokenizer.model",
     "vocab.json",
     "vocab.txt",
+    "vocab-src.json",
     "spiece.model",
     "spm.model",
+    "spm_char.model",
     "sentencepiece.model",
     "sentencepiece.bpe.model",
+    "prophetnet.tokenizer",
+    "byte_maps.json",
     "tekken.json",
     "tiktoken.model",
     "qwen.tiktoken",
 )
-TOKENIZER_NAMES = (
-    *VOCABULARY_NAMES,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    "bpe.codes",
-    "source.spm",
-    "target.spm",
-    "target_vocab.json",
-    "entity_vocab.json",
-    "normalizer.json",
-    "chat_template.jinja",
-)
-SETTINGS_NAMES = (
-    CONFIG_NAME,
-    "generation_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "processor_config.json",
-    "chat_template.json",
-)
-QUANTIZATION_NAMES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
-NAMES_WITH_AUTO_MAP = (CONFIG_NAME, "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
-"""An `auto_map` in one of these files names the modules of a model's custom code."""
+_NAMES: dict[Kind, tuple[str, ...]] = {
+    "model": (
+        CONFIG_NAME,
+        "generation_config.json",
+        MODULES_NAME,
+        ROUTER_NAME,
+        "config_sentence_transformers.json",
+        "sentence_bert_config.json",
+        "scheduler_config.json",
+        "guider_config.json",
+    ),
+    "tokenizer": (
+        *VOCABULARY_NAMES,
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "merges.txt",
+        "bpe.codes",
+        "dict.txt",
+        "emoji.json",
+        "source.spm",
+        "target.spm",
+        "target_vocab.json",
+        "vocab-tgt.json",
+        "entity_vocab.json",
+        "normalizer.json",
+        "word_shape.json",
+        "word_pronunciation.json",
+        "chat_template.jinja",
+        "chat_template.json",
+    ),
+    "processor": (
+        "preprocessor_config.json",
+        "video_preprocessor_config.json",
+        "processor_config.json",
+        "audio_tokenizer_config.json",
+        "alphabet.json",
+    ),
+    "quantization": (
+        "quantize_config.json",
+        "quant_config.json",
+        "hf_quant_config.json",
+        "quantization_config.json",
+        "quantization_map.json",
+        "quanto_qmap.json",
+    ),
+    "adapter": (ADAPTER_CONFIG_NAME,),
+    "pipeline": (PIPELINE_INDEX_NAME, "modular_model_index.json"),
+}
+_KIND_OF_NAME = {name: kind for kind, names in _NAMES.items() for name in names}
+USUAL_NAMES = (*_KIND_OF_NAME, "model.safetensors", "pytorch_model.bin")
+"""What is asked for by name where a folder cannot be listed."""
+
+_PATTERNS: dict[Kind, re.Pattern[str]] = {
+    "tokenizer": re.compile(r"tokenizer(\.\d+)+\.json|tokenizer\.model\.v\d\w*|.+\.tiktoken"),
+    "model": re.compile(r"sentence_\w+_config\.json"),
+    "weights": re.compile(
+        r"""((diffusion_)?(pytorch_|flax_)?model|(adapter|tf|rust|openvino)_model|consolidated|gptq_model-\d+bit-+\d+g)
+        ([.](fp?\d+|bf16|int\d|(non[-_]?)?ema(_only)?|index|json) | -\d+-of-\d+
+         | (?P<format>[.](safetensors|bin|h5|msgpack|ot|onnx|onnx[._]data|xml|flashpack)))+(?(format)|(?!))
+        """,
+        re.VERBOSE,
+    ),
+}
+"""Weights are named by a stem, and then by their format, variant, shard or index in any order."""
+
+
+def find_kind(path: str) -> Kind | None:
+    """Return the kind of the file at a path within a model's folder, or None if no library looks for it."""
+    folder, name = posixpath.split(path)
+    if posixpath.basename(folder) == TEMPLATES_FOLDER:
+        return "tokenizer" if name.endswith(".jinja") else None
+    if name in _KIND_OF_NAME:
+        return _KIND_OF_NAME[name]
+    return next((kind for kind, pattern in _PATTERNS.items() if pattern.fullmatch(name)), None)
+
+
+def list_named_folders(name: str, content: Any) -> list[str]:
+    """Return the subfolders that a pipeline's index, a list of modules or a router's config names."""
+    named: list[Any] = []
+    if name == MODULES_NAME and isinstance(content, list):
+        named = [module.get("path") for module in content if isinstance(module, dict)]
+    elif name == ROUTER_NAME and isinstance(content, dict) and isinstance(content.get("types"), dict):
+        named = list(content["types"])
+    elif name == PIPELINE_INDEX_NAME and isinstance(content, dict):
+        named = [part for part, value in content.items() if isinstance(value, list) and value and value[0]]
+    # No name may lead out of the folder, or into a hidden one.
+    return [folder for folder in named if isinstance(folder, str) and re.fullmatch(r"[^\W_][\w.-]*", folder)]

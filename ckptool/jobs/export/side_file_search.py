@@ -1,147 +1,251 @@
-"""Finds the files beside a checkpoint that transformers needs to load it: its config, tokenizer and processor."""
+"""Finds the files beside a checkpoint that a library needs to load it: its config, tokenizer, modules and code."""
 
 from __future__ import annotations
 
-import logging
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from ckptool.assembly.catalog import Catalog
-from ckptool.assembly.side_files import ADAPTER_CONFIG_NAME, CONFIG_NAME, list_side_folders
-from ckptool.errors import CorruptError, short_path
-from ckptool.formats.documents import read_json
+from ckptool.assembly.side_files import CONFIG_NAME, list_side_folders
+from ckptool.discovery.source import PIPELINE_INDEX_NAME
+from ckptool.errors import CorruptError, MissingError, UnsupportedError
+from ckptool.formats.documents import read_json, read_settings
 from ckptool.jobs.export.side_file_names import (
-    NAMES_WITH_AUTO_MAP,
-    QUANTIZATION_NAMES,
-    SETTINGS_NAMES,
-    TOKENIZER_NAMES,
+    MODULES_NAME,
+    ROUTER_NAME,
+    TEMPLATES_FOLDER,
+    TOKENIZER_FOLDER_SUFFIX,
+    USUAL_NAMES,
     VOCABULARY_NAMES,
+    Kind,
+    find_kind,
+    list_named_folders,
 )
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.storage.files import File
 from ckptool.storage.sources import ByteSource
 from ckptool.storage.store import ALLOW_OUTSIDE, Store, is_within
 
-_log = logging.getLogger(__name__)
+SideFiles = dict[str, File]
+"""Files by the path that each gets within the exported folder."""
 
+_MAX_FOLDER_DEPTH = 4
+_MAX_CODE_BYTES = 4 * 1024 * 1024
+_NAMES_WITH_CODE = re.compile(r"((tokenizer|(video_)?preprocessor|processor|router)_)?config\.json|modules\.json")
 _CUSTOM_CLASS = re.compile(r"(\w+)\.\w+")
 _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)
-_HUB_CACHE_FOLDER = "blobs"
-"""Every file of a model in the Hugging Face cache is a link into a folder of this name."""
-_MAX_CODE_BYTES = 4 * 1024 * 1024
-
-
-def find_side_files(checkpoint: Checkpoint, tensor_names: Sequence[str], given_path: str) -> dict[str, File]:
-    """Return the side files by name, for an export of these tensors. `given_path` is what the user named."""
-    catalog = checkpoint.catalog()
-    store = catalog.shards[0].file.store
-    names = [*SETTINGS_NAMES, *TOKENIZER_NAMES]
-    if not catalog.quantization:
-        names += QUANTIZATION_NAMES
-    if os.path.basename(catalog.shards[0].file.path).startswith("adapter_model"):
-        names.append(ADAPTER_CONFIG_NAME)
-    with store.caching():
-        folders = [_find_files(store, folder, names) for folder in _list_folders(catalog, tensor_names)]
-        if folders and (store is checkpoint.store or store.archive_path) and store.is_folder(given_path):
-            folders.append(_find_files_of_run(store, store.absolute(given_path), names))
-        files: dict[str, File] = {}
-        for found in folders:
-            files = {name: file for name, file in found.items() if name not in TOKENIZER_NAMES} | files
-        if checkpoint.adapter is not None:  # An adapter that adds tokens is saved with the tokenizer that has them.
-            first = checkpoint.adapter.catalog().shards[0].file
-            folders.insert(0, _find_files(first.store, first.store.parent(first.path), TOKENIZER_NAMES))
-        files |= _choose_tokenizer(folders)
-        files |= _find_custom_code(files)
-    return dict(sorted(files.items()))
+_VOCABULARY_TABLE = re.compile(rb"vocab_files_names\b[^={}\n]{0,40}=\s*\{([^{}]*)\}", re.IGNORECASE)
+_QUOTED_VALUE = re.compile(rb""":\s*["'](?:\./)?(\w[\w.-]*)["']""")
+_IN_A_STORE = re.compile(r"/blobs/[^/]+$|/\.dvc/cache/|/annex/objects/|/nix/store/|/bazel-out/|[0-9a-f]{30}[^/]*$")
+"""The caches of the hub, DVC, git-annex, Nix and Bazel, and any other that names a file by its hash."""
+_KEYS_OF_A_MODEL = ("model_type", "architectures", "architecture", "transformers_version", "_class_name")
 
 
 def read_object(file: ByteSource) -> dict[str, Any]:
     """Return the JSON object in a file, which is empty if the file holds anything else."""
     try:
-        content = read_json(file)
+        return read_settings(file)
     except CorruptError:
         return {}
-    return content if isinstance(content, dict) else {}
 
 
-def _list_folders(catalog: Catalog, tensor_names: Sequence[str]) -> list[str]:
-    """Return the folders to search. Of models in several folders, such as a pipeline's, only one can have its files."""
+def find_model_files(checkpoint: Checkpoint, catalog: Catalog, given_path: str) -> tuple[SideFiles, str]:
+    """Return the side files of one model, and the subfolder in which its library looks for the weights.
+
+    `catalog` is the checkpoint's, or that of one of its parts. `given_path` is what the user named.
+    """
     store = catalog.shards[0].file.store
-    if catalog.is_joined or len({store.parent(shard.file.path) for shard in catalog.shards}) == 1:
-        return list_side_folders(catalog)
-    folders = {store.parent(piece.file) for name in tensor_names for piece in catalog.entries[name].pieces}
-    return list(folders) if len(folders) == 1 else []
+    with store.caching():
+        is_given_here = (store is checkpoint.store or store.archive_path) and store.is_folder(given_path)
+        given_folder = store.absolute(given_path) if is_given_here else None
+        folders = list_side_folders(catalog)
+        root, subfolder = _find_root_of_modules(store, folders[0], given_folder)
+        places = [_find_beside_weights(store, folder, catalog) for folder in folders]
+        if given_folder is not None and not subfolder and not checkpoint.catalog().parts:
+            places.append(_find_beside_weights(store, given_folder, catalog))
+            # Above a run's steps, a `config.json` may as well be the training script's.
+            if CONFIG_NAME in places[-1] and "model_type" not in read_object(places[-1][CONFIG_NAME]):
+                del places[-1][CONFIG_NAME]
+        files: SideFiles = {}
+        for found in places:
+            files = {name: file for name, file in found.items() if not is_of_tokenizer(name)} | files
+        if checkpoint.adapter is not None:  # An adapter that adds tokens is saved with the tokenizer that has them.
+            first = checkpoint.adapter.catalog().shards[0].file
+            places.insert(0, _find_beside_weights(first.store, first.store.parent(first.path), catalog))
+        files |= _choose_tokenizer(places)
+        if subfolder:
+            files = _put_into(subfolder, files) | _find_beside_weights(store, root, catalog)
+        if MODULES_NAME in files:
+            root = store.parent(files[MODULES_NAME].path)
+            for folder in _list_module_folders(store, root):
+                if not f"{subfolder}/".startswith(f"{folder}/"):
+                    files |= _put_into(folder, _find_all(store, posixpath.join(root, folder)))
+                elif folder != subfolder:  # This is the router above the weights.
+                    files |= _put_into(folder, _find_beside_weights(store, posixpath.join(root, folder), catalog))
+        return _complete(files, catalog), subfolder
 
 
-def _find_files(store: Store, folder: str, names: Iterable[str]) -> dict[str, File]:
-    files = {name: File(store, posixpath.join(folder, name)) for name in store.find_existing(folder, names)}
-    return {name: file for name, file in files.items() if _may_copy(file)}
+def find_pipeline_files(catalog: Catalog, exported_parts: list[str]) -> SideFiles:
+    """Return a pipeline's index, and the side files of the exported parts and of those that have no weights."""
+    store = catalog.shards[0].file.store
+    with store.caching():
+        files = {PIPELINE_INDEX_NAME: File(store, posixpath.join(catalog.path, PIPELINE_INDEX_NAME))}
+        for name in list_named_folders(PIPELINE_INDEX_NAME, read_settings(files[PIPELINE_INDEX_NAME])):
+            if name in exported_parts or name not in catalog.parts:
+                part = catalog.parts.get(name, catalog)
+                files |= _put_into(name, _find_beside_weights(store, posixpath.join(catalog.path, name), part))
+        return _complete(files, catalog)
 
 
-def _may_copy(file: File) -> bool:
-    """Return whether it is a regular file, and no link by which a stranger's folder gets a private file copied."""
-    if not file.is_regular:
-        return False
-    store = file.store
-    if not store.is_local or os.environ.get(ALLOW_OUTSIDE) == "1":
-        return True
-    folder, name = os.path.split(file.path)
-    target = store.real_path(file.path)
-    if is_within(target, store.real_path(folder)) or os.path.basename(os.path.dirname(target)) == _HUB_CACHE_FOLDER:
-        return True
-    # Other programs keep their passwords in a `config.json`.
-    if os.path.basename(target) == name and (name != CONFIG_NAME or "model_type" in read_object(file)):
-        return True
-    message = "%s is not copied, since it links to another file outside its folder. If you trust it, set %s=1."
-    _log.warning(message, short_path(file.path), ALLOW_OUTSIDE)
-    return False
+def is_of_tokenizer(path: str) -> bool:
+    """Return whether a path within a model's folder is that of a file of one of its tokenizers."""
+    return find_kind(path) == "tokenizer" or path.partition("/")[0].endswith(TOKENIZER_FOLDER_SUFFIX)
 
 
-def _find_files_of_run(store: Store, folder: str, names: Iterable[str]) -> dict[str, File]:
-    """Return the files in the folder above a run's steps, where `config.json` may as well be the training script's."""
-    files = _find_files(store, folder, names)
-    if CONFIG_NAME in files and "model_type" not in read_object(files[CONFIG_NAME]):
-        del files[CONFIG_NAME]
+def _put_into(folder: str, files: SideFiles) -> SideFiles:
+    return {posixpath.join(folder, name): file for name, file in files.items()}
+
+
+def _list_names(store: Store, folder: str) -> list[str]:
+    names = store.list_folder(folder) if store.can_list(folder) else store.find_existing(folder, USUAL_NAMES)
+    return [name for name in names if not name.startswith(".") and name != "__pycache__"]
+
+
+def _find_beside_weights(store: Store, folder: str, catalog: Catalog) -> SideFiles:
+    """Return the files in `folder` that a library looks for. No other is taken, so nothing of a trainer comes along."""
+    kinds: set[Kind] = {"model", "tokenizer", "processor"}
+    if not catalog.quantization:
+        kinds.add("quantization")
+    if os.path.basename(catalog.shards[0].file.path).startswith("adapter_model"):
+        kinds.add("adapter")
+    names = _list_names(store, folder)
+    files: SideFiles = {}
+    for name in names:
+        path = posixpath.join(folder, name)
+        is_decoder = name == "language_model" and "alphabet.json" in names  # This is Wav2Vec2's.
+        if find_kind(name) in kinds and not store.is_folder(path):
+            files[name] = File(store, path)
+        elif name == TEMPLATES_FOLDER or name.endswith(TOKENIZER_FOLDER_SUFFIX) or is_decoder:
+            found = _put_into(name, _find_all(store, path)) if store.is_folder(path) else {}
+            if is_decoder or any(map(find_kind, found)):
+                files |= found
     return files
 
 
-def _choose_tokenizer(folders: list[dict[str, File]]) -> dict[str, File]:
+def _find_all(store: Store, folder: str, depth: int = 1) -> SideFiles:
+    """Return all the files in and below a folder that a library has written for one module or tokenizer."""
+    files: SideFiles = {}
+    for name in _list_names(store, folder):
+        path = posixpath.join(folder, name)
+        if not store.is_folder(path):
+            files[name] = File(store, path)
+        elif depth < _MAX_FOLDER_DEPTH:
+            files |= _put_into(name, _find_all(store, path, depth + 1))
+    return files
+
+
+def _list_module_folders(store: Store, root: str) -> list[str]:
+    """Return the subfolders of a sentence-transformers model, with those of its routers."""
+
+    def list_named(folder: str, name: str) -> list[str]:
+        file = File(store, posixpath.join(root, folder, name))
+        named = list_named_folders(name, read_json(file)) if file.is_regular else []
+        return [posixpath.join(folder, subfolder) for subfolder in named]
+
+    modules = list_named("", MODULES_NAME)
+    return modules + [branch for folder in ("", *modules) for branch in list_named(folder, ROUTER_NAME)]
+
+
+def _find_root_of_modules(store: Store, folder: str, given_folder: str | None) -> tuple[str, str]:
+    """Return the folder that lists `folder` as one of its modules, if the user meant all of it, and the way down."""
+    root = folder
+    while given_folder is not None and is_within(root, store.normalise(posixpath.join(given_folder, ""))):
+        root = store.parent(root)
+        subfolder = folder.removeprefix(root).strip("/")
+        if subfolder in _list_module_folders(store, root):
+            return root, subfolder
+        if root == store.parent(root):
+            break
+    return folder, ""
+
+
+def _choose_tokenizer(places: list[SideFiles]) -> SideFiles:
     """Return the tokenizer's files from the first folder that has a vocabulary. Those of two folders might not fit."""
-    for required_names in (VOCABULARY_NAMES, TOKENIZER_NAMES):
-        for files in folders:
-            if any(name in files for name in required_names):
-                return {name: file for name, file in files.items() if name in TOKENIZER_NAMES}
-    return {}
+    tokenizers = [{name: file for name, file in files.items() if is_of_tokenizer(name)} for files in places]
+    with_vocabulary = [files for files in tokenizers if not files.keys().isdisjoint(VOCABULARY_NAMES)]
+    return next(filter(None, with_vocabulary + tokenizers), {})
 
 
-def _find_custom_code(files: dict[str, File]) -> dict[str, File]:
-    """Return the modules that an `auto_map` names and those that they import. They are copied as text, never run."""
-    waiting: list[tuple[File, str]] = []
-    for name in NAMES_WITH_AUTO_MAP:
-        if name in files:
-            waiting += [(files[name], module) for module in _list_custom_modules(read_object(files[name]))]
-    found: dict[str, File] = {}
+def _complete(files: SideFiles, catalog: Catalog) -> SideFiles:
+    """Add the custom code that the files name and what that needs, and refuse any file that cannot be copied."""
+    waiting = list(files)
     while waiting:
-        referrer, module = waiting.pop()
-        name = f"{module}.py"
-        if name in found:
-            continue
-        file = File(referrer.store, posixpath.join(referrer.store.parent(referrer.path), name))
-        if file.size <= _MAX_CODE_BYTES and _may_copy(file):
-            found[name] = file
-            waiting += [(file, imported.decode()) for imported in _RELATIVE_IMPORT.findall(file.read(0, file.size))]
-    return found
+        path = waiting.pop()
+        file = files[path]
+        _require_copyable(file, path, catalog)
+        for name in _iter_needed_names(file, posixpath.basename(path)):
+            needed_path = posixpath.join(posixpath.dirname(path), name)
+            needed = File(file.store, posixpath.join(file.store.parent(file.path), name))
+            if needed_path not in files and needed.is_regular and find_kind(name) != "weights":
+                files[needed_path] = needed
+                waiting.append(needed_path)
+    return dict(sorted(files.items()))
 
 
-def _list_custom_modules(settings: dict[str, Any]) -> list[str]:
-    """Return the modules in an `auto_map`, whose values are `module.Class` or, for a tokenizer, a list of such."""
-    auto_map = settings.get("auto_map")
-    modules = []
-    for value in auto_map.values() if isinstance(auto_map, dict) else [auto_map]:
-        for reference in value if isinstance(value, list) else [value]:
-            if isinstance(reference, str) and (match := _CUSTOM_CLASS.fullmatch(reference)):
-                modules.append(match[1])
-    return modules
+def _iter_needed_names(file: File, name: str) -> Iterator[str]:
+    """Yield the files beside `file` that it refers to. Code is read as text, and never run."""
+    if name.endswith(".py") and file.size <= _MAX_CODE_BYTES:
+        code = file.read(0, file.size)
+        yield from (f"{module.decode()}.py" for module in _RELATIVE_IMPORT.findall(code))
+        for table in _VOCABULARY_TABLE.findall(code):
+            yield from (value.decode() for value in _QUOTED_VALUE.findall(table))
+    elif name == PIPELINE_INDEX_NAME:
+        for part, value in read_object(file).items():
+            match value:
+                case [str(module), str(), *_] if module.isidentifier() and part.isidentifier():
+                    yield f"{module}.py" if part == "_class_name" else f"{part}/{module}.py"
+    elif _NAMES_WITH_CODE.fullmatch(name):
+        settings = {"types": read_json(file)} if name == MODULES_NAME else read_object(file)
+        for text in _iter_texts([settings.get(key) for key in ("auto_map", "custom_pipelines", "types")]):
+            if reference := _CUSTOM_CLASS.fullmatch(text):
+                yield f"{reference[1]}.py"
+
+
+def _iter_texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _iter_texts(item)
+
+
+def _require_copyable(file: File, path: str, catalog: Catalog) -> None:
+    """Refuse a link that leads nowhere, and one by which a stranger's folder may get a private file copied."""
+    if not file.is_regular:
+        hint = "If it is a link, fetch what it leads to. If the model does without it, remove it."
+        raise MissingError("the export needs this file, which cannot be read", path=file.path, hint=hint)
+    store = file.store
+    if not store.is_local or os.environ.get(ALLOW_OUTSIDE) == "1":
+        return
+    target = store.real_path(file.path)
+    root = file.path.removesuffix(path)
+    # Where the weights are links too, as in Bazel's runfiles, the model's real folder is that of their targets.
+    real_weights_folder = store.parent(store.real_path(catalog.shards[0].file.path))
+    if is_within(target, store.real_path(root)) or target == posixpath.join(real_weights_folder, path):
+        return
+    if os.path.islink(file.path) and _IN_A_STORE.search(target):
+        return
+    name = posixpath.basename(path)
+    if name == CONFIG_NAME:  # Other programs keep their passwords in a `config.json`.
+        is_of_same_module = path != name and target.endswith(f"/{path}")
+        is_models = is_of_same_module or not read_object(file).keys().isdisjoint(_KEYS_OF_A_MODEL)
+    else:
+        is_models = os.path.basename(target) == name and (find_kind(path) is not None or name.endswith(".py"))
+    if not is_models:
+        cause = f"it leads to {target}, which is outside its folder and may be private"
+        raise UnsupportedError(
+            cause, path=file.path, hint=f"Remove the link or, if you trust it, set {ALLOW_OUTSIDE}=1."
+        )

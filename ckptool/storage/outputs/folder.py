@@ -11,12 +11,22 @@ from collections.abc import Callable, Collection, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from ckptool.errors import CkptoolError, short_path
+from ckptool.errors import CkptoolError, UsageError, short_path
 from ckptool.storage.durability import sync_folder, sync_stream
 from ckptool.storage.local import LOCAL
 from ckptool.storage.os_errors import retry_while_in_use
-from ckptool.storage.outputs.staged import FileStamp, StagedOutput, Staging, read_stamp, require_partial_bytes
+from ckptool.storage.outputs.staged import (
+    FileStamp,
+    StagedOutput,
+    Staging,
+    inherit_permissions,
+    read_stamp,
+    require_partial_bytes,
+)
 from ckptool.storage.outputs.stream import translate_write_errors
+
+_INNER_NAME = ".export"
+"""The start of the temporary names within a folder that exists."""
 
 
 class _MultiFileStream(io.RawIOBase):
@@ -61,52 +71,44 @@ class FolderContents(NamedTuple):
     """The files of a folder that is to be written, and what they do to the files of one that exists."""
 
     sizes: Mapping[str, int]
-    """This has the size of each file by its name, in the order of writing."""
-    entry_names: Collection[str]
-    """A loader finds the others through a file of such a name. So it arrives last, and an older one goes first."""
-    replaces: Callable[[str], bool]
-    """The old files for whose names this is true are removed. Any other stays, even if a new file has its name."""
+    """The size of each file by its path within the folder, in the order of writing."""
+    is_entry: Callable[[str], bool]
+    """Whether a loader finds the others through this file. Such a file arrives last, and an older one goes first."""
+    list_removed: Callable[[], Collection[str]]
+    """The old files that must go now, whether or not a new one has their name."""
 
 
 class FolderOutput(StagedOutput):
-    """Writes the files of a folder one after another. A later run may repeat any step."""
+    """Writes the files of a folder one after another. A later run may repeat any step.
+
+    It follows no link within the folder: one that stands in the place of a file or a subfolder is replaced.
+    """
 
     def __init__(self, path: str, contents: FolderContents, staging: Staging) -> None:
-        sizes = contents.sizes
+        super().__init__(io.BytesIO(), path, staging.accepted_bytes)
         self._path = LOCAL.real_path(path)
         self._contents = contents
-        self._file_names = list(sizes)
-        self._is_resumable = staging.is_resumable
+        self._staging = staging
+        self._subfolders = sorted({folder for name in contents.sizes for folder in _list_parents(name)})
+        self._sealed_stamps = dict(zip(contents.sizes, staging.sealed_stamps, strict=False))
         self._has_removed_old_files = False
+        self._existed = LOCAL.is_folder(self._path)
+        # The folder may be a mount point, into which nothing can be renamed from outside.
+        beside = posixpath.join(self._path, _INNER_NAME) if self._existed else self._path
         self._partial_path = staging.partial_path(self._path)
-        if LOCAL.is_folder(self._path) and not LOCAL.exists(self._partial_path):
-            # The folder may be a mount point, into which nothing can be renamed from outside.
-            self._partial_path = staging.partial_path(posixpath.join(self._path, ".export"))
-
-        starts = list(accumulate(sizes.values(), initial=0))
-        partial_files = [posixpath.join(self._partial_path, name) for name in sizes]
-        sealed_stamps = dict(zip(sizes, staging.sealed_stamps, strict=False))
-        for name, partial_file, start in zip(sizes, partial_files, starts, strict=False):
-            stamp = read_stamp(partial_file)
-            is_gone = stamp is None and name in sealed_stamps
-            if is_gone and (sealed_stamps[name] == self._read_published_stamp(name) or self._is_taken(name)):
-                continue
-            require_partial_bytes(partial_file, stamp, min(sizes[name], staging.accepted_bytes - start))
-        super().__init__(_MultiFileStream(partial_files, starts, staging.accepted_bytes), path, staging.accepted_bytes)
-        if not staging.accepted_bytes:
-            with translate_write_errors(path):
-                try:
-                    self._create_partial_folder()
-                except BaseException:
-                    self.abandon(keep_partial=False)
-                    raise
+        if not LOCAL.exists(self._partial_path):
+            self._partial_path = staging.partial_path(beside)
+        with translate_write_errors(path):
+            try:
+                self._lock(beside)
+                self._require_replaceable()
+                self._open_partial_files()
+            except BaseException:
+                self.abandon(keep_partial=staging.accepted_bytes > 0)
+                raise
 
     def read_stamps(self) -> list[FileStamp | None]:
-        stamps = []
-        for name in self._file_names:
-            stamp = read_stamp(posixpath.join(self._partial_path, name))
-            stamps.append(self._read_published_stamp(name) if stamp is None else stamp)
-        return stamps
+        return [read_stamp(self._partial(name)) or read_stamp(self._final(name)) for name in self._contents.sizes]
 
     def publish(self) -> None:
         try:
@@ -114,56 +116,128 @@ class FolderOutput(StagedOutput):
                 if not LOCAL.is_folder(self._path):
                     retry_while_in_use(os.rename, self._partial_path, self._path)
                 elif LOCAL.exists(self._partial_path):
+                    if not self._existed:
+                        self._lock(posixpath.join(self._path, _INNER_NAME))
+                    self._require_replaceable()  # Files may have appeared since the job began.
                     self._move_into_existing_folder()
+                self._locks.close()
                 sync_folder(self._path)
                 sync_folder(os.path.dirname(self._path))
         except CkptoolError as error:
-            if self._has_removed_old_files and not self._is_resumable:
+            if self._has_removed_old_files and not self._staging.is_resumable:
                 error.hint = f"The files that have not arrived are in {short_path(self._partial_path)}."
             raise
 
-    def _read_published_stamp(self, name: str) -> FileStamp | None:
-        return read_stamp(posixpath.join(self._path, name))
+    def _final(self, name: str) -> str:
+        return posixpath.join(self._path, name)
 
-    def _is_taken(self, name: str) -> bool:
-        """Return whether the folder has a file of this name that must stay."""
-        return not self._contents.replaces(name) and os.path.lexists(posixpath.join(self._path, name))
+    def _partial(self, name: str) -> str:
+        return posixpath.join(self._partial_path, name)
 
-    def _create_partial_folder(self) -> None:
+    def _has_arrived(self, name: str) -> bool:
+        """Return whether an earlier run of the job has given this file its final name."""
+        if name not in self._sealed_stamps or LOCAL.exists(self._partial(name)):
+            return False
+        return self._sealed_stamps[name] == read_stamp(self._final(name))
+
+    def _require_replaceable(self) -> None:
+        """Raise if the folder holds anything but this job's own files and hidden ones, unless `force` is given."""
+        if not self._staging.force:
+            state = self._staging.state_path
+            own = {LOCAL.real_path(state), f"{LOCAL.real_path(state)}-journal"} if state else set()
+            # An earlier run makes the subfolders once it has sealed the output.
+            own_folders = self._subfolders if self._sealed_stamps else []
+            for folder in ("", *own_folders):
+                for name in LOCAL.list_folder(self._final(folder)):
+                    path = posixpath.join(folder, name)
+                    is_hidden = name.startswith(".") or name == "lost+found"
+                    if not (is_hidden or path in own_folders or self._final(path) in own or self._has_arrived(path)):
+                        hint = "Add `force=True` to replace the model in it."
+                        raise UsageError("the output exists already, and is not empty", path=self._name, hint=hint)
+        for name in self._contents.sizes:
+            if _is_plain_folder(self._final(name)):
+                raise UsageError("this is a folder, and a file is to be written", path=self._final(name))
+
+    def _open_partial_files(self) -> None:
+        sizes = self._contents.sizes
+        accepted_bytes = self._staging.accepted_bytes
+        starts = list(accumulate(sizes.values(), initial=0))
+        for name, start in zip(sizes, starts, strict=False):
+            if not self._has_arrived(name):
+                path = self._partial(name)
+                require_partial_bytes(path, read_stamp(path), min(sizes[name], accepted_bytes - start))
+        self._stream = _MultiFileStream([self._partial(name) for name in sizes], starts, accepted_bytes)
+        if accepted_bytes:
+            return
         if LOCAL.exists(self._partial_path):
             shutil.rmtree(self._partial_path)
-        os.mkdir(self._partial_path)
-        for name, size in self._contents.sizes.items():
+        # The files to be replaced may be private, so the new ones are until they get the same modes.
+        os.mkdir(self._partial_path, 0o700 if self._partial_path.startswith(self._final("")) else 0o777)
+        for folder in self._subfolders:
+            os.mkdir(self._partial(folder))
+        for name, size in sizes.items():
             if size == 0:  # No byte of the stream would create it.
-                io.FileIO(posixpath.join(self._partial_path, name), "w").close()
-        if self._is_resumable:
+                io.FileIO(self._partial(name), "w").close()
+        for folder in self._subfolders:
+            sync_folder(self._partial(folder))
+        sync_folder(self._partial_path)
+        if self._staging.is_resumable:
             sync_folder(os.path.dirname(self._partial_path))
 
     def _move_into_existing_folder(self) -> None:
         """Replace the old files, with a sync between the steps so that not even a power cut mixes old and new."""
-        entry_names = self._contents.entry_names
-        waiting_names = set(LOCAL.list_folder(self._partial_path))
-        old_names = [name for name in LOCAL.list_folder(self._path) if self._contents.replaces(name)]
-        old_names.sort(key=lambda name: name not in entry_names)
+        sizes, is_entry, list_removed = self._contents
+        waiting = [name for name in sizes if LOCAL.exists(self._partial(name))]
+        old_names = [name for name in list_removed() if name not in sizes] if self._staging.force else []
+        old_names += [name for name in waiting if os.path.lexists(self._final(name))]
+        self._pass_on_permissions(waiting, old_names)
+        not_folders = [name for name in self._subfolders if not _is_plain_folder(self._final(name))]
+        old_names += [name for name in not_folders if os.path.lexists(self._final(name))]
+        # What lies behind a link to a folder is not ours to remove.
+        old_names = [name for name in dict.fromkeys(old_names) if set(_list_parents(name)).isdisjoint(old_names)]
+
         self._has_removed_old_files = True
-        for name in old_names:
-            was_moved_by_earlier_run = name in self._file_names and name not in waiting_names
-            if not was_moved_by_earlier_run:
-                retry_while_in_use(os.unlink, posixpath.join(self._path, name))
-        for is_entry in (False, True):
-            sync_folder(self._path)
-            for name in self._file_names:
-                if name not in waiting_names or (name in entry_names) != is_entry:
-                    continue
-                partial_file = posixpath.join(self._partial_path, name)
-                if self._is_taken(name):
-                    retry_while_in_use(os.unlink, partial_file)
-                else:
-                    retry_while_in_use(os.rename, partial_file, posixpath.join(self._path, name))
-        sync_folder(self._path)
-        os.rmdir(self._partial_path)
+        for entries in (True, False):
+            removed = [name for name in old_names if is_entry(name) == entries]
+            for name in removed:
+                retry_while_in_use(os.unlink, self._final(name))
+            self._sync_folders_of(removed)
+        for folder in sorted({folder for name in old_names for folder in _list_parents(name)}, reverse=True):
+            if folder not in self._subfolders and not LOCAL.list_folder(self._final(folder)):
+                os.rmdir(self._final(folder))
+        for folder in self._subfolders:
+            if not LOCAL.is_folder(self._final(folder)):
+                os.mkdir(self._final(folder))
+        self._sync_folders_of(self._subfolders)
+        for entries in (False, True):
+            arriving = [name for name in waiting if is_entry(name) == entries]
+            for name in arriving:
+                retry_while_in_use(os.rename, self._partial(name), self._final(name))
+            self._sync_folders_of(sizes)
+        shutil.rmtree(self._partial_path)
+
+    def _pass_on_permissions(self, names: list[str], old_names: list[str]) -> None:
+        """Give each new file the mode of its namesake. One that has none gets that of the most private old file."""
+        old_files = [name for name in old_names if LOCAL.is_file(self._final(name))]
+        most_private = min(old_files, key=lambda name: os.stat(self._final(name)).st_mode & 0o077, default=None)
+        for name in names:
+            if old_name := name if name in old_files else most_private:
+                inherit_permissions(self._partial(name), self._final(old_name))
+
+    def _sync_folders_of(self, names: Collection[str]) -> None:
+        for folder in dict.fromkeys(posixpath.dirname(self._final(name)) for name in names):
+            sync_folder(folder)
 
     def _remove_partial(self) -> None:
         # Once the old files are gone, the partial folder holds the only weights that are left.
         if not self._has_removed_old_files:
             shutil.rmtree(self._partial_path)
+
+
+def _list_parents(name: str) -> list[str]:
+    """Return `a` and `a/b` for `a/b/c`."""
+    return list(accumulate(name.split("/")[:-1], posixpath.join))
+
+
+def _is_plain_folder(path: str) -> bool:
+    return LOCAL.is_folder(path) and not os.path.islink(path)

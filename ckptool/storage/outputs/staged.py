@@ -28,13 +28,17 @@ class Staging(NamedTuple):
 
     token: str
     """The part of the temporary name that belongs to this job."""
-    is_resumable: bool
-    """Whether a later run may continue the output, which must then survive a power cut under its temporary name."""
+    state_path: str | None
     accepted_bytes: int
     sealed_stamps: list[FileStamp]
     """The stamp of each of the output's files, if an earlier run sealed it."""
     force: bool
     """Whether it may replace what has its name."""
+
+    @property
+    def is_resumable(self) -> bool:
+        """Whether a later run may continue the output, which must then survive a power cut under its temporary name."""
+        return self.state_path is not None
 
     def partial_path(self, path: str) -> str:
         """Return the temporary name of the output at `path`."""
