@@ -55,7 +55,9 @@ class Catalog(Struct, kw_only=True, dict=True):
     notes: Sequence[str] = ()
     """The steps tell the user these things, which are no damage."""
     quantization: str | None = None
-    """This names the method by which its weights were quantized, once they have been dequantized."""
+    """The method by which some weights were quantized, once they have been dequantized or refused."""
+    stored_parts: Mapping[str, str | None] = {}
+    """The stored tensors that dequantizing has used up, each with its weight. A scale of activations has none."""
     config_changes: dict[str, int] = {}
     """An adapter has changed these settings of the model's `config.json`, such as `vocab_size`."""
     parts: Mapping[str, Catalog] = {}

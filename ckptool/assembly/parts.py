@@ -28,6 +28,7 @@ def join_parts(path: str, parts: Mapping[str, Catalog]) -> Catalog:
         side_files=[file for part in renamed for file in part.side_files],
         notes=[note for part in renamed for note in part.notes],
         quantization=next((part.quantization for part in renamed if part.quantization), None),
+        stored_parts={name: weight for part in renamed for name, weight in part.stored_parts.items()},
         parts=parts,
     )
 
@@ -48,5 +49,6 @@ def _add_prefix(prefix: str, part: Catalog) -> Catalog:
         problems=[rename_error(problem) for problem in part.problems],
         lost=rename_keys({name: rename_error(error) for name, error in part.lost.items()}),
         boxes=rename_keys(part.boxes),
+        stored_parts={prefix + name: weight and prefix + weight for name, weight in part.stored_parts.items()},
         gaps=[rename_error(gap) for gap in part.gaps],
     )

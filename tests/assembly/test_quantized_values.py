@@ -3,6 +3,7 @@
 import json
 import random
 
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
@@ -34,14 +35,14 @@ def words(*shape):
 
 
 def dequantize(folder, tensors, settings=None, **config):
-    checkpoint = ckptool.open(save_model(folder, tensors, settings, **config), dequantize=True)
+    checkpoint = ckptool.open(save_model(folder, tensors, settings, **config))
     assert not checkpoint.lost
     return {name: tensor[...] for name, tensor in checkpoint.items()}
 
 
 @every_case
 def test_values_and_slices_are_those_of_the_library(case, monkeypatch):
-    checkpoint = ckptool.open(case.path, dequantize=True)
+    checkpoint = ckptool.open(case.path)
     rng = random.Random(0)
     assert checkpoint.keys() == case.arrays.keys()
     assert checkpoint.problems == checkpoint.notes == []
@@ -64,9 +65,9 @@ def test_values_and_slices_are_those_of_the_library(case, monkeypatch):
 )
 def test_a_listing_names_the_scheme_and_has_the_stored_size(fixture, dtypes):
     path = QuantizedCase(fixture).path
-    rows = ckptool.ls(path, dequantize=True)
+    rows = ckptool.ls(path)
     assert [row.dtype for row in rows] == dtypes.split()
-    assert sum(row.nbytes for row in rows) == sum(row.nbytes for row in ckptool.ls(path))
+    assert sum(row.nbytes for row in rows) == sum(row.nbytes for row in ckptool.ls(path, dequantize=False))
     assert {row.role for row in rows} == {"weight"}
 
 
@@ -79,13 +80,13 @@ def test_each_part_may_be_in_a_shard_of_its_own(case, tmp_path):
     for name, shard in shards.items():
         save(case.folder / shard, {name: stored[name]})
     (case.folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    for name, tensor in ckptool.open(case.path, dequantize=True).items():
+    for name, tensor in ckptool.open(case.path).items():
         case.assert_close(tensor[...], case.arrays[name])
 
     # Whichever shard is lost, it costs one weight at the most, under the name that the model has for it.
     for shard in list(shards.values())[:8]:
         (case.folder / shard).rename(tmp_path / shard)
-        checkpoint = ckptool.open(case.path, dequantize=True)
+        checkpoint = ckptool.open(case.path)
         assert sorted([*checkpoint, *checkpoint.lost]) == sorted(case.arrays)
         assert len(checkpoint.lost) <= 1
         for name in checkpoint.lost:
@@ -173,6 +174,95 @@ def test_gpt2_gets_its_own_orientation_back(tmp_path, model_type, is_transposed)
     case.assert_close(found.T if is_transposed else found, case.arrays["proj.weight"])
 
 
+@pytest.mark.parametrize(
+    ("method", "shape", "block"), [("tensor", (), None), ("row", (4,), None), ("block", (2, 2), [2, 4])]
+)
+def test_the_fp8_scales_of_gptqmodel_divide(tmp_path, method, shape, block):
+    codes = fp8(4, 8)
+    scale = scales(*shape) * np.float32(5000)
+    settings = {"weight_scale_method": method, "weight_block_size": block, "weight_scale_semantics": "inverse"}
+    found = dequantize(tmp_path, {"a.weight": codes, "a.weight_scale_inv": scale}, {"quant_method": "fp8"} | settings)
+    divisors = scale.repeat(2, 0).repeat(4, 1) if block else scale.reshape(-1, 1)
+    assert_same(found["a.weight"], codes.astype(np.float32) / divisors)
+
+
+@pytest.mark.parametrize("inputs", [4, 6])
+def test_the_stacked_experts_of_fbgemm_have_a_scale_for_each_output(tmp_path, inputs):
+    tensors = {"e.down_proj": fp8(2, inputs, 4), "e.down_proj_scale": scales(2, 4, 1)}
+    tensors |= {"e.gate_up_proj": fp8(2, 4, 4), "e.gate_up_proj_scale": scales(2, 1, 4)}
+    found = dequantize(tmp_path, tensors, {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0})
+    for name in ("e.down_proj", "e.gate_up_proj"):
+        assert_same(found[name], tensors[name].astype(np.float32) * tensors[f"{name}_scale"].reshape(2, 1, 4))
+
+
+def test_the_scale_beside_an_nvfp4_weight_of_gguf_multiplies(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
+    blocks = RNG.integers(0, 120, (2, 3, 36), dtype=np.uint8)
+    factors = {"up": scales(1), "up_exps": scales(2)}
+    for name, stored in (("up", blocks[0]), ("up_exps", blocks)):
+        writer.add_tensor(f"{name}.weight", stored, raw_dtype=gguf.GGMLQuantizationType.NVFP4)
+        writer.add_tensor(f"{name}.scale", factors[name])
+        writer.add_tensor(f"{name}.input_scale", factors[name])
+    writer.add_tensor("router.weight", scales(2, 2))
+    writer.add_tensor("router.scale", scales(2))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "modelopt"}}')
+
+    unscaled = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType.NVFP4)
+    checkpoint = ckptool.open(tmp_path / "model.gguf")
+    assert list(checkpoint) == ["router.scale", "router.weight", "up.weight", "up_exps.weight"]
+    np.testing.assert_array_equal(checkpoint["up.weight"][...], unscaled[0] * factors["up"])
+    np.testing.assert_array_equal(checkpoint["up_exps.weight"][1:, 1], (unscaled[1:, 1] * factors["up_exps"][1]))
+    np.testing.assert_array_equal(ckptool.open(checkpoint.path, dequantize=False)["up.weight"][...], unscaled[0])
+    assert ckptool.info(checkpoint.path).model.quantization == "nvfp4"
+
+
+def mlx_weight(module, *shape):
+    """Return the stored tensors of an 8-bit weight with one group of 64 in each row, and its values."""
+    codes = RNG.integers(256, size=(*shape, 64), dtype=np.uint8)
+    scale, bias = scales(*shape, 1), scales(*shape, 1)
+    tensors = {f"{module}.weight": codes.view(np.uint32), f"{module}.scales": scale, f"{module}.biases": bias}
+    return tensors, codes * scale + bias
+
+
+@pytest.mark.parametrize("own", [True, {"bits": 8, "group_size": None, "mode": "affine"}])
+def test_a_layer_of_mlx_may_leave_its_settings_open(tmp_path, own):
+    tensors, values = mlx_weight("lm_head", 3)
+    settings = {"bits": 8, "group_size": 64 if own is True else 32, "lm_head": own, "model.norm": False}
+    assert_same(dequantize(tmp_path, tensors, {}, quantization=settings)["lm_head.weight"], values)
+
+
+@pytest.mark.parametrize(("model_type", "projection"), [("mixtral", "w3"), ("qwen3_moe", "up_proj")])
+def test_the_experts_that_mlx_stacks_get_their_own_names_back(tmp_path, model_type, projection):
+    tensors, values = mlx_weight("mlp.switch_mlp.up_proj", 2, 3)
+    found = dequantize(tmp_path, tensors, {}, quantization={"bits": 8}, model_type=model_type)
+    assert list(found) == [f"mlp.experts.{expert}.{projection}.weight" for expert in range(2)]
+    assert_same(np.stack(list(found.values())), values)
+
+
+def test_a_state_dict_in_memory_is_dequantized():
+    tensors = {"a.weight": fp8(4, 8), "a.weight_scale": scales(4, 1)}
+    assert_same(
+        ckptool.open(tensors)["a.weight"][...], tensors["a.weight"].astype(np.float32) * tensors["a.weight_scale"]
+    )
+
+
+def test_each_part_of_a_pipeline_has_its_own_settings(tmp_path):
+    case = QuantizedCase("awq-gemm")
+    (tmp_path / "model_index.json").write_text(json.dumps({"unet": ["diffusers", "U"], "vae": ["diffusers", "V"]}))
+    case.copy_to(tmp_path).folder.rename(tmp_path / "unet")
+    (tmp_path / "vae").mkdir()
+    plain = {"a.weight": scales(2, 2), "a.input_scale": scales(1)}
+    save_model(tmp_path / "vae", plain, {})
+    checkpoint = ckptool.open(tmp_path)
+    assert list(checkpoint) == ["unet.proj.weight", "vae.a.input_scale", "vae.a.weight"]
+    assert checkpoint.catalog().stored_parts["unet.proj.qweight"] == "unet.proj.weight"
+    case.assert_close(checkpoint["unet.proj.weight"][...], case.arrays["proj.weight"])
+
+
 LARGE = {
     "fp8": ({"weight": fp8(1024, 1024), "weight_scale_inv": scales(8, 8)}, {"quant_method": "fp8"}),
     "gptq": (
@@ -188,7 +278,7 @@ LARGE = {
 
 @pytest.mark.parametrize("scheme", LARGE)
 def test_a_listing_and_a_slice_read_few_bytes(tmp_path, reads, scheme):
-    tensor = ckptool.open(save_model(tmp_path, *LARGE[scheme]), dequantize=True)["weight"]
+    tensor = ckptool.open(save_model(tmp_path, *LARGE[scheme]))["weight"]
     assert sum(reads) < tensor.nbytes / 20
     reads.clear()
     corner = tensor[130:134, 250:260]
@@ -200,7 +290,7 @@ def test_a_listing_and_a_slice_read_few_bytes(tmp_path, reads, scheme):
 def test_transposed_codes_are_not_read_again_for_each_block(tmp_path, reads, monkeypatch, scheme):
     monkeypatch.setattr(transposition, "_STRIP_BYTES", 1_100_000)
     monkeypatch.setattr(transposition, "_MIN_BLOCK_BYTES", 20_000)
-    checkpoint = ckptool.open(save_model(tmp_path, *LARGE[scheme]), dequantize=True)
+    checkpoint = ckptool.open(save_model(tmp_path, *LARGE[scheme]))
     data = read_bytes(checkpoint, "weight", run=ckptool.Run(threads=1, block_bytes=500_000))
     assert sum(reads) < 4 * checkpoint["weight"].nbytes
     monkeypatch.setattr(transposition, "_MIN_BLOCK_BYTES", 2**40)

@@ -42,7 +42,7 @@ class QuantizedCase:
         np.testing.assert_allclose(got, expected, rtol=tolerance, atol=1e-8, strict=True)
 
     def read_stored(self):
-        return {name: tensor[...] for name, tensor in ckptool.open(self.path).items()}
+        return {name: tensor[...] for name, tensor in ckptool.open(self.path, dequantize=False).items()}
 
     def read_settings(self):
         return json.loads((self.folder / "config.json").read_text())["quantization_config"]
@@ -53,7 +53,7 @@ class DamagedQuantizedCase(QuantizedCase):
 
     def __init__(self, name, folder=None):
         super().__init__(name, folder)
-        for weight, tensor in ckptool.open(self.path, dequantize=True).items():
+        for weight, tensor in ckptool.open(self.path).items():
             self.assert_close(tensor[...], self.arrays[weight])
             self.arrays[weight] = tensor[...]
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from ckptool.assembly.quantized.codes import unpack_integers, unpack_rows
+from ckptool.assembly.quantized.known_settings import INTEGER_SETTINGS
 from ckptool.assembly.quantized.scaling import choose_group_size, scale_blocks
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight
 from ckptool.assembly.quantized.transposition import transpose, transpose_codes
@@ -69,4 +70,11 @@ def _decode_gemv(layer: Layer, group_size: int) -> Weight:
     return Weight("awq_int4", layer.orient(scale_blocks(codes, scales, (group_size,), zero_points=zero_points)))
 
 
-SCHEME = Scheme(name="awq", methods=("awq",), codes=("qweight",), parts=("qzeros", "scales"), decode=_decode)
+SCHEME = Scheme(
+    name="awq",
+    methods=("awq",),
+    codes=("qweight",),
+    parts=("qzeros", "scales"),
+    settings=INTEGER_SETTINGS,
+    decode=_decode,
+)

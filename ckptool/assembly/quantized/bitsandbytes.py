@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from ckptool.assembly.derived import DerivedPiece, Operand
 from ckptool.assembly.quantized.codes import unpack_with_codebook
 from ckptool.assembly.quantized.config import PositiveInt
+from ckptool.assembly.quantized.known_settings import BITSANDBYTES_SETTINGS
 from ckptool.assembly.quantized.scaling import scale_blocks
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight, read_descriptor
 from ckptool.assembly.quantized.views import derive, require_shape, reshape
@@ -115,5 +116,6 @@ SCHEME = Scheme(
         "weight.nested_quant_map",
         *_STATE_PARTS,
     ),
+    settings=BITSANDBYTES_SETTINGS,
     decode=_decode,
 )

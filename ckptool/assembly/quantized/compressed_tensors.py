@@ -15,6 +15,7 @@ from ckptool.assembly.derived import Operand
 from ckptool.assembly.quantized.code_dtypes import FLOAT8
 from ckptool.assembly.quantized.codes import unpack_floats, unpack_integers
 from ckptool.assembly.quantized.config import PositiveInt
+from ckptool.assembly.quantized.known_settings import COMPRESSED_TENSORS_SETTINGS
 from ckptool.assembly.quantized.scaling import apply_scalar, decode_exponents, full_block, scale_blocks
 from ckptool.assembly.quantized.scheme import FLOATS, SCALES, Layer, Scheme, Weight, read_descriptor
 from ckptool.assembly.quantized.transposition import transpose
@@ -78,6 +79,11 @@ class _Settings(Struct):
     format: str = "dense"
     sparsity_config: dict[str, Any] | None = None
     transform_config: _Transforms | None = None
+
+
+def is_compressed(settings: dict[str, Any]) -> bool:
+    """Return whether the weights were saved as codes. Before that, they are floats with their scales beside them."""
+    return settings.get("quantization_status") == "compressed" and settings.get("format") not in ("dense", "fakequant")
 
 
 def _decode(layer: Layer) -> Weight:
@@ -213,5 +219,6 @@ SCHEME = Scheme(
         "weight_codebook",
         *_SPARSE_PARTS,
     ),
+    settings=COMPRESSED_TENSORS_SETTINGS,
     decode=_decode,
 )

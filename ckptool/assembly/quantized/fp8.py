@@ -1,65 +1,107 @@
 """Decodes FP8 weights with a scale for the tensor, for each channel or for each block.
 
 DeepSeek, transformers, FBGEMM, AutoFP8, Mistral and ComfyUI differ only in what they call the scale. Whatever its name,
-it multiplies the codes.
+it multiplies the codes. Only GPTQModel divides by it, and its settings say so.
 """
 
 from __future__ import annotations
 
 from math import prod
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from ckptool.assembly.derived import Operand
+from ckptool.assembly.derived import DerivedPiece, Operand
 from ckptool.assembly.quantized.code_dtypes import FLOAT8
 from ckptool.assembly.quantized.codes import unpack_floats
 from ckptool.assembly.quantized.config import PositiveInt
+from ckptool.assembly.quantized.known_settings import FP8_SETTINGS
 from ckptool.assembly.quantized.scaling import apply_scalar, count_blocks, decode_exponents, scale_blocks
 from ckptool.assembly.quantized.scheme import SCALES, Layer, Scheme, Weight
-from ckptool.assembly.quantized.views import reshape
-from ckptool.errors import CorruptError
-from ckptool.tensors.selection import Shape
+from ckptool.assembly.quantized.views import derive, reshape
+from ckptool.errors import CorruptError, UnsupportedError
+from ckptool.tensors.selection import Region, Shape
+
+if TYPE_CHECKING:
+    from ckptool.tensors.dtypes import Array
 
 _SCALE_PARTS = ("weight_scale_inv", "weight_scale", "scale", "scale_weight", "qscale_weight")
 _DEFAULT_BLOCK = (128, 128)
 _MX_BLOCK = (1, 32)
+_MAX_MULTIPLIER = 16
+"""A scale above this would make weights of over 7,000. One that divides is above it for any weight under 28."""
 
 
 class _Settings(Struct):
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
+    weight_scale_method: str | None = None
+    weight_scale_semantics: str | None = None
+    """GPTQModel's only choice, and its default, is `inverse`."""
 
 
 def _decode(layer: Layer) -> Weight:
     codes = layer.require("weight", FLOAT8 | {"int8", "float4_e2m1fn"}, axis_counts=range(1, 6))
-    scale_parts = [part for part in _SCALE_PARTS if part in layer.parts]
-    if len(scale_parts) > 1:
-        raise CorruptError(f"it has several scales: {', '.join(scale_parts)}")
-    scales = decode_exponents(layer.require(scale_parts[0] if scale_parts else "weight_scale", SCALES))
+    scales = _find_scales(layer, codes)
     if codes.dtype not in FLOAT8:  # DeepSeek keeps the experts of an FP8 model in MXFP4.
         values = unpack_floats(codes, "float4_e2m1fn") if codes.dtype == "int8" else codes
         return Weight("mxfp4", scale_blocks(values, scales, _MX_BLOCK))
 
-    block = layer.config.parse(_Settings).weight_block_size
-    if block and len(scales.shape) > 1:
-        return Weight("fp8_block", scale_blocks(codes, scales, block))
+    settings = layer.config.parse(_Settings)
+    divides = bool(settings.weight_scale_semantics or settings.weight_scale_method)
+    if settings.weight_block_size and len(scales.shape) > 1:
+        return Weight("fp8_block", scale_blocks(codes, scales, settings.weight_block_size, divides=divides))
     if layer.config.method == "mxfp8":
         return Weight("mxfp8", scale_blocks(codes, scales, _MX_BLOCK))
-    return scale_by_shape(codes, scales, "fp8")
+    return scale_by_shape(codes, scales, "fp8", divides=divides)
 
 
-def scale_by_shape(codes: Operand, scales: Operand, code_name: str) -> Weight:
+def _find_scales(layer: Layer, codes: Operand) -> Operand:
+    """Return the scales as floats, with their axes in the order of those of `codes`."""
+    scale_parts = [part for part in _SCALE_PARTS if part in layer.parts]
+    if len(scale_parts) > 1:
+        raise CorruptError(f"it has several scales: {', '.join(scale_parts)}")
+    scales = decode_exponents(layer.require(scale_parts[0] if scale_parts else "weight_scale", SCALES))
+    method = layer.config.method
+    if method is None and scale_parts == ["weight_scale_inv"]:
+        return derive(_MultipliersPiece, [scales], scales.shape, scales.dtype)
+    # FBGEMM's experts are [experts, inputs, outputs], yet it saves the scales of these as [experts, outputs, 1].
+    if layer.name.endswith("down_proj") and len(codes.shape) == 3:
+        experts, rows, columns = codes.shape
+        if scales.shape == (experts, columns, 1) and columns > 1:
+            if method is None and rows == columns:
+                raise UnsupportedError("without the model's config.json, ckptool cannot tell which axis is scaled")
+            if method in (None, "fbgemm_fp8"):
+                return reshape(scales, (experts, 1, columns))
+    return scales
+
+
+class _MultipliersPiece(DerivedPiece):
+    """Scales of which no settings say whether they multiply or divide. Their size shows it as they are read."""
+
+    def compute(self, box: Region) -> Array:
+        scales = self.operands[0].read(box)
+        values = scales.astype("float32")
+        if ((values > _MAX_MULTIPLIER) & (values < float("inf"))).any():
+            cause = (
+                f'"{self.operands[0].name}" seems to divide, which cannot be decoded without the model\'s config.json'
+            )
+            raise UnsupportedError(cause, hint="`dequantize=False` shows the stored codes and scales.")
+        return scales
+
+
+def scale_by_shape(codes: Operand, scales: Operand, code_name: str, *, divides: bool = False) -> Weight:
     """Return the weight of `codes` for which no setting gives the blocks, so that the shape of `scales` must."""
     shape = codes.shape
     if prod(scales.shape) == 1 or (len(shape) > 2 and scales.shape in (shape[:-2], (*shape[:-2], 1, 1))):
-        return Weight(f"{code_name}_tensor", apply_scalar(codes, "multiply", scales))
+        return Weight(f"{code_name}_tensor", apply_scalar(codes, "divide" if divides else "multiply", scales))
     if len(shape) == 2 and scales.shape == shape[:1]:
         scales = reshape(scales, (shape[0], 1))
     block = _infer_block(shape, scales.shape)
     if block is None:
         cause = f'"{scales.name}" of shape {list(scales.shape)} does not fit its codes of shape {list(shape)}'
-        raise CorruptError(f"{cause}, and no config.json gives a block size")
+        raise UnsupportedError(f"{cause} in any known way, and no config.json gives a block size")
     strategy = "channel" if 1 in block[-2:] else "block"
-    return Weight(f"{code_name}_{strategy}", scale_blocks(codes, scales, block))
+    return Weight(f"{code_name}_{strategy}", scale_blocks(codes, scales, block, divides=divides))
 
 
 def _infer_block(shape: Shape, grid: Shape) -> Shape | None:
@@ -79,5 +121,6 @@ SCHEME = Scheme(
     self_describing_dtypes=FLOAT8 | {"float4_e2m1fn"},
     codes=("weight",),
     parts=(*_SCALE_PARTS, "comfy_quant"),
+    settings=FP8_SETTINGS,
     decode=_decode,
 )

@@ -12,6 +12,7 @@ from msgspec import Struct
 from ckptool.assembly.derived import DerivedPiece, Operand
 from ckptool.assembly.quantized import awq
 from ckptool.assembly.quantized.codes import unpack_integers, word_bits
+from ckptool.assembly.quantized.known_settings import INTEGER_SETTINGS
 from ckptool.assembly.quantized.scaling import choose_group_size, scale_blocks
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight
 from ckptool.assembly.quantized.transposition import transpose, transpose_codes
@@ -164,5 +165,6 @@ SCHEME = Scheme(
     methods=("gptq", "marlin", "bitblas", *_AUTO_ROUND_METHODS),
     codes=("qweight", "B"),
     parts=("qzeros", "scales", "g_idx", "s", "zeros", "workspace"),
+    settings=INTEGER_SETTINGS,
     decode=_decode,
 )

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator
 
 from msgspec import Struct
 
 from ckptool.assembly.catalog import Catalog
-from ckptool.assembly.quantized.code_dtypes import BYTE_CODES, CODE_DTYPES
+from ckptool.assembly.quantized import compressed_tensors
+from ckptool.assembly.quantized.code_dtypes import BYTE_CODES, CODE_DTYPES, FLOAT8
+from ckptool.assembly.quantized.config import QuantizationConfig
 from ckptool.assembly.quantized.registry import SCHEMES, is_unknown_method
 from ckptool.assembly.quantized.scheme import Scheme, stored_name
 
@@ -18,6 +21,9 @@ _DISTINCTIVE_PARTS = (
     "qzeros",
     "bitmask",
     "SCB",
+    "W_q",
+    "_weight_qdata",
+    "comfy_quant",
     "weight_packed",
     "weight_scale",
     "weight_scale_inv",
@@ -30,9 +36,12 @@ _CODES_OF_ANY_DTYPE = (
     "weight.quant_map",
     "weight.quant_state.bitsandbytes__nf4",
     "weight.quant_state.bitsandbytes__fp4",
-    "bitmask",
+    "nbits",
 )
 """Beside one of these parts, the codes may be stored as floats."""
+_SCALES_OF_CAST_CODES = ("weight_scale", "weight_scale_inv", "comfy_quant", "SCB")
+"""Wide floats beside one of these parts may be codes that were cast, and never scaled."""
+_WEIGHT_NAME = re.compile(r"(weight|kernel|embeddings?|proj|(^|[._/])w\d?)$")
 _ENDING_LENGTH = 3
 
 
@@ -45,10 +54,23 @@ class Group(Struct):
     """This has the name of the tensor that holds each part."""
     codes: str | None
     """This part holds the codes. It is None if they are absent."""
+    is_cast: bool = False
+    """Whether there are wide floats where the codes should be."""
+    is_stray: bool = False
+    """Whether it is a lone tensor, which only the model's settings show to be codes."""
+
+    @property
+    def codes_name(self) -> str:
+        """The name of the tensor that holds the codes, or else of another part."""
+        return self.stored_names[self.codes or next(iter(self.stored_names))]
 
 
-def find_groups(catalog: Catalog) -> list[Group]:
-    """Return the quantized groups among the tensors of `catalog`, lost ones included."""
+def find_candidates(catalog: Catalog) -> list[Group]:
+    """Return the tensors of `catalog` that are named like the parts of quantized weights, lost ones included."""
+    if catalog.tables[0].format == "gguf":
+        return _find_scaled_gguf_weights(catalog)
+    if catalog.tables[0].format == "onnx":  # Its graph says which tensors belong together, and not their names.
+        return []
     names = catalog.entries.keys() | catalog.lost.keys()
     parts = _list_possible_parts(names)
     groups = []
@@ -58,13 +80,24 @@ def find_groups(catalog: Catalog) -> list[Group]:
             is_possible = part.startswith("weight") or _has_leaf(weight, "weight")
             if is_possible and (name := stored_name(weight, part)) in names:
                 stored_names[part] = name
-        codes = next((part for part in stored_names if part in CODE_PARTS), None)
-        group = Group(weight, stored_names, codes)
-        if _is_quantized(group, catalog):
+        code_parts = [part for part in stored_names if part in CODE_PARTS]
+        # Some libraries keep a `weight` of floats, or an empty one, beside their codes.
+        group = Group(weight, stored_names, min(code_parts, key=lambda part: part == "weight", default=None))
+        if stored_names and _has_parts_of_a_weight(group, catalog):
+            group.is_cast = _holds_wide_floats(group, catalog) and not _has_codes_of_any_dtype(group)
             groups.append(group)
     # A scale of one byte looks like the codes of another weight, but it can only be in one group.
     scales = {name for group in groups for name in group.stored_names.values() if name != group.name}
     return [group for group in groups if group.name not in scales]
+
+
+def find_groups(catalog: Catalog, candidates: list[Group], config: QuantizationConfig) -> list[Group]:
+    """Return those of the `candidates` that are quantized weights. A plain model may use the same names."""
+    if config.method is None:
+        return [group for group in candidates if _is_quantized_without_settings(group, catalog)]
+    if is_unknown_method(config.method):  # Its codes may have any name, so none can be said to be missing.
+        return [group for group in candidates if group.codes]
+    return [group for group in candidates if not group.is_cast or _should_hold_codes(group, catalog, config)]
 
 
 def find_scheme(catalog: Catalog, group: Group, method: str | None) -> Scheme | None:
@@ -80,25 +113,41 @@ def find_scheme(catalog: Catalog, group: Group, method: str | None) -> Scheme | 
     return None
 
 
-def guess_method(catalog: Catalog, groups: list[Group]) -> str | None:
+def guess_method(catalog: Catalog, groups: list[Group]) -> str:
     """Return the name of the scheme of `groups` where no settings give it, or "unknown" if the tensors do not tell."""
     for group in groups:
         if scheme := find_scheme(catalog, group, None):
             return scheme.name
-    return "unknown" if groups else None
+    return "unknown"
 
 
-def find_stray_codes(catalog: Catalog, used: Collection[str], method: str | None) -> list[str]:
-    """Return the tensors of a quantized model that look like codes, but are not among the `used`."""
+def find_stray_codes(catalog: Catalog, groups: list[Group], method: str | None) -> list[Group]:
+    """Return a group for each tensor that is in none of `groups`, but looks like codes in a model that has settings."""
+    if method in (None, "gguf"):
+        return []
+    used = {name for group in groups for name in group.stored_names.values()}
     is_unknown = is_unknown_method(method)
     stray = []
     for name, entry in catalog.entries.items():
         if entry.dtype not in CODE_DTYPES or name in used or catalog.role_of(name) != "weight":
             continue
+        is_named_so = name.endswith("weight") or (entry.dtype in BYTE_CODES and _WEIGHT_NAME.search(name))
         # An unknown method may give its codes any name and shape.
-        if is_unknown or (len(entry.shape) > 1 and (entry.dtype in BYTE_CODES or name.endswith("weight"))):
-            stray.append(name)
+        if is_unknown or (len(entry.shape) > 1 and (is_named_so or entry.dtype in FLOAT8)):
+            stray.append(Group(name, {"weight": name}, "weight", is_stray=True))
     return stray
+
+
+def _find_scaled_gguf_weights(catalog: Catalog) -> list[Group]:
+    """Return the weights that are NVFP4 or were made from it, with their scales. Others may have a learned `scale`."""
+    names = catalog.entries.keys() | catalog.lost.keys()
+    groups = []
+    for name, entry in catalog.entries.items():
+        scale = stored_name(name, "scale")
+        is_scaled = entry.dtype == "nvfp4" or stored_name(name, "input_scale") in names
+        if name.endswith(".weight") and is_scaled and scale in names:
+            groups.append(Group(name, {"weight": name, "scale": scale}, "weight"))
+    return groups
 
 
 def _list_possible_parts(names: Collection[str]) -> list[str]:
@@ -124,22 +173,61 @@ def _iter_possible_weights(catalog: Catalog, parts: list[str]) -> Iterator[str]:
     for name in (*catalog.entries, *catalog.lost):
         if name.endswith(distinctive_parts):
             yield from (name.removesuffix(part) + "weight" for part in distinctive_parts if _has_leaf(name, part))
+        if name.endswith(("proj_scale", "proj_scale_inv")):  # These are the scales of stacked experts.
+            yield name.rpartition("_scale")[0]
 
 
 def _has_leaf(name: str, leaf: str) -> bool:
     return name == leaf or name.endswith(f".{leaf}")
 
 
-def _is_quantized(group: Group, catalog: Catalog) -> bool:
-    """Return whether the tensors that are named like the parts of one weight really are such."""
+def _has_parts_of_a_weight(group: Group, catalog: Catalog) -> bool:
+    """Return whether there is more than a lone tensor, or one that only a quantized weight has."""
     parts = group.stored_names
     has_distinctive_part = any(_has_leaf(name, part) for part, name in parts.items() if part in _DISTINCTIVE_PARTS)
+    if catalog.role_of(group.codes_name) in ("optimizer", "trainer"):
+        return False
     if group.codes is None:
         return has_distinctive_part
-    codes = catalog.entries.get(parts[group.codes])
-    if codes and codes.dtype not in CODE_DTYPES:
-        return any(part in parts for part in _CODES_OF_ANY_DTYPE)
+    if _holds_wide_floats(group, catalog):
+        return _has_codes_of_any_dtype(group) or any(part in parts for part in _SCALES_OF_CAST_CODES)
     if len(parts) > 1 or has_distinctive_part:
         return True
     # The codes of gpt-oss show by their shape alone.
+    codes = catalog.entries.get(group.codes_name)
     return group.codes.endswith("blocks") and codes is not None and len(codes.shape) > 2 and codes.shape[-1] == 16
+
+
+def _holds_wide_floats(group: Group, catalog: Catalog) -> bool:
+    codes = catalog.entries.get(group.codes_name)
+    return group.codes is not None and codes is not None and codes.dtype not in CODE_DTYPES
+
+
+def _has_codes_of_any_dtype(group: Group) -> bool:
+    is_sparse = group.codes == "compressed" and "bitmask" in group.stored_names
+    return is_sparse or any(part in group.stored_names for part in _CODES_OF_ANY_DTYPE)
+
+
+def _is_quantized_without_settings(group: Group, catalog: Catalog) -> bool:
+    """Return whether the names and dtypes alone show that a group is a quantized weight."""
+    parts = group.stored_names
+    if any(part in _DISTINCTIVE_PARTS and part not in ("weight_scale", "bitmask") for part in parts):
+        return True
+    # A model may learn a `weight_scale`, and training with fake quantization saves one beside each weight.
+    if group.codes is None or group.is_cast:
+        return False
+    codes = catalog.entries.get(group.codes_name)
+    if codes is None or _has_codes_of_any_dtype(group):
+        return codes is not None or "weight_scale" in parts
+    if codes.dtype in FLOAT8:  # A model that was only cast to FP8 has its learned scales in FP8 too.
+        return any(catalog.entries[name].dtype != codes.dtype for name in parts.values() if name in catalog.entries)
+    has_scale = any("scale" in part for part in parts)
+    is_weight = group.codes != "weight" or bool(_WEIGHT_NAME.search(group.name))
+    return len(codes.shape) > 1 and is_weight and (has_scale or group.codes.endswith("blocks"))
+
+
+def _should_hold_codes(group: Group, catalog: Catalog, config: QuantizationConfig) -> bool:
+    """Return whether the settings promise codes beside the scale of a weight that is stored as wide floats."""
+    if config.method in compressed_tensors.SCHEME.methods:
+        return compressed_tensors.is_compressed(config.settings)
+    return find_scheme(catalog, group, config.method) is not None

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import re
+
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
+from ckptool.assembly.catalog import Catalog
+from ckptool.assembly.derived import Operand
 from ckptool.assembly.quantized.codes import unpack_floats, unpack_integers
+from ckptool.assembly.quantized.config import read_config
+from ckptool.assembly.quantized.known_settings import MLX_SETTINGS
 from ckptool.assembly.quantized.scaling import scale_blocks
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight
-from ckptool.assembly.quantized.views import reinterpret
+from ckptool.assembly.quantized.views import reinterpret, take_matrix
 from ckptool.errors import UnsupportedError
+from ckptool.formats.table import Entry
 
 _FLOAT_MODES = {
     "mxfp4": ("float4_e2m1fn", "float8_e8m0fnu", 32),
@@ -17,11 +25,30 @@ _FLOAT_MODES = {
     "nvfp4": ("float4_e2m1fn", "float8_e4m3fn", 16),
 }
 """Each of these modes fixes the dtype of the codes, the dtype of the scales and the group size."""
+_DEFAULT_BITS = 4
+_DEFAULT_GROUP_SIZE = 64
+
+_STACKED_EXPERTS = re.compile(r"(.*)\.switch_mlp\.(gate_proj|up_proj|down_proj)\.weight")
+_NAMED_PROJECTIONS = {"gate_proj": "gate_proj", "up_proj": "up_proj", "down_proj": "down_proj"}
+_NUMBERED_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+_PROJECTIONS_OF_MODEL_TYPE = {
+    **dict.fromkeys(("mixtral", "phimoe", "minimax_m2"), _NUMBERED_PROJECTIONS),
+    **dict.fromkeys(
+        ("qwen2_moe", "qwen3_moe", "olmoe", "glm4_moe", "deepseek", "deepseek_v2", "deepseek_v3"), _NAMED_PROJECTIONS
+    ),
+}
+"""mlx-lm stacks the experts of these models. Each has the name that transformers gives to a projection of one."""
+_UNCHANGED_MODEL_TYPES = """
+    cohere cohere2 ernie4_5 exaone exaone4 gemma gemma2 gemma3_text glm glm4 gpt_bigcode granite helium hunyuan_v1_dense
+    internlm2 internlm3 llama mimo minicpm minicpm3 ministral3 mistral nemotron olmo2 olmo3 openelm phi phi3 qwen qwen2
+    qwen3 seed_oss smollm3 stablelm starcoder2
+"""
+"""mlx-lm keeps the names and the values of these models. Others it may rename, transpose, shift or cut down."""
 
 
 class _Settings(Struct):
-    bits: int = 4
-    group_size: int = 64
+    bits: int | None = None
+    group_size: int | None = None
     mode: str | None = None
 
 
@@ -37,13 +64,14 @@ def _decode(layer: Layer) -> Weight:
         code_dtype, scale_dtype, group_size = _FLOAT_MODES[mode]
         scales = reinterpret(layer.require("scales", ("uint8",)), scale_dtype)
         return Weight(mode, scale_blocks(unpack_floats(words, code_dtype), scales, (group_size,)))
-    if mode != "affine" or not 1 <= settings.bits <= 8 or settings.group_size < 1:
-        described = f'"{mode}" with {settings.bits} bits in groups of {settings.group_size}'
-        raise UnsupportedError(f"the MLX mode {described} is not supported")
+    bits = _DEFAULT_BITS if settings.bits is None else settings.bits
+    group_size = _DEFAULT_GROUP_SIZE if settings.group_size is None else settings.group_size
+    if mode != "affine" or not 1 <= bits <= 8 or group_size < 1:
+        raise UnsupportedError(f'the MLX mode "{mode}" with {bits} bits in groups of {group_size} is not supported')
     scales = layer.require("scales", FLOATS, axis_counts=(len(words.shape),))
-    codes = unpack_integers(words, settings.bits, count=scales.shape[-1] * settings.group_size)
-    values = scale_blocks(codes, scales, (settings.group_size,), biases=layer.require("biases", FLOATS))
-    return Weight(f"mlx_int{settings.bits}", values)
+    codes = unpack_integers(words, bits, count=scales.shape[-1] * group_size)
+    values = scale_blocks(codes, scales, (group_size,), biases=layer.require("biases", FLOATS))
+    return Weight(f"mlx_int{bits}", values)
 
 
 def _find_settings(layer: Layer) -> _Settings:
@@ -58,6 +86,41 @@ def _find_settings(layer: Layer) -> _Settings:
         raise UnsupportedError(f"its mlx settings are not understood ({error})") from error
 
 
+def unstack_experts(entries: dict[str, Entry], model_type: object) -> dict[str, Entry]:
+    """Return the entries with a weight for each expert, as the model had before mlx-lm stacked them."""
+    projections = _PROJECTIONS_OF_MODEL_TYPE.get(str(model_type))
+    unstacked = {}
+    for name, entry in entries.items():
+        match = _STACKED_EXPERTS.fullmatch(name)
+        if not (projections and match and entry.reads_as and len(entry.shape) == 3):
+            unstacked[name] = entry
+            continue
+        count = entry.shape[0]
+        for expert in range(count):
+            matrix = take_matrix(Operand(name, entry), expert).entry
+            unstacked[f"{match[1]}.experts.{expert}.{projections[match[2]]}.weight"] = replace(
+                entry, shape=matrix.shape, pieces=matrix.pieces, nbytes=entry.nbytes and entry.nbytes // count
+            )
+    return unstacked
+
+
+def require_transformers_layout(catalog: Catalog) -> None:
+    """Refuse a dequantized MLX model whose tensors transformers would miss or misread under its `config.json`."""
+    model_type = read_config(catalog).model_type
+    is_known_type = model_type in (None, *_UNCHANGED_MODEL_TYPES.split(), *_PROJECTIONS_OF_MODEL_TYPE)
+    stack = next((name for name, entry in catalog.entries.items() if len(entry.shape) > 2), None)
+    if stack or not is_known_type:
+        what = f'"{stack}"' if stack else f'"{model_type}" models'
+        cause = f"ckptool cannot turn MLX's layout of {what} into that of transformers, which the folder would need"
+        hint = "Export to a .safetensors file to get the values under MLX's names."
+        raise UnsupportedError(cause, path=catalog.path, hint=hint)
+
+
 SCHEME = Scheme(
-    name="mlx", methods=("mlx",), codes=("weight",), parts=("scales", "biases", "global_scale"), decode=_decode
+    name="mlx",
+    methods=("mlx",),
+    codes=("weight",),
+    parts=("scales", "biases", "global_scale"),
+    settings=MLX_SETTINGS,
+    decode=_decode,
 )

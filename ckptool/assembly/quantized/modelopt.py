@@ -7,6 +7,7 @@ from msgspec import Struct
 from ckptool.assembly.quantized.code_dtypes import FLOAT8
 from ckptool.assembly.quantized.codes import unpack_floats
 from ckptool.assembly.quantized.fp8 import scale_by_shape
+from ckptool.assembly.quantized.known_settings import MODELOPT_SETTINGS
 from ckptool.assembly.quantized.scaling import apply_scalar, decode_exponents, scale_blocks
 from ckptool.assembly.quantized.scheme import FLOATS, SCALES, Layer, Scheme, Weight
 from ckptool.assembly.quantized.views import reshape
@@ -53,6 +54,9 @@ def _decode_algorithm(layer: Layer, settings: _Settings) -> Weight:
         codes = unpack_floats(layer.require("weight", ("uint8",), axis_counts=(2,)), "float4_e2m1fn")
         if algorithm in _MXFP4:
             return Weight("mxfp4", scale_blocks(codes, scales, (group_size or 32,)))
+        # Only the export that may pad the weights and tile their scales copies the settings there. It records neither.
+        if "quantization_config" in layer.config.metadata:
+            raise UnsupportedError("ModelOpt exported it for ComfyUI, and its padded or tiled scales are not supported")
         # This global scale multiplies, whereas that of compressed-tensors divides.
         scales = apply_scalar(
             layer.require("weight_scale", FLOATS), "multiply", layer.require("weight_scale_2", FLOATS)
@@ -74,5 +78,6 @@ SCHEME = Scheme(
     methods=("modelopt", "modelopt_fp4", "modelopt_fp8"),
     codes=("weight",),
     parts=("weight_scale", "weight_scale_2", "pre_quant_scale"),
+    settings=MODELOPT_SETTINGS,
     decode=_decode,
 )

@@ -1,6 +1,17 @@
 """Lists the quantization schemes. A new one is a module that defines `SCHEME`, and a line here."""
 
-from ckptool.assembly.quantized import awq, bitsandbytes, compressed_tensors, fp8, gptq, mlx, modelopt, mxfp4
+from ckptool.assembly.quantized import (
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    fp8,
+    gguf,
+    gptq,
+    mlx,
+    modelopt,
+    mxfp4,
+    undecoded,
+)
 
 SCHEMES = (
     fp8.SCHEME,
@@ -11,6 +22,10 @@ SCHEMES = (
     awq.SCHEME,
     bitsandbytes.SCHEME,
     mlx.SCHEME,
+    gguf.SCHEME,
+    undecoded.QUANTO,
+    undecoded.HQQ,
+    undecoded.TORCHAO,
 )
 
 

@@ -54,12 +54,15 @@ def scale_blocks(
     zero_points: Operand | None = None,
     biases: Operand | None = None,
     group_of_column: Operand | None = None,
+    divides: bool = False,
 ) -> Operand:
     """Return the weights of `codes`. The scales, zero points and biases have an item for each block.
 
     `block` gives the last axes of a block. With `group_of_column`, the columns of a block need not be neighbours.
+    With `divides`, the codes are divided by the scales.
     """
-    steps: dict[_Operation, Operand | None] = {"subtract": zero_points, "multiply": scales, "add": biases}
+    scaling: _Operation = "divide" if divides else "multiply"
+    steps: dict[_Operation, Operand | None] = {"subtract": zero_points, scaling: scales, "add": biases}
     operands = [codes]
     operations = []
     for operation, factors in steps.items():

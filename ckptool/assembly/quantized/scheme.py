@@ -12,6 +12,7 @@ from msgspec import Struct
 from ckptool.assembly.conv1d import CONV1D_MODEL_TYPES, has_conv1d_name
 from ckptool.assembly.derived import Operand
 from ckptool.assembly.quantized.config import QuantizationConfig
+from ckptool.assembly.quantized.known_settings import AllowList
 from ckptool.assembly.quantized.transposition import transpose
 from ckptool.errors import CorruptError, MissingError, UnsupportedError
 from ckptool.formats.pieces import StridedPiece
@@ -81,6 +82,8 @@ class Scheme(Struct, frozen=True, kw_only=True):
     """One of these parts holds the codes."""
     parts: Collection[str]
     """These other parts may belong to a weight."""
+    settings: AllowList = {}
+    """The settings that it implements, and those that cannot change what the codes mean."""
     decode: Callable[[Layer], Weight]
 
     def has_parts(self, parts: Collection[str]) -> bool:

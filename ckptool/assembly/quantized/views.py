@@ -1,4 +1,4 @@
-"""Shows an operand reshaped, cropped or as another dtype, without reading it."""
+"""Shows an operand reshaped, cut or as another dtype, without reading it."""
 
 from __future__ import annotations
 
@@ -38,6 +38,11 @@ def crop_columns(operand: Operand, count: int) -> Operand:
     return derive(_CroppedPiece, [operand], shape, operand.dtype)
 
 
+def take_matrix(stack: Operand, index: int) -> Operand:
+    """Return `stack[index]`."""
+    return derive(_TakenPiece, [stack], stack.shape[1:], stack.dtype, index=index)
+
+
 def reinterpret(operand: Operand, dtype: str) -> Operand:
     """Return the bits of `operand` as another dtype of the same size."""
     return derive(_ReinterpretedPiece, [operand], operand.shape, dtype, dtype_name=dtype)
@@ -58,6 +63,14 @@ def misfit_error(operand: Operand, expected: Shape) -> CorruptError:
 class _CroppedPiece(DerivedPiece):
     def compute(self, box: Region) -> Array:
         return self.operands[0].read(box)
+
+
+class _TakenPiece(DerivedPiece):
+    index: int
+
+    def compute(self, box: Region) -> Array:
+        matrix: Array = self.operands[0].read((range(self.index, self.index + 1), *box))[0]
+        return matrix
 
 
 class _ReinterpretedPiece(DerivedPiece):

@@ -13,7 +13,6 @@ import msgspec
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.quantized.detection import name_quantization
 from ckptool.assembly.side_files import ADAPTER_CONFIG_NAME
-from ckptool.errors import CkptoolError
 from ckptool.jobs.info.layers import count_layers
 from ckptool.jobs.info.results import Adapter, Model
 from ckptool.jobs.info.settings import Settings, read_settings
@@ -75,9 +74,8 @@ def _describe_configured(config: Settings) -> Model:
 
 def _name_quantization(catalog: Catalog, weights: list[str]) -> str | None:
     """Return the method of quantization. GGUF names none, so there it is the block dtype with the most bytes."""
-    with suppress(CkptoolError):  # `count_parameters` tells of settings that cannot be read.
-        if method := name_quantization(catalog):
-            return method
+    if (method := name_quantization(catalog)) not in (None, "gguf"):
+        return method
     nbytes_of_dtype: Counter[str] = Counter()
     for name in weights:
         entry = catalog.entries[name]

@@ -8,7 +8,7 @@ from math import prod
 from typing import TypeAlias
 
 from ckptool.assembly.catalog import Catalog
-from ckptool.assembly.quantized.detection import name_quantization
+from ckptool.assembly.quantized.detection import as_values
 from ckptool.errors import CkptoolError
 from ckptool.formats.table import Entry
 from ckptool.jobs.info.settings import Settings
@@ -24,18 +24,12 @@ _PRETRAINING_HEAD = re.compile(r"(^|\.)(pooler\.dense|cls\.seq_relationship)\.")
 
 def count_parameters(checkpoint: Checkpoint, config: Settings) -> tuple[int | None, list[str]]:
     """Return the count, and a sentence for each thing that it leaves out. A count that would be too low is None."""
-    try:
-        catalog = _dequantize_shapes(checkpoint.catalog())
-    except CkptoolError as error:
-        return None, [f"The parameters are not counted: {error}"]
+    catalog = as_values(checkpoint.catalog())
     weights = _list_weights(catalog)
     if checkpoint.listing_error or any(checkpoint.role_of(name) == "weight" for name in checkpoint.lost):
         return None, ["The parameters are not counted, since damage hides the size of some weights."]
-    # What is lost only by dequantizing is reported nowhere else.
-    errors = [error for name, error in catalog.lost.items() if name not in checkpoint.lost]
-    if cause := catalog.listing_error or next(iter(errors), None):
-        cause = cause.for_tensor(cause.tensor)
-        cause.hint = None  # It would be about `dequantize=`, which the user has not given.
+    if cause := _find_undecoded(catalog, weights):
+        cause.hint = None  # It would be about reading the values.
         return None, [f"The parameters are not counted: {cause}"]
     if not weights:
         return None, []
@@ -66,27 +60,27 @@ def _note_unused_heads(weights: _Weights, count: int, config: Settings) -> list[
     return [f"{classes[0]} loads {count - unused:,} of the parameters. It has no pooler or next-sentence head."]
 
 
-def _dequantize_shapes(catalog: Catalog) -> Catalog:
-    """Return the catalog with one tensor for each quantized weight."""
-    if catalog.quantization or not name_quantization(catalog):
-        return catalog
-    if all(shard.table and shard.table.codes_have_real_shapes for shard in catalog.shards):
-        return catalog
-    from ckptool.assembly.quantized.step import dequantize
-
-    return dequantize(catalog)
+def _find_undecoded(catalog: Catalog, weights: _Weights) -> CkptoolError | None:
+    """Return the error of a quantized weight whose size may not be the listed one, if there is such a weight."""
+    if not catalog.quantization or all(table.codes_have_real_shapes for table in catalog.tables):
+        return None
+    errors = [error for name, error in catalog.lost.items() if catalog.role_of(name) == "weight"]
+    errors += [entry.error for entry in weights.values() if entry.error]
+    return errors[0].for_tensor(errors[0].tensor) if errors else None
 
 
 def _list_weights(catalog: Catalog) -> _Weights:
     """Return the weights, without the inner tensors that a subclass of torch's tensor lists under its own name."""
     weights = {name: entry for name, entry in catalog.entries.items() if name not in catalog.other_roles}
-    subclasses = {name for name, entry in weights.items() if entry.error and not entry.pieces}
+    subclasses = {name for name, entry in weights.items() if entry.error}
     if not subclasses:
         return weights
     inner = []
     for name in weights:
         parent = name.rpartition(".")[0]
-        if parent in subclasses:
+        while parent and parent not in subclasses:
+            parent = parent.rpartition(".")[0]
+        if parent:
             inner.append(name)
     return _without(weights, inner)
 

@@ -1,0 +1,146 @@
+"""Replaces each quantized group of one model with its weight, or with the reason why it has no values."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from ckptool.assembly.catalog import Catalog
+from ckptool.assembly.derived import Operand
+from ckptool.assembly.quantized import comfyui, mlx
+from ckptool.assembly.quantized.activation_scales import find_activation_scales
+from ckptool.assembly.quantized.config import QuantizationConfig, read_config
+from ckptool.assembly.quantized.groups import (
+    Group,
+    find_candidates,
+    find_groups,
+    find_scheme,
+    find_stray_codes,
+    guess_method,
+)
+from ckptool.assembly.quantized.registry import is_unknown_method
+from ckptool.assembly.quantized.scheme import Layer
+from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, join_abridged
+from ckptool.formats.table import Entry, Piece
+
+_STORED_VIEW_HINT = "`dequantize=False` shows the stored codes and scales."
+
+
+def decode_model(catalog: Catalog) -> Catalog:
+    """Return the catalog of a model's values.
+
+    A weight that is sound but cannot be decoded is an entry with an `UnsupportedError`. A damaged one is lost, since
+    even its shape may be unknown.
+    """
+    candidates = find_candidates(catalog)
+    if not (candidates or catalog.tables[0].quantization or any(name.endswith("weight") for name in catalog.entries)):
+        return catalog  # The settings beside a file of data or of counters are not about that file.
+    config = read_config(catalog)
+    groups = find_groups(catalog, candidates, config)
+    groups += find_stray_codes(catalog, groups, config.method)
+    side_files = [*catalog.side_files, *config.files]
+    if not groups:
+        return replace(catalog, side_files=side_files)
+
+    method = config.method or guess_method(catalog, groups)
+    used: dict[str, str | None] = dict.fromkeys(find_activation_scales(catalog, groups))
+    used |= {name: group.name for group in groups for name in group.stored_names.values()}
+    entries = {name: entry for name, entry in catalog.entries.items() if name not in used}
+    damaged: dict[str, CkptoolError] = {}
+    # Some schemes read a descriptor of each weight, which a remote store does for many at once.
+    outcomes = catalog.shards[0].file.store.map(lambda group: _decode_group(catalog, group, config), groups)
+    for group, outcome in zip(groups, outcomes, strict=True):
+        if isinstance(outcome, Entry):
+            entries[group.name] = outcome
+        elif isinstance(outcome, UnsupportedError):
+            entries[group.name] = _refuse(_describe_codes(catalog, group, method), outcome, catalog.path)
+        else:
+            damaged[group.name] = outcome
+    if method == "mlx":
+        entries = mlx.unstack_experts(entries, config.model_type)
+    return replace(
+        catalog,
+        entries=entries,
+        lost={name: error for name, error in catalog.lost.items() if name not in used} | damaged,
+        boxes={name: index for name, index in catalog.boxes.items() if name not in used},
+        problems=[*catalog.problems, *(error for name, error in damaged.items() if error.tensor == name)],
+        quantization=method,
+        stored_parts=used,
+        side_files=side_files,
+    )
+
+
+def _decode_group(catalog: Catalog, group: Group, config: QuantizationConfig) -> Entry | CkptoolError:
+    """Return the entry of a group's weight, or the reason why there is none."""
+    for name in group.stored_names.values():
+        if name in catalog.lost:
+            return catalog.lost[name]
+    if config.error:
+        return UnsupportedError(
+            f"quantized weights cannot be decoded without this file: {config.error.cause}", path=config.error.path
+        )
+    if is_unknown_method(config.method):
+        return UnsupportedError(f'the quantization method "{config.method}" is not supported')
+    parts = {part: Operand(name, catalog.entries[name]) for part, name in group.stored_names.items()}
+    layer = Layer(group.name, parts, config)
+    unknown_setting = None
+    try:
+        if group.codes is None:
+            raise MissingError(f'its codes are missing: there is only "{next(iter(group.stored_names.values()))}"')
+        for operand in parts.values():
+            if not operand.entry.pieces and (damage := operand.damage()):
+                raise damage
+        comfyui.require_plain_layout(layer)
+        scheme = find_scheme(catalog, group, config.method)
+        if scheme is None or group.is_stray or group.is_cast:
+            raise _explain_unknown_layout(group, parts[group.codes], config.method)
+        unknown_setting = config.find_unknown(scheme.name, scheme.settings)
+        weight = scheme.decode(layer)
+    except (CorruptError, MissingError, UnsupportedError) as error:
+        if unknown_setting:  # It may be why the parts do not fit.
+            return unknown_setting
+        if isinstance(error, MissingError) and catalog.listing_error:  # The absent part was likely in that shard.
+            return catalog.listing_error
+        error = error.for_tensor(group.name)
+        error.path = error.path or catalog.path
+        return error
+    entry = replace(
+        weight.values.entry,
+        dtype=weight.dtype,
+        reads_as="float32",
+        nbytes=_count_bytes(catalog, group),
+        role=parts[group.codes].entry.role,
+    )
+    return _refuse(entry, unknown_setting, catalog.path) if unknown_setting else entry
+
+
+def _explain_unknown_layout(group: Group, codes: Operand, method: str | None) -> CkptoolError:
+    stored = join_abridged(list(group.stored_names))
+    if group.is_stray:
+        return MissingError(f"it holds {codes.dtype} codes of a quantized model, but its scale is missing")
+    if group.is_cast:
+        return UnsupportedError(
+            f"it is stored as {stored}, but in {codes.dtype}, so ckptool cannot tell whether the scale has been applied"
+        )
+    if method is None:
+        return UnsupportedError(f"it is stored as {stored}, which cannot be decoded without the model's config.json")
+    return UnsupportedError(f'it is stored as {stored}, which is no known layout of "{method}" quantization')
+
+
+def _describe_codes(catalog: Catalog, group: Group, method: str) -> Entry:
+    """Return what is listed for a weight whose own shape is not known: the shape of its codes."""
+    codes = catalog.entries[group.codes_name]
+    return Entry(f"{method}_codes", codes.shape, (), nbytes=_count_bytes(catalog, group), role=codes.role)
+
+
+def _refuse(entry: Entry, error: UnsupportedError, path: str) -> Entry:
+    """Return an entry that is listed as `entry` is, and whose reading raises `error`."""
+    hint = f"{error.hint} {_STORED_VIEW_HINT}" if error.hint else _STORED_VIEW_HINT
+    whole = Piece(path, start=(0,) * len(entry.shape), shape=entry.shape)
+    refusal = UnsupportedError(error.cause, path=error.path or path, hint=hint)
+    return replace(entry, pieces=(whole,), reads_as=None, error=refusal)
+
+
+def _count_bytes(catalog: Catalog, group: Group) -> int | None:
+    """Return the stored size of all the parts of a weight, if that of each is known."""
+    sizes = [catalog.entries[name].nbytes for name in group.stored_names.values()]
+    return None if None in sizes else sum(size or 0 for size in sizes)
