@@ -90,9 +90,10 @@ def test_chunks_of_zeros_that_a_writer_left_out_are_told_from_lost_ones_only_in_
     values = np.array([0, 0, 1, 2], np.float32)
     checkpoint = ckptool.open(save(tmp_path / "a", values, [2], "zarr3", ocdbt={}))
     assert_same(checkpoint["w"][...], values)
-    assert "fill value" in checkpoint.notes[0]
     with pytest.raises(ckptool.MissingError, match="would look the same"):
         ckptool.open(save(tmp_path / "b", values, [2], "zarr3"))["w"][...]
+    with pytest.raises(ckptool.MissingError, match="would look the same"):
+        ckptool.open(tmp_path / "b/w")["w"][...]
     edit(tmp_path / "a/_METADATA", store_array_data_equal_to_fill_value=True)
     with pytest.raises(ckptool.MissingError):
         ckptool.open(tmp_path / "a")["w"][...]
@@ -160,7 +161,7 @@ def test_a_read_looks_at_no_other_chunks_than_its_own(tmp_path, monkeypatch):
     looked, real = [], os.stat
     monkeypatch.setattr(os, "stat", lambda path, **options: looked.append(path) or real(path, **options))
     assert tensor[7] == 7
-    assert len(looked) <= 2
+    assert {os.path.basename(path) for path in looked} == {"7", ".zarray"}
 
 
 @pytest.mark.parametrize("job", ["scan", "read"])

@@ -1,5 +1,6 @@
 """What is particular to zarr: its missing chunks, its hierarchy and its shards."""
 
+import json
 import logging
 import math
 import shutil
@@ -11,42 +12,106 @@ import pytest
 import tensorstore
 
 import ckptool
-from tests.support.cases import Case, assert_same, flip_bit
+from tests.support.archives import pack, read_files
+from tests.support.cases import Case, assert_same, cut, flip_bit
 from tests.support.files import save
-from tests.support.jobs import command, in_steps, read_bytes
+from tests.support.jobs import in_steps, read_bytes
 from tests.support.servers import FileServer
 
 CHUNKED = [("zarr-version3", "layers/0/blosc", "c/1/0"), ("zarr-version2", "layers/0/default", "1.0")]
+VALUES = np.arange(1, 25, dtype=np.float32).reshape(4, 6)
 
 
-@pytest.mark.parametrize(("fixture", "name", "chunk"), CHUNKED)
-def test_a_missing_chunk_is_refused_and_the_others_read(tmp_path, fixture, name, chunk):
-    case = Case(fixture).copy_to(tmp_path)
-    Path(case.path, name, chunk).unlink()
-    checkpoint = ckptool.open(case.path)
-    assert [problem.tensor for problem in checkpoint.problems] == [name]
-    assert_same(checkpoint[name][:4], case.arrays[name][:4])
-    with pytest.raises(ckptool.MissingError, match=f"{chunk} is missing.*CKPTOOL_FILL_MISSING_CHUNKS=1"):
-        checkpoint[name][4]
+def write_array(folder, driver, values=VALUES, **metadata):
+    """An array in chunks of two rows, of which tensorstore leaves out those that hold only the fill value."""
+    metadata |= {"dtype": "<f4"} if driver == "zarr" else {"data_type": "float32"}
+    spec = {"driver": driver, "kvstore": {"driver": "file", "path": str(folder)}, "metadata": metadata}
+    layout = tensorstore.ChunkLayout(chunk_shape=[2, 6])
+    array = tensorstore.open(spec, create=True, dtype="float32", shape=values.shape, chunk_layout=layout).result()
+    array.write(values).result()
+    return folder / (".zarray" if driver == "zarr" else "zarr.json")
 
 
-@pytest.mark.parametrize(("fixture", "name", "chunk"), CHUNKED)
-def test_missing_chunks_are_filled_on_request_with_a_note(tmp_path, monkeypatch, fixture, name, chunk):
-    monkeypatch.setenv("CKPTOOL_FILL_MISSING_CHUNKS", "1")
-    case = Case(fixture).copy_to(tmp_path)
-    Path(case.path, name, chunk).unlink()
-    expected = case.arrays[name].copy()
-    expected[4:, :3] = 0
-    assert_same(ckptool.open(case.path)[name][...], expected)
-    assert b"they read as the fill value" in command("scan", case.path).stderr
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def test_a_missing_shard_is_refused_though_chunks_are_left_out_of_shards(tmp_path):
+@pytest.mark.parametrize("driver", ["zarr", "zarr3"])
+@pytest.mark.parametrize("fill", [0.0, 1.5, "NaN"])
+def test_an_absent_chunk_is_the_fill_value(tmp_path, driver, fill):
+    values = VALUES.copy()
+    values[2:] = float(fill)
+    write_array(tmp_path / "w", driver, values, fill_value=fill)
+    assert len([path for path in tmp_path.rglob("*") if path.is_file()]) == 2
+    with FileServer(tmp_path) as server:
+        for name in (tmp_path / "w", f"{server.url}/w"):
+            checkpoint = ckptool.open(name)
+            assert checkpoint.problems == []
+            assert_same(checkpoint["w"][...], values)
+
+
+def test_an_absent_shard_is_the_fill_value(tmp_path):
     case = Case("zarr-sharded").copy_to(tmp_path)
     Path(case.path, "c/1/0").unlink()
-    assert_same(ckptool.open(case.path)["w"][:4], case.arrays["w"][:4])
+    expected = tensorstore.open({"driver": "zarr3", "kvstore": f"file://{case.path}"}).result().read().result()
+    assert_same(ckptool.open(case.path)["w"][...], expected)
+
+
+@pytest.mark.parametrize("loss", ["no fill value", "dead link", "unfinished", "nested"])
+def test_a_chunk_that_is_known_to_be_lost_is_refused_and_the_others_read(tmp_path, loss):
+    write_array(tmp_path / "w", "zarr", fill_value=None if loss == "no fill value" else 0)
+    chunk = tmp_path / "w/1.0"
+    (tmp_path / "w/1").mkdir()
+    chunk.rename(tmp_path / {"unfinished": "w/1.0.partial", "nested": "w/1/0"}.get(loss, "elsewhere"))
+    if loss == "dead link":
+        chunk.symlink_to(tmp_path / "w/blob")
+    checkpoint = ckptool.open(tmp_path / "w")
+    assert [problem.tensor for problem in checkpoint.problems] == ["w"]
+    assert_same(checkpoint["w"][:2], VALUES[:2])
     with pytest.raises(ckptool.MissingError):
-        ckptool.open(case.path)["w"][4]
+        checkpoint["w"][2]
+
+
+def test_a_chunk_that_a_cut_archive_has_lost_is_not_filled(tmp_path):
+    write_array(tmp_path / "w", "zarr", fill_value=0)
+    archive = pack(tmp_path / "w.tar", read_files(tmp_path / "w"))
+    cut(archive, 2048)
+    assert_same(ckptool.open(archive)["w.tar"][:2], VALUES[:2])
+    with pytest.raises(ckptool.CorruptError, match="cut short"):
+        ckptool.open(archive)["w.tar"][2]
+
+
+@pytest.mark.parametrize(
+    "compressor",
+    [
+        {"id": "zlib", "level": -1},
+        {"id": "gzip", "level": -1},
+        {"id": "zstd", "level": 30, "checksum": False},
+        {"id": "blosc", "cname": "zstd", "clevel": 3, "shuffle": 2, "typesize": 4},
+    ],
+    ids=lambda compressor: compressor["id"],
+)
+def test_the_settings_of_a_compressor_do_not_matter(tmp_path, compressor):
+    edit(write_array(tmp_path / "w", "zarr", compressor={"id": compressor["id"]}), compressor=compressor)
+    assert_same(ckptool.open(tmp_path / "w")["w"][...], VALUES)
+
+
+@pytest.mark.parametrize("name", ["zstd", "numcodecs.zstd"])
+def test_zarr_3_may_repeat_the_name_of_an_axis_and_have_any_level(tmp_path, name):
+    plain = {"name": "bytes", "configuration": {"endian": "little"}}
+    codecs = [plain, {"name": name, "configuration": {"level": -200_000}}]
+    edit(write_array(tmp_path / "w", "zarr3", codecs=[plain, "zstd"]), codecs=codecs, dimension_names=["x", "x"])
+    assert_same(ckptool.open(tmp_path / "w")["w"][...], VALUES)
+
+
+def test_an_array_that_is_a_link_to_another_is_listed(tmp_path):
+    write_array(tmp_path / "embed", "zarr")
+    (tmp_path / ".zgroup").write_text("{}")
+    (tmp_path / "head").symlink_to("embed")
+    (tmp_path / "loop").symlink_to(".")
+    checkpoint = ckptool.open(tmp_path)
+    assert set(checkpoint) == {"embed", "head"}
+    assert_same(checkpoint["head"][...], VALUES)
 
 
 @pytest.mark.parametrize(("fixture", "name", "chunk"), CHUNKED)

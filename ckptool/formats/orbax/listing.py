@@ -34,7 +34,6 @@ class _TableBuilder:
         self.values: list[tuple[str, Any]] = []
         self.files: list[File] = []
         self.problems: list[CkptoolError] = []
-        self.notes: list[str] = []
         self.complete = True
 
     def _add_listing_damage(self, error: CkptoolError) -> None:
@@ -147,7 +146,6 @@ class _TableBuilder:
             self.arrays.append((full_name, entry))
         self.files += entries.files
         self.problems += entries.problems
-        self.notes += [note for note in entries.notes if note not in self.notes]
 
     def _read_tree_metadata(self, folder: str) -> TreeMetadata:
         file = File(self.store, posixpath.join(folder, folders.TREE_METADATA))
@@ -174,7 +172,6 @@ class _TableBuilder:
         self.problems += tree.problems
         self.complete &= tree.complete
         self.arrays += [(prefix + name, entry) for name, entry in tree.arrays]
-        self.notes += tree.notes
         inline = {name for name, _ in tree.arrays}
         placeholders = []
         for name, value in tree.values:
@@ -219,5 +216,5 @@ def read_table(store: Store, path: str) -> Table:
         read_metadata=lambda: metadata,
         problems=builder.problems,
         complete=builder.complete,
-        notes=notes + builder.notes,
+        notes=notes,
     )

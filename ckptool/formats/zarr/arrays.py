@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,14 +10,16 @@ from itertools import product
 from math import prod
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
+import msgspec
+
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, join_abridged
-from ckptool.formats.table import Piece
+from ckptool.formats.table import Piece, translate_parser_errors
 from ckptool.formats.zarr import library
 from ckptool.formats.zarr.chunk_cache import CHUNKS
 from ckptool.formats.zarr.folders import ARRAY_METADATA
 from ckptool.formats.zarr.kvstores import KeyValueStore, StoredValue
-from ckptool.formats.zarr.layout import Layout
+from ckptool.formats.zarr.layout import Layout, reduce_metadata
 from ckptool.formats.zarr.shards import read_for_chunk
 from ckptool.storage.concurrency import MAX_REQUESTS
 from ckptool.storage.files import File
@@ -29,13 +32,12 @@ from ckptool.tensors.selection import Region, Shape, region_shape
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
 
-OmittedChunks: TypeAlias = Literal["none", "if listed", "unknown", "all"]
-"""This says which absent chunks held only the fill value, so that the writer left them out.
+OmittedChunks: TypeAlias = Literal["none", "if listed", "all"]
+"""Which absent chunks held only the fill value, so that the writer left them out.
 
-With `none` the writer stores every chunk. With `if listed` they all did, if the store proves that it has lost no key.
-With `all` the user has said so, and with `unknown` the user has not.
+`all` is zarr's own rule. With `none` the writer stores every chunk. `if listed` is for a writer that mostly does: its
+absent chunks are filled only if the store proves that it has lost no key.
 """
-FILL_MISSING = "CKPTOOL_FILL_MISSING_CHUNKS"
 
 _DECODING_BYTES = 8 * 1024 * 1024
 """One read decodes chunks of up to so many bytes at once. Larger chunks go one at a time, whatever the threads."""
@@ -44,11 +46,10 @@ _MAX_SMALL_CHUNK_BYTES = 64 * 1024
 _MAX_GROUP_CHUNKS = 2048
 _MAX_TRUSTED_CHUNK_BYTES = 64 * 1024 * 1024
 _MAX_FILL_CHUNK_BYTES = 4 * 1024**3
+_LIKE_CHUNK_KEY = re.compile(r"c$|(c[./])?[0-9]")
 _HINTS_FOR_MISSING_CHUNK = {
     "none": "The save or the copy is incomplete.",
     "if listed": "This writer left out chunks of zeros, but a chunk that was lost would look the same.",
-    "unknown": "zarr leaves out chunks that hold only the fill value, but a lost chunk looks the same. "
-    f"If you know that the copy is whole, set {FILL_MISSING}=1.",
 }
 
 
@@ -137,7 +138,7 @@ class ZarrArray:
             cause = f"the chunk {self.prefix}{self.layout.key(cell)} is missing"
             return MissingError(cause, path=self.store.folder, hint=_HINTS_FOR_MISSING_CHUNK.get(self._omitted_chunks))
         if value is None:
-            return None
+            return self._doubt_about_absent_chunks
         if error := value.damage():
             return error
         if self.chunk_bytes > max(_MAX_TRUSTED_CHUNK_BYTES, 2 * value.size * limits.MAX_ZSTD_RATIO):
@@ -147,13 +148,27 @@ class ZarrArray:
             return CorruptError(f"{value.size} bytes cannot hold {packed} chunks", path=value.file.path)
         return None
 
+    @cached_property
+    def _doubt_about_absent_chunks(self) -> CkptoolError | None:
+        """An error, if something shows that the absent chunks may have been lost rather than left out."""
+        if self.metadata.file.archive_damage:
+            return self.metadata.file.archive_damage.without_traceback()
+        if self.store.problems:
+            return self.store.problems[0]
+        for key in self.store.list_keys_under(self.prefix):
+            if _LIKE_CHUNK_KEY.match(key) and not self.layout.is_key(key):
+                cause = f'some chunks are absent, and "{self.prefix}{key}" may be one of them under another name'
+                hint = "A save or copy may be unfinished, or the metadata may lack its `dimension_separator`."
+                return MissingError(cause, path=self.store.folder, hint=hint)
+        return None
+
     def diagnose_codecs(self) -> UnsupportedError | None:
         """Return an error if the array has a codec that tensorstore lacks. Only an unusual one costs a try."""
         if not self.layout.unusual_codecs:
             return None
         try:
             self._open(self.store.open_in_memory(self._metadata_by_key))
-        except ValueError:
+        except (ValueError, CorruptError):
             cause = f"tensorstore cannot decode chunks encoded with {join_abridged(self.layout.unusual_codecs)}"
             return UnsupportedError(cause, path=self.metadata.file.path)
         return None
@@ -202,11 +217,8 @@ class ZarrArray:
 
     @cached_property
     def _opened(self) -> Any:
-        kvstore = self.store.kvstore + self.prefix
-        if self.layout.mended_metadata is None:
-            return self._open(kvstore)
-        mended = self._open(self.store.open_in_memory(self._metadata_by_key))
-        return self._open(kvstore, metadata=mended.spec().to_json()["metadata"])
+        reduced = self._open(self.store.open_in_memory(self._metadata_by_key))
+        return self._open(self.store.kvstore + self.prefix, metadata=reduced.spec().to_json()["metadata"])
 
     def _open(self, kvstore: Any, metadata: Any = None) -> Any:
         """Open the array in `kvstore`. If `metadata` is given, it takes the place of what is stored there."""
@@ -222,7 +234,8 @@ class ZarrArray:
 
     @cached_property
     def _metadata_by_key(self) -> dict[str, bytes]:
-        data = self.layout.mended_metadata or self.metadata.read()
+        with translate_parser_errors(self.metadata.file.path, "zarr metadata", msgspec.MsgspecError, TypeError):
+            data = reduce_metadata(self.metadata.read())
         return {name: data for name, driver in ARRAY_METADATA.items() if driver == self.layout.driver}
 
     def _start_reading(self, parts: tuple[_AxisPart, ...]) -> Any:

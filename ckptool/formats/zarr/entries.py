@@ -12,19 +12,15 @@ from ckptool.formats.zarr.layout import parse_layout
 from ckptool.storage.files import File
 from ckptool.tensors.dtypes import DTYPES
 
-_OMITTED_CHUNKS_NOTE = "its writer left out chunks that hold only the fill value; they read as that value"
-_ASSUMED_CHUNKS_NOTE = "some chunks are not stored; as you asked, they read as the fill value"
-
 
 class ArrayEntries:
-    """Makes entries, and collects the files that they depend on and what there is to say about them."""
+    """Makes entries, and collects the files that they depend on and their damage."""
 
     def __init__(self, kvstore: KeyValueStore, omitted_chunks: OmittedChunks) -> None:
         self._kvstore = kvstore
         self._omitted_chunks = omitted_chunks
         self.files: list[File] = []
         self.problems: list[CkptoolError] = []
-        self.notes: list[str] = []
 
     def make_entry(self, key: str, name: str) -> Entry:
         """Return the entry of the array whose metadata is under `key`, or raise if that metadata is of no use."""
@@ -42,7 +38,5 @@ class ArrayEntries:
         self.files += dict.fromkeys(value.file for value in array.values)
         if array.damage:
             self.problems.append(array.damage.for_tensor(name))
-        elif array.omitted_count:
-            self.notes = [_ASSUMED_CHUNKS_NOTE if self._omitted_chunks == "all" else _OMITTED_CHUNKS_NOTE]
         piece = ZarrPiece(array.path, (0,) * len(layout.shape), layout.shape, array)
         return Entry(layout.dtype, layout.shape, (piece,), nbytes=nbytes, error=array.diagnose_codecs())

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckptool import limits
-from ckptool.errors import CkptoolError, CorruptError, UnsupportedError
+from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError
 from ckptool.formats.documents import read_json
 from ckptool.formats.zarr import folders
 from ckptool.formats.zarr.kvstores import PlainStore
@@ -54,7 +54,7 @@ class Hierarchy:
                 if not isinstance(document, dict):
                     raise CorruptError("it is not a JSON object", path=file.path)
                 self._documents[key] = document
-            except (CorruptError, UnsupportedError) as error:
+            except (CorruptError, MissingError, UnsupportedError) as error:
                 self.problems.append(error)
         return self._documents[key]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import stat
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import product
@@ -14,7 +15,7 @@ from typing import Any
 from msgspec import Struct
 
 from ckptool import limits
-from ckptool.errors import CkptoolError, CorruptError, UnsupportedError
+from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError
 from ckptool.formats.zarr import library
 from ckptool.formats.zarr.folders import ARRAY_METADATA, VERSION3_METADATA
 from ckptool.formats.zarr.layout import parse_layout
@@ -88,6 +89,16 @@ class KeyValueStore:
             if file_name in ARRAY_METADATA:
                 yield name, key
 
+    def list_keys_under(self, prefix: str) -> list[str]:
+        """Return what follows `prefix` in each key that starts with it. Call this once all keys are known."""
+        keys = self._sorted_keys
+        found = keys[bisect_left(keys, prefix) : bisect_left(keys, f"{prefix}\U0010ffff")]
+        return [key.removeprefix(prefix) for key in found]
+
+    @cached_property
+    def _sorted_keys(self) -> list[str]:
+        return sorted(self.values)
+
     def _make_spec(self) -> dict[str, Any]:
         return {"driver": "file", "path": posixpath.join(self.folder, "")}
 
@@ -108,25 +119,30 @@ class PlainStore(KeyValueStore):
             self._add_all_files()
 
     def _add_all_files(self) -> None:
-        pending = [""]
+        pending: list[tuple[str, tuple[str, ...]]] = [("", ())]  # Prefixes, with the real paths above them.
         seen = set()
+        linked_count = 0
         while pending:
-            prefix = pending.pop()
+            prefix, ancestors = pending.pop()
             real_path = self.store.real_path(posixpath.join(self.folder, prefix))
-            if real_path in seen:
+            if real_path in ancestors:
                 continue
+            names = self.store.list_folder(real_path)
+            if real_path in seen:  # A link may tie two arrays.
+                linked_count += 1 + len(names)
+                limits.require_within(linked_count, limits.MAX_EXTRA_PATHS, "names or more through links", self.folder)
             seen.add(real_path)
             subfolders = []
-            for name in self.store.list_folder(real_path):
+            for name in names:
                 file = File(self.store, posixpath.join(self.folder, prefix, name))
                 mode = file.identity.mode if file.identity else None
-                if mode == stat.S_IFREG:
+                if mode != stat.S_IFDIR:  # A link to nothing is a value that is lost, and not one that was left out.
                     self._add(prefix + name, StoredValue(file, offset=0, size=file.size))
-                elif mode == stat.S_IFDIR and self._check_subfolder(prefix + name):
+                elif self._check_subfolder(prefix + name):
                     subfolders.append(f"{prefix}{name}/")
             if self.is_remote:  # These requests run side by side, and the store keeps the listings for later.
                 self.store.map(self.store.list_folder, [posixpath.join(self.folder, name) for name in subfolders])
-            pending += subfolders
+            pending += [(subfolder, (*ancestors, real_path)) for subfolder in subfolders]
 
     def _check_subfolder(self, subfolder: str) -> bool:
         """Return whether a subfolder may be entered. A link that leads out of the checkpoint is added to `problems`."""
@@ -163,13 +179,20 @@ class PlainStore(KeyValueStore):
                 raise UnsupportedError(cause, path=value.file.path)
             cells = product(*(range(count) for count in grid))
             chunk_keys += [key.removesuffix(file_name) + layout.key(cell) for cell in cells]
-        self.add_existing(chunk_keys)
+        self.add_existing(chunk_keys, with_hidden=True)
 
-    def add_existing(self, keys: list[str]) -> list[str]:
-        """Add those of `keys` whose files exist, and return them."""
+    def add_existing(self, keys: list[str], with_hidden: bool = False) -> list[str]:
+        """Add those of `keys` whose files exist, and return them.
+
+        `with_hidden` adds those too of which the server will not say, so that they do not pass for left out.
+        """
         paths = [self._resolve(key) for key in keys]
         files = self.store.map(partial(File, self.store), paths)
-        found = {key: file for key, file in zip(keys, files, strict=True) if file.exists}
+        found = {
+            key: file
+            for key, file in zip(keys, files, strict=True)
+            if file.exists or (with_hidden and not isinstance(file.missing_bytes_error(0), MissingError))
+        }
         for key, file in found.items():
             self._add(key, StoredValue(file, offset=0, size=file.size))
         return list(found)

@@ -13,10 +13,16 @@ from ckptool.tensors.selection import Shape
 from ckptool.tensors.tiling import divide_rounding_up
 
 _Sizes = tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
-_USUAL_VERSION2_COMPRESSORS = {"blosc", "bz2", "gzip", "zlib", "zstd"}
-_VERSION3_COMPRESSORS = {"blosc", "gzip", "zstd"}
+_VERSION2_COMPRESSORS = {"blosc", "bz2", "gzip", "zlib", "zstd"}
+_VERSION3_COMPRESSORS: dict[str, dict[str, Any]] = {
+    "blosc": {"cname": "lz4", "clevel": 5, "shuffle": "noshuffle", "blocksize": 0},
+    "gzip": {"level": 6},
+    "zstd": {"level": 3},
+}
+"""Each has some settings that tensorstore accepts. Any will do, since a chunk's own header says how to decode it."""
 _USUAL_VERSION3_CODECS = {"bytes", "crc32c", "transpose", *_VERSION3_COMPRESSORS}
-_NONSTANDARD = re.compile(rb'[\s:,\[-](NaN|Infinity)|"compressor"[^}]{0,200}"checksum"')
+_BARE_CONSTANT = re.compile(rb"[\s:,\[-](NaN|Infinity)")
+"""zarr-python writes these among the attributes, though JSON has none."""
 
 
 class ShardIndex(msgspec.Struct):
@@ -40,13 +46,11 @@ class Layout(msgspec.Struct):
     key_prefix: str
     separator: str
     omits_fill: bool
-    """It is set if tensorstore, unless told otherwise, leaves out the chunks that hold only the fill value."""
+    """Whether it has a fill value. Writers, unless told otherwise, leave out the chunks that hold only that."""
     is_sharded: bool = False
     """It is set if each key holds several chunks with an index of them."""
     shard_index: ShardIndex | None = None
     """It is None if there are no shards, or if only tensorstore can take one apart."""
-    mended_metadata: bytes | None = None
-    """If tensorstore would refuse the metadata as it was written, this says the same in a way that it accepts."""
     is_compressed: bool = True
     checksummed: bool = False
     unusual_codecs: list[str] = []
@@ -63,6 +67,11 @@ class Layout(msgspec.Struct):
         if self.key_prefix:
             parts.insert(0, self.key_prefix)
         return self.separator.join(parts) if parts else "0"
+
+    def is_key(self, key: str) -> bool:
+        """Return whether `key` is spelled as those of its chunks are."""
+        numbers = re.findall("[0-9]{1,18}", key)
+        return key == self.key(tuple(map(int, numbers[: len(self.shape)]))) and len(numbers) >= len(self.shape)
 
 
 class _Version2Codec(msgspec.Struct):
@@ -104,9 +113,9 @@ class _Version3Metadata(msgspec.Struct):
 def parse_layout(data: bytes, driver: str, path: str) -> Layout:
     """Parse an array's metadata, which is in the version of zarr that `driver` names."""
     with translate_parser_errors(path, "zarr metadata", msgspec.MsgspecError):
-        mended = _mend(data)
-        layout = _parse_version2(mended or data) if driver == "zarr" else _parse_version3(mended or data, path)
-        layout.mended_metadata = mended
+        if _BARE_CONSTANT.search(data):
+            data = encode_ascii_json(parse_with_constants_as_text(data))
+        layout = _parse_version2(data) if driver == "zarr" else _parse_version3(data, path)
         for outer, inner in zip(layout.stored_chunk, layout.chunk, strict=True):
             if not inner or not outer or outer % inner or len(layout.chunk) != len(layout.shape):
                 raise ValueError(f"chunks of {list(layout.chunk)} for a shape of {list(layout.shape)}")
@@ -116,19 +125,36 @@ def parse_layout(data: bytes, driver: str, path: str) -> Layout:
     return layout
 
 
-def _mend(data: bytes) -> bytes | None:
-    """Return the metadata without what zarr-python writes beyond the specification, or None if it has none of that.
+def reduce_metadata(data: bytes) -> bytes:
+    """Return metadata that `parse_layout` has accepted, without what decoding does not need.
 
-    That is a bare `NaN` among the attributes, and in zarr 2 the option `checksum` of zstd, whose frames tell it too.
+    tensorstore is stricter about that than zarr-python is: it rejects a repeated name of an axis, and such settings of
+    a compressor as zlib's level -1.
     """
-    if not _NONSTANDARD.search(data):
-        return None
     document = msgspec.convert(parse_with_constants_as_text(data), dict[str, Any])
     document.pop("attributes", None)
-    compressor = document.get("compressor")
-    if isinstance(compressor, dict) and compressor.get("id") == "zstd":
-        compressor.pop("checksum", None)
+    document.pop("dimension_names", None)
+    if "codecs" in document:
+        document["codecs"] = _reduce_codecs(document["codecs"])
+    elif (compressor := document.get("compressor")) and compressor["id"] in _VERSION2_COMPRESSORS:
+        document["compressor"] = {"id": compressor["id"]}
     return encode_ascii_json(document)
+
+
+def _reduce_codecs(listed: Any) -> list[dict[str, Any]]:
+    reduced = []
+    for codec in map(_as_extension, msgspec.convert(listed, list[_Extension | str])):
+        name = _standard_name(codec.name)
+        if name == "sharding_indexed":
+            codec.configuration["codecs"] = _reduce_codecs(codec.configuration["codecs"])
+        reduced.append({"name": name, "configuration": _VERSION3_COMPRESSORS.get(name, codec.configuration)})
+    return reduced
+
+
+def _standard_name(codec: str) -> str:
+    """Return zarr 3's own name for a compressor that zarr-python also offers as `numcodecs.NAME`."""
+    name = codec.removeprefix("numcodecs.")
+    return name if name in _VERSION3_COMPRESSORS else codec
 
 
 def _parse_version2(data: bytes) -> Layout:
@@ -139,7 +165,7 @@ def _parse_version2(data: bytes) -> Layout:
     elif dtype[1:] == "b1":
         dtype = "bool"
     unusual_codecs = [codec.id for codec in array.filters or []]
-    if array.compressor and array.compressor.id not in _USUAL_VERSION2_COMPRESSORS:
+    if array.compressor and array.compressor.id not in _VERSION2_COMPRESSORS:
         unusual_codecs.append(array.compressor.id)
     return Layout(
         driver="zarr",
@@ -174,6 +200,8 @@ def _parse_version3(data: bytes, path: str) -> Layout:
         shard_index = None if outer_codecs else _parse_shard_index(sharding)
         inner_codecs = msgspec.convert(sharding.configuration["codecs"], list[_Extension | str])
         codecs = [_as_extension(codec) for codec in inner_codecs]
+    for codec in codecs:
+        codec.name = _standard_name(codec.name)
     unusual_codecs = [codec.name for codec in codecs + outer_codecs if codec.name not in _USUAL_VERSION3_CODECS]
     unusual_codecs += [_as_extension(transformer).name for transformer in array.storage_transformers]
     has_version2_keys = key_encoding.name == "v2"

@@ -9,12 +9,14 @@ from ckptool import limits
 from ckptool.errors import CorruptError, MissingError, UnsupportedError
 from ckptool.formats.table import Entry, Table
 from ckptool.formats.zarr import folders
-from ckptool.formats.zarr.arrays import FILL_MISSING, ZarrArray, ZarrPiece
+from ckptool.formats.zarr.arrays import ZarrArray, ZarrPiece
 from ckptool.formats.zarr.entries import ArrayEntries
 from ckptool.formats.zarr.hierarchy import Hierarchy
 from ckptool.formats.zarr.kvstores import PlainStore
 from ckptool.storage.files import File
 from ckptool.storage.store import Store
+
+_ORBAX_FILES = ("_METADATA", "_CHECKPOINT_METADATA")
 
 
 def read_table(store: Store, path: str) -> Table:
@@ -27,7 +29,7 @@ def read_table(store: Store, path: str) -> Table:
     limits.require_within(len(hierarchy.metadata_keys), limits.MAX_TENSORS, "tensors", folder)
     problems = [*kvstore.problems, *hierarchy.problems]
 
-    arrays = ArrayEntries(kvstore, omitted_chunks="all" if os.environ.get(FILL_MISSING) == "1" else "unknown")
+    arrays = ArrayEntries(kvstore, omitted_chunks="if listed" if _is_part_of_orbax_tree(store, folder) else "all")
     root_name = os.path.basename(folder).removesuffix(".zip").removesuffix(folders.SUFFIX) or "array"
     entries = {}
     for name, key in hierarchy.metadata_keys.items():
@@ -51,9 +53,14 @@ def read_table(store: Store, path: str) -> Table:
         read_metadata=lambda: hierarchy.attributes,
         problems=problems + arrays.problems,
         complete=not kvstore.problems,
-        notes=arrays.notes,
         is_lone_array="" in hierarchy.metadata_keys,
     )
+
+
+def _is_part_of_orbax_tree(store: Store, folder: str) -> bool:
+    """Return whether the user has named one array of an Orbax checkpoint, whose gaps are losses."""
+    parent = store.parent(folder)
+    return any(store.is_file(posixpath.join(parent, name)) for name in _ORBAX_FILES)
 
 
 def _make_entry(arrays: ArrayEntries, key: str, name: str) -> Entry:
