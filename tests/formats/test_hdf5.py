@@ -211,3 +211,12 @@ def test_a_chunk_that_skipped_its_filter_reads_as_it_is(tmp_path):
         dataset = file.create_dataset("w", data=VALUES, chunks=(3, 4), compression="gzip")
         dataset.id.write_direct_chunk((3, 0), (-VALUES[3:]).tobytes(), filter_mask=1)
     assert_same(ckptool.open(tmp_path / "w.h5")["w"][...], np.concatenate([VALUES[:3], -VALUES[3:]]))
+
+
+def test_a_link_to_a_name_that_another_file_lacks_is_a_loss(tmp_path):
+    with h5py.File(tmp_path / "part.h5", "w") as file:
+        file["other"] = VALUES
+    with h5py.File(tmp_path / "m.h5", "w") as file:
+        file["b"], file["w"] = VALUES, h5py.ExternalLink("part.h5", "/w")
+    [problem] = ckptool.open(tmp_path / "m.h5").problems
+    assert (type(problem), problem.tensor) == (ckptool.MissingError, "w")

@@ -167,7 +167,7 @@ def test_other_protobuf_files_are_not_taken_for_models(tmp_path):
     saved_model = field(1, 1) + field(2, field(1, b"tags") + field(7, b"graph"))
     for data in (saved_model, raw("input", VALUES), field(1, 4) + field(2, b"description") + field(500, b"layers")):
         (tmp_path / "file.pb").write_bytes(data)
-        with pytest.raises(ckptool.UnsupportedError, match="unknown format"):
+        with pytest.raises(ckptool.UnsupportedError, match="protobuf message"):
             ckptool.open(tmp_path / "file.pb")
 
 
@@ -235,3 +235,21 @@ def test_listing_needs_neither_numpy_nor_protobuf():
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "ckptool.formats.onnx.listing" in modules
     assert not {"numpy", "google.protobuf"} & set(modules)
+
+
+@pytest.mark.parametrize("count", [1, 1024, 1025, 5000])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_the_coefficients_of_a_classical_model_are_a_tensor(tmp_path, count, is_packed):
+    values = np.arange(count, dtype=np.float32)
+    floats = field(7, values.tobytes()) if is_packed else b"".join(b"\x3d" + value.tobytes() for value in values)
+    attributes = field(5, field(1, b"coefficients") + floats + field(20, 6)) + field(5, field(1, b"ids") + field(8, 1))
+    node = field(2, b"y") + field(4, b"LinearRegressor") + attributes + field(7, b"ai.onnx.ml")
+    checkpoint = ckptool.open(write_model(tmp_path / "m.onnx", graph=field(1, node)))
+    assert list(checkpoint) == ["y/coefficients"]
+    assert_same(checkpoint["y/coefficients"][count // 2 :], values[count // 2 :])
+    assert_same(checkpoint["y/coefficients"][...], values)
+
+
+def test_a_model_that_ends_with_its_graph_is_cut_short(tmp_path):
+    cut(path := write_model(tmp_path / "m.onnx", raw("w", VALUES)), -4)
+    assert "names no operator set" in str(ckptool.open(path).problems[0])

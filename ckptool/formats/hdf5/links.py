@@ -8,7 +8,7 @@ import posixpath
 import h5py
 
 from ckptool import limits
-from ckptool.errors import UnsupportedError
+from ckptool.errors import MissingError, UnsupportedError
 from ckptool.formats.hdf5.container import Container, Node
 from ckptool.storage import pathnames
 from ckptool.storage.files import File
@@ -57,7 +57,7 @@ class LinkResolver:
         return Node(container, container.root)
 
     def follow_link(self, group: Node, name: bytes, followed: list[bytes] | None = None) -> Node | None:
-        """Return what the link `name` in `group` leads to, or None if it dangles or loops.
+        """Return what the link `name` in `group` leads to, or None if it loops, or dangles within its file.
 
         `followed` gathers all the links that one name leads through.
         """
@@ -73,7 +73,12 @@ class LinkResolver:
         followed.append(name)
         if link.type == h5py.h5l.TYPE_EXTERNAL:
             file_name, target = links.get_val(name)
-            return self.follow_path(self.open_root(group.container, os.fsdecode(file_name)), target, followed)
+            root = self.open_root(group.container, os.fsdecode(file_name))
+            node = self.follow_path(root, target, followed)
+            if node is None and len(followed) <= limits.MAX_LINK_HOPS:
+                cause = f'a link leads to "{os.fsdecode(target)}" in this file, which has no such name'
+                raise MissingError(cause, path=root.container.path, hint="The files may come from different saves.")
+            return node
         if link.type == h5py.h5l.TYPE_SOFT:
             return self.follow_path(group, links.get_val(name), followed)
         return None

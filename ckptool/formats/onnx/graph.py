@@ -9,12 +9,22 @@ from contextlib import contextmanager
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError
 from ckptool.formats.onnx.fields import Attribute, Function, Graph, Model, Node, TrainingInfo
-from ckptool.formats.onnx.tensors import StoredTensor, read_constant, read_name, read_sparse_tensor, read_tensor
+from ckptool.formats.onnx.tensors import (
+    StoredTensor,
+    read_constant,
+    read_name,
+    read_parameters,
+    read_sparse_tensor,
+    read_tensor,
+)
 from ckptool.formats.protobuf.wire import LENGTH_PREFIXED, Field, FieldReader
 from ckptool.formats.table import translate_parser_errors
 from ckptool.storage.files import File
 
+_FIRST_VERSION_WITH_OPSETS = 3
 _DEFAULT_DOMAINS = ("", "ai.onnx")
+_CLASSICAL_DOMAIN = "ai.onnx.ml"
+"""Its trees and linear models keep their parameters in the attributes of their nodes."""
 
 
 class ModelContents:
@@ -25,7 +35,6 @@ class ModelContents:
         self.operators: Counter[str] = Counter()
         """This counts the nodes of each operator. One that is not ONNX's own has its domain in front."""
         self.main_graph: Field | None = None
-        self.has_opset = False
         self.damage: CkptoolError | None = None
         """This is the first damage. The walk ends there, since a later tensor could take a hidden one's name."""
         self._file = file
@@ -45,6 +54,7 @@ class ModelContents:
 
     def _walk_model(self) -> None:
         functions = []
+        needs_opset = has_opset = False
         with self._recording_damage():
             for field in self._reader.iter_fields(0, self._file.size, may_be_cut=True):
                 self.damage = self._file.missing_bytes_error(field.stop)
@@ -52,7 +62,9 @@ class ModelContents:
                     self.main_graph = field
                     self._pending_graphs.append((field, ""))
                 elif field.number == Model.OPSET_IMPORT:
-                    self.has_opset = True
+                    has_opset = True
+                elif field.number == Model.IR_VERSION:
+                    needs_opset = self._reader.read_integer(field) >= _FIRST_VERSION_WITH_OPSETS
                 elif field.number == Model.FUNCTIONS:
                     functions.append(field)
                 elif field.number == Model.TRAINING_INFO:
@@ -64,6 +76,9 @@ class ModelContents:
             for function in functions:
                 self._walk_function(function)
                 self._walk_pending_graphs()
+        if needs_opset and not has_opset and self.main_graph and not self.damage:
+            cause = "it is cut short or unfinished: it names no operator set, as a model does after its graph"
+            self.damage = CorruptError(cause, path=self._file.path)
 
     def _walk_pending_graphs(self) -> None:
         while self._pending_graphs:
@@ -102,7 +117,10 @@ class ModelContents:
             operator = f"{domain}.{operator}"
         self.operators[operator] += 1
         for attribute in attributes:
-            if operator != "Constant":
+            if domain == _CLASSICAL_DOMAIN:
+                if parameters := read_parameters(self._reader, attribute):
+                    self._add(parameters, f"{prefix}{self._read_optional_name(output)}/")
+            elif operator != "Constant":
                 self._queue_subgraphs(attribute, prefix)
             elif tensor := read_constant(self._reader, attribute):
                 tensor.name = self._read_optional_name(output)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from ckptool.errors import CorruptError, join_abridged
+from ckptool.errors import CorruptError
 from ckptool.formats.onnx.entries import EntryMaker
 from ckptool.formats.onnx.external import ExternalData
 from ckptool.formats.onnx.graph import ModelContents
@@ -17,7 +17,6 @@ from ckptool.formats.table import Table
 from ckptool.storage.files import File
 from ckptool.tensors.names import number_duplicate_names
 
-_CLASSICAL_DOMAIN = "ai.onnx.ml."
 _QUANTIZED_OPERATOR = re.compile(r"Quant|Dequant|Integer|NBits|Bnb4|(^|\.)Q[A-Z]")
 _PACKING_OPERATOR = re.compile(r"NBits|Bnb4|FpQ4|BlockQuantized|QMoE")
 """These operators of ONNX Runtime take bytes that hold several codes each."""
@@ -48,7 +47,7 @@ def read_table(file: File) -> Table:
         read_metadata=partial(read_metadata, file, contents.operators, entries),
         problems=[contents.damage, *problems] if contents.damage else problems,
         complete=contents.damage is None,
-        notes=[*notes, *_iter_notes(contents)],
+        notes=notes,
         quantization="onnx" if is_quantized else None,
         codes_have_real_shapes=is_quantized and not any(map(_PACKING_OPERATOR.search, contents.operators)),
     )
@@ -60,12 +59,3 @@ def _iter_locations(tensors: Iterable[StoredTensor]) -> Iterator[str]:
         for part in tensor.sparse or (tensor,):
             if part.external:
                 yield part.external.get("location", "")
-
-
-def _iter_notes(contents: ModelContents) -> Iterator[str]:
-    if not contents.has_opset and not contents.damage:
-        yield "it names no operator set, as a model does after its graph, so its end may be missing"
-    classical = [name for name in contents.operators if name.startswith(_CLASSICAL_DOMAIN)]
-    if classical:
-        names = join_abridged([name.removeprefix(_CLASSICAL_DOMAIN) for name in classical], 3)
-        yield f"the parameters of its {names} nodes are attributes and no tensors, so they are not listed"

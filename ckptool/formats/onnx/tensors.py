@@ -160,6 +160,27 @@ def read_constant(reader: FieldReader, attribute: Field) -> StoredTensor | None:
     return _read_plain_constant(reader, attribute, name) if name in _PLAIN_CONSTANTS else None
 
 
+def read_parameters(reader: FieldReader, attribute: Field) -> StoredTensor | None:
+    """Parse an attribute of a classical model's node, if it is a tensor or a list of floats. It keeps its own name."""
+    name = reader.find(attribute, Attribute.NAME)
+    kinds = (Attribute.TENSOR, Attribute.FLOATS, Attribute.INTS, Attribute.STRINGS)
+    first = next((field for field in reader.iter_message(attribute) if field.number in kinds), None)
+    if name is None or first is None or first.number in (Attribute.INTS, Attribute.STRINGS):
+        return None
+    if first.number == Attribute.TENSOR:
+        tensor = read_tensor(reader, first)
+    else:
+        values = _add_occurrence(reader, None, first, FIXED32)
+        if first.wire_type == FIXED32:
+            values.add_neighbours(attribute.stop)  # A tree ensemble has millions.
+        for field in reader.iter_fields(values.last.stop, attribute.stop):
+            if field.number == Attribute.FLOATS:
+                _add_occurrence(reader, values, field, FIXED32)
+        tensor = StoredTensor(attribute, dtype="float32", shape=(_count_items(values, FIXED32),), typed=values)
+    tensor.name = read_name(reader, name)
+    return tensor
+
+
 def _read_plain_constant(reader: FieldReader, attribute: Field, name: str) -> StoredTensor:
     """Return a number or string as a scalar, and a list of them as a vector."""
     dtype, number, wire_type = _PLAIN_CONSTANTS[name]

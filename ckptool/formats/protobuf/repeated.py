@@ -39,6 +39,17 @@ class RepeatedField(ByteSource):
         self.count += 1
         self.size += field.size
 
+    def add_neighbours(self, stop: int) -> None:
+        """Take in, many at a time, the floats that follow the first with no other field between. A few may be left."""
+        tag = self.source.read(self.first.start - 1, 1)
+        step_bytes = 1 + self.first.size
+        while (end := self.last.stop + step_bytes * _FIELDS_PER_SEEK_POINT) <= stop:
+            if self.source.read(self.last.stop, end - self.last.stop)[::step_bytes] != tag * _FIELDS_PER_SEEK_POINT:
+                return
+            self.count += _FIELDS_PER_SEEK_POINT - 1
+            self.size += (_FIELDS_PER_SEEK_POINT - 1) * self.first.size
+            self.add(Field(self.first.number, self.first.wire_type, end - self.first.size, end))
+
     def locate(self) -> tuple[ByteSource, int]:
         """Return a source and the offset of the bytes in it. That is the file itself, if they lie there in one run."""
         return (self.source, self.first.start) if self.count == 1 else (self, 0)

@@ -29,8 +29,7 @@ def read_table(file: File, container: Container) -> Table:
     stem = os.path.basename(name_after_folder(file.path)) if container.other_files else get_stem(file)
     walk = walk_pickle(container)
     entries, notes = name_entries(walk, stem)
-    if not entries:
-        entries = _list_script_constants(container, stem)
+    entries |= _list_frozen_weights(container, stem, entries)
     distributed = _name_distributed_tensors(walk, entries)
     forget_unshared_storages(entries)
     state_dicts = assign_roles(container.root, entries)
@@ -98,13 +97,22 @@ def _name_distributed_tensors(walk: WalkResult, entries: dict[str, Entry]) -> di
     return {name: walk.distributed[id(entry)] for name, entry in entries.items() if id(entry) in walk.distributed}
 
 
-def _list_script_constants(container: Container, stem: str) -> dict[str, Entry]:
-    """Return the constants of a TorchScript archive. Freezing a module turns its weights into these."""
-    constants = container.open_constants()
+def _list_frozen_weights(container: Container, stem: str, state: dict[str, Entry]) -> dict[str, Entry]:
+    """Return the constants of a TorchScript archive, if they outweigh its `state`.
+
+    Freezing a module turns its weights into constants, but leaves the buffers that it changes or is told to preserve.
+    """
+    constants = None if state and container.damage else container.open_constants()
     if constants is None:
         return {}
     entries, _notes = name_entries(walk_pickle(constants), stem)
+    if _count_bytes(entries) < _count_bytes(state):
+        return {}
     return {f"CONSTANTS.c{name}": entry for name, entry in entries.items()}
+
+
+def _count_bytes(entries: dict[str, Entry]) -> int:
+    return sum(entry.nbytes or 0 for entry in entries.values())
 
 
 def read_metadata(container: Container, stem: str, file_facts: dict[str, Any]) -> dict[str, Any]:
