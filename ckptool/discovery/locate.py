@@ -182,20 +182,20 @@ class _Locator:
         inside = _Locator(store, self._any_format, self._finder.has_join_rules)
         try:
             if store.tree.lone_name:
-                return replace(inside._locate_gzipped_file(posixpath.join(path, store.tree.lone_name)), name=path)
+                return replace(inside._locate_compressed_file(posixpath.join(path, store.tree.lone_name)), name=path)
             return inside.locate_merged(find_top_folder(store, path))
         except (CorruptError, MissingError, NotFoundError, UnsupportedError) as error:
             raise explain_failure(store, error) from None
 
-    def _locate_gzipped_file(self, path: str) -> Source:
-        """Return the checkpoint that the one file in a gzip file is."""
+    def _locate_compressed_file(self, path: str) -> Source:
+        """Return the checkpoint that a lone compressed file is."""
         format = registry.detect_format(Probe(File(self._store, path)))
         if format is None:
             return self._locate_file(path)
         shard = ShardName.parse(os.path.basename(path))
         if shard and shard.total > 1:
             archive = os.path.dirname(path)
-            pattern = posixpath.join(os.path.dirname(archive), f"{shard.set_pattern}.gz")
+            pattern = posixpath.join(os.path.dirname(archive), shard.set_pattern + os.path.splitext(archive)[1])
             _log.info("%s is one of %d shards; to open them all, name %s", archive, shard.total, pattern)
         return single_file_source(self._store, path, format)
 
@@ -243,15 +243,17 @@ class _Locator:
     def _empty_folder_error(self, folder: str) -> CkptoolError:
         """Return the error for a folder in which the search found nothing, saying what it could not see."""
         from ckptool.discovery.folder_search import MAX_DEPTH
+        from ckptool.formats.foreign import diagnose_foreign_folder
 
         if refusal := self._store.access_error(folder):
             return refusal
+        names = self._finder.list_folder(folder).names
+        if foreign := diagnose_foreign_folder(self._store, folder, names):
+            return foreign
         hint = None
         if not self._store.can_list(folder):
             hint = _NO_LISTING_HINT
-        elif any(
-            self._store.is_folder(posixpath.join(folder, name)) for name in self._finder.list_folder(folder).names
-        ):
+        elif any(self._store.is_folder(posixpath.join(folder, name)) for name in names):
             hint = (
                 f"Only {MAX_DEPTH} levels of subfolders are searched, so name a deeper folder if it lies further down."
             )

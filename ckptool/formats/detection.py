@@ -102,10 +102,17 @@ class Format(Struct, frozen=True):
     """Whether `sniff` may read the end of a file."""
 
 
+def is_named_as_text(path: str) -> bool:
+    """Return whether a file's name says that it is text, so that it is sound though it is empty, XML or a web page."""
+    return path.lower().endswith((".xml", ".pmml", ".svg", ".html", ".htm", ".txt", ".md", ".py", ".yaml", ".yml"))
+
+
 def diagnose_failed_download(probe: Probe) -> CkptoolError | None:
     """Return the error for an empty file, a Git LFS pointer or a web page, and None for any other file."""
     path = probe.file.path
     head = probe.head
+    if is_named_as_text(path):
+        return None
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         hint = "Its download or save failed, or has not begun."

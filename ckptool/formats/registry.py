@@ -9,7 +9,7 @@ from importlib import import_module
 from itertools import chain
 
 from ckptool.errors import CkptoolError, CorruptError, UnsupportedError, UsageError
-from ckptool.formats.detection import Format, Probe, diagnose_failed_download
+from ckptool.formats.detection import Format, Probe, diagnose_failed_download, is_named_as_text
 from ckptool.formats.table import OpenFunction, Table
 from ckptool.storage.archives.signatures import detect_archive
 from ckptool.storage.registry import open_as_archive, open_file
@@ -134,19 +134,20 @@ def detect_format(probe: Probe, *, is_document: bool = False) -> Format | None:
 
 def unknown_format_error(probe: Probe) -> CkptoolError:
     """Return the error for a file that no format recognises, saying what it is where that can be told."""
+    from ckptool.formats.foreign import diagnose_foreign_format
+
     path = probe.file.path
-    if error := diagnose_failed_download(probe):
+    if error := diagnose_foreign_format(probe) or diagnose_failed_download(probe):
         return error
     if probe.zip and probe.zip.damage:
         return probe.zip.damage
     if archive_kind := detect_archive(probe.head):
         return _archive_error(probe, archive_kind)
-    from ckptool.formats.unpickling.foreign_pickles import starts_like_old_pickle, warn_if_dangerous_pickle
+    from ckptool.formats.unpickling.foreign_pickles import warn_if_dangerous_pickle
 
     warn_if_dangerous_pickle(probe)
-    if path.endswith(format_named("pickle").suffixes) and starts_like_old_pickle(probe):
-        hint = "If you trust it, load it with Python and save it again."
-        return UnsupportedError("this is a pickle of protocol 0 or 1, which is not read", path=path, hint=hint)
+    if is_named_as_text(path):
+        return UnsupportedError("this is a text file, not a checkpoint", path=path)
     if probe.file.size < 8:
         return CorruptError(f"unknown format, or cut short: it has only {probe.file.size} bytes", path=path)
     return UnsupportedError(
@@ -164,5 +165,5 @@ def _archive_error(probe: Probe, kind: str) -> CkptoolError:
         return error
     if store and store.tree.damage:
         return store.tree.damage
-    hint = "Name it alone to look inside." if store else "Unpack it first: only tar, zip and gzip are read in place."
-    return UnsupportedError(f"unknown format: a {kind} archive, not a checkpoint", path=probe.file.path, hint=hint)
+    hint = "Name it alone to look inside."
+    return UnsupportedError(f"unknown format: an archive ({kind}), not a checkpoint", path=probe.file.path, hint=hint)

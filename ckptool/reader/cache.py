@@ -19,7 +19,7 @@ from ckptool.formats.table import OpenFunction
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.in_memory import open_mapping, refuse_unnamed_arrays
 from ckptool.reader.opening import default_open_function
-from ckptool.storage.archives.listings import gzip_listings
+from ckptool.storage.archives.listings import compressed_listings
 from ckptool.storage.registry import open_store, resolve_name
 from ckptool.storage.store import Store
 from ckptool.storage.system import call_in_forked_children
@@ -53,7 +53,7 @@ class ReaderCache:
         """Let go of every checkpoint that no caller holds."""
         with self._lock:
             self._recent.clear()
-        gzip_listings.clear()
+        compressed_listings.clear()
 
     def open(
         self,

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import ClassVar
 
+from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError
 from ckptool.storage.buffered import BufferedSource
 from ckptool.storage.locks import ProcessLock
@@ -25,20 +26,43 @@ _MAX_INPUT_BYTES = 64 * 1024
 _STEP_BYTES = 1024 * 1024
 _MAX_SEEK_POINTS = 64
 _MAX_SHARED_SEEK_POINTS = 384
-_GZIP_MAGIC = b"\x1f\x8b"
-_GZIP_WBITS = 16 + zlib.MAX_WBITS
-"""With this setting, zlib reads the header of gzip, and checks the CRC and the size at the end."""
+_HEADER_WBITS = 32 + zlib.MAX_WBITS
+"""With this setting, zlib reads the header of a gzip or zlib stream, and checks the checksum at its end."""
+_STREAM_STARTS = (b"\x1f\x8b", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
+_FREE_STREAMS = 10_000
+_MIN_MEAN_STREAM_BYTES = 1024
+"""Past `_FREE_STREAMS`, a file's streams must hold this much each. Those of bgzip, the smallest in use, hold 64 kB."""
+
+
+def find_next_stream(file: ByteSource, offset: int, stream_count: int, content_bytes: int) -> int:
+    """Return where the zeros that may pad a compressed stream end, given where the stream does.
+
+    Raise if the streams so far are too many for their content, since starting one costs more than reading it.
+    """
+    max_streams = _FREE_STREAMS + content_bytes // _MIN_MEAN_STREAM_BYTES
+    limits.require_within(stream_count, max_streams, "tiny compressed streams or more", file.path)
+    step_bytes = _MIN_INPUT_BYTES
+    while data := file.read_available(offset, step_bytes):
+        if rest := data.lstrip(b"\0"):
+            return offset + len(data) - len(rest)
+        offset += len(data)
+        step_bytes = _MAX_INPUT_BYTES
+    return offset
 
 
 class Cursor:
-    """A place in the stream from which inflating can carry on. It takes about 100 kB."""
+    """A place in the stream from which inflating can carry on. It takes about 100 kB.
 
-    def __init__(self, deflated: ByteSource, is_gzip: bool = False) -> None:
+    With `has_headers`, the input is gzip or zlib streams in a row, as bgzip and `cat` write. Otherwise it is bare.
+    """
+
+    def __init__(self, deflated: ByteSource, has_headers: bool = False) -> None:
         self._deflated = deflated
-        self._is_gzip = is_gzip
         self.offset = 0
         self.input_offset = 0
-        self._inflater = zlib.decompressobj(_GZIP_WBITS if is_gzip else -zlib.MAX_WBITS)
+        self._inflater = zlib.decompressobj(_HEADER_WBITS if has_headers else -zlib.MAX_WBITS)
+        self._stream_count = 1
+        self._may_have_more_streams = has_headers
 
     @property
     def is_at_proper_end(self) -> bool:
@@ -53,7 +77,7 @@ class Cursor:
 
     def advance(self, max_bytes: int) -> bytes:
         """Inflate and return the next bytes, at most `max_bytes`. There are none only at the end of the input."""
-        while not self._inflater.eof or self._start_next_gzip_member():
+        while not self._inflater.eof or self._start_next_stream():
             compressed = self._inflater.unconsumed_tail
             if not compressed:
                 compressed = self._read_input(max_bytes)
@@ -62,21 +86,25 @@ class Cursor:
             except zlib.error as error:
                 if "incorrect data check" in str(error):
                     raise checksum_error(self._deflated.path) from error
-                cause = f"damaged {'gzip archive' if self._is_gzip else 'compressed data'} ({error})"
+                cause = f"damaged compressed data ({error})"
                 raise CorruptError(cause, path=self._deflated.path, hint="Copy or download the file again.") from error
             if data or not compressed:
                 self.offset += len(data)
                 return data
         return b""
 
-    def _start_next_gzip_member(self) -> bool:
-        """Go on to the stream that follows, if one does. bgzip and `cat` put several in one file."""
-        end = self.input_offset - len(self._inflater.unused_data)
-        if not self._is_gzip or self._deflated.read_available(end, len(_GZIP_MAGIC)) != _GZIP_MAGIC:
+    def _start_next_stream(self) -> bool:
+        """Go on to the stream that follows, if one does. Otherwise leave `input_offset` after the padding."""
+        if not self._may_have_more_streams:
             return False
-        self.input_offset = end
-        self._inflater = zlib.decompressobj(_GZIP_WBITS)
-        return True
+        end = self.input_offset - len(self._inflater.unused_data)
+        start = find_next_stream(self._deflated, end, self._stream_count, self.offset)
+        self._may_have_more_streams = self._deflated.read_available(start, 2).startswith(_STREAM_STARTS)
+        self.input_offset = start
+        if self._may_have_more_streams:
+            self._inflater = zlib.decompressobj(_HEADER_WBITS)
+            self._stream_count += 1
+        return self._may_have_more_streams
 
     def _read_input(self, wanted_bytes: int) -> bytes:
         """Read more compressed bytes: few for a small read, and none beyond the end of a file that is cut short."""
@@ -155,7 +183,7 @@ class InflatedSource(ByteSource):
     """
 
     sequential = True
-    is_gzip = False
+    has_headers = False
     may_spill = True
     max_recent_cursors = 2
     max_active_streams = MAX_ACTIVE_STREAMS
@@ -230,7 +258,7 @@ class InflatedSource(ByteSource):
     def _inflate(self, index: _SeekIndex, offset: int, buffer: memoryview) -> int:
         """Do what `_fill_available` does, from the nearest place before `offset`, and add seek points on the way."""
         nearest = index.find_nearest(offset)
-        cursor = nearest.copy() if nearest else Cursor(self._deflated, self.is_gzip)
+        cursor = nearest.copy() if nearest else Cursor(self._deflated, self.has_headers)
         stop = offset + len(buffer)
         while cursor.offset < stop:
             start = cursor.offset

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from ckptool.storage.archives.signatures import HEAD_BYTES, READABLE_KINDS, detect_archive
+from ckptool.storage.archives.signatures import HEAD_BYTES, detect_archive
 from ckptool.storage.files import File
 from ckptool.storage.local import LocalStore
 from ckptool.storage.store import Store
@@ -65,7 +65,7 @@ def open_as_archive(store: Store, path: str) -> ArchiveStore | None:
         return None
     file = File(store, path)
     kind = detect_archive(file.read_available(0, HEAD_BYTES))
-    if kind not in READABLE_KINDS:
+    if kind is None:
         return None
     from ckptool.storage.archives.opening import open_archive
 

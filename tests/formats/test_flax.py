@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from datetime import UTC, datetime
 
 import numpy as np
 import pytest
@@ -103,10 +104,30 @@ def test_every_cut_and_flip_gives_our_error_or_a_clean_read(tmp_path):
             pass
 
 
-def test_a_leaf_in_an_unknown_extension_is_named_and_costs_no_other(tmp_path):
-    array = b"\x93\x91\x02\xa4int8\xc4\x02\x05\x06"
-    path = tmp_path / "m.msgpack"
-    path.write_bytes(b"\x82\xa3odd\xc7\x03\x09abc\xa1w\xc7" + bytes([len(array), 1]) + array)
-    checkpoint = ckptool.open(path)
-    assert (checkpoint["w"][...].tolist(), checkpoint.problems) == ([5, 6], [])
-    assert "unknown msgpack extension are left out: odd" in checkpoint.notes[0]
+def test_a_leaf_in_an_unknown_extension_is_listed_and_costs_no_other(tmp_path):
+    tree = {"odd": Ext(9, b"abc"), "saved": datetime(2026, 1, 1, tzinfo=UTC), "w": array(ONES)}
+    checkpoint = ckptool.open(write(tmp_path / "m.msgpack", tree))
+    assert (set(checkpoint), checkpoint.problems) == ({"odd", "w"}, [])
+    assert_same(checkpoint["w"][...], ONES)
+    with pytest.raises(ckptool.UnsupportedError, match="extension 9"):
+        checkpoint["odd"][...]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        encode({"w": {b"nd": True, b"type": "<f4", b"shape": [3], b"data": ONES.tobytes()}}),
+        encode({"step": 1}) + encode({"step": 2}),
+        encode({"w": Ext(1, b"another meaning")}),
+        encode({(1, 2): 3}),
+    ],
+    ids=["msgpack-numpy", "stream", "extension", "tuple as a key"],
+)
+def test_the_msgpack_of_another_library_is_not_called_damaged(tmp_path, data):
+    with pytest.raises(ckptool.UnsupportedError, match="msgpack that Flax did not write"):
+        ckptool.open(write(tmp_path / "m.msgpack", data))
+
+
+def test_a_file_that_is_cut_before_its_first_array_is_damaged(tmp_path):
+    checkpoint = ckptool.open(write(tmp_path / "m.msgpack", encode({"params": {"w": array(ONES)}})[:9]))
+    assert isinstance(checkpoint.problems[0], ckptool.CorruptError)

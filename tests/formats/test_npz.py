@@ -95,17 +95,54 @@ def test_an_object_array_is_never_unpickled(tmp_path):
             return os.mkdir, (str(tmp_path / "marker"),)
 
     np.savez(tmp_path / "a.npz", x=np.array([Marker()]), y=np.array([(1, Marker())], [("n", "i4"), ("o", "O")]))
-    assert [row.error for row in ckptool.scan(tmp_path / "a.npz")] == [None, None]
-    for tensor in ckptool.open(tmp_path / "a.npz").values():
-        with pytest.raises(ckptool.UnsupportedError, match="pickle"):
-            tensor[...]
+    assert ckptool.info(tmp_path / "a.npz").pickle.dangerous == [f"{os.name}.mkdir"]
+    with pytest.raises(ckptool.UnsupportedError, match="pickle"):
+        ckptool.open(tmp_path / "a.npz")["y"][...]
     assert not (tmp_path / "marker").exists()
 
 
-def test_refused_dtypes_have_their_sizes_and_bfloat16_has_a_note():
+@either_way
+def test_a_member_of_objects_gives_its_arrays_and_its_values(tmp_path, save):
+    ragged = np.array([VALUES, NOISE[0]], object)
+    save(tmp_path / "a.npz", w=VALUES, config={"lr": 0.5}, params={"dense": {"w": NOISE}}, layers=ragged, none=None)
+    checkpoint = ckptool.open(tmp_path / "a.npz")
+    expected = {"w": VALUES, "params.dense.w": NOISE, "layers.0": VALUES, "layers.1": NOISE[0]}
+    assert (set(checkpoint), checkpoint.problems, checkpoint.metadata["config.lr"]) == (set(expected), [], 0.5)
+    for name, values in expected.items():
+        assert_same(checkpoint[name][...], values)
+    assert {row.status for row in ckptool.verify(checkpoint)} == {"ok"}
+
+
+@pytest.mark.parametrize("values", [NOISE, VALUES], ids=["large", "small"])
+def test_the_crc_covers_an_array_in_a_dict(tmp_path, values):
+    np.savez(path := tmp_path / "a.npz", params={"w": values})
+    flip_bit(path, path.read_bytes().index(values.tobytes()) + 9)
+    assert "checksum" in str(ckptool.verify(path).errors[0])
+
+
+def test_floats_that_are_stored_as_objects_stay_a_tensor(tmp_path):
+    np.savez(tmp_path / "a.npz", w=np.array([1.0, np.nan], object), labels=np.array(["cat", "dog"], object))
+    checkpoint = ckptool.open(tmp_path / "a.npz")
+    assert (list(checkpoint), checkpoint.metadata["labels"]) == (["w"], ["cat", "dog"])
+    with pytest.raises(ckptool.UnsupportedError, match="Python objects"):
+        checkpoint["w"][...]
+
+
+def test_a_member_is_an_array_by_its_content_too(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
+        for name in ("a.npy", "b"):
+            archive.writestr(name, npy(described(), VALUES.tobytes()))
+    assert_same(ckptool.open(tmp_path / "a.npz")["b"][...], np.load(tmp_path / "a.npz")["b"])
+
+
+def test_rows_that_the_header_does_not_count_are_damage(tmp_path):
+    checkpoint = open_bytes(tmp_path / "w.npy", npy(described(shape="(2, 4)"), VALUES.tobytes()))
+    assert "ends 16 bytes before the file does" in str(checkpoint.problems[0])
+
+
+def test_refused_dtypes_have_their_sizes():
     checkpoint = ckptool.open(Case("npz-dtypes").path)
-    assert [checkpoint[name].nbytes for name in ("records", "dates", "config")] == [36, 16, None]
-    assert "bfloat16" in checkpoint.notes[0]
+    assert [checkpoint[name].nbytes for name in ("records", "dates")] == [36, 16]
 
 
 @pytest.mark.parametrize(("descr", "dtype"), [("'|V2'", "void16"), ("'<f16'", "float128"), ("'<U0'", "string")])

@@ -141,10 +141,6 @@ def test_an_archive_without_a_checkpoint_says_so(tmp_path):
 def test_other_compression_is_refused_by_name(tmp_path):
     with pytest.raises(ckptool.UnsupportedError, match="something other than deflate"):
         ckptool.open(pack(tmp_path / "m.zip", {"pytorch_model.bin": model()}, zipfile.ZIP_BZIP2))
-    with tarfile.open(tmp_path / "m.tar.xz", "w:xz"):
-        pass
-    with pytest.raises(ckptool.UnsupportedError, match=r"xz archive.*Unpack it first"):
-        ckptool.open(tmp_path / "m.tar.xz")
 
 
 def test_an_output_never_replaces_the_archive(tmp_path):

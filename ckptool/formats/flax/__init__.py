@@ -2,6 +2,7 @@
 
 import re
 
+from ckptool.errors import UnsupportedError
 from ckptool.formats.detection import Format, Probe
 from ckptool.formats.recorded_steps import read_step_from_metadata
 from ckptool.formats.table import Table
@@ -15,9 +16,15 @@ _TREE_START = rb"[\x81-\x8f\x91-\x9f\xc7-\xc9\xd8\xdc-\xdf]"
 
 def open_flax(file: File) -> Table:
     """Return the table of a Flax file. The leaves that are not arrays are its metadata."""
-    from ckptool.formats.flax.tree import read_tree
+    from ckptool.formats.flax.tree import is_other_msgpack, read_tree
 
     tree = read_tree(file)
+    is_plain_data = not (tree.problems or tree.arrays or tree.has_bytes)
+    if not tree.is_flax and not is_plain_data and is_other_msgpack(file):
+        hint = "Load it with its own library, and save the weights as safetensors or npz."
+        raise UnsupportedError(
+            "this is msgpack that Flax did not write, which ckptool does not read", path=file.path, hint=hint
+        )
     entries, notes = number_duplicate_names(tree.arrays)
     return Table(
         format="flax",
@@ -26,7 +33,7 @@ def open_flax(file: File) -> Table:
         read_metadata=lambda: number_duplicate_names(tree.values)[0],
         problems=tree.problems,
         complete=tree.complete,
-        notes=notes + tree.notes,
+        notes=notes,
     )
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import struct
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from ckptool import limits
-from ckptool.errors import CkptoolError, CorruptError, UnsupportedError, join_abridged
+from ckptool.errors import CkptoolError, CorruptError, UnsupportedError
 from ckptool.formats.flax.arrays import StoredArray, join_chunks, make_lost_chunk, read_array, read_axis_size
 from ckptool.formats.flax.msgpack import Cursor, Kind
 from ckptool.formats.table import Entry
@@ -21,7 +22,10 @@ _ARRAY = 1
 _COMPLEX = 2
 _SCALAR = 3
 _TUPLE = 4
+_TIMESTAMP = 255
 
+_ARRAY_START = bytes([_ARRAY, 0x93])
+"""The type of the extension, and the header of its list of three."""
 _CHUNKED_ARRAY_KEY = "__msgpack_chunked_array__"
 _MAX_SAMPLE_ITEMS = 20_000
 
@@ -40,19 +44,13 @@ class Tree:
         self.complete = False
         self.is_flax = False
         """It is set once an array is found. msgpack has no signature, and many other files parse as it for a while."""
+        self.has_bytes = False
+        """Whether a leaf is a string of bytes, as the arrays of msgpack-numpy and others are."""
         self._file = file
         self._is_sample = sample
         self._cursor = Cursor(file)
         self._item_count = 0
         self._name_bytes = 0
-        self._unknown_leaves: list[str] = []
-
-    @property
-    def notes(self) -> list[str]:
-        """These name the leaves that could not be decoded, which may be tensors."""
-        if not self._unknown_leaves:
-            return []
-        return [f"leaves in an unknown msgpack extension are left out: {join_abridged(self._unknown_leaves)}"]
 
     def walk(self) -> None:
         """Collect the leaves. Damage ends the walk, and is added to `problems`."""
@@ -112,10 +110,12 @@ class Tree:
             self.values.append((self._make_name(keys), complex(real, imaginary)))
         elif code == _TUPLE:
             self._visit(keys, depth + 1)
-        else:
-            name = self._make_name(keys)
-            self.values.append((name, f"<msgpack extension {code}, {size} bytes>"))
-            self._unknown_leaves.append(name)
+        elif code == _TIMESTAMP:
+            self.values.append((self._make_name(keys), "<msgpack timestamp>"))
+            cursor.offset = end
+        else:  # It may well be a tensor, so no check may pass without it.
+            error = UnsupportedError(f"it is in msgpack extension {code}, which is not Flax's", path=self._file.path)
+            self.arrays.append((self._make_name(keys), Entry("unknown", (), (), nbytes=size, error=error)))
             cursor.offset = end
         if cursor.offset != end:
             raise ValueError("an extension does not end where its header says")
@@ -153,6 +153,7 @@ class Tree:
         """Return the number or string whose header has just been read. A long string is only described."""
         if kind == "value":
             return number
+        self.has_bytes |= kind == "bytes"
         if self._is_sample or number > limits.MAX_TEXT_BYTES:
             self._cursor.offset += number
             return f"<{number} bytes>"
@@ -200,3 +201,26 @@ def read_tree(file: File, sample: bool = False) -> Tree:
     tree = Tree(file, sample)
     tree.walk()
     return tree
+
+
+def is_other_msgpack(file: File) -> bool:
+    """Return whether the file is whole msgpack values from end to end, with nothing that starts as Flax's arrays do."""
+    cursor = Cursor(file)
+    pending_count = 0
+    with suppress(CorruptError, ValueError):
+        for _ in range(limits.MAX_TENSORS):
+            if cursor.offset >= file.size:
+                return cursor.offset == file.size and pending_count == 0
+            kind, number = cursor.read_header()
+            pending_count = max(0, pending_count - 1)
+            if kind in ("map", "list"):
+                pending_count += 2 * number if kind == "map" else number
+            elif kind == "extension":
+                end = cursor.offset + 1 + number
+                if cursor.read_bytes(min(2, 1 + number)) == _ARRAY_START:
+                    return False
+                cursor.offset = end
+            elif kind != "value":
+                cursor.offset += number
+        return True
+    return False

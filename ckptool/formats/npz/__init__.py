@@ -1,22 +1,26 @@
 """NumPy saves one array in a `.npy` file, and several in a `.npz` file, which is a zip archive of `.npy` files."""
 
 from ckptool.formats.detection import Format, Probe
-from ckptool.formats.npz.magic import EMPTY_ZIP, NPY_MAGIC
+from ckptool.formats.npy_header import NPY_MAGIC
 from ckptool.formats.table import Table
 from ckptool.storage.files import File
+
+_EMPTY_ZIP = b"PK\x05\x06" + bytes(18)
+"""The whole of a `.npz` archive that has no arrays."""
 
 
 def open_npz(file: File) -> Table:
     """Return the table of a `.npy` or `.npz` file."""
     from ckptool.formats.npz.listing import read_table
 
-    return read_table(Probe(file))
+    probe = Probe(file)
+    return Table("npz", {}, [file]) if probe.head == _EMPTY_ZIP else read_table(probe)
 
 
 def _sniff(probe: Probe) -> bool:
     if probe.zip:
         return any(name.endswith(".npy") for name in probe.zip.members)
-    return probe.head.startswith(NPY_MAGIC) or (probe.head == EMPTY_ZIP and probe.file.path.endswith(".npz"))
+    return probe.head.startswith(NPY_MAGIC) or (probe.head == _EMPTY_ZIP and probe.file.path.endswith(".npz"))
 
 
 FORMAT = Format("npz", open_npz, _sniff, suffixes=(".npz", ".npy"))

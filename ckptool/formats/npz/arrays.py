@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ckptool.errors import UnsupportedError
 from ckptool.formats.checksums import Checksum
-from ckptool.formats.npz.header import Header, ItemType
+from ckptool.formats.npy_header import Header, ItemType
 from ckptool.formats.pieces import BytesPiece, PaddedStrings, StridedPiece, fortran_strides
 from ckptool.formats.table import Entry
 from ckptool.storage.sources import ByteSource
@@ -50,8 +50,8 @@ def _unsupported_error(item: ItemType, path: str) -> UnsupportedError:
     cause = f"values of dtype {item.dtype} cannot be decoded"
     hint = "Read it with numpy.load."
     if item.dtype == "object" or (item.dtype == "record" and item.item_bytes is None):
-        cause = "an array of Python objects is stored as a pickle, and ckptool never runs one"
-        hint = "If you trust the file, load it with NumPy and save the arrays inside it on their own."
+        cause = "its items are Python objects, which are stored as a pickle"
+        hint = "If you trust the file, load it with NumPy and save it with a numeric dtype."
     elif item.dtype.startswith("void"):
         hint = "NumPy saves float8 and other ml_dtypes types as bare bytes, and the file does not say which it was."
     elif item.dtype == "string":

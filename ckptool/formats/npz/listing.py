@@ -3,31 +3,31 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, UnsupportedError
+from ckptool.formats.checksums import Checksum, checksum_of
 from ckptool.formats.detection import Probe
+from ckptool.formats.npy_header import NPY_MAGIC, read_header
 from ckptool.formats.npz.arrays import make_entry
-from ckptool.formats.npz.header import read_header
-from ckptool.formats.npz.magic import EMPTY_ZIP, NPY_MAGIC
+from ckptool.formats.pickle_globals import PickleGlobals
 from ckptool.formats.pieces import BytesPiece
-from ckptool.formats.table import Entry, Table
+from ckptool.formats.table import Entry, Table, forget_unshared_storages
 from ckptool.storage.files import File
+from ckptool.storage.sources import ByteSource
+from ckptool.tensors.names import number_duplicate_names
 
 if TYPE_CHECKING:
+    from ckptool.formats.pickle.container import PlainContainer
     from ckptool.storage.zip_archive import ZipArchive
     from ckptool.storage.zip_directory import Member
 
 
 def read_table(probe: Probe) -> Table:
     """List the arrays of the probed file, whichever of the two kinds it is."""
-    if probe.head == EMPTY_ZIP:
-        return Table("npz", {}, [probe.file])
-    table = _read_archive(probe.file, probe.zip) if probe.zip else _read_file(probe.file)
-    if any(entry.dtype == "bfloat16" for entry in table.entries.values()):
-        table.notes = [*table.notes, "dtype <V2 is read as bfloat16, which NumPy saves under that name"]
-    return table
+    return _ArchiveReader(probe.zip).read_table(probe.file) if probe.zip else _read_file(probe.file)
 
 
 def _read_file(file: File) -> Table:
@@ -51,65 +51,124 @@ def _read_file(file: File) -> Table:
     if truncation := file.missing_bytes_error(end):
         table.problems = [truncation]
     elif end < file.size:
-        table.notes = [f"the last {file.size - end} bytes belong to no array"]
+        cause = f"its last array ends {file.size - end} bytes before the file does"
+        table.problems = [CorruptError(cause, path=file.path)]
     table.is_lone_array = len(table.entries) == 1
     if len(table.entries) > 1:
-        table.notes = [*table.notes, f'it holds {len(table.entries)} arrays in a row; the second is called "{stem}#2"']
+        table.notes = [f'it holds {len(table.entries)} arrays in a row; the second is called "{stem}#2"']
     return table
 
 
-def _read_archive(file: File, archive: ZipArchive) -> Table:
-    entries: dict[str, Entry] = {}
-    problems: list[CkptoolError] = [archive.damage] if archive.damage else []
-    other_members: list[str] = []
-    for member in archive.members.values():
-        name = member.name.removesuffix(".npy")
-        try:
-            if name != member.name and not name.startswith("__MACOSX/"):
-                entries[name] = _read_member(archive, member)
-            else:
-                archive.locate(member)  # This raises if it is an array whose name is damaged.
-                if not name.endswith("/"):
-                    other_members.append(member.name)
-        except (CorruptError, UnsupportedError) as error:
-            is_last = member is next(reversed(archive.members.values()))
-            if not (archive.damage and is_last):  # The archive's own error explains a last member that is cut.
-                problems.append(error.for_tensor(name))
-    metadata: dict[str, Any] = {"compressed": any(member.method for member in archive.members.values())}
-    notes = []
-    if other_members:
-        metadata["other_members"] = other_members
-        notes.append(f'zip members that are no arrays are left out: {len(other_members)}, such as "{other_members[0]}"')
-    return Table(
-        format="npz",
-        entries=entries,
-        files=[file],
-        read_metadata=lambda: metadata,
-        problems=problems,
-        complete=not problems,
-        notes=notes,
-    )
+class _ArchiveReader:
+    """Collects the arrays of a `.npz` archive, and what else its members hold."""
 
+    def __init__(self, archive: ZipArchive) -> None:
+        self._archive = archive
+        self._entries: list[tuple[str, Entry]] = []
+        self._problems: list[CkptoolError] = [archive.damage] if archive.damage else []
+        self._other_members: list[str] = []
+        self._pickles: list[tuple[str, PlainContainer]] = []
+        self._pickle_globals: PickleGlobals | None = None
+        self._checksums: list[Checksum] = []
 
-def _read_member(archive: ZipArchive, member: Member) -> Entry:
-    from ckptool.formats.checksums import checksum_of
-
-    try:
-        content = archive.open(member)
-    except UnsupportedError as error:
-        return Entry("unknown", (), (), error=error)
-    checksum = checksum_of(member, content)
-    try:
-        header = read_header(content)
-    except UnsupportedError as error:
-        # The header may only seem unsupported because it is damaged, which the CRC will show.
-        piece = BytesPiece(
-            content.path, (), (), source=content, offset_bytes=0, nbytes=content.size, stored_checksum=checksum
+    def read_table(self, file: File) -> Table:
+        """Return the table of the archive, which is in `file`."""
+        archive = self._archive
+        for member in archive.members.values():
+            name = member.name.removesuffix(".npy")
+            try:
+                if self._is_array(member):
+                    self._add_member(name, member)
+                elif not name.endswith("/"):
+                    self._other_members.append(member.name)
+            except (CorruptError, UnsupportedError) as error:
+                is_last = member is next(reversed(archive.members.values()))
+                if not (archive.damage and is_last):  # The archive's own error explains a last member that is cut.
+                    self._problems.append(error.for_tensor(name))
+        entries, notes = number_duplicate_names(self._entries)
+        forget_unshared_storages(entries)
+        if others := self._other_members:
+            notes.append(f'zip members that are no arrays are left out: {len(others)}, such as "{others[0]}"')
+        return Table(
+            format="npz",
+            entries=entries,
+            files=[file],
+            read_metadata=self._read_metadata,
+            problems=self._problems,
+            complete=not self._problems,
+            notes=notes,
+            checksums=self._checksums,
+            pickle_globals=self._pickle_globals,
         )
-        return Entry("unknown", (), (piece,), error=error)
-    entry = make_entry(header, content, checksum, member_offset=member.header_offset)
-    present = content.size - header.data_offset
-    if header.nbytes not in (None, present):
-        cause = f"its header describes {header.nbytes} bytes of values, but its zip member holds {present}"
-        entry.error = CorruptError(cause, path=content.path)
-    return entry
+
+    def _is_array(self, member: Member) -> bool:
+        """Return whether a member is named as an array, or else starts as one, which is enough for `numpy.load`."""
+        if member.name.endswith(".npy") and not member.name.startswith("__MACOSX/"):
+            return True
+        self._archive.locate(member)  # This raises if it is an array whose name is damaged.
+        with suppress(UnsupportedError):
+            return self._archive.open(member).read_available(0, len(NPY_MAGIC)) == NPY_MAGIC
+        return False
+
+    def _add_member(self, name: str, member: Member) -> None:
+        try:
+            content = self._archive.open(member)
+        except UnsupportedError as error:
+            self._entries.append((name, Entry("unknown", (), (), error=error)))
+            return
+        checksum = checksum_of(member, content)
+        try:
+            header = read_header(content)
+        except UnsupportedError as error:
+            # The header may only seem unsupported because it is damaged, which the CRC will show.
+            piece = BytesPiece(
+                content.path, (), (), source=content, offset_bytes=0, nbytes=content.size, stored_checksum=checksum
+            )
+            self._entries.append((name, Entry("unknown", (), (piece,), error=error)))
+            return
+        if header.item.dtype == "object" and self._add_objects(name, content, checksum):
+            return
+        entry = make_entry(header, content, checksum, member_offset=member.header_offset)
+        present = content.size - header.data_offset
+        if header.nbytes not in (None, present):
+            cause = f"its header describes {header.nbytes} bytes of values, but its zip member holds {present}"
+            entry.error = CorruptError(cause, path=content.path)
+        self._entries.append((name, entry))
+
+    def _add_objects(self, name: str, content: ByteSource, checksum: Checksum | None) -> bool:
+        """Add the arrays among a member's pickled objects, as in a dict or a ragged list, under the member's name.
+
+        Return False for an array of Python's own floats, which is itself a tensor, though one that cannot be read.
+        """
+        from ckptool.formats.pickle.container import PlainContainer
+        from ckptool.formats.torch.listing import list_problems
+        from ckptool.formats.torch.walk import walk_pickle
+
+        if self._pickle_globals is None:
+            self._pickle_globals = PickleGlobals()
+        container = PlainContainer(content, self._pickle_globals)
+        if container.is_array_of_floats:
+            return False
+        if checksum and container.unpickler.stream.skipped_bytes:
+            self._checksums.append(checksum)
+        elif checksum:  # All of the member has just been read.
+            checksum.check()
+        container.deferred_pickle_checksum = checksum
+        walk = walk_pickle(container)
+        self._entries += [(name + path, entry) for path, entry in walk.iter_leaves()]
+        self._problems += list_problems(container, walk)
+        self._pickles.append((name, container))
+        return True
+
+    def _read_metadata(self) -> dict[str, Any]:
+        from ckptool.formats.torch.walk import walk_pickle
+
+        values: list[tuple[str, Any]] = [
+            ("compressed", any(member.method for member in self._archive.members.values()))
+        ]
+        if self._other_members:
+            values.append(("other_members", self._other_members))
+        for name, container in self._pickles:
+            walk = walk_pickle(container, with_tensors=False, with_values=True)
+            values += [(name + path, value) for path, value in walk.iter_leaves()]
+        return number_duplicate_names(values)[0]

@@ -5,16 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from ckptool.errors import CorruptError, UnsupportedError
-from ckptool.formats.npz.header import read_header
-from ckptool.formats.npz.magic import NPY_MAGIC
-from ckptool.formats.pickle.compression import find_codec, open_decompressed
+from ckptool.formats.npy_header import NPY_MAGIC, read_header
 from ckptool.formats.pickle.signatures import PICKLE_START, PICKLE_START_BYTES
 from ckptool.formats.pickle.unpickler import PlainUnpickler
 from ckptool.formats.pickle_globals import PickleGlobals, list_dangerous_globals
 from ckptool.formats.torch.containers import Container
-from ckptool.formats.torch.numpy_arrays import get_object_items
+from ckptool.formats.torch.numpy_arrays import SCALAR_KINDS, get_object_items
 from ckptool.formats.unpickling.foreign_pickles import record_globals
-from ckptool.formats.unpickling.pickle_objects import Blob, PickledObject
+from ckptool.formats.unpickling.pickle_objects import Blob, PickledObject, get_kind
 from ckptool.formats.unpickling.pickled_bytes import get_literal
 from ckptool.formats.unpickling.unpickler import compute_pickle_limit
 from ckptool.storage.sources import ByteSource, SubSource
@@ -26,17 +24,13 @@ class PlainContainer(Container):
     kind = "plain"
     unpickler: PlainUnpickler
 
-    def __init__(self, file: ByteSource, found_globals: PickleGlobals) -> None:
-        super().__init__(file)
+    def __init__(self, content: ByteSource, found_globals: PickleGlobals) -> None:
+        super().__init__(content)
         self.notes: list[str] = []
         found_globals.needs_full_unpickler = True  # `torch.load` refuses a pickle that torch.save did not write.
-        head = file.read(0, min(file.size, len(NPY_MAGIC)))
-        is_npy = head == NPY_MAGIC
-        self.compression = find_codec(head)
-        self._content = open_decompressed(file, self.compression) if self.compression else file
-        if is_npy:
-            self._content = _skip_to(file, read_header(file).data_offset)
-        self.unpickler = PlainUnpickler(self._content, found_globals, compute_pickle_limit(file.packed_bytes))
+        is_npy = content.read_available(0, len(NPY_MAGIC)) == NPY_MAGIC
+        self._content = _skip_to(content, read_header(content).data_offset) if is_npy else content
+        self.unpickler = PlainUnpickler(self._content, found_globals, compute_pickle_limit(content.packed_bytes))
         self.storages = self.unpickler.storages
         try:
             pickles = self._load_pickles()
@@ -53,6 +47,13 @@ class PlainContainer(Container):
         if len(pickles) > 1:
             self.notes.append(f"it holds {len(pickles)} pickles in a row, so each name starts with its pickle's number")
 
+    @property
+    def is_array_of_floats(self) -> bool:
+        """Whether all it holds is a NumPy array of objects, and those are numbers with a float among them."""
+        items = get_object_items(self.root) if type(self.root) is PickledObject else None
+        kinds = {float if get_kind(item) in SCALAR_KINDS else type(item) for item in items or ()}
+        return float in kinds and kinds <= {float, int}
+
     def get_position(self, data: Any) -> int:
         literal = get_literal(data)
         return literal.source.offset if type(literal) is Blob else 0
@@ -60,6 +61,7 @@ class PlainContainer(Container):
     def _load_pickles(self) -> list[Any]:
         """Read the pickles up to the end of the file. Damage to one costs only it and those after it."""
         unpickler = self.unpickler
+        states_protocol = self._content.read(0, 1) == b"\x80"  # Protocols 0 and 1 do not.
         pickles = [unpickler.load()]
         while remaining_bytes := self._content.size - unpickler.stream.offset:
             start = self._content.read(unpickler.stream.offset, min(remaining_bytes, len(NPY_MAGIC)))
@@ -67,7 +69,7 @@ class PlainContainer(Container):
                 cause = "what later calls of numpy.save added after its pickle is not read"
                 self.damage = UnsupportedError(cause, path=self.path)
                 break
-            if remaining_bytes >= PICKLE_START_BYTES and not PICKLE_START.match(start):
+            if states_protocol and remaining_bytes >= PICKLE_START_BYTES and not PICKLE_START.match(start):
                 # Damage that turns an instruction into STOP looks just like this.
                 cause = f"its pickle ends {remaining_bytes} bytes before the file does, and what follows is no pickle"
                 self.damage = CorruptError(cause, path=self.path)

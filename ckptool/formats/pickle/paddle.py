@@ -20,11 +20,11 @@ _SPLIT_TENSORS_KEY = "UnpackBigParamInfor@@"
 """Under protocols 2 and 3, Paddle splits a tensor of over 1 GiB into flat slices, and lists them under this key."""
 
 
-def restore_paddle_tensors(container: Container, entries: dict[str, Entry]) -> list[str]:
-    """If the pickle is a state dict of Paddle's, change `entries` to the tensors that Paddle loads. Return notes."""
+def restore_paddle_tensors(container: Container, entries: dict[str, Entry]) -> None:
+    """If the pickle is a state dict of Paddle's, change `entries` to the tensors that Paddle loads."""
     items = get_named_items(container.root)
     if _NAME_TABLE_KEY not in items:
-        return []
+        return
     for name, description in get_named_items(items.get(_SPLIT_TENSORS_KEY)).items():
         try:
             with translate_parser_errors(container.path, "list of a tensor's slices", TypeError):
@@ -32,12 +32,9 @@ def restore_paddle_tensors(container: Container, entries: dict[str, Entry]) -> l
         except CorruptError as error:
             entries[name] = Entry("unknown", shape=(), pieces=(), error=error)
 
-    notes = []
-    for name, entry in entries.items():
+    for name, entry in entries.items():  # Paddle has no uint16, and saves bfloat16 under that name.
         if entry.dtype == "uint16" and entry.pieces and type(entry.pieces[0]) is StridedPiece:
             entries[name] = replace(entry, dtype="bfloat16", pieces=(replace(entry.pieces[0], dtype="bfloat16"),))
-            notes = ["dtype uint16 is read as bfloat16, which Paddle saves under that name"]
-    return notes
 
 
 def _join_slices(path: str, description: dict[str, Any], entries: dict[str, Entry]) -> Entry:

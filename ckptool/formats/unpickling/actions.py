@@ -6,7 +6,6 @@ The actions also record each class and function that the pickle names, for the w
 
 from __future__ import annotations
 
-import codecs
 from typing import Any
 
 from ckptool.errors import UnsupportedError
@@ -20,8 +19,10 @@ from ckptool.formats.unpickling.lookups import (
     is_ordinary_callee,
     is_ordinary_lookup,
 )
-from ckptool.formats.unpickling.pickle_objects import PERSISTENT_ID, Global, PickledObject, get_kind
+from ckptool.formats.unpickling.pickle_objects import PERSISTENT_ID, Blob, Global, PickledObject, get_kind
 from ckptool.formats.unpickling.pickle_stream import MAX_INLINE_BYTES, PickleStream
+from ckptool.formats.unpickling.pickled_bytes import PYTHON2_ESCAPES, UNICODE_ESCAPES, decode_text
+from ckptool.storage.sources import SubSource
 
 _MAX_INT_BYTES = 256
 _MAX_GLOBAL_NAME_LENGTH = 1024
@@ -96,15 +97,20 @@ class PickleActions:
         self._push_string(size, "latin-1")
 
     def _push_python2_string_line(self) -> None:
-        quoted = self.stream.read_line()
-        self._stack.append(quoted[1:-1].decode("latin-1"))
+        quoted = self.stream.read_text_line(PYTHON2_ESCAPES)
+        if isinstance(quoted, Blob):
+            text = SubSource(self.stream.source, quoted.source.offset + 1, quoted.source.size - 2)
+            self._stack.append(Blob(text, PYTHON2_ESCAPES))
+        else:
+            self._stack.append(decode_text(quoted[1:-1], PYTHON2_ESCAPES)[0])
 
     def _refuse_outside_buffer(self) -> None:
         cause = "its pickle was written with `buffer_callback`, so the values of its arrays are not in the file"
         raise UnsupportedError(cause, path=self.stream.source.path)
 
     def _push_unicode_line(self) -> None:
-        self._stack.append(codecs.decode(self.stream.read_line(), "raw-unicode-escape"))
+        line = self.stream.read_text_line(UNICODE_ESCAPES)
+        self._stack.append(line if isinstance(line, Blob) else line.decode(UNICODE_ESCAPES))
 
     # These actions work on the memo and the stack.
 

@@ -35,13 +35,8 @@ def record_tar_globals(source: ByteSource, found_globals: PickleGlobals) -> None
 
 
 def warn_if_dangerous_pickle(probe: Probe) -> None:
-    """Warn if a file of no known format is a pickle with dangerous globals, as one of protocol 0 or 1 may be."""
+    """Warn if a file of no known format is a pickle with dangerous globals."""
     if _PICKLE_START.match(probe.head):
         found_globals = PickleGlobals()
         record_globals(probe.file, found_globals)
         warn_of_dangerous_globals(probe.file.path, list_dangerous_globals(found_globals))
-
-
-def starts_like_old_pickle(probe: Probe) -> bool:
-    """Return whether a file starts as a pickle of protocol 0 or 1 does. Much else may start so too."""
-    return _PICKLE_START.match(probe.head) is not None and not probe.head.startswith(b"\x80")

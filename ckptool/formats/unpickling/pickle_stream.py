@@ -13,6 +13,7 @@ _MAX_LINE_BYTES = MAX_INLINE_BYTES // 2
 """An instruction has at most two lines, which together must fit where a string would."""
 _MAX_INSTRUCTION_BYTES = MAX_INLINE_BYTES + 16
 _BUFFER_BYTES = 32 * 1024
+_MAX_SEARCH_BYTES = 1024 * 1024
 
 
 class PickleStream:
@@ -40,7 +41,7 @@ class PickleStream:
         """Return how many bytes were parsed. The objects that were read take memory in proportion to this."""
         return self.offset - self.skipped_bytes
 
-    def refill(self) -> None:
+    def refill(self, size: int = _BUFFER_BYTES) -> None:
         """Make the buffer start at the cursor, and hold a whole instruction unless the source ends first."""
         source = self.source
         offset = self.offset
@@ -50,7 +51,7 @@ class PickleStream:
             raise UnsupportedError(cause, path=source.path)
         unparsed = self.buffer[self.cursor :]
         read_offset = offset + len(unparsed)
-        self.buffer = unparsed + source.read(read_offset, min(_BUFFER_BYTES, source.size - read_offset))
+        self.buffer = unparsed + source.read(read_offset, min(size, source.size - read_offset))
         self._buffer_offset = offset
         self.cursor = 0
         has_more = offset + len(self.buffer) < source.size
@@ -72,6 +73,19 @@ class PickleStream:
             self.source.require_range(self.offset, min(len(self.buffer) - self.cursor + 1, _MAX_LINE_BYTES))
             raise ValueError("a line has no end")
         return self.read_bytes(stop + 1 - self.cursor)[:-1]
+
+    def read_text_line(self, encoding: str) -> bytes | Blob:
+        """Return the next line, in which protocol 0 spells a string. A long one is searched for its end, and left."""
+        if self.buffer.find(b"\n", self.cursor, self.cursor + _MAX_LINE_BYTES) >= 0:
+            return self.read_line()
+        start = self.offset
+        while (stop := self.buffer.find(b"\n", self.cursor)) < 0:
+            self.skipped_bytes += len(self.buffer) - self.cursor
+            self.cursor = len(self.buffer)
+            self.refill(min(_BUFFER_BYTES + self.offset - start, _MAX_SEARCH_BYTES))
+        self.skipped_bytes += stop - self.cursor
+        self.cursor = stop + 1
+        return Blob(SubSource(self.source, start, self.offset - 1 - start), encoding)
 
     def skip_blob(self, size: int, encoding: str | None) -> Blob:
         """Pass over the next bytes without reading them, and return where they are."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import re
 from bisect import bisect_right
 from typing import Any
 
@@ -10,6 +12,11 @@ from ckptool.formats.table import translate_parser_errors
 from ckptool.formats.unpickling.pickle_objects import Blob, get_kind
 from ckptool.storage.sources import ByteSource, MemorySource
 
+UNICODE_ESCAPES = "raw-unicode-escape"
+PYTHON2_ESCAPES = "unicode-escape"
+"""Protocol 0 spells a string as a line in one of these encodings. The second reads the `repr` of Python 2."""
+_MAX_SPELLING_BYTES = {"utf-8": 2, UNICODE_ESCAPES: 6, PYTHON2_ESCAPES: 4}
+"""The encodings in which one byte may take several, and how many."""
 _TEXT_BLOCK_BYTES = 64 * 1024
 _BYTES_CONSTRUCTORS = ("_codecs.encode", "builtins.bytes", "builtins.bytearray")
 
@@ -19,8 +26,10 @@ def open_pickled_bytes(path: str, value: Any, size: int) -> ByteSource:
     literal = get_literal(value)
     if literal is None:
         raise ValueError("its values are no string of bytes")
-    if type(literal) is Blob and literal.encoding == "utf-8" and size <= literal.source.size <= 2 * size:
-        return _Latin1Source(literal.source, size)
+    if type(literal) is Blob and literal.encoding in _MAX_SPELLING_BYTES:
+        if not size <= literal.source.size <= _MAX_SPELLING_BYTES[literal.encoding] * size:
+            raise ValueError(f"it has a text of {literal.source.size} bytes for {size}")
+        return _SpelledBytes(literal.source, literal.encoding, size)
     source = literal.source if isinstance(literal, Blob) else open_literal(path, literal)
     if source.size != size:
         raise ValueError(f"it has {source.size} bytes for {size}")
@@ -45,55 +54,67 @@ def open_literal(path: str, literal: str | bytes | Blob) -> ByteSource:
     read past their real end raises.
     """
     if isinstance(literal, Blob):
-        if literal.encoding != "utf-8":
+        if literal.encoding not in _MAX_SPELLING_BYTES:
             return literal.source
         text = literal.source
         if text.size > _TEXT_BLOCK_BYTES:
-            return _Latin1Source(text, text.size)
-        return _Latin1Source(text, len(text.read(0, text.size).decode()))
+            return _SpelledBytes(text, literal.encoding, text.size)
+        size = len(decode_text(text.read(0, text.size), literal.encoding)[0])
+        return _SpelledBytes(text, literal.encoding, size)
     return MemorySource(path, literal.encode("latin-1") if isinstance(literal, str) else literal)
 
 
-class _Latin1Source(ByteSource):
-    """This source decodes bytes that protocol 2 has taken for Latin-1 text, and has then stored as UTF-8.
+def decode_text(data: bytes, encoding: str, is_final: bool = True) -> tuple[str, int]:
+    """Return the text and the bytes that it took. Unless `is_final`, an unfinished character at the end is left."""
+    size = len(data)
+    if encoding == PYTHON2_ESCAPES and re.search(rb"\\[^'tnrx]", data.replace(b"\\\\", b"")):
+        if not is_final:  # Nothing shows whether an octal escape at the end is finished.
+            raise ValueError("a long string has an escape that Python does not write")
+        # Python keeps the backslash of an escape that a string of bytes does not have.
+        data = re.sub(rb"""(\\[\\'"abfnrtvx0-3])|\\""", lambda match: match[1] or b"\\\\", data)
+    decoder = codecs.getincrementaldecoder(encoding)()
+    text = decoder.decode(data, is_final)
+    return text, size - len(decoder.getstate()[0])
 
-    Each byte is stored as one or two, so finding one means counting all before it. The count is kept for each
-    block of the text.
+
+class _SpelledBytes(ByteSource):
+    """Bytes that protocols 0 to 2 have taken for Latin-1 text, and have stored in another encoding.
+
+    Some bytes are stored as several, so finding one means counting all before it. The count is kept for each block of
+    the text.
     """
 
     sequential = True
     max_gap_bytes = _TEXT_BLOCK_BYTES
 
-    def __init__(self, text: ByteSource, size: int) -> None:
+    def __init__(self, text: ByteSource, encoding: str, size: int) -> None:
         self.path = text.path
         self.size = size
         self._text = text
-        self._block_starts = [0]
-        """This holds the decoded offset of each block that has been reached so far."""
+        self._encoding = encoding
+        self._block_starts = [(0, 0)]
+        """The decoded offset, and the offset in the text, of each block that has been reached so far."""
 
     def _fill(self, offset: int, buffer: memoryview) -> None:
         starts = self._block_starts
         while buffer:
-            block = bisect_right(starts, offset) - 1
-            data = self._decode_block(block)
+            block = bisect_right(starts, offset, key=lambda start: start[0]) - 1
+            start, text_start = starts[block]
+            data, text_stop = self._decode_block(text_start)
+            if start + len(data) > self.size or (start + len(data) == self.size and text_stop < self._text.size):
+                raise CorruptError(f"an array in the pickle has more than its {self.size} bytes", path=self.path)
             # Assigning to a slice appends or replaces in one atomic step, and every thread assigns the same value.
-            starts[block + 1 : block + 2] = [starts[block] + len(data)]
-            first = offset - starts[block]
-            part = data[first : first + len(buffer)]
+            starts[block + 1 : block + 2] = [(start + len(data), text_stop)]
+            part = data[offset - start : offset - start + len(buffer)]
             buffer[: len(part)] = part
             offset += len(part)
             buffer = buffer[len(part) :]
 
-    def _decode_block(self, block: int) -> bytes:
-        """Return the bytes whose characters begin in this block of the text."""
-        offset = block * _TEXT_BLOCK_BYTES
+    def _decode_block(self, offset: int) -> tuple[bytes, int]:
+        """Return the bytes of the block at `offset` of the text, and the offset of the next block."""
         if offset >= self._text.size:
             raise CorruptError(f"an array in the pickle ends before its {self.size} bytes", path=self.path)
-        data = self._text.read(offset, min(_TEXT_BLOCK_BYTES + 1, self._text.size - offset))
-        # In UTF-8, a character of two bytes starts with one from 0xC0 up, and ends with one from 0x80 to 0xBF.
-        starts_inside_character = block > 0 and 0x80 <= data[0] < 0xC0
-        ends_inside_character = len(data) > _TEXT_BLOCK_BYTES and data[-2] >= 0xC0
-        start = 1 if starts_inside_character else 0
-        stop = _TEXT_BLOCK_BYTES + 1 if ends_inside_character else _TEXT_BLOCK_BYTES
+        data = self._text.read_available(offset, _TEXT_BLOCK_BYTES)
         with translate_parser_errors(self.path, "array in the pickle"):
-            return data[start:stop].decode().encode("latin-1")
+            text, text_bytes = decode_text(data, self._encoding, is_final=offset + len(data) == self._text.size)
+            return text.encode("latin-1"), offset + text_bytes

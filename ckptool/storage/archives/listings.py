@@ -1,4 +1,4 @@
-"""Keeps the listings of gzip files, since each takes a whole pass and one job may make several stores."""
+"""Keeps the listings of compressed files, since each takes a whole pass and one job may make several stores."""
 
 from __future__ import annotations
 
@@ -9,5 +9,5 @@ from weakref import WeakValueDictionary
 if TYPE_CHECKING:
     from ckptool.storage.archives.tree import Tree
 
-gzip_listings: WeakValueDictionary[Hashable, Tree] = WeakValueDictionary()
+compressed_listings: WeakValueDictionary[Hashable, Tree] = WeakValueDictionary()
 """A listing is found by its file's path and identity, for as long as any store or checkpoint uses it."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ckptool import limits
-from ckptool.storage.archives.gzip_files import list_gzip
-from ckptool.storage.archives.listings import gzip_listings
+from ckptool.storage.archives.compressed_files import list_compressed
+from ckptool.storage.archives.listings import compressed_listings
 from ckptool.storage.archives.store import ArchiveStore
 from ckptool.storage.archives.tar_files import list_plain_tar
 from ckptool.storage.archives.tree import Tree
@@ -33,7 +33,7 @@ def _list_files(file: File, kind: str) -> Tree:
     if kind == "tar":
         return list_plain_tar(file)
     key = (file.path, file.identity)
-    tree = gzip_listings.get(key)
+    tree = compressed_listings.get(key)
     if tree is None:
-        tree = gzip_listings[key] = list_gzip(file)
+        tree = compressed_listings[key] = list_compressed(file, kind)
     return tree

@@ -1,28 +1,27 @@
 """Recognises archives and compressed files, by their content or their name."""
 
+import re
+
 HEAD_BYTES = 512
 """This many bytes from the start of a file tell what it is."""
-SUFFIXES = (".zip", ".tar", ".tgz", ".gz", ".nemo")
+COMPRESSION_SUFFIXES = (".gz", ".bz2", ".xz", ".lzma", ".zst", ".zstd")
+SUFFIXES = (".zip", ".tar", ".nemo", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst", *COMPRESSION_SUFFIXES)
 """Discovery looks into files with these endings when it has found no other checkpoint."""
-READABLE_KINDS = ("tar", "zip", "gzip")
-"""The other kinds of compression cannot carry on from the middle of a stream, and so have to be unpacked."""
 
-_KIND_OF_SIGNATURE = {
-    b"\x1f\x8b": "gzip",
-    b"BZh": "bzip2",
-    b"\xfd7zXZ": "xz",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"\x04\x22\x4d\x18": "lz4",
-    b"7z\xbc\xaf": "7z",
-    b"PK\x03\x04": "zip",
-}
+_SIGNATURES = rb"""(?xs)
+    (?P<gzip>\x1f\x8b)
+    | (?P<bzip2>BZh[1-9])
+    | (?P<xz>\xfd7zXZ\0)
+    | (?P<lzma>\x5d\0\0(?!\0\0))
+    | (?P<zstd>\x28\xb5\x2f\xfd | [\x50-\x5f]\x2a\x4d\x18)  # pzstd starts with a skippable frame.
+    | (?P<zip>PK\x03\x04)
+"""
 
 
 def detect_archive(head: bytes) -> str | None:
-    """Return the kind of archive or compressed file that starts with `head`, if it is one."""
-    for signature, kind in _KIND_OF_SIGNATURE.items():
-        if head.startswith(signature):
-            return kind
+    """Return the kind of archive or compressed file that starts with `head`, if it is one that can be read."""
+    if match := re.match(_SIGNATURES, head):
+        return match.lastgroup
     return "tar" if head[257:262] == b"ustar" else None
 
 

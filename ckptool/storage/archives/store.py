@@ -94,7 +94,7 @@ class ArchiveStore(Store):
         return self._outer.real_path(path) if name is None else self._follow_links(name)
 
     def parent(self, path: str) -> str:
-        """Return the folder of `path`. That of a gzipped file is the one in which its companions lie, outside."""
+        """Return the folder of `path`. That of a lone compressed file is the one outside, where its companions lie."""
         name = self._name_inside(path)
         if name is None:
             return self._outer.parent(path)

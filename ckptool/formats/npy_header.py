@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from ckptool import limits
 from ckptool.errors import CorruptError, UnsupportedError
-from ckptool.formats.npz.magic import NPY_MAGIC
 from ckptool.formats.table import count_values, translate_parser_errors
 from ckptool.storage.sources import ByteSource
 from ckptool.tensors.dtypes import DTYPES, NUMPY_KINDS
 from ckptool.tensors.selection import Shape
 
+NPY_MAGIC = b"\x93NUMPY"
 _LENGTH_BYTES_BY_VERSION = {1: 2, 2: 4, 3: 4}
 _DESCR = re.compile(r"([<>|=]?)([A-Za-z])([0-9]{0,8})(\[\w+\])?")
 _TIME_DTYPES = {"M": "datetime64", "m": "timedelta64"}
