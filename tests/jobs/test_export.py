@@ -13,6 +13,8 @@ from safetensors.numpy import load_file
 
 import ckptool
 from ckptool.jobs.export import job as export_job
+from ckptool.pipeline.journal import Journal
+from ckptool.pipeline.migrations import FIRST_VERSION_KEY
 from tests.support.cases import CASES, Case, assert_same, flip_bit
 from tests.support.files import save
 from tests.support.jobs import command, in_steps, json_lines
@@ -29,7 +31,8 @@ def contents(path):
 @pytest.mark.parametrize("case", CASES, ids=repr)
 def test_the_real_library_reads_what_every_fixture_exports(case, tmp_path):
     expected = {name: values for name, values in case.numbers.items() if values.dtype != np.complex128}
-    ckptool.export(case.path, tmp_path / "out", list(case.arrays), run=ckptool.Run(block_bytes=1001))
+    names = [name for name in case.arrays if name in expected or name not in case.numbers]
+    ckptool.export(case.path, tmp_path / "out", names, dequantize=False, run=ckptool.Run(block_bytes=1001))
     loaded = dict(safetensors.deserialize((tmp_path / "out").read_bytes()))
     assert loaded.keys() == expected.keys()
     for name, values in expected.items():
@@ -42,7 +45,9 @@ def test_the_real_library_reads_what_every_fixture_exports(case, tmp_path):
         elif values.dtype.name in ("float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz") or is_sub_byte_float:
             data = values.astype(np.float32).tobytes()
         assert (tuple(loaded[name]["shape"]), bytes(loaded[name]["data"])) == (values.shape, data)
-    assert {row.status for row in ckptool.diff(case.path, tmp_path / "out") if row.dtype_b} == {"same"}
+    assert {row.status for row in ckptool.diff(case.path, tmp_path / "out", dequantize=False) if row.dtype_b} == {
+        "same"
+    }
 
 
 def test_one_command_selects_renames_and_casts(tmp_path):
@@ -69,7 +74,48 @@ def test_a_folder_has_shards_within_their_size_and_an_index(tmp_path):
         assert_same(shards[index["weight_map"][name]][name], values)
 
 
-def test_what_safetensors_cannot_hold_is_left_out_by_name(tmp_path, caplog):
+def test_complex128_is_refused_unless_the_format_holds_it(tmp_path):
+    tensors = {"w": np.array([1 + 2j]), "b": np.ones(2)}
+    with pytest.raises(ckptool.UsageError, match="cannot hold complex128"):
+        ckptool.export(tensors, tmp_path / "out")
+    assert os.listdir(tmp_path) == []
+    ckptool.export(tensors, tmp_path / "out.npz")
+    with np.load(tmp_path / "out.npz") as loaded:
+        assert_same(loaded["w"], tensors["w"])
+
+
+@pytest.mark.parametrize("suffix", [".gguf", ".pt", ".h5", ".onnx", ".bin", ".PTH", ".ckpt", ".npy"])
+def test_a_name_that_promises_another_format_is_refused(tmp_path, suffix):
+    with pytest.raises(ckptool.UsageError, match="would write safetensors"):
+        ckptool.export({"w": np.ones(2)}, tmp_path / f"out{suffix}")
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize(("name", "exists"), [("out/.", False), ("out/.", True), ("out/", True), ("out", True)])
+def test_an_empty_folder_needs_no_force_and_no_slash(tmp_path, name, exists):
+    if exists:
+        (tmp_path / "out").mkdir()
+    ckptool.export({"w": np.ones(2)}, f"{tmp_path}/{name}")
+    assert os.listdir(tmp_path / "out") == ["model.safetensors"]
+
+
+def test_an_empty_folder_may_hold_the_state(tmp_path):
+    (out := tmp_path / "out").mkdir()
+    assert in_steps(lambda run: ckptool.export(RUN.path, out, run=run), out / "state", block_bytes=100_000)[1] > 2
+    assert os.listdir(out) == ["model.safetensors"]
+
+
+@pytest.mark.parametrize("options", [{"select": "w[0]"}, {"index": "0", "transpose": "w"}, {"select": "w"}])
+def test_damage_gets_through_no_slice(tmp_path, options):
+    np.savez(tmp_path / "in.npz", w=np.ones((512, 512)), other=np.ones(3))
+    flip_bit(tmp_path / "in.npz", 9000)
+    with pytest.raises(ckptool.CorruptError):
+        ckptool.export(tmp_path / "in.npz", tmp_path / "out", run=ckptool.Run(block_bytes=1000), **options)
+    assert os.listdir(tmp_path) == ["in.npz"]
+
+
+def test_what_holds_no_numbers_is_left_out_by_name(tmp_path, caplog):
+    caplog.set_level("INFO", "ckptool")
     rows = ckptool.export(Case("tf2-objects").path, tmp_path / "out")
     assert [row.dtype for row in rows] == ["float32", "int32"]
     assert all(name in caplog.text for name in ("_CHECKPOINTABLE_OBJECT_GRAPH", "ITERATOR_STATE"))
@@ -213,7 +259,9 @@ def test_metadata_must_be_text_with_a_key(tmp_path):
 
 @pytest.mark.parametrize("case", CASES, ids=repr)
 def test_every_fixture_is_transposed(case, tmp_path):
-    ckptool.export(case.path, tmp_path / "out.npz", list(case.arrays), transpose="*", run=ckptool.Run(block_bytes=999))
+    has_matrices = any(values.ndim > 1 for values in case.numbers.values())
+    options = {"transpose": "*" if has_matrices else (), "dequantize": False}
+    ckptool.export(case.path, tmp_path / "out.npz", list(case.arrays), run=ckptool.Run(block_bytes=999), **options)
     with np.load(tmp_path / "out.npz") as loaded:
         for name, values in case.numbers.items():
             expected = values.swapaxes(-1, -2) if values.ndim > 1 else values
@@ -242,14 +290,16 @@ def test_a_job_that_version_1_began_ends_with_the_bytes_of_that_version(tmp_path
     path = save(tmp_path / "in/model.safetensors", tensors, {"words": "a cat"})
     (tmp_path / "in/config.json").write_text("{}")
     ckptool.export(tensors, tmp_path / "expected", **options)
-    adapt_to_state = export_job._adapt_to_version_1_state
+    adapt_to_state = export_job._adapt_to_old_state
 
     def begin_as_version_1(engine, request):
-        with mock.patch.object(engine, "is_resumed", True):
+        engine.journal.store(FIRST_VERSION_KEY, 1)
+        with mock.patch.object(engine, "is_resumed", True), mock.patch.object(Journal, "first_version", 1):
             adapt_to_state(engine, request)
 
+    options = options | {"dequantize": False}
     with (
-        mock.patch.object(export_job, "_adapt_to_version_1_state", begin_as_version_1),
+        mock.patch.object(export_job, "_adapt_to_old_state", begin_as_version_1),
         pytest.raises(ckptool.StoppedError),
     ):
         ckptool.export(path, tmp_path / name, run=ckptool.Run(tmp_path / "s", max_bytes=1, block_bytes=500), **options)

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shutil
+import zipfile
 
 import numpy as np
 import pytest
@@ -46,6 +47,40 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    return folder
+
+
+def save_pipeline(folder):
+    save(folder / "unet/diffusion_pytorch_model.safetensors", WEIGHTS)
+    save(folder / "text_encoder/model.safetensors", WEIGHTS)
+    parts = {"unet": "UNet", "text_encoder": "Text", "scheduler": "Scheduler", "tokenizer": "Tokenizer"}
+    files = {
+        "model_index.json": {part: ["library", name] for part, name in parts.items()},
+        "unet/config.json": {"_diffusers_version": "0.30"},
+        "text_encoder/config.json": {"model_type": "clip", "dtype": "float32"},
+        "scheduler/scheduler_config.json": {},
+        "tokenizer/vocab.json": {},
+    }
+    return write_files(folder, files)
+
+
+def save_sentence_model(folder, first=""):
+    save(folder / first / "model.safetensors", WEIGHTS)
+    save(folder / "2_Router/query_0_Dense/model.safetensors", {"linear.weight": np.ones((2, 2))})
+    write_files(folder / first, {"config.json": CONFIG, "sentence_bert_config.json": {}, "vocab.txt": "a"})
+    files = {
+        "modules.json": [{"path": path} for path in (first, "1_Pooling", "2_Router", "3_Normalize")],
+        "config_sentence_transformers.json": {},
+        "1_Pooling/config.json": {"pooling_mode": "cls"},
+        "2_Router/router_config.json": {"types": {"query_0_Dense": "sentence_transformers.models.Dense"}},
+    }
+    return write_files(folder, files)
+
+
 def read_config(folder):
     return json.loads((folder / "config.json").read_text())
 
@@ -82,44 +117,23 @@ def test_the_configs_dtype_follows_the_weights(source, out, dtype, in_config):
     assert json.loads((out / "config.json").read_bytes()) == expected
 
 
-def test_a_damaged_config_is_copied_with_a_warning(source, out, caplog):
+def test_a_damaged_config_is_refused(source, out):
     (source.parent / "config.json").write_text("{")
-    ckptool.export(source, f"{out}/", dtype="bf16")
-    assert (out / "config.json").read_text() == "{"
-    assert "holds no settings that can be read" in caplog.text
+    with pytest.raises(ckptool.CorruptError, match=r"config\.json"):
+        ckptool.export(source, f"{out}/")
+    assert not out.exists()
 
 
-def test_force_keeps_the_users_files_and_says_where_they_disagree(source, out, caplog):
-    out.mkdir()
-    (out / "config.json").write_text(json.dumps(CONFIG | {"transformers_version": "4"}))
-    (out / "vocab.txt").write_text("mine")
-    before = contents(out)
-    ckptool.export(source, f"{out}/", dtype="float16", force=True)
-    assert before.items() <= contents(out).items()
-    assert sorted(contents(out).keys() - before.keys()) == [SIDE_FILES[0], "model.safetensors", SIDE_FILES[2]]
-    assert "disagrees with the export in dtype, text_config." in caplog.text
-    assert "keeps its own tokenizer" in caplog.text
+def test_the_config_names_no_file_of_the_source(source, out):
+    (source.parent / "config.json").write_text(json.dumps(CONFIG | {"transformers_weights": "other.safetensors"}))
+    ckptool.export(source, f"{out}/")
+    assert read_config(out) == CONFIG
 
 
 def test_a_second_export_has_nothing_to_warn_of(source, out, caplog):
     for _ in range(2):
         ckptool.export(source, f"{out}/", dtype="float16", force=True)
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
-
-
-def test_a_config_that_appears_meanwhile_stays(source, out, tmp_path):
-    out.mkdir()
-
-    def job(run):
-        try:
-            ckptool.export(source, f"{out}/", force=True, run=run)
-        except ckptool.StoppedError:
-            (out / "config.json").write_text("{}")
-            raise
-
-    assert in_steps(job, tmp_path / "state", block_bytes=1000)[1] > 1
-    assert read_config(out) == {}
-    assert sorted(os.listdir(out)) == sorted(["config.json", "model.safetensors", *SIDE_FILES])
 
 
 def test_a_state_is_refused_once_a_side_file_has_changed(source, out, tmp_path):
@@ -220,23 +234,106 @@ def test_side_files_come_from_a_server_too(source, out, tmp_path):
     assert contents(out) == contents(tmp_path / "local")
 
 
+def link(source, name, target):
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_text('{"text": "of the target"}')
+    (source.parent / name).unlink(missing_ok=True)
+    (source.parent / name).symlink_to(target)
+
+
 @pytest.mark.parametrize(
-    ("name", "target", "is_copied"),
+    ("name", "target"),
     [
-        ("vocab.txt", "blobs/0a1b", True),
-        ("vocab.txt", "base/vocab.txt", True),
-        ("vocab.txt", "home/private", False),
-        ("config.json", "home/config.json", False),
+        ("vocab.txt", "base/vocab.txt"),
+        ("config.json", "blobs/0a1b"),
+        ("config.json", ".dvc/cache/files/md5/0a/1b"),
+        ("config.json", f"shared-cache/0a/{'1b' * 15}"),
+        ("config.json", ".git/annex/objects/Xx/Yy/SHA256E-s9--0a.json/SHA256E-s9--0a.json"),
+        ("config.json", "nix/store/zq1w-config.json"),
+        ("config.json", "execroot/_main/bazel-out/k8/bin/model/config.json"),
     ],
 )
-def test_a_link_brings_no_private_file_along(source, out, tmp_path, name, target, is_copied):
-    (tmp_path / target).parent.mkdir()
-    (tmp_path / target).write_text('{"text": "of the target"}')
-    (source.parent / name).unlink(missing_ok=True)
-    (source.parent / name).symlink_to(tmp_path / target)
+def test_a_link_into_a_store_is_copied_as_a_file(source, out, tmp_path, name, target):
+    link(source, name, tmp_path / target)
     ckptool.export(source, f"{out}/")
-    assert (out / name).exists() == is_copied
+    assert (out / name).read_text() == '{"text": "of the target"}'
     assert not (out / name).is_symlink()
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [("vocab.txt", "home/private"), ("config.json", "home/config.json"), ("config.json", ".dvc/config.local")],
+)
+def test_a_link_brings_no_private_file_along(source, out, tmp_path, name, target):
+    link(source, name, tmp_path / target)
+    with pytest.raises(ckptool.UnsupportedError, match="may be private"):
+        ckptool.export(source, f"{out}/")
+    assert not out.exists()
+
+
+def test_a_link_whose_content_was_not_fetched_is_refused(source, out, tmp_path):
+    (source.parent / "vocab.txt").symlink_to(tmp_path / "absent")
+    with pytest.raises(ckptool.MissingError, match=r"vocab\.txt"):
+        ckptool.export(source, f"{out}/")
+
+
+def test_a_module_that_is_a_link_brings_no_private_folder_along(source, out, tmp_path):
+    write_files(tmp_path, {"home/key": "private"})
+    write_files(source.parent, {"modules.json": [{"path": "1_Pooling"}, {"path": "../../home"}]})
+    ckptool.export(source, f"{out}/")
+    assert not list(out.rglob("key"))
+    (source.parent / "1_Pooling").symlink_to(tmp_path / "home")
+    with pytest.raises(ckptool.UnsupportedError, match="may be private"):
+        ckptool.export(source, f"{out}/", force=True)
+
+
+def test_a_side_file_that_is_damaged_in_its_archive_is_refused(source, out, tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "model.zip", "w") as archive:
+        archive.write(source, "model.safetensors")
+        archive.writestr("vocab.txt", "apple\n" * 9)
+    path.write_bytes(path.read_bytes().replace(b"apple", b"ample", 1))
+    with pytest.raises(ckptool.CorruptError):
+        ckptool.export(path, f"{out}/")
+
+
+def test_templates_and_every_tokenizers_files_come_along(source, out):
+    files = {
+        "additional_chat_templates/tool_use.jinja": "t",
+        "qformer_tokenizer/vocab.txt": "q",
+        "vocab-src.json": {},
+        "dict.txt": "d",
+        "tokenizer.model.v3": "m",
+        "tokenizer_config.json": {"auto_map": {"AutoTokenizer": ["tokenization_x.X", None]}},
+        "tokenization_x.py": 'VOCAB_FILES_NAMES = {"vocab_file": "ice_text.model"}',
+        "ice_text.model": "i",
+    }
+    write_files(source.parent, files)
+    ckptool.export(source, f"{out}/")
+    assert {name: contents(out).get(name) for name in files} == {name: contents(source.parent)[name] for name in files}
+
+
+@pytest.mark.parametrize("first", ["", "0_Transformer"])
+@pytest.mark.parametrize("place", ["disk", "zip", "server"])
+def test_the_modules_of_sentence_transformers_keep_their_places(tmp_path, out, first, place):
+    folder = save_sentence_model(tmp_path / "model", first)
+    if first:  # Beside the weights of a second module, those of the first would have to be named.
+        shutil.rmtree(folder / "2_Router/query_0_Dense")
+    if place == "server" and not first:
+        with FileServer(folder) as server:
+            ckptool.export(f"{server.url}/model.safetensors", f"{out}/")
+    else:
+        ckptool.export(shutil.make_archive(folder, "zip", folder) if place == "zip" else folder, f"{out}/")
+    weights = os.path.join(first, "model.safetensors")
+    assert contents(out) | {weights: None} == contents(folder) | {weights: None}
+    assert_same(load_file(out / weights)["a"], WEIGHTS["a"])
+
+
+def test_an_adapter_is_never_sharded(out):
+    case = AdapterCase("plain")
+    with pytest.raises(ckptool.UsageError, match="PEFT cannot load"):
+        ckptool.export(case.adapter, out, max_shard_size=1)
+    ckptool.export(case.adapter, out, max_shard_size=10**9)
+    assert sorted(os.listdir(out)) == ["adapter_config.json", "adapter_model.safetensors"]
 
 
 @pytest.mark.parametrize("kind", ["zip", "gztar"])
@@ -248,14 +345,24 @@ def test_side_files_come_from_an_archive_too(source, out, tmp_path, kind):
     assert contents(out) == contents(tmp_path / "local")
 
 
-def test_a_pipeline_gives_the_config_of_one_part_only_with_that_part(tmp_path, out):
-    pipeline = tmp_path / "pipeline"
-    for part in ("unet", "vae"):
-        save(pipeline / part / "diffusion_pytorch_model.safetensors", WEIGHTS)
-        (pipeline / part / "config.json").write_text(json.dumps({"_diffusers_version": "0.30", "part": part}))
-    (pipeline / "model_index.json").write_text(json.dumps({part: ["diffusers", "Model"] for part in ("unet", "vae")}))
-    ckptool.export(pipeline, f"{tmp_path}/whole/")
-    assert os.listdir(tmp_path / "whole") == ["model.safetensors"]
-    ckptool.export(pipeline, f"{out}/", "vae.*", rename=r"^vae\.=")
+def test_a_pipeline_is_written_as_a_pipeline(tmp_path, out):
+    pipeline = save_pipeline(tmp_path / "pipeline")
+    in_steps(lambda run: ckptool.export(pipeline, f"{out}/", dtype="f16", run=run), tmp_path / "s", block_bytes=1000)
+    assert contents(out).keys() == contents(pipeline).keys()
+    assert read_config(out / "text_encoder")["dtype"] == "float16"
+    for path in ("unet/diffusion_pytorch_model.safetensors", "text_encoder/model.safetensors"):
+        assert_same(load_file(out / path)["a"], WEIGHTS["a"].astype(np.float16))
+
+
+def test_the_shards_of_a_part_keep_its_stem_and_a_part_that_is_left_out_is_switched_off(tmp_path, out):
+    ckptool.export(save_pipeline(tmp_path / "pipeline"), out, "unet.*", max_shard_size=1)
+    index = json.loads((out / "unet/diffusion_pytorch_model.safetensors.index.json").read_text())
+    assert_same(load_file(out / "unet" / index["weight_map"]["b"])["b"], WEIGHTS["b"])
+    assert json.loads((out / "model_index.json").read_text())["text_encoder"] == [None, None]
+    assert not (out / "text_encoder").exists()
+
+
+def test_one_part_without_its_prefix_is_a_model_of_its_own(tmp_path, out):
+    ckptool.export(save_pipeline(tmp_path / "pipeline"), f"{out}/", "unet.*", rename=r"^unet\.=")
     assert sorted(os.listdir(out)) == ["config.json", "diffusion_pytorch_model.safetensors"]
-    assert read_config(out)["part"] == "vae"
+    assert read_config(out) == {"_diffusers_version": "0.30"}

@@ -15,7 +15,9 @@ from tests.support.jobs import in_steps
 
 @pytest.mark.parametrize("case", CASES, ids=repr)
 def test_numpy_reads_what_every_fixture_exports(case, tmp_path):
-    ckptool.export(case.path, tmp_path / "out.npz", list(case.arrays), run=ckptool.Run(block_bytes=1001))
+    ckptool.export(
+        case.path, tmp_path / "out.npz", list(case.arrays), dequantize=False, run=ckptool.Run(block_bytes=1001)
+    )
     with np.load(tmp_path / "out.npz") as loaded:
         assert set(loaded) == case.numbers.keys()
         for name, values in case.numbers.items():

@@ -81,7 +81,8 @@ def fail_call_without_state(scenario, number):
         _check_error(scenario, error)
         scenario.check_names()
         is_kept = "have not arrived" in str(error)
-        assert is_kept or contents(scenario.out).keys() in (scenario.old.keys(), scenario.new.keys()), "litter"
+        left = {name for name in contents(scenario.out) if not name.endswith(".lock")}  # the next job removes a lock
+        assert is_kept or left in (scenario.old.keys(), scenario.new.keys()), "litter"
         return
     failed = [row for row in report or () if getattr(row, "error", None)]
     for row in failed:

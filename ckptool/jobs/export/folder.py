@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import posixpath
 from collections.abc import Collection, Mapping, Sequence
@@ -27,9 +26,7 @@ from ckptool.storage.files import File
 from ckptool.storage.local import LOCAL
 from ckptool.storage.sources import MemorySource
 
-_log = logging.getLogger(__name__)
-
-_MAX_NAMES_IN_NOTE = 6
+_MAX_NAMES_IN_NOTE = 5
 
 
 class _PinnedFolder(Struct):
@@ -95,8 +92,8 @@ def lay_out_folder(
     removed = list_removed()
     inputs = [*checkpoint.iter_files(), *found.values()]
     _refuse_losing_inputs(destination, [*layout.file_names, *removed], inputs)
-    lost = [name for name in removed if name not in layout.file_names] if destination.force else []
-    _note_side_files(destination.path, written, lost)
+    lost = [name for name in removed if name not in layout.file_names and not name.endswith("/")]
+    layout.notes = _describe(destination.path, written, lost)
     return layout
 
 
@@ -159,7 +156,7 @@ def _choose_stem(folder: str, found: SideFiles) -> str:
 def _is_in_place(file: PlannedSideFile, root: str) -> bool:
     source = file.source
     is_unchanged = source is not None and source.store.is_local and not file.changes
-    return is_unchanged and LOCAL.normalise(file.content.path) == LOCAL.normalise(posixpath.join(root, file.name))
+    return is_unchanged and LOCAL.normalise(file.content.path) == posixpath.join(LOCAL.real_path(root), file.name)
 
 
 def _list_removed(root: str, replacement: Replacement, staying: Collection[str]) -> list[str]:
@@ -179,14 +176,20 @@ def _refuse_losing_inputs(destination: Destination, names: Sequence[str], inputs
             raise UsageError(cause, path=destination.path, hint="Name another folder.")
 
 
-def _note_side_files(root: str, written: Sequence[PlannedSideFile], removed: Sequence[str]) -> None:
-    """Say what the folder gets besides the weights, what is changed in that, and what it loses."""
-    if names := [file.name for file in written if file.source]:
-        _log.info("%s also gets %s", root, join_abridged(names, _MAX_NAMES_IN_NOTE))
-    has_config = any(posixpath.basename(file.name) in (CONFIG_NAME, ADAPTER_CONFIG_NAME) for file in written)
-    if not has_config and (CONFIG_NAME in removed or not LOCAL.is_file(posixpath.join(root, CONFIG_NAME))):
-        _log.info("the source has no %s beside it, which transformers needs to load %s", CONFIG_NAME, root)
-    if changes := [f"in {file.name}, {', '.join(file.changes)}" for file in written if file.changes]:
-        _log.info("%s", "; ".join(changes))
+def _describe(root: str, written: Sequence[PlannedSideFile], removed: Sequence[str]) -> list[str]:
+    """Return notes on what the folder gets besides the weights, what is changed in that, and what it loses."""
+    notes = []
+    copied = [file for file in written if file.source]
+    names = sorted((file.name for file in copied), key=lambda name: "/" in name)
+    if names:
+        changes = "".join(f". In {file.name}, {', '.join(file.changes)}" for file in copied if file.changes)
+        notes.append(f"{root} also gets {join_abridged(names, _MAX_NAMES_IN_NOTE)}{changes}")
+    if not any(posixpath.basename(name) in (CONFIG_NAME, ADAPTER_CONFIG_NAME) for name in names):
+        if CONFIG_NAME in removed or not LOCAL.is_file(posixpath.join(root, CONFIG_NAME)):
+            notes.append(f"the source has no {CONFIG_NAME} beside it, which transformers needs to load {root}")
+        else:
+            changes = "".join(f", in which {', '.join(file.changes)}" for file in written if not file.source)
+            notes.append(f"{root} keeps its own {CONFIG_NAME}{changes}")
     if removed:
-        _log.info("%s loses %s, which would contradict the export", root, join_abridged(removed, _MAX_NAMES_IN_NOTE))
+        notes.append(f"{root} loses {join_abridged(removed, _MAX_NAMES_IN_NOTE)}, which would contradict the export")
+    return notes

@@ -134,8 +134,8 @@ def export(
     dequantize = request.target.options.dequantize  # An open checkpoint may bring the choice along.
     if dry_run:
         _choose_first_view(request)
-        _, plan, _ = _plan(request.target.open(), request, Journal(None), dequantize)
-        return _make_rows(plan)
+        _, plan, layout = _plan(request.target.open(), request, Journal(None), dequantize)
+        return _make_report(plan, layout)
 
     with start_job(run, request.describe()) as engine:
         _adapt_to_old_state(engine, request)
@@ -143,7 +143,7 @@ def export(
         opened = inputs.open_pinned(engine.journal, "input", request.target)
         opened, plan, layout = _plan(opened, request, engine.journal, dequantize)
         _write(engine, opened, layout)
-        return _make_rows(plan)
+        return _make_report(plan, layout)
 
 
 def _adapt_to_old_state(engine: Engine, request: _Request) -> None:
@@ -226,7 +226,9 @@ def _plan_as_opened(checkpoint: Checkpoint, request: _Request, dequantize: bool 
     return plan
 
 
-def _make_rows(plan: list[PlannedTensor]) -> Report[ExportRow]:
+def _make_report(plan: list[PlannedTensor], layout: OutputLayout) -> Report[ExportRow]:
+    for note in layout.notes:
+        _log.info("%s", note)
     return Report(
         ExportRow(
             name=tensor.name,

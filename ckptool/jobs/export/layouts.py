@@ -37,6 +37,8 @@ class OutputLayout:
         self.tensors: list[PlannedTensor] = []
         self.side_file_sources: list[File] = []
         """The output depends on these files too, besides those of the checkpoint."""
+        self.notes: list[str] = []
+        """What to tell the user once the output is there."""
         self._headers: dict[int, bytes] = {}
         """A header comes before the values of the tensor at each of these positions."""
 

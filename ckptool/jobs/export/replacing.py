@@ -54,7 +54,7 @@ class Replacement(Struct):
     config_changes: list[str] = []
 
     def iter_contradicting(self, root: str, folder: str = "") -> Iterator[str]:
-        """Yield the paths within `root` of the files to remove. A link to a folder is yielded, and never entered."""
+        """Yield the paths within `root` to remove, as `FolderContents` takes them. No link is entered."""
         for name in LOCAL.list_folder(posixpath.join(root, folder)):
             path = posixpath.join(folder, name)
             if not LOCAL.is_folder(posixpath.join(root, path)):
@@ -67,6 +67,7 @@ class Replacement(Struct):
                     yield path
                 else:
                     yield from self.iter_contradicting(root, path)
+                    yield f"{path}/"
 
     def _is_replaced_folder(self, path: str) -> bool:
         if posixpath.basename(path) == TEMPLATES_FOLDER or path.endswith(TOKENIZER_FOLDER_SUFFIX):
@@ -103,8 +104,9 @@ def plan_replacement(
     replacement = Replacement(sorted(kept), sorted(folders))
     if "model" in kept and old_config:
         [(dtype, _)] = Counter(tensor.dtype for tensor in plan).most_common(1)
+        names_a_dtype = not old_config.keys().isdisjoint(("dtype", "torch_dtype"))
         # Whatever quantized the old weights says nothing of the new ones.
-        if changes := fit_config(old_config, replace(catalog, quantization="any"), dtype):
+        if changes := fit_config(old_config, replace(catalog, quantization="any"), dtype if names_a_dtype else None):
             replacement.config = encode_ascii_json(old_config).decode()
             replacement.config_changes = changes
     return replacement

@@ -75,7 +75,7 @@ class FolderContents(NamedTuple):
     is_entry: Callable[[str], bool]
     """Whether a loader finds the others through this file. Such a file arrives last, and an older one goes first."""
     list_removed: Callable[[], Collection[str]]
-    """The old files that must go now, whether or not a new one has their name."""
+    """The old files that must go. A name that ends in `/` follows the files in it, and goes if no other is left."""
 
 
 class FolderOutput(StagedOutput):
@@ -186,9 +186,26 @@ class FolderOutput(StagedOutput):
 
     def _move_into_existing_folder(self) -> None:
         """Replace the old files, with a sync between the steps so that not even a power cut mixes old and new."""
-        sizes, is_entry, list_removed = self._contents
+        sizes, is_entry, _ = self._contents
         waiting = [name for name in sizes if LOCAL.exists(self._partial(name))]
-        old_names = [name for name in list_removed() if name not in sizes] if self._staging.force else []
+        self._remove_old_files(waiting)
+        for folder in self._subfolders:
+            if not LOCAL.is_folder(self._final(folder)):
+                os.mkdir(self._final(folder))
+        self._sync_folders_of(self._subfolders)
+        for entries in (False, True):
+            arriving = [name for name in waiting if is_entry(name) == entries]
+            for name in arriving:
+                retry_while_in_use(os.rename, self._partial(name), self._final(name))
+            self._sync_folders_of(sizes)
+        shutil.rmtree(self._partial_path)
+
+    def _remove_old_files(self, waiting: list[str]) -> None:
+        """Clear the way for the `waiting` files, which first get the modes of the old ones."""
+        sizes, is_entry, list_removed = self._contents
+        listed = list_removed() if self._staging.force else []
+        old_folders = [name[:-1] for name in listed if name.endswith("/")]
+        old_names = [name for name in listed if name not in sizes and not name.endswith("/")]
         old_names += [name for name in waiting if os.path.lexists(self._final(name))]
         self._pass_on_permissions(waiting, old_names)
         not_folders = [name for name in self._subfolders if not _is_plain_folder(self._final(name))]
@@ -202,19 +219,9 @@ class FolderOutput(StagedOutput):
             for name in removed:
                 retry_while_in_use(os.unlink, self._final(name))
             self._sync_folders_of(removed)
-        for folder in sorted({folder for name in old_names for folder in _list_parents(name)}, reverse=True):
+        for folder in old_folders:
             if folder not in self._subfolders and not LOCAL.list_folder(self._final(folder)):
                 os.rmdir(self._final(folder))
-        for folder in self._subfolders:
-            if not LOCAL.is_folder(self._final(folder)):
-                os.mkdir(self._final(folder))
-        self._sync_folders_of(self._subfolders)
-        for entries in (False, True):
-            arriving = [name for name in waiting if is_entry(name) == entries]
-            for name in arriving:
-                retry_while_in_use(os.rename, self._partial(name), self._final(name))
-            self._sync_folders_of(sizes)
-        shutil.rmtree(self._partial_path)
 
     def _pass_on_permissions(self, names: list[str], old_names: list[str]) -> None:
         """Give each new file the mode of its namesake. One that has none gets that of the most private old file."""

@@ -1,0 +1,76 @@
+"""An export copies the codes of quantized weights only while they fit their settings, and else writes values."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import ckptool
+from tests.jobs.test_export_folder import read_config, write_files
+from tests.support.files import save
+from tests.support.jobs import in_steps
+from tests.support.quantized import QuantizedCase
+
+CODES = np.arange(16).reshape(4, 4).astype(ml_dtypes.float8_e4m3fn)
+VALUES = CODES.astype(np.float32) / 4
+
+
+@pytest.fixture
+def source(tmp_path):
+    tensors = {"norm.weight": np.ones(4, np.float32)}
+    for layer in "ab":
+        tensors |= {f"{layer}.weight": CODES, f"{layer}.weight_scale_inv": np.float32([[0.25]])}
+    save(tmp_path / "in/model.safetensors", tensors)
+    settings = {"quant_method": "fp8", "weight_block_size": [4, 4]}
+    return write_files(tmp_path / "in", {"config.json": {"quantization_config": settings}})
+
+
+@pytest.mark.parametrize(
+    ("options", "has_codes"),
+    [
+        ({}, True),
+        ({"max_shard_size": 10}, True),
+        ({"model": True}, True),
+        ({"exclude": "b.*"}, True),
+        ({"dequantize": False, "select": "a.*"}, True),
+        ({"dequantize": True}, False),
+        ({"dtype": "bfloat16"}, False),
+        ({"select": "*.weight"}, False),
+        ({"exclude": "b.weight"}, False),
+        ({"select": "a.*[:]"}, False),
+        ({"transpose": "b.weight"}, False),
+        ({"rename": "^b=c"}, False),
+    ],
+    ids=str,
+)
+def test_a_folder_has_codes_with_their_settings_or_values_without(source, tmp_path, options, has_codes):
+    out = tmp_path / "out"
+    in_steps(lambda run: ckptool.export(source, f"{out}/", run=run, **options), tmp_path / "state", block_bytes=32)
+    assert ("quantization_config" in read_config(out)) == has_codes
+    stored = ckptool.open(out, dequantize=False)
+    assert ("a.weight_scale_inv" in stored) == has_codes
+    np.testing.assert_array_equal(stored["a.weight"][...].astype(np.float32), VALUES * 4 if has_codes else VALUES)
+
+
+def test_a_file_gets_values_unless_codes_are_asked_for(source, tmp_path):
+    for dequantize, expected in ((None, VALUES), (False, VALUES * 4)):
+        ckptool.export(source, tmp_path / "out.npz", dequantize=dequantize, force=True)
+        with np.load(tmp_path / "out.npz") as loaded:
+            np.testing.assert_array_equal(loaded["a.weight"], expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"dtype": "f16"}, {"select": "*.weight"}, {"rename": "^b=c"}, {"transpose": "a.weight"}, {"index": ":2"}],
+    ids=str,
+)
+def test_codes_that_would_not_fit_are_refused(source, tmp_path, options):
+    with pytest.raises(ckptool.UsageError, match="dequantize=False"):
+        ckptool.export(source, f"{tmp_path}/out/", dequantize=False, **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_selection_means_weights_that_are_stored_under_other_names(tmp_path):
+    case = QuantizedCase("gptq-auto-round")
+    ckptool.export(case.path, f"{tmp_path}/out/", "*.weight")
+    for name, values in case.arrays.items():
+        case.assert_close(ckptool.open(tmp_path / "out")[name][...], values)
