@@ -74,3 +74,12 @@ def test_a_selection_means_weights_that_are_stored_under_other_names(tmp_path):
     ckptool.export(case.path, f"{tmp_path}/out/", "*.weight")
     for name, values in case.arrays.items():
         case.assert_close(ckptool.open(tmp_path / "out")[name][...], values)
+
+
+def test_a_layout_of_mlx_that_transformers_would_misread_is_written_only_as_codes(tmp_path):
+    case = QuantizedCase("mlx-modes")
+    with pytest.raises(ckptool.UnsupportedError, match="MLX's layout"):
+        ckptool.export(case.path, f"{tmp_path}/out/", dequantize=True)
+    ckptool.export(case.path, f"{tmp_path}/out/")
+    for name, values in case.arrays.items():
+        case.assert_close(ckptool.open(tmp_path / "out")[name][...], values)

@@ -183,7 +183,7 @@ def test_arrays_in_memory_take_nothing_from_the_working_folder(source, out, monk
     assert os.listdir(out) == ["model.safetensors"]
 
 
-@pytest.mark.parametrize("name", ["gptq-auto-round", "mlx-modes", "modelopt-layers", "bitsandbytes-layers"])
+@pytest.mark.parametrize("name", ["gptq-auto-round", "modelopt-layers", "bitsandbytes-layers"])
 def test_only_quantized_weights_keep_their_settings(tmp_path, name):
     case = QuantizedCase(name)
     ckptool.export(case.path, f"{tmp_path}/stored/")

@@ -9,23 +9,26 @@ from ckptool.assembly.quantized.detection import find_quantized_tensors
 from ckptool.jobs.export.plan import PlannedTensor, TensorOptions
 from ckptool.jobs.export.wrappers import drop_torch_wrappers
 
-_ACTIVATION_SUFFIXES = ("_scale", "_zero_point")
-
 
 def explain_misfit(catalog: Catalog, plan: Sequence[PlannedTensor], *, keeps_metadata: bool) -> str | None:
-    """Return why the planned codes would no longer fit their settings, or None if they would."""
+    """Return why the planned codes would no longer fit their settings, or None if they would.
+
+    `catalog` shows the checkpoint as values, and `plan` is of the stored tensors.
+    """
     weight_of_name = _find_weights(catalog)
     taken = {tensor.selected.tensor.name for tensor in plan}
     taken_weights = {weight_of_name[name] for name in taken if name in weight_of_name}
     if not taken_weights:
         return None
-    if any(table.quantization for table in catalog.tables):
-        return "the settings of its codes are part of its file"
+    method = catalog.quantization
     tables = [table for table in catalog.tables if table.format == "safetensors"]
-    if not keeps_metadata and any("quantization" in key for table in tables for key in table.read_metadata()):
+    if method in ("gguf", "onnx") or (method == "torchao" and not tables):
+        return "the settings of its codes are part of its file"
+    keys = [key for table in tables for key in table.read_metadata()]
+    if not keeps_metadata and (method == "torchao" or any("quantization" in key for key in keys)):
         return "the settings of its codes are in its metadata"
     for name, weight in weight_of_name.items():
-        if weight in taken_weights and name not in taken and name in catalog:
+        if weight in taken_weights and name not in taken and name in catalog.stored_parts:
             return f'"{weight}" would lack "{name}"'
     for tensor in plan:
         source = tensor.selected.tensor
@@ -55,8 +58,7 @@ def takes_the_selected_weights(catalog: Catalog, plan: Sequence[PlannedTensor], 
 def _find_weights(catalog: Catalog) -> dict[str, str]:
     """Return the quantized weight to which each stored tensor belongs, be it a scale of the layer's activations."""
     weight_of_name = find_quantized_tensors(catalog)
-    for name in catalog.entries:
-        weight = f"{name.rpartition('.')[0]}.weight"
-        if name.endswith(_ACTIVATION_SUFFIXES) and weight in weight_of_name:
+    for name in catalog.stored_parts:
+        if (weight := f"{name.rpartition('.')[0]}.weight") in weight_of_name:
             weight_of_name.setdefault(name, weight)
     return weight_of_name

@@ -8,8 +8,10 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog
+from ckptool.assembly.quantized.mlx import require_transformers_layout
 from ckptool.assembly.side_files import ADAPTER_CONFIG_NAME, CONFIG_NAME
 from ckptool.errors import UsageError, join_abridged, short_path
 from ckptool.formats import safetensors_writer
@@ -59,6 +61,8 @@ def lay_out_folder(
 ) -> FolderLayout:
     """Return the layout of the folder, which is the same in every run of the job."""
     catalog = checkpoint.catalog()
+    if catalog.quantization == "mlx" and not destination.keeps_old_plan:
+        require_transformers_layout(catalog)
     pinned = journal.load("side_files", _PinnedFolder)
     if pinned is None and destination.keeps_old_plan:  # Version 1 copied no side files.
         pinned = _PinnedFolder({}, [])
@@ -115,6 +119,13 @@ def _find_models(
         if len(parts) > 1:
             return {"": _Model(catalog, plan)}, {}
         [model] = [part.catalog for part in parts.values()]
+    elif not catalog.is_joined and len({os.path.dirname(shard.file.path) for shard in catalog.shards}) > 1:
+        # A pattern has matched the models of several folders, of which only one can have its side files.
+        folders = {os.path.dirname(piece.file) for tensor in plan for piece in tensor.selected.tensor.entry.pieces}
+        shards = [shard for shard in catalog.shards if {os.path.dirname(shard.file.path)} == folders]
+        if not shards:
+            return {"": _Model(catalog, plan)}, {}
+        model = replace(catalog, shards=shards)
     found, subfolder = find_model_files(checkpoint, model, given_path)
     if is_flat and subfolder:
         found = {name.removeprefix(f"{subfolder}/"): file for name, file in found.items()}

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptool.assembly.derived import DerivedPiece
-from ckptool.assembly.quantized.detection import name_quantization
+from ckptool.assembly.quantized.detection import as_values
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import NotFoundError, UsageError
 from ckptool.jobs.damage import counting_lost_tensors, warn_of_damage
@@ -155,7 +155,7 @@ def _adapt_to_old_state(engine: Engine, request: _Request) -> None:
         request.destination.format = "safetensors"
         request.keeps_metadata = False
     if request.destination.keeps_old_plan:
-        _log.warning("an earlier ckptool began this export, so it ends by that one's rules. `restart=True` takes ours.")
+        _log.warning("an earlier ckptool began this export, and its plan is kept. For a new one, add `restart=True`.")
 
 
 def _choose_first_view(request: _Request) -> None:
@@ -200,12 +200,10 @@ def _plan_tensors(checkpoint: Checkpoint, request: _Request) -> list[PlannedTens
 
 def _plan_as_opened(checkpoint: Checkpoint, request: _Request, dequantize: bool | None) -> list[PlannedTensor] | None:
     """Return the plan for the checkpoint as it was opened, or None if values must be written in place of its codes."""
-    catalog = checkpoint.catalog()
     if checkpoint.source.shows_values or request.destination.keeps_old_plan:
         return _plan_tensors(checkpoint, request)
-    if dequantize is None and checkpoint.format == "gguf":  # Its blocks are always decoded, so it has no codes to copy.
-        return None
-    if not name_quantization(catalog):
+    catalog = as_values(checkpoint.catalog())
+    if not catalog.quantization:
         return _plan_tensors(checkpoint, request)
     if dequantize is None:
         try:
