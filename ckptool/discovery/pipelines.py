@@ -6,14 +6,14 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ckptool.discovery.candidates import Standing, find_leaders
 from ckptool.discovery.finder import SourceFinder
 from ckptool.discovery.ranking import rank_sources
 from ckptool.discovery.source import PIPELINE_INDEX_NAME, Part, Source, distinct_sources, single_file_source
-from ckptool.errors import CorruptError, join_abridged
-from ckptool.formats.documents import read_json
+from ckptool.errors import join_abridged
+from ckptool.formats.documents import read_settings
 from ckptool.formats.shard_index import index_name_for, is_index_name
 from ckptool.formats.shard_names import ShardName
 from ckptool.storage.files import File
@@ -82,9 +82,7 @@ def find_pipeline(finder: SourceFinder, folder: str) -> Pipeline | None:
 
 def _read_part_classes(store: Store, path: str) -> dict[str, str]:
     """Return the class of each part, by the part's name. The index gives a part as `[library, class]`."""
-    content: Any = read_json(File(store, path), "index of a pipeline")
-    if not isinstance(content, dict):
-        raise CorruptError("it is not a JSON object", path=path)
+    content = read_settings(File(store, path), "index of a pipeline")
     classes = {}
     for name, value in content.items():
         # A part is an argument of the pipeline's class, so its name cannot lead out of the folder.

@@ -10,8 +10,8 @@ import numpy as np
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.jobs.read import OutputSelection, describe_output
 from ckptool.jobs.selections import select_readable, start_shared_checks
-from ckptool.jobs.writing import choose_cast, warn_of_kind_changes
-from ckptool.kernels.casting import KindChanges, cast_floats, parse_target_dtype
+from ckptool.jobs.writing import Conversion, choose_cast
+from ckptool.kernels.casting import parse_target_dtype
 from ckptool.pipeline.engine import Engine
 from ckptool.pipeline.inputs import log_notes
 from ckptool.pipeline.run import Run
@@ -80,18 +80,14 @@ def _read_preview(selected: Selected, cast_to: str | None, verify: bool) -> Prev
     max_length = 2 * edge + 1
     is_shown = np.zeros([min(len(axis), max_length) for axis in selection.region], bool)
     corners: list[tuple[tuple[slice | EllipsisType, ...], Array]] = []
-    changes = KindChanges()
     for parts in product(*[_split_axis(axis, edge) for axis in selection.region]):
         region = tuple(part.indices for part in parts)
         values = selected.tensor.read(tuple(_range_to_slice(axis) for axis in region), verify=verify)
         if cast_to:
-            values, changes_in_corner = cast_floats(values, cast_to)
-            if changes_in_corner:
-                changes = changes.plus(changes_in_corner)
+            values = Conversion(selected.tensor, cast_to).apply(values)
         # With the ellipsis, a scalar's place is an array too, and is filled as any other.
         place: tuple[slice | EllipsisType, ...] = (*[part.place for part in parts], ...)
         corners.append((place, values.reshape(region_shape(region))))
-    warn_of_kind_changes(selected.tensor.name, cast_to, changes)
 
     joined = np.zeros(is_shown.shape, values.dtype)
     for place, values in corners:

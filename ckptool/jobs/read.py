@@ -9,7 +9,7 @@ from typing import BinaryIO, Protocol
 from msgspec import Struct
 
 from ckptool.jobs.selections import estimate_bytes, make_work_unit, select_readable, start_shared_checks
-from ckptool.jobs.writing import WritingFold, choose_cast, warn_of_kind_changes
+from ckptool.jobs.writing import Conversion, WritingFold, choose_cast
 from ckptool.kernels.casting import parse_target_dtype
 from ckptool.pipeline import inputs
 from ckptool.pipeline.engine import start_job
@@ -97,14 +97,13 @@ def write_values(
         with open_output(destination, engine.journal) as sink:
             # A stream's note gives the byte at which it resumes, and scripts read that as the last word on stderr.
             engine.logs_resuming = sink.is_staged
-            fold = WritingFold(sink, encoder.encode, casts)
+            conversions = [Conversion(each.tensor, cast) for each, cast in zip(selections, casts, strict=True)]
+            fold = WritingFold(sink, encoder.encode, conversions)
             fold.verify = verify
             fold.block_divisor = 1 if value_format.is_binary else _TEXT_BLOCK_DIVISOR
-            results = engine.fold_or_raise("read", fold, [make_work_unit(selected) for selected in selections])
+            engine.fold_or_raise("read", fold, [make_work_unit(selected) for selected in selections])
             checks.finish_or_raise()
             inputs.require_local_files_unchanged(opened)
-        for selected, cast_to, written in zip(selections, casts, results, strict=True):
-            warn_of_kind_changes(selected.tensor.name, cast_to, written)
 
 
 def describe_output(selected: Selected, cast_to: str | None) -> OutputSelection:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -23,14 +22,16 @@ from ckptool.reader.tensor import Tensor
 from ckptool.tensors.dtypes import DTYPES, Array, array_dtype
 
 _MASK = re.compile(r"(mask|masked_bias|mask_value|(attn|attention|causal|logits)[._]bias)$")
-_log = logging.getLogger(__name__)
 
 Encode: TypeAlias = Callable[[Record, Array], Sequence[bytes | memoryview]]
 """A function that returns the bytes for one record, given its values. They may depend on no earlier record."""
 
 
 class Written(KindChanges, frozen=True, gc=False):
-    """How many bytes of one work unit have been written, and what the cast did to them. States save these fields."""
+    """How many bytes of one work unit have been written. States save these fields.
+
+    Only the state of an earlier version counts changes of kind, since one now ends the job.
+    """
 
     nbytes: Count = 0
 
@@ -94,52 +95,34 @@ class WritingFold(Fold[Written, Written]):
     partial_type = Written
     result_type = Written
 
-    def __init__(self, output: JournaledOutput, encode: Encode, casts: Sequence[Conversion | str | None]) -> None:
-        """`casts` has the target dtype of each work unit, or None."""
+    def __init__(self, output: JournaledOutput, encode: Encode, conversions: Sequence[Conversion]) -> None:
+        """`conversions` has one for each work unit."""
         self._output = output
         self._encode = encode
-        self._casts = casts
+        self._conversions = conversions
         self._position = 0
 
     def resume(self, results: Sequence[Written], partial: Written | None) -> None:
-        self._position = sum(written.nbytes for written in results)
-        if partial:
-            self._position += partial.nbytes
+        begun = [*results, partial] if partial else results
+        self._position = sum(written.nbytes for written in begun)
+        for conversion, written in zip(self._conversions, begun, strict=False):
+            conversion.require_same_kinds(written)
 
-    def transform(self, records: list[Record]) -> list[Any]:
-        encoded: list[Any] = []
+    def transform(self, records: list[Record]) -> list[Sequence[bytes | memoryview]]:
+        encoded = []
         for record in records:
-            cast_to = self._casts[record.work]
             # Values that will be packed come as a list of arrays.
             values: Any = record.value if isinstance(record.value, list) else make_contiguous(record.value)
-            if isinstance(cast_to, Conversion):
-                encoded.append(self._encode(record, cast_to.apply(values)))
-                continue
-            values, changes = cast_floats(values, cast_to) if cast_to else (values, None)
-            encoded.append((self._encode(record, values), changes))
+            encoded.append(self._encode(record, self._conversions[record.work].apply(values)))
         return encoded
 
     def merge(self, partial: Written | None, record: Record) -> Written:
-        parts, changes = (record.value, None) if isinstance(self._casts[record.work], Conversion) else record.value
         start = self._position
-        for part in parts:
+        for part in record.value:
             self._output.write(self._position, part)
             self._position += len(part)
         nbytes = self._position - start
-        written = Written(nbytes=nbytes) if partial is None else replace(partial, nbytes=partial.nbytes + nbytes)
-        return written.plus(changes) if changes else written
+        return Written(nbytes=nbytes) if partial is None else replace(partial, nbytes=partial.nbytes + nbytes)
 
     def finish(self, work: int, partial: Written) -> Written:
         return partial
-
-
-def warn_of_kind_changes(name: str, cast_to: str | None, changes: KindChanges) -> None:
-    """Log a warning for each way in which the cast of the tensor `name` has changed the kind of its values."""
-    if changes.overflowed:
-        _log.warning('tensor "%s": finite values overflow %s (%d of them)', name, cast_to, changes.overflowed)
-    if changes.infinities_made_nan:
-        message = 'tensor "%s": %s has no infinity, so infinite values become NaN (%d of them)'
-        _log.warning(message, name, cast_to, changes.infinities_made_nan)
-    if changes.nonfinite_made_finite:
-        message = 'tensor "%s": infinite or NaN values become finite in %s (%d of them)'
-        _log.warning(message, name, cast_to, changes.nonfinite_made_finite)

@@ -1,5 +1,6 @@
 """How an adapter's names and settings are matched to a base, and what is refused."""
 
+import json
 import re
 import shutil
 
@@ -79,24 +80,31 @@ def test_a_wrong_fan_in_fan_out_changes_nothing(tmp_path, name, flag, has_model_
     case.check()
 
 
-def test_the_flag_decides_with_a_note_where_nothing_else_can(tmp_path):
+def test_the_flag_decides_where_nothing_else_can(tmp_path):
     a, b = np.array([[1, 2]], np.float32), np.array([[3], [5]], np.float32)
     base = save(tmp_path / "model.safetensors", {"w.weight": zeros(2, 2)})
     factors = {"w.lora_A.weight": a, "w.lora_B.weight": b}
     merged = ckptool.open(base, adapter=save_adapter(tmp_path / "a", factors, r=1, lora_alpha=1, fan_in_fan_out=True))
     assert_same(merged["w.weight"][()], (b @ a).T)
-    assert "taken to be stored as [inputs, outputs], as fan_in_fan_out says" in merged.notes[1]
+
+
+def test_a_square_weight_that_may_be_a_conv1d_is_not_guessed_at(tmp_path):
+    base = save(tmp_path / "model.safetensors", {"c_proj.weight": zeros(2, 2)})
+    factors = {"c_proj.lora_A.weight": zeros(1, 2), "c_proj.lora_B.weight": zeros(2, 1)}
+    with pytest.raises(ckptool.UnsupportedError, match="nothing shows whether"):
+        ckptool.open(base, adapter=save_adapter(tmp_path / "a", factors, r=1))
 
 
 @pytest.mark.parametrize("name", ["tied-embedding", "tied-head", "tied-both", "tied-tokens"])
-def test_a_tied_head_that_is_stored_changes_with_the_embedding(tmp_path, name):
+def test_a_tied_head_that_is_stored_gives_the_same_model(tmp_path, name):
     case = AdapterCase(name, tmp_path)
     case.edit_base(lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
+    embedding = case.merged["model.embed_tokens.weight"]
     for tensor_name in ("lm_head.weight", "model.embed_tokens.weight"):
-        assert_close(case.open()[tensor_name][()], case.merged["model.embed_tokens.weight"])
+        assert_close(case.open()[tensor_name][()], case.merged.get(tensor_name, embedding))
 
 
-@pytest.mark.parametrize("name", ["tied-embedding", "tied-head", "untied-head"])
+@pytest.mark.parametrize("name", ["tied-embedding", "tied-head", "tied-tokens", "untied-head"])
 def test_tensors_that_share_their_bytes_are_tied(name):
     case = AdapterCase(name)
     case.merged.setdefault("lm_head.weight", case.merged["model.embed_tokens.weight"])
@@ -107,10 +115,62 @@ def test_tensors_that_share_their_bytes_are_tied(name):
 @pytest.mark.parametrize("name", ["untied-head", "untied-embedding"])
 def test_a_note_says_when_the_head_is_no_longer_tied(tmp_path, name):
     case = AdapterCase(name, tmp_path)
-    assert '"tie_word_embeddings": false' in case.open().notes[-1]
+    assert "the adapter unties" in case.open().notes[-1]
     case.edit_base(lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
-    assert '"tie_word_embeddings": false' in case.open().notes[-1]
+    assert "the adapter unties" in case.open().notes[-1]
     case.check()
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "wanted"),
+    [
+        ("tied-head", {}, {"tie_word_embeddings": False}),
+        ("tied-tokens", {}, {"tie_word_embeddings": True}),
+        ("tied-copy-ensured", {}, {"tie_word_embeddings": True}),
+        ("bert-head", {}, {"tie_word_embeddings": False}),
+        ("bart-resized", {}, {"tie_word_embeddings": False, "vocab_size": 15}),
+        ("t5-head", {"scale_decoder_outputs": None}, {"tie_word_embeddings": False, "scale_decoder_outputs": True}),
+        ("t5-head", {"scale_decoder_outputs": False}, {"tie_word_embeddings": False, "scale_decoder_outputs": False}),
+        ("t5-head", {"model_type": "switch_transformers"}, {"tie_word_embeddings": True}),
+    ],
+)
+def test_the_exported_config_unties_and_changes_nothing_else(tmp_path, name, stored, wanted):
+    case = AdapterCase(name, tmp_path)
+    config = json.loads((case.base / "config.json").read_text()) | stored
+    config = {key: value for key, value in config.items() if value is not None}
+    (case.base / "config.json").write_text(json.dumps(config))
+    ckptool.export(case.base, f"{tmp_path}/out/", adapter=case.adapter)
+    case.check(ckptool.open(tmp_path / "out"))
+    assert json.loads((tmp_path / "out/config.json").read_text()) == config | wanted
+
+
+def test_an_encoder_decoder_with_unknown_ties_is_not_untied(tmp_path):
+    case = AdapterCase("bart-resized", tmp_path)
+    update_json(case.base / "config.json", {"model_type": "prophetnet"})
+    with pytest.raises(ckptool.UnsupportedError, match="prophetnet model, to which the model ties it"):
+        case.open()
+
+
+def test_an_update_to_one_of_two_tied_layers_is_refused(tmp_path):
+    shared = zeros(2, 3)
+    factors = {"a.lora_A.weight": zeros(1, 3), "a.lora_B.weight": zeros(2, 1)}
+    with pytest.raises(ckptool.UnsupportedError, match=r'apart from "b\.weight"'):
+        ckptool.ls({"a.weight": shared, "b.weight": shared}, adapter=save_adapter(tmp_path / "a", factors, r=1))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": r"(.|.|.)*\d{4}(?<!x)"},
+        {"rank_pattern": {r"(.|.|.)*\d{4}(?<!x)": 2}},
+        {"exclude_modules": "((a{999}){999}){999}"},
+    ],
+)
+def test_a_regular_expression_that_would_never_end_is_refused(tmp_path, settings):
+    case = AdapterCase("plain", tmp_path)
+    case.configure(**settings)
+    with pytest.raises(ckptool.UnsupportedError, match=r"adapter_config\.json: its regular expression"):
+        case.open()
 
 
 def test_an_absent_head_that_is_not_tied_is_missing(tmp_path):
@@ -279,7 +339,7 @@ def test_quantized_codes_take_no_adapter(tmp_path, stored):
     case.edit_base(dropping(QUERY))
     case.edit_base(adding({f"{QUERY}.{part}": values for part, values in stored.items()}))
     with pytest.raises(ckptool.UsageError, match=r"q_proj\.weight.*quantized codes.*`dequantize=True`"):
-        case.open()
+        case.open(dequantize=False)
 
 
 def test_an_adapter_is_added_to_dequantized_weights(tmp_path):

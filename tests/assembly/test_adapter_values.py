@@ -21,7 +21,7 @@ def test_the_tensors_are_those_that_peft_merges(name):
     case = AdapterCase(name)
     case.check()
     assert "adapter (rank 2, alpha 3" in case.open().notes[0]
-    assert not [note for note in case.open().notes if "smaller model" in note or "taken to be" in note]
+    assert not [note for note in case.open().notes if "smaller model" in note]
     assert not case.open().problems
 
 

@@ -31,7 +31,8 @@ ROLES_BY_NAME = {
     "optimizer": """
         optimizer.state.0.exp_avg state.3.exp_avg_sq state.3.step opt.state.head.weight.step opt_state.0.mu.dense.bias
         dense/kernel/Adam_1 beta1_power optimizer/vars/0 last_optimizer_state.state.0.step
-        dense/kernel/.OPTIMIZER_SLOT/optimizer/m/.ATTRIBUTES/VARIABLE_VALUE optimizer_2.state.0.sum opt/_iterations opt/_variables/2
+        dense/kernel/.OPTIMIZER_SLOT/optimizer/m/.ATTRIBUTES/VARIABLE_VALUE optimizer_2.state.0.sum
+        opt/_iterations opt/_variables/2
     """,
     "trainer": """
         global_step step epoch best_val_loss state.best_metric train_state.step lr_scheduler.best rng_state

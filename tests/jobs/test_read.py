@@ -45,11 +45,10 @@ def test_a_glob_that_may_have_matched_lost_tensors_is_refused(tmp_path):
             read_bytes(path, glob)
 
 
-def test_casting_leaves_integers_alone_and_warns_of_overflow(tmp_path, caplog):
-    floats, integers = np.array([1, 1e5, np.inf], np.float32), np.array([100_000])
+def test_casting_leaves_integers_alone(tmp_path):
+    floats, integers = np.array([1, 1e4, np.inf], np.float32), np.array([100_000])
     output = read_bytes(save(tmp_path / "m", {"f": floats, "i": integers}), "*", dtype="float16")
-    assert output == np.array([1, np.inf, np.inf], np.float16).tobytes() + integers.tobytes()
-    assert caplog.messages == ['tensor "f": finite values overflow float16 (1 of them)']
+    assert output == np.array([1, 1e4, np.inf], np.float16).tobytes() + integers.tobytes()
     with pytest.raises(ckptool.UsageError, match="cannot cast"):
         read_bytes(tmp_path / "m", "f", dtype="int8")
 

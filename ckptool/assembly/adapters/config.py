@@ -85,6 +85,12 @@ class LoraConfig(_Settings, frozen=True, kw_only=True):
         """The numbers of the PEFT version that saved the adapter."""
         return tuple(int(number) for number in re.findall(r"\d{1,9}", self.peft_version)[:3])
 
+    @property
+    def ties_saved_embedding(self) -> bool:
+        """Whether the trained copies of an embedding and a head stay tied. PEFT knows them by two names only."""
+        last_parts = {module.rpartition(".")[2] for module in self.modules_to_save}
+        return self.ensure_weight_tying and not last_parts.isdisjoint(("embed_tokens", "lm_head"))
+
     def rank_of(self, target: str) -> int:
         """Return the rank of a targeted module or parameter."""
         return self._look_up_pattern(self.rank_pattern, target, self.r)

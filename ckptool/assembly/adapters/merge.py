@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -26,7 +26,7 @@ _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 
 
 def merge_adapter(base: Catalog, adapter: Catalog) -> Catalog:
-    """Return the tensors of `base` as PEFT's `merge_and_unload` leaves them."""
+    """Return the tensors of `base` with which it computes what it does with the adapter beside it."""
     if not base.tables:  # The error of the base's files says more than any misfit would.
         return base
     if damage := adapter.listing_error or next(iter(adapter.lost.values()), None):
@@ -37,12 +37,11 @@ def merge_adapter(base: Catalog, adapter: Catalog) -> Catalog:
     contents = sort_tensors(adapter, config)
     _require_float_factors(contents, adapter.path)
     model_config_file = read_side_file(base, "config.json")
-    model = AdaptedModel(base, model_config_file.content, config, [layer.module for layer in contents.layers])
+    model = AdaptedModel(base, model_config_file.content, config, contents)
 
     # PEFT loads the saved tensors first, and then merges module by module, from the embedding to the head.
     _load_saved_tensors(model, contents)
-    for module in sorted(contents.token_rows, key=_is_head):
-        _replace_token_rows(model, module, contents.token_rows[module])
+    _load_token_rows(model, contents.token_rows)
     _merge_layers(model, contents.layers, adapter.path)
     model.finish()
 
@@ -84,7 +83,18 @@ def _load_saved_tensors(model: AdaptedModel, contents: AdapterContents) -> None:
         model.replace_module_to_save(name, saved)
 
 
-def _replace_token_rows(model: AdaptedModel, module: str, rows: Operand) -> None:
+def _load_token_rows(model: AdaptedModel, token_rows: Mapping[str, Operand]) -> None:
+    """Put in the trained rows. PEFT gives them to tied modules too, unless it was told other tokens for those."""
+    tokens = {module: tuple(model.config.token_indices_of(module)) for module in token_rows}
+    named = [module for module in token_rows if tokens[module]]
+    unties = len({tokens[module] for module in named}) > 1 and model.are_tied([f"{each}.weight" for each in named])
+    for module in sorted(token_rows, key=_is_head):
+        is_repeat = not tokens[module] and model.are_tied([f"{each}.weight" for each in (module, *named[:1])])
+        if not is_repeat:
+            _replace_token_rows(model, module, token_rows[module], unties=unties)
+
+
+def _replace_token_rows(model: AdaptedModel, module: str, rows: Operand, *, unties: bool) -> None:
     model.require_floats(module)
     name = model.require(f"{module}.weight")
     if name is None:
@@ -96,6 +106,8 @@ def _replace_token_rows(model: AdaptedModel, module: str, rows: Operand) -> None
         raise model.misfit_error(name, reason)
     if max(tokens) >= shape[0]:
         raise model.misfit_error(name, f"it trains the token {max(tokens)}, and the base has {shape[0]} rows")
+    if unties:
+        model.untie(name)
     model.apply_update(name, TokenRowsPiece, [rows], tokens=tokens)
 
 

@@ -1,9 +1,14 @@
-"""Holds the base's tensors while an adapter changes them, and keeps tied tensors in step as PEFT's merge does."""
+"""Holds the base's tensors while an adapter changes them, and follows what becomes of tied tensors.
+
+The result must compute what the base does with the adapter beside it. There an update or a trained copy acts in its
+own module alone, so it unties that module's tensor. PEFT's merge adds it to all that are tied, and warns that this is
+another model.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from math import prod
 from typing import Any
 
@@ -11,11 +16,12 @@ from msgspec.structs import replace
 
 from ckptool.assembly.adapters import ties
 from ckptool.assembly.adapters.config import LoraConfig
+from ckptool.assembly.adapters.contents import AdapterContents
 from ckptool.assembly.adapters.names import BaseNames
-from ckptool.assembly.adapters.pieces import SavedPiece
+from ckptool.assembly.adapters.pieces import PaddedPiece, SavedPiece
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.derived import DerivedPiece, Operand
-from ckptool.errors import CkptoolError, UsageError
+from ckptool.errors import CkptoolError, UnsupportedError, UsageError
 from ckptool.formats.table import Entry
 from ckptool.tensors.dtypes import DTYPES
 
@@ -34,33 +40,35 @@ class AdaptedModel:
     adapter's name, and one called `name` is the base's.
     """
 
-    def __init__(self, base: Catalog, model_config: dict[str, Any], config: LoraConfig, modules: Sequence[str]) -> None:
-        """`model_config` is the base's `config.json`, and `modules` are the adapter's names for its targets."""
+    def __init__(
+        self, base: Catalog, model_config: dict[str, Any], config: LoraConfig, contents: AdapterContents
+    ) -> None:
+        """`model_config` is the base's `config.json`."""
         self.base = base
         self.model_config = model_config
         self.config = config
-        self.names = BaseNames(base.entries.keys() | base.lost.keys(), modules, base.path)
-        self.entries = dict(base.entries)
+        modules = [layer.module for layer in contents.layers]
+        self._ties = ties.Ties(
+            base.entries,
+            model_config,
+            task_type=config.task_type,
+            adapter_names=[*(f"{module}.weight" for module in modules), *contents.saved, *contents.copies],
+            is_complete=not base.listing_error and not any(ties.HEAD.search(name) for name in base.lost),
+        )
+        self._tied_names = self._ties.groups
+        self._tied_at_first = {name: set(names) for name, names in self._tied_names.items() if len(names) > 1}
+        self.entries = base.entries | {name: base.entries[stored] for name, stored in self._ties.absent.items()}
+        """Tied tensors that the base does not store are here too, so that they can be changed like any other."""
         self.lost = dict(base.lost)
+        self.names = BaseNames(self.entries.keys() | base.lost.keys(), modules, base.path)
         self.notes: list[str] = []
-        self.is_head_untied = False
-        self._tied_names = ties.group_tied_tensors(base.entries, model_config)
-        """Each tensor has the set of its names here. Tied tensors share the very same set."""
-        self._embedding = ties.find_tied_embedding(base.entries, model_config)
-        self._has_stored_head = any(ties.HEAD.search(name) for name in (*base.entries, *base.lost))
-        self._absent_head: str | None = None
-        """This head is tied to the embedding, and is in `entries` although the base does not store it."""
+        self._untied: set[str] = set()
+        self.is_untied = False
+        """Whether the merged model must be loaded without the ties of its embedding."""
 
     def find(self, adapter_name: str) -> str | None:
-        """Return the base's name for one of the adapter's tensors, or None if the model has no such tensor.
-
-        A tied head is often not stored. Asking for it adds it to `entries`, so that it can be changed like any other.
-        """
-        if found := self.names.find(adapter_name):
-            return found
-        if ties.HEAD.search(adapter_name):
-            self._add_absent_head(adapter_name)
-        return adapter_name if adapter_name in self.entries else None
+        """Return the base's name for one of the adapter's tensors, or None if the model has no such tensor."""
+        return self.names.find(adapter_name) or (adapter_name if adapter_name in self.entries else None)
 
     def require(self, adapter_name: str) -> str | None:
         """Return the base's name for a tensor, or None if it is unreadable. Raise if the base has no such tensor."""
@@ -98,7 +106,7 @@ class AdaptedModel:
     def quantized_error(self, name: str) -> CkptoolError:
         """Return the error for a target that is quantized."""
         cause = "it is stored as quantized codes, to which an adapter cannot be added"
-        return UsageError(cause, path=self.base.path, tensor=name, hint="Add `dequantize=True`.")
+        return UsageError(cause, path=self.base.path, tensor=name, hint="It needs the values: `dequantize=True`.")
 
     def misfit_error(self, name: str, reason: str) -> CkptoolError:
         """Return the error for an adapter that was made for another model."""
@@ -122,10 +130,17 @@ class AdaptedModel:
             )
             self.entries[tied_name] = replace(entry, pieces=[piece], storage=None)
 
-    def is_tied(self, name: str) -> bool:
-        """Return whether a tensor is both the embedding and the head, or has another name for any other reason."""
-        serves_as_head = name == self._embedding and self._guess_absent_head_name() is not None
-        return serves_as_head or len(self._tied_names[name]) > 1
+    def untie(self, name: str) -> None:
+        """Take a weight out of the set that it shares, and give it one of its own."""
+        if len(self._tied_names[name]) > 1 and not name.endswith(".bias"):
+            self._tied_names[name].discard(name)
+            self._tied_names[name] = {name}
+            self._untied.add(name)
+
+    def are_tied(self, names: Collection[str]) -> bool:
+        """Return whether any two of the adapter's tensors are one parameter."""
+        found = [name for adapter_name in names if (name := self.find(adapter_name)) in self.entries]
+        return len({id(self._tied_names[str(name)]) for name in found}) < len(found)
 
     def replace_with_saved(self, adapter_name: str, saved: Operand) -> None:
         """Put a tensor that the adapter saved whole in the place of the base's, and of those tied to it."""
@@ -134,52 +149,47 @@ class AdaptedModel:
                 self._replace(tied_name, saved)
 
     def replace_module_to_save(self, adapter_name: str, saved: Operand) -> None:
-        """Put in a tensor of `modules_to_save`, which the base may lack.
-
-        PEFT trains a copy of such a module, so the tensor is no longer tied, unless `ensure_weight_tying` is set.
-        """
+        """Put in a tensor of `modules_to_save`, which the base may lack. PEFT trains a copy of such a module."""
         found = self.find(adapter_name)
         if found is None and not self.base.listing_error and not self._is_in_absent_layer(adapter_name):
             self.entries[adapter_name] = _make_saved_entry(saved, saved.dtype)
             self._tied_names[adapter_name] = {adapter_name}
             return
-        if found in self.entries and not self.config.ensure_weight_tying:
-            self._untie(str(found))
+        if found in self.entries and not self.config.ties_saved_embedding:
+            self.untie(str(found))
         self.replace_with_saved(adapter_name, saved)
 
     def finish(self) -> None:
-        """Leave out the head that the base does not store, if it is still tied."""
-        head, embedding = self._absent_head, self._embedding
-        if head and embedding in self._tied_names[head]:
-            del self.entries[head]
-        elif head or self._was_untied():
-            self.is_head_untied = True
-            self.notes.append(
-                'the adapter unties the head from the embedding, so the merged model has "tie_word_embeddings": false'
-            )
+        """Settle which tensors the merged model stores. Raise if no stored tensors can stand for it."""
+        embedding = self._ties.embedding
+        tied_to_embedding = self._tied_at_first.get(embedding or "", set())
+        for name in sorted(self._untied - tied_to_embedding):
+            if others := self._tied_at_first[name] - self._untied:
+                raise self._untying_error(name, f'"{min(others)}"')
+        self.is_untied = not self._untied.isdisjoint(tied_to_embedding)
+        if self.is_untied and not self._ties.are_all_known:
+            raise self._untying_error(min(self._untied), f"others of a {self.model_config.get('model_type')} model")
+        if self.is_untied:
+            self.notes.append(f'the adapter unties "{min(self._untied)}", so tensors that were tied are now separate')
+        else:
+            for name in self._ties.absent:
+                del self.entries[name]
+        if embedding:
+            self._follow_vocabulary(self.base.entries[embedding].shape[0], self.entries[embedding].shape[0])
 
-    def _untie(self, name: str) -> None:
-        """Take a tensor out of the set that it shares, and give it one of its own."""
-        if name == self._embedding and (head := self._guess_absent_head_name()):
-            self._add_absent_head(head)  # The head keeps the embedding's old values.
-        self._tied_names[name].discard(name)
-        self._tied_names[name] = {name}
+    def _untying_error(self, name: str, others: str) -> CkptoolError:
+        cause = f"the adapter changes it apart from {others}, to which the model ties it, so it cannot be merged"
+        return UnsupportedError(cause, path=self.base.path, tensor=name)
 
-    def _was_untied(self) -> bool:
-        if self._embedding is None:
-            return False
-        tied_before = ties.group_tied_tensors(self.base.entries, self.model_config)[self._embedding]
-        return any(ties.HEAD.search(name) for name in tied_before - self._tied_names[self._embedding])
-
-    def _guess_absent_head_name(self) -> str | None:
-        return None if self._has_stored_head else ties.guess_head_name(self.model_config, self.config.task_type)
-
-    def _add_absent_head(self, name: str) -> None:
-        if self._embedding and not (self._has_stored_head or self._absent_head or self.base.listing_error):
-            self._absent_head = name
-            self.entries[name] = self.entries[self._embedding]
-            self._tied_names[name] = self._tied_names[self._embedding]
-            self._tied_names[name].add(name)
+    def _follow_vocabulary(self, old_size: int, size: int) -> None:
+        """Resize what transformers resizes with the embedding, but PEFT does not save: the biases of the logits."""
+        for name, entry in list(self.entries.items()) if size != old_size else ():
+            is_bias = name.endswith("final_logits_bias") or ties.HEAD.search(re.sub(r"bias$", "weight", name))
+            if is_bias and name.endswith("bias") and entry.shape[-1:] == (old_size,) and entry.pieces:
+                shape = (*entry.shape[:-1], size)
+                piece = PaddedPiece(entry.pieces[0].file, (0,) * len(shape), shape, operands=[Operand(name, entry)])
+                nbytes = prod(shape) * DTYPES[entry.dtype].item_bytes
+                self.entries[name] = replace(entry, shape=shape, pieces=[piece], nbytes=nbytes, storage=None)
 
     def _is_in_absent_layer(self, adapter_name: str) -> bool:
         """Return whether only the layer's number is wrong, as when the adapter names layer 40 and the base has 32."""
@@ -193,7 +203,7 @@ class AdaptedModel:
         if saved.shape != entry.shape:
             if not _is_resized(name, entry.shape, saved.shape):
                 raise self.misfit_error(name, f"it has the shape {list(saved.shape)}, and the base {list(entry.shape)}")
-            if name != self._absent_head:
+            if name not in self._ties.absent:
                 self.notes.append(f'the adapter resizes "{name}" from {entry.shape[0]} to {saved.shape[0]} rows')
         dtype = entry.reads_as or entry.dtype
         is_cast = dtype in FLOAT_DTYPES and saved.dtype in FLOAT_DTYPES

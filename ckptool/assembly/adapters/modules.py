@@ -22,11 +22,7 @@ def merge_module(model: AdaptedModel, layer: LoraLayer, orientations: Orientatio
     target, scale = _find_target_and_scale(model, layer)
     is_transposed = _is_transposed(layer, shape, orientations)
     _require_fit(model, layer, name, rank=model.config.rank_of(target), is_transposed=is_transposed)
-    if model.is_tied(name):
-        model.notes.append(
-            f'"{layer.module}" shares its weight with another module, so its update changes both, as in PEFT\'s merge. '
-            "The merged model therefore differs from the base with the adapter beside it"
-        )
+    model.untie(name)
     outputs = range(layer.b.shape[0])
     update = LowRankUpdate(a=layer.a, b=layer.b, scale=scale, is_transposed=is_transposed, outputs=outputs, cache=cache)
     if layer.magnitudes:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from ckptool.assembly.adapters.contents import LoraLayer
 from ckptool.assembly.adapters.model import AdaptedModel
 from ckptool.assembly.conv1d import CONV1D_MODEL_TYPES, has_conv1d_name
+from ckptool.errors import UnsupportedError
 
 
 class Orientations:
@@ -37,16 +38,16 @@ class Orientations:
         if model_type in CONV1D_MODEL_TYPES:
             return is_named_as_conv1d
         seen = self._seen_among_peers(module)
-        if model_type and not is_named_as_conv1d and True not in seen:
+        if model_type and not is_named_as_conv1d and seen != {True}:
             return False
+        if len(seen) == 1:
+            return next(iter(seen))
         flag = self._model.config.fan_in_fan_out
-        is_transposed = next(iter(seen)) if len(seen) == 1 else flag
-        is_certain = len(seen) == 1 and (is_named_as_conv1d or is_transposed == flag)
-        if not is_certain and (flag or is_named_as_conv1d or True in seen):
-            layout = "[inputs, outputs]" if is_transposed else "[outputs, inputs]"
-            reason = "as the other weights are" if len(seen) == 1 else "as fan_in_fan_out says"
-            self._model.notes.append(f"the adapter's square targets are taken to be stored as {layout}, {reason}")
-        return is_transposed
+        if seen or (is_named_as_conv1d and not flag):
+            cause = "it is square, and nothing shows whether it is stored as [inputs, outputs] or the other way round"
+            hint = "Put the model's config.json beside it."
+            raise UnsupportedError(cause, path=self._model.base.path, tensor=f"{module}.weight", hint=hint)
+        return flag
 
     def _record(self, module: str, shape: Sequence[int], outputs: int) -> None:
         if len(shape) == 2 and shape[0] != shape[1] and outputs in shape:

@@ -143,7 +143,8 @@ def _is_square_stack_transposed(model: AdaptedModel, name: str) -> bool:
         cause = "its experts are square, and which way round they were adapted depends on the release of PEFT"
         raise UnsupportedError(cause, path=model.base.path, tensor=name)
     if "model_type" not in model.model_config:
-        model.notes.append("the adapter's square experts are taken to be stored as [experts, outputs, inputs]")
+        cause = "its experts are square, and only the model's type shows which way round they are stored"
+        raise UnsupportedError(cause, path=model.base.path, tensor=name, hint="Put the model's config.json beside it.")
     return False
 
 

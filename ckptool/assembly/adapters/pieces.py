@@ -154,6 +154,22 @@ class TokenRowsPiece(MergedPiece):
         return values
 
 
+class PaddedPiece(MergedPiece):
+    """A bias whose last axis is cut short or filled up with zeros, to fit another vocabulary."""
+
+    @property
+    def alignment(self) -> Shape:
+        return self.shape
+
+    def compute(self, box: Region) -> Array:
+        import numpy as np
+
+        stored = self.operands[0].read()[..., : self.shape[-1]]
+        values = np.zeros(self.shape, stored.dtype)
+        values[..., : stored.shape[-1]] = stored
+        return values
+
+
 class SavedPiece(MergedPiece):
     """This is a tensor that the adapter holds whole, in the dtype of the base's tensor that it replaces."""
 

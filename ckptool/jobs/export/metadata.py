@@ -60,6 +60,8 @@ def plan_metadata(
         return {}
     if checkpoint.catalog().quantization:
         kept = {key: value for key, value in kept.items() if key not in _QUANTIZATION_KEYS}
+        if kept.get("format") == "mlx":  # Dequantized weights have the names and layouts of transformers.
+            del kept["format"]
     if destination.is_folder and kept.get("format") not in _FORMATS_OF_TRANSFORMERS:
         kept.pop("format", None)
     if not keeps_hashes:  # Even a plain export lays the bytes out anew.

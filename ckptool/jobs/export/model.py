@@ -38,6 +38,7 @@ class ModelNames:
         self._stored_names = stored_names
         self.path = checkpoint.path
         self.listing_error = checkpoint.listing_error
+        self.stored_parts = checkpoint.catalog().stored_parts
         lost = checkpoint.lost
         self.lost: dict[str, CkptoolError] = {name: lost[old] for name, old in stored_names.items() if old in lost}
 
