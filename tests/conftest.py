@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import ckptool
+from ckptool.formats import checksums
 from ckptool.storage import local_reader
 
 settings.register_profile("tests", deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
@@ -13,6 +14,12 @@ settings.load_profile("tests")
 @pytest.fixture(autouse=True)
 def empty_reader_cache():
     ckptool.ReaderCache.shared().clear()
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Small fixtures stand for large tensors, whose slices leave their checksums alone."""
+    monkeypatch.setattr(checksums, "MAX_SMALL_BYTES", 0)
 
 
 @pytest.fixture

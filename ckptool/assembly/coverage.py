@@ -19,6 +19,10 @@ def check_coverage(catalog: Catalog, *, is_from_pattern: bool) -> Catalog:
     If the shards are just the matches of a pattern, a conflict between two of them means that they are several
     checkpoints. That raises a `UsageError`.
     """
+    if any(table.has_replicas for table in catalog.tables):
+        from ckptool.assembly.ranks.copies import refuse_mixed_saves, settle_copies
+
+        catalog = refuse_mixed_saves(settle_copies(catalog))
     boxes: dict[str, BoxIndex[Piece]] = {}
     gaps: list[CkptoolError] = []
     overlapping: dict[str, Entry] = {}

@@ -18,11 +18,11 @@ Hit: TypeAlias = tuple[Piece, tuple[slice, ...]]
 
 
 def read_whole(piece: Piece, verify: bool) -> Array:
-    """Return all the values of a piece, and check its checksum if it has one of its own or `verify` is set."""
+    """Return all the values of a piece, and check its checksum if that is its own or small, or with `verify`."""
     region = select_all(piece.shape).region
     if verify:
         piece = piece.for_verifying()
-    if not (piece.has_checksum and (verify or piece.checked_on_read)):
+    if not (piece.has_checksum and (verify or piece.checked_on_read or piece.is_cheap_to_check)):
         return piece.read(region)
     values, crc = piece.read_with_crc(region)
     piece.check([crc] if crc else [])
@@ -30,7 +30,12 @@ def read_whole(piece: Piece, verify: bool) -> Array:
 
 
 def read_part(piece: Piece, part: Region, *, with_crc: bool) -> tuple[Array, PartialCrc | None]:
-    """Return the values in `part`, which lies within the piece, and on request the CRC of the bytes read."""
+    """Return the values in `part`, which lies within the piece, and on request the CRC of the bytes read.
+
+    Whoever asks for the CRC checks the piece. Otherwise it is checked here, if that is cheap.
+    """
+    if not with_crc and piece.is_cheap_to_check:
+        piece.check(())
     # A piece takes only ascending ranges, which count from its own start.
     ranges = []
     for axis, start in zip(part, piece.start, strict=True):

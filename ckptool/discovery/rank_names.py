@@ -36,8 +36,8 @@ _RANK_LAYOUTS = {
 """Maps a pattern of names to what they are called, and to a hint. The first pattern that fits a name counts."""
 _ANY_RANK_NAME = "|".join(_RANK_LAYOUTS)
 
-_ZERO_NAME = r"(bf16_)?(?:zero_pp_rank_(0|[1-9][0-9]{0,4})_)?mp_rank_00_(model|optim)_states\.pt"
-_UNJOINED_DEEPSPEED_NAME = r"(layer_\d|expert_\d|expp_rank_\d|.*mp_rank_0*[1-9]).*_states\.pt"
+_ZERO_NAME = r"(bf16_)?(?:zero_pp_rank_(0|[1-9][0-9]{0,4})_)?mp_rank_(0[0-9]|[1-9][0-9]{1,4})_(model|optim)_states\.pt"
+_UNJOINED_DEEPSPEED_NAME = r"(layer_\d|expert_\d|expp_rank_\d|mp_rank_0*[1-9]).*_states\.pt"
 _RANK_NUMBER = r"(?i)(?:(?<![a-z])(?<!pp_)rank[-_=.]?|consolidated\.|model(?=[0-9]+-mp[0-9]))([0-9]{1,5})(?![0-9])"
 """DeepSeek calls the file of rank 3 of 8 `model3-mp8.safetensors`."""
 _PARALLEL_NUMBER = r"(?i)(?<![a-z])[mt]p[-_=.]?([0-9]{1,5})(?![0-9])"
@@ -70,10 +70,13 @@ class ZeroName(NamedTuple):
     rank: int | None
     """This is None for the one model file of stages 1 and 2."""
     precision_prefix: str = ""
+    mp_rank: int = 0
+    """The rank under tensor parallelism. Under Ulysses, DeepSpeed 0.18 puts the sequence-parallel rank here."""
 
     def __str__(self) -> str:
         rank_prefix = "" if self.rank is None else f"zero_pp_rank_{self.rank}_"
-        return f"{self.precision_prefix}{rank_prefix}mp_rank_00_{'model' if self.is_model else 'optim'}_states.pt"
+        kind = "model" if self.is_model else "optim"
+        return f"{self.precision_prefix}{rank_prefix}mp_rank_{self.mp_rank:02}_{kind}_states.pt"
 
 
 def is_rank_name(name: str) -> bool:
@@ -87,16 +90,21 @@ def may_be_in_rank_set(path: str) -> bool:
 
 
 def parse_zero_name(name: str) -> ZeroName | None:
-    """Return the kind and the rank of a file of ZeRO with no other parallelism, and None for any other name."""
+    """Return the kind and the rank of a file of ZeRO, and None for any other name."""
     match = re.fullmatch(_ZERO_NAME, name)
-    if match is None:
+    if match is None or re.fullmatch(_UNJOINED_DEEPSPEED_NAME, name):
         return None
-    return ZeroName(match[3] == "model", rank=int(match[2]) if match[2] else None, precision_prefix=match[1] or "")
+    rank = int(match[2]) if match[2] else None
+    return ZeroName(match[4] == "model", rank, precision_prefix=match[1] or "", mp_rank=int(match[3]))
 
 
-def is_unjoined_deepspeed_name(name: str) -> bool:
-    """Return whether DeepSpeed writes such a file only under tensor, pipeline or expert parallelism."""
-    return re.fullmatch(_UNJOINED_DEEPSPEED_NAME, name) is not None
+def are_unjoined_deepspeed_names(names: Sequence[str]) -> bool:
+    """Return whether DeepSpeed writes such files only under tensor, pipeline or expert parallelism."""
+    # Each tensor-parallel rank has ZeRO ranks of its own, which count from 0. Ulysses numbers all the ranks through.
+    zero_names = [parsed for name in names if (parsed := parse_zero_name(name))]
+    if any(name.mp_rank > (name.rank or 0) for name in zero_names):
+        return True
+    return any(re.fullmatch(_UNJOINED_DEEPSPEED_NAME, name) for name in names)
 
 
 def split_at_rank(name: str) -> NumberedName | None:
@@ -127,7 +135,7 @@ def are_pipeline_stages(paths: Sequence[str]) -> bool:
 def has_unjoined_zero_files(paths: Sequence[str]) -> bool:
     """Return whether the paths include ZeRO's files of a run that has another kind of parallelism too."""
     names = [os.path.basename(path) for path in paths]
-    return any("zero_pp_rank_" in name for name in names) and any(map(is_unjoined_deepspeed_name, names))
+    return any("zero_pp_rank_" in name for name in names) and are_unjoined_deepspeed_names(names)
 
 
 def describe_ranks(names: Sequence[str]) -> tuple[str, str] | None:

@@ -13,8 +13,8 @@ from ckptool.discovery.finder import SourceFinder
 from ckptool.discovery.rank_names import (
     NumberedName,
     are_pipeline_stages,
+    are_unjoined_deepspeed_names,
     has_unjoined_zero_files,
-    is_unjoined_deepspeed_name,
     may_be_in_rank_set,
     parse_world_size,
     parse_zero_name,
@@ -69,7 +69,7 @@ class RankSets:
         if parse_zero_name(name):
             if folder not in self._has_only_zero:
                 names = self._finder.list_folder(folder).names
-                self._has_only_zero[folder] = not any(is_unjoined_deepspeed_name(other) for other in names)
+                self._has_only_zero[folder] = not are_unjoined_deepspeed_names(names)
             if self._has_only_zero[folder]:
                 return (folder,)
         numbered = self._split_at_rank(path)

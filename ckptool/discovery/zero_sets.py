@@ -66,7 +66,24 @@ def _list_absent(
     else:  # A server that lists no folders may have them all the same.
         first_name = ZeroName(is_model=False, rank=0, precision_prefix="bf16_")
         prefix = "bf16_" if finder.store.exists(posixpath.join(folder, str(first_name))) else ""
-    absent = {ZeroName(is_model=True, rank=rank) for rank in (range(world_size) if has_model_per_rank else [None])}
+    group_size = _find_sequence_parallel_size(finder, folder, present, world_size, precision_prefix=prefix)
+    absent = set() if has_model_per_rank else {_SHARED_MODEL_FILE}
+    if has_model_per_rank:
+        for rank in set(range(world_size)) - {name.rank for name in present if name.is_model}:
+            absent.add(ZeroName(is_model=True, rank=rank, mp_rank=rank % group_size))
     for rank in set(range(world_size)) - {name.rank for name in optimizer_names}:
-        absent.add(ZeroName(is_model=False, rank=rank, precision_prefix=prefix))
+        absent.add(ZeroName(is_model=False, rank=rank, precision_prefix=prefix, mp_rank=rank % group_size))
     return absent - present
+
+
+def _find_sequence_parallel_size(
+    finder: SourceFinder, folder: str, present: set[ZeroName], world_size: int, *, precision_prefix: str
+) -> int:
+    """Return after how many ranks the `mp_rank` in the names starts again, which is 1 without Ulysses."""
+    size = max(name.mp_rank for name in present) + 1
+    while size < world_size and not finder.store.can_list(folder):
+        next_name = ZeroName(is_model=False, rank=size, precision_prefix=precision_prefix, mp_rank=size)
+        if not finder.store.exists(posixpath.join(folder, str(next_name))):
+            break
+        size += 1
+    return size

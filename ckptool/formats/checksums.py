@@ -16,6 +16,8 @@ from ckptool.storage.sources import ByteSource, checksum_error
 if TYPE_CHECKING:
     from ckptool.storage.zip_directory import Member
 
+MAX_SMALL_BYTES = 2 * 1024 * 1024
+"""Checking this much takes under a millisecond from a disk, and little longer than any request from a server."""
 _READ_BYTES = 1024 * 1024
 _POLYNOMIAL_ONE = 0x80000000
 """This is the polynomial 1. Both of our CRCs keep their bits reflected, with the lowest power in the highest bit."""
@@ -84,6 +86,11 @@ class Checksum(Struct):
     """This function gives a better hint for a mismatch, if it has one."""
     affects_tensors: bool = True
     """This is False for bytes that no tensor depends on, such as the configuration in a Keras archive."""
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it covers so little that a read of any part of its bytes checks it."""
+        return self.size <= MAX_SMALL_BYTES
 
     def span(self, offset: int, data: Any) -> PartialCrc:
         """Return the CRC of `data`, which was read from the source at `offset`."""

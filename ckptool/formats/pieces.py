@@ -98,6 +98,12 @@ class StridedPiece(Piece):
     def checksum(self) -> Checksum | None:
         return self.stored_checksum
 
+    def crc_of_values(self) -> int | None:
+        checksum = self.stored_checksum
+        if checksum is None or self.strides or self.big_endian or self.dtype not in DTYPES:
+            return None
+        return checksum.expected if checksum.size == prod(self.shape) * DTYPES[self.dtype].item_bytes else None
+
     def damage(self) -> CkptoolError | None:
         if 0 in self.shape:
             return None

@@ -51,11 +51,15 @@ class Piece(Struct):
             checksum.check(spans)
 
     def for_verifying(self) -> Piece:
-        """Return the piece to read in its place when verifying. One with copies on other ranks compares them."""
+        """Return the piece to read in its place when verifying. One with copies on other ranks reads them all."""
         return self
 
     def checksum(self) -> Checksum | None:
         """Return the stored CRC that covers the piece, if there is one."""
+        return None
+
+    def crc_of_values(self) -> int | None:
+        """Return the stored CRC if it covers just these values in C order, so that it tells copies apart unread."""
         return None
 
     def damage(self) -> CkptoolError | None:
@@ -73,8 +77,14 @@ class Piece(Struct):
 
     @property
     def checked_on_read(self) -> bool:
-        """Whether a whole read checks it. A small part of what a checksum covers is checked only on request."""
+        """Whether a whole read checks it. A part of what a large checksum covers is checked only on request."""
         return True
+
+    @property
+    def is_cheap_to_check(self) -> bool:
+        """Whether it has a checksum that covers so little that any read checks it, even that of one value."""
+        checksum = self.checksum()
+        return checksum is not None and checksum.is_small
 
     @property
     def position(self) -> int:
@@ -165,6 +175,8 @@ class Table(Struct):
     """The file's pickles refer to these dotted names. A file with no pickle has None."""
     rank_share: RankShare | None = None
     """The file is one rank's, and says this about its place. Its `notes` then hold only while it is opened alone."""
+    has_replicas: bool = False
+    """Whether the table is that of several ranks, each of which may have saved its own copy of a tensor."""
     quantization: str | None = None
     """The file itself says that its weights are codes, which this method has made."""
     codes_have_real_shapes: bool = False

@@ -35,13 +35,15 @@ def select_readable(checkpoint: Checkpoint, selectors: Selectors) -> list[Select
 def start_shared_checks(
     engine: Engine, key: str, checkpoint: Checkpoint, selections: Iterable[Selected], *, verify: bool = False
 ) -> SharedChecks:
-    """Begin to check the checksums that cover many tensors: those of the files that are read whole, or all."""
+    """Begin to check the checksums that cover many tensors: the small ones and those of whole files, or all."""
     if verify:
         return SharedChecks(engine, key, list_table_checksums(checkpoint))
     if not may_have_shared_checksums(checkpoint):
         return SharedChecks(engine, key, [])
-    checksums, _ = choose_shared_checksums(checkpoint, list(selections), min_share=1.0)
-    return SharedChecks(engine, key, checksums)
+    checksums, others = choose_shared_checksums(checkpoint, list(selections), min_share=1.0)
+    # A view checks its own storage as it is read, if that is small.
+    small = [shared for shared in others if shared.checksum.is_small and shared.address.tensor is None]
+    return SharedChecks(engine, key, checksums, small)
 
 
 def make_work_unit(selected: Selected) -> WorkUnit:

@@ -30,7 +30,11 @@ _MAX_BRIDGED_BYTES = 4 * 1024 * 1024
 class SharedChecks:
     """The checks of some shared checksums. Make it before the folds that read values, and call `finish` after them."""
 
-    def __init__(self, engine: Engine, key: str, checksums: Sequence[SharedChecksum]) -> None:
+    def __init__(
+        self, engine: Engine, key: str, checksums: Sequence[SharedChecksum], small: Sequence[SharedChecksum] = ()
+    ) -> None:
+        """The `small` ones are each checked in one go, and are no part of the state."""
+        self._small = small
         self._engine = engine
         self._key = key
         self._checksums = checksums
@@ -45,6 +49,15 @@ class SharedChecks:
 
     def finish(self) -> list[tuple[SharedChecksum, CkptoolError]]:
         """Read what the job has left unread, and return each checksum that does not hold, with its error."""
+        return self._finish_collected() + self._check_small()
+
+    def _check_small(self) -> list[tuple[SharedChecksum, CkptoolError]]:
+        with self._engine.ledger.in_use():
+            return [
+                (shared, shared.checksum.mismatch_error()) for shared in self._small if not shared.checksum.matches()
+            ]
+
+    def _finish_collected(self) -> list[tuple[SharedChecksum, CkptoolError]]:
         if not self._checksums:
             return []
         # The work units must be the same in every run, so the spans that they follow from are fixed once.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from math import prod
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -25,6 +26,8 @@ from ckptool.formats.table import Piece
 from ckptool.reader.band_plan import Traversal, plan_band_parts
 from ckptool.reader.block_plan import iter_block_regions
 from ckptool.reader.blocks import Block, ChecksumProgress, Order
+from ckptool.reader.small_checksums import get_small_checksums
+from ckptool.storage.checksum_ledger import ChecksumLedger, get_ledger_in_use
 from ckptool.storage.read_ahead import Extent
 from ckptool.storage.store import Store
 from ckptool.tensors.boxes import count_positions, subregion
@@ -130,10 +133,24 @@ class Tensor:
         return values if dtype is None else values.astype(dtype, copy=False)
 
     def read(self, index: object = (), *, verify: bool = False) -> Array:
-        """Return `tensor[index]`. With `verify`, pieces that it reads only in part are checked too."""
+        """Return `tensor[index]`. With `verify`, large pieces that it reads only in part are checked too."""
         selection = self.select(index)
         self.require_values(selection)
-        values: Array = self.read_block(selection, selection.region, verify)[0]
+        small = get_small_checksums(self._checkpoint)
+        ledger = get_ledger_in_use() or (ChecksumLedger() if verify else small.ledger)
+        pieces = self.entry.pieces
+        # Only a loop over rows, or over the views of one storage, would check the same bytes again and again.
+        shares_checks = selection.size < self.size or not all(piece.checked_on_read for piece in pieces)
+        try:
+            with ledger.in_use() if shares_checks else nullcontext():
+                values: Array = self.read_block(selection, selection.region, verify)[0]
+            for checksum in small.list_covering(self._catalog, (piece.file for piece in pieces)):
+                with ledger.in_use():
+                    if not checksum.matches():
+                        raise self._name_error(checksum.mismatch_error())
+        except CkptoolError:
+            small.ledger = ChecksumLedger()  # The fault may pass, so it is not remembered.
+            raise
         return values.reshape(selection.shape)
 
     def select(self, index: object = ()) -> Selection:

@@ -50,6 +50,11 @@ class ChecksumLedger:
         self._observers[id(source)] = (source, observer)
 
 
+def get_ledger_in_use() -> ChecksumLedger | None:
+    """Return the ledger of the run that this thread reads for, or None outside a run."""
+    return _ledger_in_use.get()
+
+
 def record_finding(subject: object, finding: Any) -> None:
     """Remember something about `subject` for the rest of the run. Outside a run, nothing is remembered."""
     ledger = _ledger_in_use.get()

@@ -65,8 +65,10 @@ def test_verify_reports_a_replica_that_differs_but_not_a_running_statistic(hsdp)
     assert (failed.name, failed.status) == ("up.weight", "corrupt")
     assert "differ" in failed.error and MODEL.format(3) in failed.error
     checkpoint = ckptool.open(hsdp.path)
-    assert_same(checkpoint["up.weight"].read(), hsdp.arrays["up.weight"])
-    assert '"running_mean", "up.weight"' in checkpoint.notes[-1]
+    with pytest.raises(ckptool.CorruptError, match="copies differ"):
+        checkpoint["up.weight"][7]
+    assert_same(checkpoint["down.weight"].read(), hsdp.arrays["down.weight"])
+    assert_same(checkpoint["running_mean"].read(), hsdp.arrays["running_mean"])
 
 
 def test_verify_reports_a_plain_tensor_that_differs(tmp_path):

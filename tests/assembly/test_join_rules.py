@@ -61,9 +61,8 @@ def test_the_first_rule_that_matches_counts_and_an_idle_rule_warns(caplog):
 def test_a_tensor_without_a_rule_reads_only_where_the_ranks_are_equal():
     save_split(META, changes={2: {"norm.weight": np.array([1, np.nan, 4], np.float32)}})
     checkpoint = ckptool.open("m", join={"wq.*": 0})
-    assert_same(checkpoint["norm.weight"][:2], WHOLE["norm.weight"][:2])
     with pytest.raises(ckptool.CorruptError, match=r"copies differ.*consolidated.02.*`join=`"):
-        checkpoint["norm.weight"][2:]
+        checkpoint["norm.weight"][:2]
     with pytest.raises(ckptool.CorruptError, match=r"ranks disagree.*`join=`"):
         checkpoint["wo.weight"][0]
     assert b"--join" in command("read", "m", "norm.weight", "--join", "wq.*=0", code=2).stderr
@@ -166,3 +165,13 @@ def test_ranks_are_found_on_a_server_without_listings(tmp_path, layout, typed):
     save_split(layout, count=10)
     with FileServer(tmp_path) as server:
         assert_whole(ckptool.open(f"{server.url}/{typed}", join=RULES))
+
+
+@pytest.mark.parametrize("recorded", [{"mp_world_size": 3}, {"args": {"tensor_model_parallel_size": 3}}])
+def test_the_last_rank_is_missed_where_the_files_record_their_number(recorded):
+    save_split(MEGATRON, changes=dict.fromkeys(range(3), recorded))
+    assert_whole(ckptool.open("m", join=RULES))
+    Path(MEGATRON.format(2)).unlink()
+    Path(MEGATRON.format(2)).parent.rmdir()
+    with pytest.raises(ckptool.MissingError, match=r"files of 2 ranks, but .* is 3"):
+        ckptool.open("m", join=RULES)

@@ -9,6 +9,7 @@ import ckptool
 from tests.support import pickles
 from tests.support.cases import Case, assert_same, cut, flip_bit
 from tests.support.files import save
+from tests.support.servers import FileServer
 
 OPTIMIZER = "bf16_zero_pp_rank_{}_mp_rank_00_optim_states.pt"
 MODEL = "zero_pp_rank_{}_mp_rank_00_model_states.pt"
@@ -37,7 +38,7 @@ def test_only_tied_weights_share_their_storage(name):
     assert {row.name: row.shares_with for row in rows if row.shares_with} == {"head.weight": "embed.weight"}
 
 
-def test_listing_reads_no_values_and_a_slice_only_its_own(tmp_path, reads):
+def test_listing_reads_no_values_and_a_slice_only_its_own(tmp_path, reads, as_if_large):
     values = np.arange(2**20, dtype=np.float32).reshape(-1, 64)
     checkpoint = ckptool.open(save_stage_2(tmp_path, values))
     assert len(ckptool.ls(checkpoint, pieces=True)[0].pieces) == 2
@@ -110,7 +111,7 @@ def test_a_flipped_bit_in_a_flat_buffer_fails_verify_and_export(stage_3, tmp_pat
 
 def test_buffers_that_differ_between_ranks_get_a_note_and_pass_verify():
     case = Case("ranks-zero3")
-    assert 'different values of "running_mean"' in ckptool.open(case.path).notes[-1]
+    assert 'keeps its own "running_mean"' in " ".join(ckptool.open(case.path).notes)
     assert {row.status for row in ckptool.verify(case.path)} == {"ok"}
 
 
@@ -160,7 +161,7 @@ def test_rules_do_not_lift_a_refusal(tmp_path, names, words):
 
 def test_a_save_without_its_frozen_weights_says_so(tmp_path):
     save_stage_2(tmp_path, np.zeros(4, np.float32), frozen_param_shapes=None)
-    assert "exclude_frozen_parameters" in ckptool.open(tmp_path).notes[-1]
+    assert "exclude_frozen_parameters" in " ".join(ckptool.open(tmp_path).notes)
     for name in STAGES:
         assert not any("frozen" in note for note in ckptool.open(Case(name).path).notes)
 
@@ -227,3 +228,26 @@ def test_the_optimizer_state_is_reached_through_the_rank_files():
 def test_a_pattern_of_steps_gives_a_report_for_each():
     rows = ckptool.scan(Case("ranks-zero3").folder / "global_step*", "gain")
     assert [row.checkpoint.rpartition("/")[2] for row in rows] == ["global_step1", "global_step2"]
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_ulysses_puts_its_own_rank_in_the_names(tmp_path, name):
+    case = Case(name).copy_to(tmp_path)
+    for file in case.folder.glob("global_step2/*zero_pp_rank_[13]_*"):
+        file.rename(file.with_name(file.name.replace("mp_rank_00", "mp_rank_01")))
+    with FileServer(case.folder) as server:
+        for path in (case.folder, server.url):
+            assert_same(ckptool.open(path)["up.weight"].read(), case.arrays["up.weight"])
+    next(case.folder.glob("global_step2/*zero_pp_rank_1_*optim*")).unlink()
+    assert "rank 1 is missing" in str(ckptool.open(case.folder).problems[0])
+
+
+def test_a_parameter_that_deepspeed_left_out_is_lost_and_not_dropped(tmp_path):
+    module = {"w": pickles.tensor(np.zeros(0, np.float32)), "frozen": pickles.tensor(np.zeros(0, np.float32))}
+    values = np.arange(4, dtype=np.float32)
+    pickles.save(tmp_path / MODEL.format(0), {"module": module, "param_shapes": [{"w": (4,)}], "dp_world_size": 1})
+    state = {"zero_stage": 3, "partition_count": 1, "fp32_flat_groups": [pickles.tensor(values)]}
+    pickles.save(tmp_path / OPTIMIZER.format(0), {"optimizer_state_dict": state})
+    assert_same(ckptool.open(tmp_path)["w"].read(), values)
+    with pytest.raises(ckptool.MissingError, match="saved no values"):
+        ckptool.export(tmp_path, tmp_path / "out.safetensors")

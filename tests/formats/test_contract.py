@@ -117,7 +117,7 @@ def test_read_and_scan_resume_inside_a_tensor(case, tmp_path):
 
 
 @large_cases
-def test_listing_and_a_small_slice_read_few_bytes(case, reads):
+def test_listing_and_a_small_slice_read_few_bytes(case, reads, as_if_large):
     name = case.facts["large"]
     tensor = ckptool.open(case.path)[name]
     ckptool.ls(case.path)

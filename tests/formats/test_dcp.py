@@ -126,3 +126,11 @@ def test_a_chunk_that_does_not_open_costs_only_its_row_of_the_report(tmp_path):
     data_file = case.folder / "__0_0.distcp"
     data_file.write_bytes(data_file.read_bytes().replace(b"/data.pkl", b"/data.pkx"))
     assert {row.name: row.status for row in ckptool.verify(case.path)} == dict.fromkeys(case.listing, "corrupt")
+
+
+def test_a_hugging_face_shard_that_no_rank_has_is_missed(tmp_path):
+    case = Case("dcp-hugging-face").copy_to(tmp_path)
+    for file in list(case.folder.iterdir()):
+        file.rename(file.with_name(file.name.replace("of-00001", "of-00002")))
+    with pytest.raises(ckptool.MissingError, match="1 of its 2 shards"):
+        ckptool.export(case.path, tmp_path / "out.safetensors")

@@ -110,7 +110,7 @@ def test_listing_reads_no_local_header_of_a_storage(tmp_path, reads):
     assert len(reads) < 30
 
 
-def test_a_crc_is_checked_by_a_whole_read_and_not_by_a_small_view(tmp_path):
+def test_a_crc_is_checked_by_a_whole_read_and_not_by_a_small_view(tmp_path, as_if_large):
     stored = Stored(np.arange(100) + 0.5)
     path = save(tmp_path / "model.pt", {"all": tensor(stored), "head": tensor(stored, (3,))})
     flip_bit(path, offset_of(path, stored.values[-2:]))

@@ -1,6 +1,5 @@
 """A checksum that covers many tensors is seen by every job that reads them all, and no verdict outlives its run."""
 
-import logging
 import os
 import zipfile
 
@@ -111,12 +110,12 @@ def test_a_preview_and_a_picture_see_the_damage(tmp_path):
         ckptool.show(path, "w")
 
 
-def test_a_small_part_is_read_alone_and_its_export_says_so(damaged, tmp_path, reads, caplog):
-    caplog.set_level(logging.INFO, "ckptool")
+def test_a_small_part_is_read_alone_but_its_export_is_checked(damaged, tmp_path, reads, as_if_large):
     assert read_bytes(damaged, "a") == WEIGHTS["a"].tobytes()
     assert sum(reads) < 2 * WEIGHTS["a"].nbytes
-    ckptool.export(damaged, tmp_path / "out", "a")
-    assert "was not checked" in caplog.text
+    for select in ("a", "a[0]"):
+        with pytest.raises(ckptool.CorruptError, match=MISMATCH):
+            ckptool.export(damaged, tmp_path / "out", select)
 
 
 def test_damage_that_no_tensor_depends_on_does_not_stop_an_export(keras, tmp_path):

@@ -125,7 +125,7 @@ def test_a_missing_shard_costs_only_the_tensors_in_it(tmp_path, name, lost):
         assert_same(checkpoint[tensor][...], case.arrays[tensor])
 
 
-def test_a_checksum_is_checked_by_a_whole_read_or_on_request(tmp_path):
+def test_a_checksum_is_checked_by_a_whole_read_or_on_request(tmp_path, as_if_large):
     prefix = save_v2(tmp_path / "m", {"w": MATRIX}, {"w": [rows(0, 4), rows(4, 8)]})
     flip_bit(f"{prefix}.data-00000-of-00001", 0)
     tensor = ckptool.open(prefix)["w"]

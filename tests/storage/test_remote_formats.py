@@ -82,7 +82,7 @@ def test_resuming_over_http(over_http, tmp_path):
 
 
 @contract.large_cases
-def test_a_small_slice_takes_few_requests_and_bytes(over_http, server):
+def test_a_small_slice_takes_few_requests_and_bytes(over_http, server, as_if_large):
     name = over_http.facts["large"]
     tensor = ckptool.open(over_http.path)[name]
     server.take_counts()

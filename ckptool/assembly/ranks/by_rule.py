@@ -7,13 +7,17 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog, Shard
+from ckptool.assembly.ranks.copies import settle_copies
 from ckptool.assembly.ranks.plain_tensors import PlainTensorJoiner
 from ckptool.assembly.ranks.rank_files import lost_rank_error, make_catalog
 from ckptool.assembly.ranks.training_steps import require_one_step
 from ckptool.discovery.rank_names import PIPELINE_HINT, are_pipeline_stages
 from ckptool.discovery.source import Source
-from ckptool.errors import UnsupportedError, UsageError
+from ckptool.errors import MissingError, UnsupportedError, UsageError
 from ckptool.formats import registry
+
+_RANK_COUNT_KEYS = ("args.tensor_model_parallel_size", "mp_world_size")
+"""Megatron and DeepSpeed record the number of tensor-parallel ranks under these keys."""
 
 
 def join_by_rule(source: Source, shards: Sequence[Shard]) -> Catalog | None:
@@ -35,12 +39,25 @@ def join_by_rule(source: Source, shards: Sequence[Shard]) -> Catalog | None:
         hint = "Name the folder of all the ranks' files, or a pattern that matches them."
         raise UsageError(f"`join=` needs the files of several ranks, but {what}", path=source.name, hint=hint)
     require_one_step(source.name, shards)
+    _require_all_ranks(source.name, shards)
 
     joiner = PlainTensorJoiner(source, tables, lost_rank=next(iter(lost_ranks), None))
-    entries = joiner.join_strictly()
+    entries = joiner.join()
     catalog = make_catalog(
         source.name, shards, entries, lost_ranks=lost_ranks, notes=[f"joined from {len(shards)} ranks"]
     )
+    catalog = settle_copies(catalog, maybe_split=joiner.maybe_split)
     # A file that is cut short may have lost some names, unless another rank's file gives them.
     is_listed = any(shard.table and shard.table.complete for shard in shards)
     return replace(catalog, lost=joiner.lost, listing_error=None if is_listed else next(iter(catalog.problems), None))
+
+
+def _require_all_ranks(path: str, shards: Sequence[Shard]) -> None:
+    """Raise if a file records more ranks than there are files. Without the last ones, every joined tensor is short."""
+    table = next(shard.table for shard in shards if shard.table)
+    top_keys = [key.partition(".")[0] for key in _RANK_COUNT_KEYS]
+    metadata = table.read_metadata_under(top_keys) if table.read_metadata_under else {}
+    for key in _RANK_COUNT_KEYS:
+        count = metadata.get(key)
+        if type(count) is int and count > len(shards):
+            raise MissingError(f'it has the files of {len(shards)} ranks, but its "{key}" is {count}', path=path)

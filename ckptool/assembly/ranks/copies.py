@@ -1,132 +1,91 @@
-"""Reads one copy of the values that several ranks hold, and compares the other copies with it."""
+"""Decides what it means that the ranks' copies of a tensor differ: an error, unless each rank keeps its own."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from math import prod
-from typing import TYPE_CHECKING
+import re
+from collections.abc import Container, Iterable, Sequence
+from contextlib import suppress
 
 from msgspec.structs import replace
 
-from ckptool.errors import CkptoolError, CorruptError, join_abridged, short_path
-from ckptool.formats.checksums import Checksum, PartialCrc
-from ckptool.formats.pieces import StridedPiece
-from ckptool.formats.table import Entry, Piece
-from ckptool.tensors.dtypes import DTYPES
+from ckptool.assembly.catalog import Catalog
+from ckptool.assembly.ranks.rank_files import mixed_saves_error
+from ckptool.errors import CorruptError, MissingError, UnsupportedError, join_abridged, short_path
+from ckptool.formats.replicas import CopiesDifferError, ReplicatedPiece
+from ckptool.formats.table import Entry
 from ckptool.tensors.names import natural_order
-from ckptool.tensors.selection import Region
 
-if TYPE_CHECKING:
-    from ckptool.tensors.dtypes import Array
-
-
-class ReplicatedPiece(Piece):
-    """This piece reads as `original`. Its `copies` on other ranks should be equal, which verifying it checks."""
-
-    original: Piece
-    copies: Sequence[Piece]
-    always_compares: bool = False
-    hint: str | None = None
-    """This tells the user what to do if the copies differ."""
-
-    def for_verifying(self) -> Piece:
-        return replace(self, always_compares=True)
-
-    def read(self, region: Region) -> Array:
-        values = self.original.read(region)
-        self._compare_copies(values, region)
-        return values
-
-    def read_with_crc(self, region: Region) -> tuple[Array, PartialCrc | None]:
-        values, crc = self.original.read_with_crc(region)
-        self._compare_copies(values, region)
-        return values, crc
-
-    def _compare_copies(self, values: Array, region: Region) -> None:
-        """Raise unless each copy has the very bits of `values`, so that equal NaNs are no difference."""
-        if not self.always_compares:
-            return
-        expected = _to_comparable(values)
-        for copy in self.copies:
-            if _to_comparable(copy.read(region)) != expected:
-                # A damaged copy is the better explanation, where a checksum shows one.
-                self.original.check(())
-                copy.check(())
-                cause = f"its copies differ between {short_path(self.file)} and {short_path(copy.file)}"
-                raise CorruptError(cause, hint=self.hint)
-
-    def check(self, spans: Sequence[PartialCrc]) -> None:
-        self.original.check(spans)
-
-    def checksum(self) -> Checksum | None:
-        return self.original.checksum()
-
-    def damage(self) -> CkptoolError | None:
-        return self.original.damage()
-
-    @property
-    def has_checksum(self) -> bool:
-        return self.original.has_checksum
-
-    @property
-    def checked_on_read(self) -> bool:
-        return self.original.checked_on_read
-
-    @property
-    def position(self) -> int:
-        return self.original.position
-
-    @property
-    def axes(self) -> Sequence[int]:
-        return self.original.axes
-
-    @property
-    def sequential(self) -> bool:
-        return self.original.sequential
+_SHARED_PARAMETER = re.compile(r"(?!.*expert).*\.(weight|bias)")
+"""Matches the name of a parameter that no kind of parallelism gives each rank its own of."""
 
 
-def _to_comparable(values: Array) -> object:
-    return values.tolist() if values.dtype == object else values.tobytes()
+def settle_copies(catalog: Catalog, *, maybe_split: Container[str] = ()) -> Catalog:
+    """Return the catalog with the lowest rank's buffers and trainer state, and with errors for other differing copies.
+
+    The tensors in `maybe_split` must be equal whatever their role. A difference that the stored CRCs do not show is
+    found when the values are read.
+    """
+    entries = dict(catalog.entries)
+    differing_own_names = []
+    for name, entry in catalog.entries.items():
+        if not _has_copies(entry):
+            continue
+        # The CRCs of DCP lie beside each chunk's values, and a listing does not go there.
+        error = _find_known_difference(entry) if catalog.is_joined else None
+        if catalog.role_of(name) in ("buffer", "trainer") and name not in maybe_split:
+            entries[name] = _keep_lowest_copy(entry)
+            differing_own_names += [name] if error else []
+        elif error and not entry.error:
+            entries[name] = replace(entry, error=error)
+    return replace(catalog, entries=entries, notes=[*catalog.notes, *_describe(catalog.path, differing_own_names)])
 
 
-def replicate(copies: Sequence[Piece], *, always_compares: bool = False, hint: str | None = None) -> Piece:
-    """Return one piece for the copies of a box. It reads the first that is not known to be damaged."""
-    original = next((copy for copy in copies if copy.damage() is None), copies[0])
-    others = [copy for copy in copies if copy is not original]
-    if not others or 0 in original.shape:
-        return original
-    return ReplicatedPiece(
-        original.file,
-        original.start,
-        original.shape,
-        original=original,
-        copies=others,
-        always_compares=always_compares,
-        hint=hint,
-    )
+def refuse_mixed_saves(catalog: Catalog) -> Catalog:
+    """Return the catalog with an error for each tensor of several files, if every replicated parameter differs.
+
+    That is what the files of two steps look like. The shards of such a tensor would fit together, and be wrong.
+    """
+    names = [name for name, entry in catalog.entries.items() if _has_copies(entry)]
+    witnesses = [name for name in natural_order(names) if _SHARED_PARAMETER.fullmatch(name)]
+    if not witnesses or not all(_find_known_difference(catalog.entries[name]) for name in witnesses):
+        return catalog
+    cause = f'its ranks seem to be from different steps, since their copies of "{witnesses[0]}" differ'
+    error = mixed_saves_error(catalog.path, cause)
+    entries = dict(catalog.entries)
+    for name, entry in catalog.entries.items():
+        if not entry.error and len({piece.file for piece in entry.pieces}) > 1:
+            entries[name] = replace(entry, error=error)
+    return replace(catalog, entries=entries)
 
 
 def are_known_to_differ(copies: Sequence[Entry]) -> bool:
     """Return whether the shapes or the stored CRCs of some copies show that they differ. This reads nothing."""
     if any((copy.dtype, copy.shape) != (copies[0].dtype, copies[0].shape) for copy in copies):
         return True
-    return len({_find_crc_of_values(copy) for copy in copies} - {None}) > 1
+    return len({copy.pieces[0].crc_of_values() for copy in copies if len(copy.pieces) == 1} - {None}) > 1
 
 
-def _find_crc_of_values(entry: Entry) -> int | None:
-    """Return the stored CRC of a tensor, if it covers just that tensor's values in C order."""
-    piece = entry.pieces[0] if len(entry.pieces) == 1 else None
-    if not isinstance(piece, StridedPiece) or piece.strides or piece.big_endian or piece.dtype not in DTYPES:
-        return None
-    checksum = piece.checksum()
-    if checksum is None or checksum.size != prod(piece.shape) * DTYPES[piece.dtype].item_bytes:
-        return None
-    return checksum.expected
+def _has_copies(entry: Entry) -> bool:
+    return isinstance(entry.error, CopiesDifferError) or any(type(piece) is ReplicatedPiece for piece in entry.pieces)
 
 
-def describe_differing_copies(names: Sequence[str]) -> list[str]:
-    """Return a note that names the tensors whose copies are known to differ, if there are any."""
-    if not names:
+def _find_known_difference(entry: Entry) -> CopiesDifferError | None:
+    if isinstance(entry.error, CopiesDifferError):
+        return entry.error
+    with suppress(CorruptError, MissingError, UnsupportedError):  # Reading the tensor will report these.
+        for piece in entry.pieces:
+            if type(piece) is ReplicatedPiece and (error := piece.find_known_difference()):
+                return error
+    return None
+
+
+def _keep_lowest_copy(entry: Entry) -> Entry:
+    pieces = [piece.original if type(piece) is ReplicatedPiece else piece for piece in entry.pieces]
+    return replace(entry, pieces=pieces, error=None if isinstance(entry.error, CopiesDifferError) else entry.error)
+
+
+def _describe(path: str, differing_own_names: Iterable[str]) -> list[str]:
+    quoted_names = join_abridged([f'"{name}"' for name in natural_order(differing_own_names)], at_most=3)
+    if not quoted_names:
         return []
-    quoted_names = join_abridged([f'"{name}"' for name in natural_order(names)], at_most=3)
-    return [f"the ranks hold different values of {quoted_names}; those of the lowest rank are shown"]
+    return [f"{short_path(path)}: each rank keeps its own {quoted_names}; the lowest rank's is shown"]

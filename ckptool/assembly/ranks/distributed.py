@@ -9,8 +9,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog, Shard
-from ckptool.assembly.ranks.copies import are_known_to_differ, describe_differing_copies, replicate
-from ckptool.assembly.ranks.layouts import Runs, list_shards
+from ckptool.assembly.ranks.copies import refuse_mixed_saves, settle_copies
+from ckptool.assembly.ranks.layouts import Runs, list_shards, measure_shard
 from ckptool.assembly.ranks.plain_tensors import PlainTensorJoiner, find_disagreement, identify_storage
 from ckptool.assembly.ranks.rank_files import lost_rank_error, make_catalog, mixed_saves_error, require_one_save
 from ckptool.assembly.ranks.training_steps import require_one_step
@@ -25,7 +25,8 @@ from ckptool.errors import (
     join_abridged,
     short_path,
 )
-from ckptool.formats.rank_shares import DistributedTensors
+from ckptool.formats.rank_shares import DistributedTensors, ListedLayout, MeshLayout
+from ckptool.formats.replicas import replicate
 from ckptool.formats.table import Entry, Piece, Table
 from ckptool.tensors.selection import Region, Shape
 
@@ -63,11 +64,13 @@ def join_distributed_tensors(source: Source, shards: Sequence[Shard]) -> Catalog
     entries = {name: joiner.join(name, holders[name]) for name in holders}
     plain_tables = {rank.path: _select_plain_tensors(rank, entries) for rank in ranks}
     plain = PlainTensorJoiner(source, plain_tables, lost_rank=next(iter(lost_ranks.values()), None))
-    entries |= plain.join_replicas()
+    entries |= plain.join()
 
     notes = [f"joined from {len(ranks) + len(lost_ranks)} ranks"]
-    notes += describe_differing_copies(joiner.differing_names + plain.differing_names)
     catalog = make_catalog(source.name, shards, entries, lost_ranks=list(lost_ranks.values()), notes=notes)
+    catalog = settle_copies(catalog, maybe_split=plain.maybe_split)
+    if not source.join:  # With rules, copies that differ are most likely parts whose rule is still to come.
+        catalog = refuse_mixed_saves(catalog)
     # The stages of a pipeline each have their own tensors, so a lost one may take names with it.
     have_same_names = all(rank.share.spans_all_ranks and len(rank.share.tensors) == len(holders) for rank in ranks)
     listing_error = None if have_same_names else next(iter(lost_ranks.values()), None)
@@ -113,7 +116,6 @@ class _DistributedJoiner:
     """A joiner makes one entry of the local shards that the ranks have of a tensor."""
 
     def __init__(self, path: str, lost_ranks: dict[int, CkptoolError]) -> None:
-        self.differing_names: list[str] = []
         self._path = path
         self._lost_shard_error = _lost_shard_error(path, lost_ranks)
 
@@ -138,10 +140,8 @@ class _DistributedJoiner:
             return Entry(whole.dtype, whole.shape, pieces=(), error=error, role=whole.role)
 
         pieces: list[Piece] = []
-        for key, runs in list_shards(layout, whole.shape):
+        for key, runs in _list_fitting_shards(layout, whole.shape, copies):
             pieces += self._place_shard(whole.dtype, runs, copies.get(key, []))
-        if any(len(held) > 1 and are_known_to_differ(held) for held in copies.values()):
-            self.differing_names.append(name)
         entry = make_joined_entry(whole.dtype, whole.shape, pieces, file=ranks[0].path)
         storage = identify_storage([held[0] for held in copies.values()])
         return replace(entry, role=whole.role, storage=storage)
@@ -157,7 +157,7 @@ class _DistributedJoiner:
 
     def _place_shard(self, dtype: str, runs: Runs, copies: Sequence[Entry]) -> Iterator[Piece]:
         """Yield a piece for each box of one shard, which some ranks hold `copies` of."""
-        shape = tuple(sum(len(run) for run in axis) for axis in runs)
+        shape = measure_shard(runs)
         error = None if copies else self._lost_shard_error
         for copy in copies:
             if not copy.error and (copy.dtype, copy.shape) != (dtype, shape):
@@ -168,6 +168,21 @@ class _DistributedJoiner:
                 yield make_broken_piece(error, start, tuple(len(axis) for axis in box))
             else:
                 yield replicate([view_box(copy, box, start) for copy in copies])
+
+
+def _list_fitting_shards(
+    layout: MeshLayout | ListedLayout, shape: Shape, copies: dict[Shape, list[Entry]]
+) -> list[tuple[Shape, Runs]]:
+    """Return the shards as `fully_shard` cuts them, unless the stored shapes show that `distribute_tensor` did.
+
+    Both record the same `_StridedShard`. Where they place a row differently, they also give a shard another length.
+    """
+    shards = list_shards(layout, shape, as_fully_shard=True)
+    shapes = {key: measure_shard(runs) for key, runs in shards}
+    stored_shapes = {key: held[0].shape for key, held in copies.items() if not held[0].error}
+    if all(stored == shapes[key] if key in shapes else 0 in stored for key, stored in stored_shapes.items()):
+        return shards
+    return list_shards(layout, shape, as_fully_shard=False)
 
 
 def _iter_boxes(runs: Runs) -> Iterator[tuple[Shape, Region]]:

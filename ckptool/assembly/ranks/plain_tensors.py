@@ -7,17 +7,16 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from ckptool.assembly.ranks.copies import are_known_to_differ, replicate
-from ckptool.assembly.roles import find_roles
 from ckptool.discovery.source import JoinRule, Source
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UsageError, short_path
+from ckptool.formats.replicas import CopiesDifferError, replicate
 from ckptool.formats.table import Entry, Piece
 from ckptool.tensors.names import glob_matcher
 from ckptool.tensors.selection import Shape
 
 _log = logging.getLogger(__name__)
 
-_NO_RULE_HINT = "If the ranks each hold a part of it, give its axis with `join=`."
+_NO_RULE_HINT = "If the ranks each hold a part of it, give its axis with `join=`. If not, they are not of one step."
 
 
 class PlainTensorJoiner:
@@ -27,7 +26,8 @@ class PlainTensorJoiner:
         """`tables` has each file's entries, in rank order. `lost_rank` is the error of a file that gave none."""
         self.lost: dict[str, CkptoolError] = {}
         """A tensor that is cut along an axis has no known shape without one of its ranks."""
-        self.differing_names: list[str] = []
+        self.maybe_split: set[str] = set()
+        """The tensors without a rule in the modules that have one, such as the statistics of a norm that is split."""
         self._source = source
         self._files = list(tables)
         self._lost_rank = lost_rank
@@ -37,33 +37,19 @@ class PlainTensorJoiner:
             for name, entry in entries.items():
                 self._parts.setdefault(name, {})[file] = entry
 
-    def join_strictly(self) -> dict[str, Entry]:
-        """Return the joined entries. Every read of a tensor without a rule compares its copies."""
+    def join(self) -> dict[str, Entry]:
+        """Return the joined entries. The ranks' tensors without a rule are copies of one another."""
         entries = self._join_by_rules()
-        for name, parts in self._list_unjoined(entries).items():
-            entries[name] = _join_copies(parts, always_compares=True)
+        split_modules = {name.rpartition(".")[0] for name in (*entries, *self.lost)} - {""}
+        for name, parts in self._parts.items():
+            if name in entries or name in self.lost:
+                continue
+            entries[name] = join_copies(parts, hint=_NO_RULE_HINT)
+            module, _, own_name = name.rpartition(".")
+            # Transformer Engine pickles each rank's own scaling history into `_extra_state`.
+            if module in split_modules and entries[name].shape and own_name != "_extra_state":
+                self.maybe_split.add(name)
         return entries
-
-    def join_replicas(self) -> dict[str, Entry]:
-        """Return the joined entries, for ranks whose tensors without a rule are known to be replicas.
-
-        Only verifying compares them. Buffers and a trainer's state are never compared, since each rank updates its own.
-        """
-        entries = self._join_by_rules()
-        unjoined = self._list_unjoined(entries)
-        first_copies = {name: next(iter(parts.values())) for name, parts in unjoined.items()}
-        roles = find_roles(first_copies)
-        for name, parts in unjoined.items():
-            if roles.get(name) in ("buffer", "trainer"):
-                entries[name] = first_copies[name]
-            else:
-                entries[name] = _join_copies(parts, always_compares=False)
-            if not entries[name].error and are_known_to_differ(list(parts.values())):
-                self.differing_names.append(name)
-        return entries
-
-    def _list_unjoined(self, entries: Mapping[str, Entry]) -> dict[str, dict[str, Entry]]:
-        return {name: parts for name, parts in self._parts.items() if name not in entries and name not in self.lost}
 
     def _join_by_rules(self) -> dict[str, Entry]:
         """Return the entries of the tensors that a rule matches, and warn of each rule that joins none."""
@@ -124,25 +110,23 @@ def _with_axis(shape: Shape, axis: int, value: int) -> Shape:
     return (*shape[:axis], value, *shape[axis + 1 :])
 
 
-def _join_copies(parts: dict[str, Entry], *, always_compares: bool) -> Entry:
+def join_copies(parts: Mapping[str, Entry], *, hint: str) -> Entry:
     """Return the entry of a tensor that should be the same in each file."""
     copies = list(parts.values())
     first = copies[0]
-    error = next((copy.error for copy in copies if copy.error), None) or find_disagreement(parts, hint=_NO_RULE_HINT)
+    error = next((copy.error for copy in copies if copy.error), None)
+    if not error and (disagreement := find_disagreement(parts)):
+        error = CopiesDifferError(disagreement.cause, hint=hint)
     boxes = [(piece.start, piece.shape) for piece in first.pieces]
     if not error and any([(piece.start, piece.shape) for piece in copy.pieces] != boxes for copy in copies):
-        error = CorruptError("its copies are stored in different slices, and cannot be compared", hint=_NO_RULE_HINT)
+        error = CorruptError("its copies are stored in different slices, and cannot be compared", hint=hint)
     if error:
         return replace(first, error=error)
-    pieces = []
-    for same_box in zip(*(copy.pieces for copy in copies), strict=True):
-        pieces.append(replicate(same_box, always_compares=always_compares, hint=_NO_RULE_HINT))
-    return replace(first, pieces=pieces)
+    same_boxes = zip(*(copy.pieces for copy in copies), strict=True)
+    return replace(first, pieces=[replicate(same_box, hint=hint) for same_box in same_boxes])
 
 
-def find_disagreement(
-    parts: Mapping[str, Entry], *, free_axis: int | None = None, hint: str | None = None
-) -> CkptoolError | None:
+def find_disagreement(parts: Mapping[str, Entry], *, free_axis: int | None = None) -> CkptoolError | None:
     """Return an error if the files give a tensor different dtypes, or different shapes other than on `free_axis`."""
     first_file, first = next(iter(parts.items()))
     for file, part in parts.items():
@@ -154,7 +138,7 @@ def find_disagreement(
                 f"the ranks disagree: it is {first.dtype} {list(first.shape)} in {short_path(first_file)}, "
                 f"but {part.dtype} {list(part.shape)} in {short_path(file)}"
             )
-            return CorruptError(cause, hint=hint)
+            return CorruptError(cause)
     return None
 
 

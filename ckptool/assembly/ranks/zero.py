@@ -9,14 +9,16 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog, Shard
-from ckptool.assembly.ranks.copies import are_known_to_differ, describe_differing_copies
+from ckptool.assembly.ranks.copies import settle_copies
+from ckptool.assembly.ranks.plain_tensors import join_copies
 from ckptool.assembly.ranks.rank_files import make_catalog
 from ckptool.assembly.ranks.zero_files import ZeroFiles
 from ckptool.assembly.ranks.zero_parameters import join_parameters
 from ckptool.discovery.rank_names import parse_zero_name
 from ckptool.discovery.source import Source
-from ckptool.errors import CkptoolError, join_abridged, short_path
+from ckptool.errors import CkptoolError, MissingError, short_path
 from ckptool.formats.rank_shares import RefusedShare, ZeroModel
+from ckptool.formats.replicas import MIXED_SAVES_HINT
 from ckptool.formats.table import Entry
 
 _log = logging.getLogger(__name__)
@@ -37,29 +39,29 @@ def join_zero(source: Source, shards: Sequence[Shard]) -> Catalog | None:
 
     entries = {name: replace(entry, role="weight", storage=name) for name, entry in join_parameters(files).items()}
     buffer_names = [name for name in model.buffer_names if name in model.module]
-    entries |= {name: replace(model.module[name], role="buffer") for name in buffer_names}
-    unsaved_names = _add_rest_of_module(entries, model, is_partitioned=files.stage == 3)
+    entries |= {name: replace(_join_module_copies(files, name), role="buffer") for name in buffer_names}
+    unsaved_names = _add_rest_of_module(entries, files)
 
     notes = [f"joined from a DeepSpeed ZeRO save of stage {files.stage} and world size {files.world_size}"]
-    notes += describe_differing_copies([name for name in buffer_names if _differs_between_ranks(files, name)])
     if model.omits_frozen and files.stage > 1:
         notes.append("it was saved with exclude_frozen_parameters, so any frozen weights of the model are absent")
     lost = {}
     if isinstance(files.models[0], CkptoolError):  # Only rank 0 says what the further names are tied to.
         lost = dict.fromkeys(unsaved_names, files.models[0])
-    elif unsaved_names:
-        quoted_names = join_abridged([f'"{name}"' for name in unsaved_names], at_most=3)
-        notes.append(f"DeepSpeed saved no values for {quoted_names}")
-    return replace(make_catalog(source.name, shards, entries, lost_ranks=files.errors, notes=notes), lost=lost)
+    elif not model.omits_frozen:
+        lost = dict.fromkeys(unsaved_names, MissingError("DeepSpeed saved no values for it", path=files.model_path))
+    catalog = make_catalog(source.name, shards, entries, lost_ranks=files.errors, notes=notes)
+    return replace(settle_copies(catalog), lost=lost)
 
 
-def _add_rest_of_module(entries: dict[str, Entry], model: ZeroModel, *, is_partitioned: bool) -> list[str]:
+def _add_rest_of_module(entries: dict[str, Entry], files: ZeroFiles) -> list[str]:
     """Add the tied names, and what only the model file holds. Return the names for which there are no values."""
+    model = files.model
     for name, entry in model.module.items():
         # Stage 1 saves its frozen parameters nowhere else.
-        is_placeholder = is_partitioned and entry.shape == (0,)
+        is_placeholder = files.stage == 3 and entry.shape == (0,)
         if name not in entries and name not in model.tied_names and not is_placeholder:
-            entries[name] = replace(entry, storage=name)
+            entries[name] = replace(_join_module_copies(files, name), storage=name)
     for name, first_name in (_find_unrecorded_ties(model) | model.tied_names).items():
         if first_name in entries:
             entries[name] = entries[first_name]
@@ -78,6 +80,7 @@ def _find_unrecorded_ties(model: ZeroModel) -> dict[str, str]:
     return {name: trained_at[place] for name, place in untrained.items() if place in trained_at}
 
 
-def _differs_between_ranks(files: ZeroFiles, name: str) -> bool:
-    models = [model for model in files.models if isinstance(model, ZeroModel)]
-    return are_known_to_differ([model.module[name] for model in models if name in model.module])
+def _join_module_copies(files: ZeroFiles, name: str) -> Entry:
+    """Return the entry of a tensor that ZeRO does not partition. Under stage 3 each rank's model file has a copy."""
+    copies = {path: model.module[name] for path, model in files.model_of_path.items() if name in model.module}
+    return join_copies(copies, hint=MIXED_SAVES_HINT)

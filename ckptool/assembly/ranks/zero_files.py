@@ -30,6 +30,7 @@ class ZeroFiles:
         if not models:
             raise lost_rank_error(model_shards[0], 0)
 
+        self.model_of_path = models
         self.model_path, self.model = next(iter(models.items()))
         """This is the model file of the lowest rank that has one."""
         self.partition = next(iter(partitions.values()), None)
@@ -91,12 +92,17 @@ def _find_shares(shards: Sequence[Shard], kind: type[_Share]) -> dict[str, _Shar
 
 
 def _require_same_settings(path: str, models: dict[str, ZeroModel], partitions: dict[str, ZeroPartition]) -> None:
-    """Raise if the files differ in their world size, their ZeRO stage or their step."""
+    """Raise if the files differ in their world size, their ZeRO stage, their step or their parameters."""
     shares: dict[str, ZeroModel | ZeroPartition] = {**models, **partitions}
     require_one_save(path, "world sizes", {file: share.world_size for file, share in shares.items()})
     require_one_save(path, "ZeRO stages", {file: share.stage for file, share in partitions.items()})
     require_one_save(path, "steps", {file: share.step for file, share in models.items()})
     require_one_save(path, "steps", {file: share.step for file, share in partitions.items()})
+    first_file, first = next(iter(models.items()), ("", None))
+    for file, model in models.items():
+        if first and model.parameter_groups != first.parameter_groups:
+            files = f"{short_path(first_file)} and {short_path(file)}"
+            raise mixed_saves_error(path, f"its ranks have different parameters: {files}")
 
 
 def _find_master_dtype(path: str, partitions: dict[str, ZeroPartition]) -> str:

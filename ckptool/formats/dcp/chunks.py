@@ -53,6 +53,9 @@ class Chunk(Piece):
     def checksum(self) -> Checksum | None:
         return self._open().checksum()
 
+    def crc_of_values(self) -> int | None:
+        return self._open().crc_of_values()
+
     def check(self, spans: Sequence[PartialCrc]) -> None:
         self._open().check(spans)
 

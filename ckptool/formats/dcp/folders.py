@@ -15,7 +15,7 @@ RANK_METADATA = re.compile(r"__(?P<rank>\d{1,6})\.metadata")
 """In a save without collectives, each rank describes its own chunks in a file with such a name."""
 DATA_FILE = re.compile(r"__(?P<rank>\d{1,6})_\d+\.distcp")
 """A file with such a name holds chunks of one rank."""
-HUGGING_FACE_FILE = re.compile(r"shard-(?P<rank>\d{1,6})-(?P<shard>model-\d+-of-\d+)\.safetensors")
+HUGGING_FACE_FILE = re.compile(r"shard-(?P<rank>\d{1,6})-(?P<shard>model-\d+-of-(?P<count>\d+))\.safetensors")
 """A file with such a name holds one rank's part of one shard of a Hugging Face model."""
 
 _METADATA_CLASS = re.compile(rb"\x80.{,16}torch\.distributed\.(_shard\.)?checkpoint\.metadata", re.DOTALL)

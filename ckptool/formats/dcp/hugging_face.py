@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from ckptool.errors import CkptoolError, CorruptError, MissingError, join_abridged
 from ckptool.formats import safetensors
 from ckptool.formats.dcp.folders import HUGGING_FACE_FILE
+from ckptool.formats.replicas import replicate
 from ckptool.formats.table import Entry, Table, count_values, translate_parser_errors
 from ckptool.storage.files import File
 from ckptool.tensors.selection import Shape
@@ -54,7 +55,8 @@ def read_table(entry_file: File) -> Table:
     folder = os.path.dirname(entry_file.path)
     files = []
     ranks = set()
-    chunks_of_tensor: dict[str, dict[_Box, Entry]] = defaultdict(dict)
+    count_of_shard: dict[str, int] = {}
+    chunks_of_tensor: dict[str, dict[_Box, list[Entry]]] = defaultdict(dict)
     shard_of_tensor: dict[str, str] = {}
     error_of_shard: dict[str, CkptoolError] = {}
     problems: list[CkptoolError] = []
@@ -66,6 +68,7 @@ def read_table(entry_file: File) -> Table:
         file = File(store, store.resolve_reference(entry_file.path, file_name))
         files.append(file)
         ranks.add(int(match["rank"]))
+        count_of_shard[match["shard"]] = int(match["count"])
         try:
             table = safetensors.read_table(file)
             starts = read_chunk_starts(file.path, table)
@@ -75,8 +78,7 @@ def read_table(entry_file: File) -> Table:
         problems += table.problems
         metadata = table.read_metadata() | metadata
         for name, chunk in table.entries.items():
-            # Replicas cover the same box, and count once.
-            chunks_of_tensor[name].setdefault(_Box(starts[name], chunk.shape), chunk)
+            chunks_of_tensor[name].setdefault(_Box(starts[name], chunk.shape), []).append(chunk)
             shard_of_tensor[name] = match["shard"]
 
     entries = {name: _join_chunks(folder, name, chunks) for name, chunks in chunks_of_tensor.items()}
@@ -85,6 +87,9 @@ def read_table(entry_file: File) -> Table:
         if not entry.error:
             entry.error = error_of_shard.get(shard_of_tensor[name])
     missing = _report_missing_ranks(folder, ranks, entries)
+    if len(count_of_shard) < (count := max(count_of_shard.values())):
+        cause = f"files are missing: there are those of {len(count_of_shard)} of its {count} shards"
+        missing.append(MissingError(cause, path=folder))
     metadata.pop(_SHARDING_KEY, None)
     metadata["ranks"] = len(ranks)
     note = f"no file records the shapes: they are right only if the save had no more than these {len(ranks)} ranks"
@@ -96,13 +101,15 @@ def read_table(entry_file: File) -> Table:
         problems=missing + problems,
         complete=not error_of_shard and not missing,
         notes=[note],
+        has_replicas=True,
     )
 
 
-def _join_chunks(folder: str, name: str, chunks: dict[_Box, Entry]) -> Entry:
-    """Return the entry of the smallest tensor that holds all of `chunks`."""
-    first_box, first = next(iter(chunks.items()))
-    if any(chunk.dtype != first.dtype or len(chunk.shape) != len(first.shape) for chunk in chunks.values()):
+def _join_chunks(folder: str, name: str, chunks: dict[_Box, list[Entry]]) -> Entry:
+    """Return the entry of the smallest tensor that holds all of `chunks`, which has the ranks' copies of each box."""
+    first_box, (first, *_) = next(iter(chunks.items()))
+    all_chunks = [chunk for copies in chunks.values() for chunk in copies]
+    if any(chunk.dtype != first.dtype or len(chunk.shape) != len(first.shape) for chunk in all_chunks):
         return replace(first, error=CorruptError("the ranks disagree on its dtype or number of axes", path=folder))
     boxes = [box for box in chunks if 0 not in box.shape]
     if not boxes:  # The tensor is empty.
@@ -111,10 +118,11 @@ def _join_chunks(folder: str, name: str, chunks: dict[_Box, Entry]) -> Entry:
     pieces = []
     for box in boxes:
         shape = tuple(max(end, start + size) for end, start, size in zip(shape, box.start, box.shape, strict=True))
-        pieces += [replace(piece, start=box.start) for piece in chunks[box].pieces]
+        if copies := [replace(piece, start=box.start) for chunk in chunks[box] for piece in chunk.pieces]:
+            pieces.append(replicate(copies))
     count_values(shape, folder, name)
-    nbytes = sum(chunk.nbytes for chunk in chunks.values() if chunk.nbytes)
-    error = next((chunk.error for chunk in chunks.values() if chunk.error), None)
+    nbytes = sum(copies[0].nbytes or 0 for copies in chunks.values())
+    error = next((copies[0].error for copies in chunks.values() if copies[0].error), None)
     return Entry(first.dtype, shape, pieces=pieces, nbytes=nbytes, error=error)
 
 

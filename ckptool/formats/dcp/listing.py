@@ -6,11 +6,13 @@ import operator
 import os
 import posixpath
 from collections import defaultdict
+from contextlib import suppress
+from itertools import chain
 from math import prod
-from typing import Any
+from typing import Any, TypeAlias
 
 from ckptool import limits
-from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, join_abridged
+from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, join_abridged, short_path
 from ckptool.formats.dcp.chunks import Chunk
 from ckptool.formats.dcp.folders import DATA_FILE, METADATA, RANK_METADATA, list_rank_files
 from ckptool.formats.dcp.metadata import ChunkMetadata, TensorMetadata, parse_metadata
@@ -22,6 +24,8 @@ from ckptool.formats.pickle_globals import (
     recording_globals,
     warn_of_dangerous_globals,
 )
+from ckptool.formats.recorded_steps import STEP_KEYS
+from ckptool.formats.replicas import MIXED_SAVES_HINT, CopiesDifferError, replicate
 from ckptool.formats.table import BrokenPiece, Entry, Piece, Table
 from ckptool.formats.torch.listing import CLASSES_KEY, merge_metadata
 from ckptool.formats.torch.quantized import get_decoded_dtype
@@ -31,6 +35,9 @@ from ckptool.formats.unpickling.unpickler import Unpickler
 from ckptool.storage.files import File
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.selection import Shape
+
+_Box: TypeAlias = tuple[Shape, Shape]
+"""The start and the shape of a chunk."""
 
 
 def read_table(entry_file: File) -> Table:
@@ -60,14 +67,17 @@ class _TableBuilder:
         self._data_files: dict[str, File] = {}
         self._entries: dict[str, Entry] = {}
         """These entries have no pieces yet."""
-        self._pieces: dict[str, dict[tuple[Shape, Shape], Piece]] = defaultdict(dict)
-        """This holds the pieces of each tensor, by their start and shape."""
+        self._pieces: dict[str, dict[_Box, Piece]] = defaultdict(dict)
+        """The pieces of each tensor, from the lowest rank that has saved them."""
+        self._replicas: dict[str, dict[_Box, list[Chunk]]] = defaultdict(dict)
+        """The chunks of other ranks that cover the same boxes."""
         self._items: dict[str, ByteRange] = {}
         self._found_globals = found_globals
         self._facts: dict[str, Any] = {}
         self._rank_errors: list[CkptoolError] = []
         """These say which ranks' metadata is missing or damaged."""
-        self._replicated_names: set[str] = set()
+        self._step_items: dict[str, list[ByteRange]] = defaultdict(list)
+        """Each rank's copy of the items that count the steps."""
 
     def add_metadata_of_ranks(self) -> None:
         """Add the metadata file of every rank, lowest first, and record the ranks that lack a sound one."""
@@ -98,16 +108,18 @@ class _TableBuilder:
             self._add_tensor(file.path, name, tensor)
         for name, byte_range in metadata.items.items():
             self._items.setdefault(name, byte_range)
+            if name.rpartition(".")[2] in STEP_KEYS and name.count(".") <= 1 and "loader" not in name:
+                self._step_items[name].append(byte_range)
         self._facts |= metadata.facts
 
     def build(self) -> Table:
         """Return the table of all that was added."""
-        notes = []
-        if self._replicated_names:
-            count = len(self._replicated_names)
-            notes.append(f"several ranks saved their own copy of {count} tensors; the lowest's is read")
+        self._require_one_step()
         entries = {name: self._finish_entry(name, entry) for name, entry in self._entries.items()}
         flag_subclasses(self._store, entries)
+        for name, replicas in self._replicas.items():
+            entry = entries[name]
+            entry.pieces = [replicate([piece, *replicas.get((piece.start, piece.shape), ())]) for piece in entry.pieces]
         data_files = sorted(self._data_files.values(), key=lambda file: file.path)
         return Table(
             format="dcp",
@@ -116,9 +128,30 @@ class _TableBuilder:
             read_metadata=self._read_metadata,
             problems=self._rank_errors + self._report_short_files(),
             complete=not self._rank_errors,
-            notes=notes,
+            has_replicas=len(self._metadata_files) > 1,
             pickle_globals=self._found_globals,
         )
+
+    def _require_one_step(self) -> None:
+        """Raise if ranks that each have their own metadata have saved different steps."""
+        for name, byte_ranges in self._step_items.items():
+            if len(byte_ranges) == 1:
+                continue
+            steps = self._store.map(self._read_count, byte_ranges)
+            file_of_step = {step: item.file for step, item in zip(steps, byte_ranges, strict=True) if step is not None}
+            if len(file_of_step) > 1:
+                examples = " and ".join(
+                    [f"{step} in {short_path(file.path)}" for step, file in file_of_step.items()][:2]
+                )
+                hint = "Keep the files of each save in a folder of their own."
+                cause = f'its ranks are from different steps: "{name}" is {examples}'
+                raise CorruptError(cause, path=os.path.dirname(self._path), hint=hint)
+
+    def _read_count(self, item: ByteRange) -> int | None:
+        with suppress(CorruptError, MissingError, UnsupportedError):  # `info` and `verify` report these.
+            value = self._opener.open_container(item, PickleGlobals(), limits.MAX_PICKLE_BYTES).root
+            return value if type(value) is int else None
+        return None
 
     def _open_sibling(self, relative_path: str) -> File:
         return File(self._store, self._store.resolve_reference(self._path, relative_path))
@@ -133,7 +166,7 @@ class _TableBuilder:
         entry = self._entries.setdefault(name, Entry(tensor.dtype, tensor.shape, pieces=()))
         if entry.dtype != tensor.dtype or entry.shape != tensor.shape:
             both = f"{entry.dtype} {list(entry.shape)}, and {tensor.dtype} {list(tensor.shape)}"
-            entry.error = CorruptError(f"the ranks disagree: it is {both}", path=path)
+            entry.error = CopiesDifferError(f"the ranks disagree: it is {both}", path=path, hint=MIXED_SAVES_HINT)
             return
         pieces = self._pieces[name]
         for chunk in tensor.chunks:
@@ -142,10 +175,13 @@ class _TableBuilder:
             box = (chunk.start, chunk.shape)
             if not _lies_inside(chunk, tensor.shape):
                 entry.error = CorruptError(f"a chunk at {list(chunk.start)} lies outside its shape", path=path)
-            elif isinstance(pieces.get(box), Chunk):
-                self._replicated_names.add(name)
-            else:
-                pieces[box] = self._make_piece(path, name, tensor.dtype, chunk)
+                continue
+            piece = self._make_piece(path, name, tensor.dtype, chunk)
+            first = pieces.get(box)
+            if not isinstance(first, Chunk):
+                pieces[box] = piece
+            elif isinstance(piece, Chunk) and piece.byte_range != first.byte_range:
+                self._replicas[name].setdefault(box, []).append(piece)
 
     def _make_piece(self, path: str, name: str, dtype: str, chunk: ChunkMetadata) -> Piece:
         if chunk.byte_range is None:
@@ -177,8 +213,8 @@ class _TableBuilder:
         needed_bytes = dict.fromkeys(self._data_files.values(), 0)
         for item in self._items.values():
             needed_bytes[item.file] = max(needed_bytes[item.file], item.offset + item.length)
-        for pieces in self._pieces.values():
-            for chunk in pieces.values():
+        for name, pieces in self._pieces.items():
+            for chunk in chain(pieces.values(), *self._replicas.get(name, {}).values()):
                 if isinstance(chunk, Chunk):
                     byte_range = chunk.byte_range
                     known_end = needed_bytes[byte_range.file]

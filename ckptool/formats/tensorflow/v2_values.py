@@ -15,6 +15,7 @@ from ckptool.formats.pieces import BytesPiece
 from ckptool.formats.protobuf.wire import read_varint
 from ckptool.formats.table import translate_parser_errors
 from ckptool.formats.tensorflow.sstable import mask
+from ckptool.storage.checksum_ledger import recall_finding, record_finding
 from ckptool.storage.sources import SubSource
 from ckptool.tensors.dtypes import string_array
 
@@ -89,9 +90,12 @@ class StringPiece(_CustomChecksumPiece):
     index: _StringIndex | None = None
 
     def check(self, spans: Sequence[PartialCrc]) -> None:
+        if recall_finding(self):
+            return
         index = self._load_index()
         if self._extend_crc(index.lengths_crc, index.lengths_end, self.nbytes) != self.stored_checksum.expected:
             raise self.stored_checksum.mismatch_error()
+        record_finding(self, True)
 
     def read_run(self, start: int, stop: int) -> Array:
         import numpy as np

@@ -67,6 +67,10 @@ class SparsePiece(Piece):
         return bool(stored_parts) and all(part.has_checksum for part in stored_parts)
 
     @property
+    def is_cheap_to_check(self) -> bool:
+        return all(part.is_cheap_to_check for part in self.parts if part.has_checksum)
+
+    @property
     def position(self) -> int:
         return self.indices.position
 
