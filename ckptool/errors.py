@@ -8,8 +8,27 @@ from __future__ import annotations
 
 import copy
 import os
+import re
 from collections.abc import Collection, Sequence
 from typing import Self
+
+_SECRET_QUERY = r"(?i)[?#](?:[^\s?#]*&)?[\w.-]{0,40}(?:sig|token|credential|passw|secret|auth|key)[\w.-]{0,40}="
+"""Matches the start of a query that holds a secret. Outside HTTP, any other question mark is a wildcard."""
+_USER_AND_PASSWORD = r"(\w://?)[^/\s@:[]*:(?!\d+(?![^/\s]))\S{0,4096}@"
+"""A password may have a slash in it, but digits alone before a slash are a port."""
+_HTTP_TOKEN = r"(?i)(https?://?)(?!(?:versionid|generation|snapshot)=|query\d+@)[^/\s]+@"
+"""Our own names for URLs have one of those labels in the place of a user."""
+_QUERY_END = r"""\S*[^\s'".,:)]"""
+
+
+def redact(text: str) -> str:
+    """Return text without the passwords, tokens and queries of the URLs in it."""
+    if ":/" not in text:
+        return text
+    text = re.sub(_USER_AND_PASSWORD, r"\1", text)
+    text = re.sub(_HTTP_TOKEN, r"\1", text)
+    text = re.sub(rf"""(?i)(https?:/(?:[-_]\?+-of-\?*|[^?\s"])*+)\?{_QUERY_END}""", r"\1", text)
+    return re.sub(_SECRET_QUERY + _QUERY_END, "", text)
 
 
 def short_path(path: str) -> str:
@@ -28,7 +47,7 @@ def join_abridged(names: Sequence[str], at_most: int = 12) -> str:
 
 
 class CkptoolError(Exception):
-    """The base of all errors. The message gives the file, the tensor, the cause and what to try."""
+    """The base of all errors. The message gives the file, the tensor, the cause and what to try, and no secret."""
 
     pickle_globals: Collection[str] | None = None
     """If a file with a pickle failed to open, these are the globals that it had named by then."""
@@ -36,8 +55,8 @@ class CkptoolError(Exception):
     def __init__(
         self, cause: str, *, path: str | None = None, tensor: str | None = None, hint: str | None = None
     ) -> None:
-        super().__init__(cause)
-        self.cause = cause
+        self.cause = redact(cause)
+        super().__init__(self.cause)
         self.path = path
         self.tensor = tensor
         self.hint = hint
@@ -47,7 +66,7 @@ class CkptoolError(Exception):
         if self.tensor is not None:
             parts.append(f'tensor "{self.tensor}"')
         message = ": ".join([*parts, self.cause])
-        return f"{message}. {self.hint}" if self.hint else message
+        return redact(f"{message}. {self.hint}" if self.hint else message)
 
     def for_tensor(self, tensor: str | None) -> Self:
         """Return a copy that names `tensor`, since one stored error serves many tensors and many threads."""

@@ -2,17 +2,19 @@
 
 import gc
 import os
+import re
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from typing import Annotated, NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 import ckptool
 from ckptool.cli import browse, diff, exit_codes, export, info, ls, options, read, scan, show, signals, trend, verify
 from ckptool.cli.selector_hints import CommandWithSelectorHints
-from ckptool.errors import CkptoolError, StoppedError
+from ckptool.errors import CkptoolError, StoppedError, redact
 from ckptool.render.messages import install_log_handler, print_message
 from ckptool.storage import standard_streams
 
@@ -52,9 +54,41 @@ def _declare_global_options(
     """
 
 
+def _redact_arguments(text: str) -> str:
+    """Return text without the secrets of URLs. The command's own arguments are known even where they have spaces."""
+    for argument in sys.argv[1:]:
+        if url := re.search(r"(?s)\w+://.*", argument):
+            for spelling in (url[0], repr(url[0])[1:-1]):
+                text = text.replace(spelling, redact(re.sub(r"\s", "%20", url[0])))
+    return redact(text)
+
+
+@contextmanager
+def _redacting_usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if hasattr(error, "message"):  # Typer does not export the class of its errors.
+            error.message = _redact_arguments(str(error.message))
+        raise
+
+
+class _ProgramWithoutSecrets(TyperGroup):
+    """Typer repeats the argument that it cannot use, which may be a URL with a password."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with _redacting_usage_errors():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _redacting_usage_errors():
+            return super().invoke(ctx)
+
+
 def _make_app(commands: Iterable[Callable[..., None]]) -> typer.Typer:
     """Return the program with these commands."""
     new_app = typer.Typer(
+        cls=_ProgramWithoutSecrets,
         callback=_declare_global_options,
         no_args_is_help=True,
         rich_markup_mode=None,
@@ -80,6 +114,7 @@ def main() -> NoReturn:
     gc.set_threshold(1_000_000, 20, 100)
     signals.install_handlers()
     standard_streams.use_utf8()
+    standard_streams.outlive_terminal()
     install_log_handler()
     exit_code = _run_command()
     for stream in (sys.stdout, sys.stderr):
@@ -118,7 +153,9 @@ def _report_exception(exception: BaseException) -> int:
         print_message("note", str(exception))
         return exit_codes.STOPPED_EARLY
     if options.is_debugging:
-        sys.excepthook(type(exception), exception, exception.__traceback__)
+        import traceback
+
+        print(_redact_arguments("".join(traceback.format_exception(exception))), end="", file=sys.stderr)
     elif isinstance(exception, CkptoolError | OSError):
         print_message("error", str(exception))
     else:

@@ -20,6 +20,8 @@ class CommandWithSelectorHints(TyperCommand):
             return super().parse_args(ctx, args)
         ctx.allow_extra_args = True
         extra = super().parse_args(ctx, args)
+        if extra and "://" in extra[0]:
+            ctx.fail(f"The argument {extra[0]} is one too many.")
         if extra:
             from ckptool.text import quote_for_shell
 

@@ -1,4 +1,4 @@
-"""Turn Ctrl-C, SIGTERM and a closed pipe into exceptions, which let a job save its state on the way out."""
+"""Turn the signals to stop, and a closed pipe, into exceptions, which let a job save its state on the way out."""
 
 import functools
 import signal
@@ -29,14 +29,14 @@ class ClosedPipe(BaseException):
 
 
 def install_handlers() -> None:
-    """Make Ctrl-C and SIGTERM raise `StopRequested`."""
+    """Make Ctrl-C, SIGTERM and SIGHUP raise `StopRequested`."""
     for number in STOP_SIGNALS:
         signal.signal(number, _handle_stop_signal)
     sys.unraisablehook = _resend_lost_signal
 
 
 def ignore_stop_signals() -> None:
-    """Ignore Ctrl-C and SIGTERM from now on. Once the outcome is known, a signal could only misreport it."""
+    """Ignore the signals to stop from now on. Once the outcome is known, a signal could only misreport it."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 

@@ -29,6 +29,8 @@ from ckptool.pipeline.cluster_worker import (
     PYTHON_VERSION,
     BlockOutcome,
     CheckpointReference,
+    Parcel,
+    forget_job,
     read_task,
     require_same_python,
     require_same_version,
@@ -53,14 +55,16 @@ class Cluster:
         self._address = address
         self._job_token = os.urandom(16)
         self._references: weakref.WeakKeyDictionary[Checkpoint, CheckpointReference] = weakref.WeakKeyDictionary()
+        self._secrets: weakref.WeakKeyDictionary[Checkpoint, dict[str, str]] = weakref.WeakKeyDictionary()
         self._futures: set[Any] = set()
+        self._has_sent_tasks = False
         self._thread_count = 0
         self._thread_count_time = -_POLL_SECONDS
         try:
             self._client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError, TypeError) as error:
             hint = "Give the address that `dask scheduler` prints, such as tcp://head:8786."
-            raise ClusterError(f"cannot reach the scheduler at {address} ({error})", hint=hint) from error
+            raise ClusterError(f"cannot reach the scheduler at {address} ({error})", hint=hint) from None
         try:
             with self._translate_dask_errors():
                 self._require_same_python()
@@ -87,12 +91,15 @@ class Cluster:
         remote_reads = [read for read in task if read.unit and task_reader.can_run_on_cluster(read.work)]
         payload = io.BytesIO()
         pickler = cloudpickle.Pickler(payload)
-        pickler.persistent_id = self._refer_to_checkpoint
+        secrets: dict[str, str] = {}
+        pickler.persistent_id = partial(self._refer_to_checkpoint, secrets)
         pickler.dump((remote_reads, task_reader))
         with self._translate_dask_errors():
             # The task goes as bytes, so that opening its checkpoints fails inside our function, where we explain it.
-            future = self._client.submit(read_task, VERSION, PYTHON_VERSION, payload.getvalue(), pure=False)
+            parcel = Parcel(self._job_token, payload.getvalue(), secrets)
+            future = self._client.submit(read_task, VERSION, PYTHON_VERSION, parcel, pure=False)
         self._futures.add(future)
+        self._has_sent_tasks = True
         return partial(self._finish_task, future, task, remote_reads, task_reader)
 
     def cancel(self) -> None:
@@ -100,8 +107,12 @@ class Cluster:
         self._futures.clear()
 
     def close(self) -> None:
-        """Drop the tasks under way, and disconnect."""
+        """Drop the tasks under way, have the workers forget the job, and disconnect."""
         self.cancel()
+        if self._has_sent_tasks:
+            with suppress(ClusterError, TimeoutError), self._translate_dask_errors():
+                ask_workers = partial(self._client.run, forget_job, self._job_token, on_error="ignore")
+                self._client.sync(ask_workers, callback_timeout=CONNECT_SECONDS)
         with suppress(OSError):
             self._client.close(timeout=CONNECT_SECONDS)
 
@@ -121,18 +132,15 @@ class Cluster:
         for worker, version in self._client.run(find_version).items():
             require_same_version(worker, worker_version=version, client_version=VERSION)
 
-    def _refer_to_checkpoint(self, value: object) -> CheckpointReference | None:
-        """Return what is pickled in the place of a checkpoint, and None for any other value."""
+    def _refer_to_checkpoint(self, secrets: dict[str, str], value: object) -> CheckpointReference | None:
+        """Return what is pickled in the place of a checkpoint, and add what its files need to a task's `secrets`."""
         if type(value) is not Checkpoint:
             return None
         if value not in self._references:
-            self._references[value] = CheckpointReference(
-                source=value.source,
-                open_function=value.open_function,
-                fingerprints=tuple(take_fingerprints(value)),
-                job_token=self._job_token,
-                secrets=urls.export_secrets(),
-            )
+            fingerprints = tuple(take_fingerprints(value))
+            self._references[value] = CheckpointReference(value.source, value.open_function, fingerprints)
+            self._secrets[value] = _export_secrets(value)
+        secrets |= self._secrets[value]
         return self._references[value]
 
     def _finish_task(self, future: Any, task: Task, remote_reads: Task, task_reader: TaskReader) -> Task:
@@ -169,3 +177,11 @@ class Cluster:
             raise ClusterError(f"a worker cannot run this ckptool ({error})", hint="Install it there.") from error
         except (OSError, CancelledError, distributed.client.ClosedClientError) as error:
             raise ClusterError(f"lost the scheduler at {self._address} ({error})") from error
+
+
+def _export_secrets(checkpoint: Checkpoint) -> dict[str, str]:
+    """Return the secrets that a worker needs as it opens and reads the checkpoint."""
+    source = checkpoint.source
+    other_paths = [source.name, *(file.path for file in checkpoint.iter_files())]
+    secrets = urls.export_secrets([*source.shards, *source.indexes], other_paths)
+    return secrets if checkpoint.adapter is None else secrets | _export_secrets(checkpoint.adapter)

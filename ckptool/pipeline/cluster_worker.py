@@ -6,7 +6,9 @@ import io
 import pickle
 import sys
 import weakref
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -20,6 +22,7 @@ from ckptool.reader.cache import ReaderCache
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.storage import urls
 from ckptool.storage.registry import open_file
+from ckptool.storage.remote import connections
 from ckptool.storage.system import keep_freed_memory
 from ckptool.version import VERSION
 
@@ -32,10 +35,18 @@ class CheckpointReference(NamedTuple):
     source: Source
     open_function: OpenFunction
     fingerprints: tuple[tuple[str, str], ...]
+
+
+@dataclass(repr=False)  # Dask logs the arguments of a task that fails.
+class Parcel:
+    """One task on its way to a worker."""
+
     job_token: bytes
     """The same for all the tasks of one run of a job."""
+    payload: bytes
+    """The pickle of the task and its `TaskReader`."""
     secrets: dict[str, str]
-    """The passwords and signatures of the URLs that the user gave. Other credentials are the worker's own."""
+    """The passwords and signatures of the URLs that the task reads. Other credentials are the worker's own."""
 
 
 class BlockOutcome(NamedTuple):
@@ -48,20 +59,33 @@ class BlockOutcome(NamedTuple):
 
 _compared_fingerprints: weakref.WeakKeyDictionary[Checkpoint, tuple[tuple[str, str], ...]] = weakref.WeakKeyDictionary()
 """For each open checkpoint, the client's fingerprints with which its files have been found to agree."""
+_ended_jobs: deque[bytes] = deque(maxlen=64)
 
 
-def read_task(client_version: str, client_python: str, payload: bytes) -> list[BlockOutcome]:
-    """Carry out the task that `payload` holds, together with its `TaskReader`."""
+def read_task(client_version: str, client_python: str, parcel: Parcel) -> list[BlockOutcome]:
+    """Carry out a task. Its secrets are in use for that long, and no longer."""
     # A worker that joined after the job began has not been compared with the client yet.
     worker = distributed.get_worker().address
     require_same_python(worker, worker_python=PYTHON_VERSION, client_python=client_python)
     require_same_version(worker, worker_version=VERSION, client_version=client_version)
     keep_freed_memory()
-    task, task_reader = _TaskUnpickler(payload).load()
+    with urls.borrowing_secrets(parcel.secrets):
+        try:
+            task, task_reader = _TaskUnpickler(parcel).load()
+            reads = task_reader.read(task)
+        finally:
+            if parcel.job_token in _ended_jobs:  # Dask lets a task that was under way run to its end.
+                forget_job(parcel.job_token)
     return [
-        BlockOutcome(read.record.value if read.record else None, read.checksum_progress, read.error)
-        for read in task_reader.read(task)
+        BlockOutcome(read.record.value if read.record else None, read.checksum_progress, read.error) for read in reads
     ]
+
+
+def forget_job(job_token: bytes) -> None:
+    """Drop the open checkpoints, and the connections, which know logins and the signed targets of redirects."""
+    _ended_jobs.append(job_token)
+    _get_reader_cache.cache_clear()
+    connections.disconnect()
 
 
 def require_same_python(worker: str, *, worker_python: str, client_python: str) -> None:
@@ -83,14 +107,15 @@ def require_same_version(worker: str, *, worker_version: str | None, client_vers
 class _TaskUnpickler(pickle.Unpickler):
     """Reads a task, and opens the checkpoints that it refers to. It never sees anything from a checkpoint's files."""
 
-    def __init__(self, payload: bytes) -> None:
-        super().__init__(io.BytesIO(payload))
+    def __init__(self, parcel: Parcel) -> None:
+        super().__init__(io.BytesIO(parcel.payload))
+        self._job_token = parcel.job_token
         self._opened: dict[int, tuple[CheckpointReference, Checkpoint]] = {}
         """The checkpoints by the id of their reference, which is kept so that no other object can take that id."""
 
     def persistent_load(self, reference: CheckpointReference) -> Checkpoint:
         if id(reference) not in self._opened:
-            self._opened[id(reference)] = (reference, _open_checkpoint(reference))
+            self._opened[id(reference)] = (reference, _open_checkpoint(reference, self._job_token))
         _, checkpoint = self._opened[id(reference)]
         return checkpoint
 
@@ -101,10 +126,9 @@ def _get_reader_cache(job_token: bytes) -> ReaderCache:
     return ReaderCache(max_open_readers=4)
 
 
-def _open_checkpoint(reference: CheckpointReference) -> Checkpoint:
-    urls.import_secrets(reference.secrets)
+def _open_checkpoint(reference: CheckpointReference, job_token: bytes) -> Checkpoint:
     try:
-        checkpoint = _get_reader_cache(reference.job_token).open_source(reference.source, reference.open_function)
+        checkpoint = _get_reader_cache(job_token).open_source(reference.source, reference.open_function)
     except CkptoolError as error:
         _require_same_files(reference)  # A difference is the likelier cause, and the clearer message.
         raise ClusterError(f"the worker {distributed.get_worker().address} failed: {error}") from error

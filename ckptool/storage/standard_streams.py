@@ -7,9 +7,10 @@ import stat
 import sys
 import time
 from functools import cache
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 _POLL_SECONDS = 0.01
+_STDERR = 2
 
 
 def use_utf8() -> None:
@@ -18,6 +19,24 @@ def use_utf8() -> None:
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
+
+
+class _TerminalThatMayGo(io.FileIO):
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            return len(data)
+
+
+def outlive_terminal() -> None:
+    """Have stderr drop what is written once its terminal has hung up, so that no message or bar can fail a job."""
+    if sys.platform != "win32" and os.isatty(_STDERR):
+        terminal = io.BufferedWriter(_TerminalThatMayGo(_STDERR, "w", closefd=False))
+        stream = io.TextIOWrapper(terminal, sys.stderr.encoding, "backslashreplace", line_buffering=True)
+        sys.stderr = sys.__stderr__ = stream  # type: ignore[misc]  # Textual draws on `__stderr__`.
 
 
 def is_terminal(descriptor: int) -> bool:

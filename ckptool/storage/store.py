@@ -163,7 +163,7 @@ class Store(ABC):
         lead only to where `path` itself does.
         """
         if urls.is_url(name) or pathnames.names_a_host(name) or (pathnames.is_anchored(name) and not self.is_local):
-            raise UnsupportedError(f'it refers to "{urls.redact(name)}", which is outside its folder', path=path)
+            raise UnsupportedError(f'it refers to "{name}", which is outside its folder', path=path)
         target, is_inside = self._follow_reference(path, name, raw)
         if not is_inside and os.environ.get(ALLOW_OUTSIDE) != "1":
             hint = f"If you trust it, set {ALLOW_OUTSIDE}=1."

@@ -10,6 +10,8 @@ STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM]
 """These signals ask the process to stop."""
 if sys.platform == "win32":
     STOP_SIGNALS.append(signal.SIGBREAK)  # Ctrl-Break is the only signal that one program can aim at another.
+elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under `nohup` the process is meant to outlive its terminal.
+    STOP_SIGNALS.append(signal.SIGHUP)
 
 MAX_WAIT_SECONDS = 0.2 if sys.platform == "win32" else None
 """This is the timeout for a wait that may be long. On Windows, Ctrl-C takes effect only once a wait has ended."""

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
-from ckptool.errors import NotFoundError, UsageError
+from ckptool.errors import NotFoundError, UsageError, redact
 from ckptool.storage import pathnames
 
 # `urllib.parse` is imported inside the functions, so that a command on local files does not pay for it.
@@ -35,6 +37,8 @@ _VERSION_PARAMETERS = {
 
 _spellings: dict[str, str] = {}
 """This maps a name to the URL to request for it. An entry also serves every name that begins with its own."""
+_borrowed: dict[object, Mapping[str, str]] = {}
+"""On a cluster's worker, the spellings of each task that is under way."""
 
 
 def is_url(path: str) -> bool:
@@ -84,6 +88,8 @@ def parent(url: str) -> str:
 def strip_secrets(name: str) -> str:
     """Return our name for a path or URL that the user gave, and remember the secrets that the name leaves out."""
     if not is_url(name):
+        if re.match(r"(?i)https?:/[^/]", name):
+            raise UsageError(f"{name} has lost a slash", hint="Give a URL as a string, and not as a `Path`.")
         _require_working_folder(name)
         return pathnames.from_typed(name)
     if os.path.lexists(name):
@@ -101,7 +107,11 @@ def strip_secrets(name: str) -> str:
     if login := re.match(r"[^/:]*:[^/]*@(?P<host>[^/]*)", rest):
         _spellings[f"{scheme}://{login['host']}/"] = f"{scheme}://{login[0]}/"
         rest = rest[login.start("host") :]
-    return clean(_move_version_to_root(f"{scheme}://{rest}"))
+    url = f"{scheme}://{rest}"
+    if redact(url) != url:
+        hint = "Give a signed URL in its https:// form, and write / in a password as %2F."
+        raise UsageError(f"the {scheme}:// URL has a token or a password that cannot be used there", hint=hint)
+    return clean(_move_version_to_root(url))
 
 
 def _move_version_to_root(url: str) -> str:
@@ -198,17 +208,21 @@ def _unquote(text: str) -> str:
 
 def with_secrets(url: str) -> str:
     """Return the URL to request for one of our names. Files beside the one that the user gave get the same secrets."""
-    root, path = split(url)
-    if not path:
-        url = f"{root}/"
-    prefixes = [name for name in list(_spellings) if url.startswith(name)]
-    prefix = max(prefixes, key=len, default=f"{root}/")
-    spelling = _spellings.get(prefix, prefix)
+    spellings = ChainMap(*map(dict, list(_borrowed.values())), _spellings)
+    prefix = _find_prefix(url, spellings)
+    spelling = spellings.get(prefix, prefix)
     remainder = url[len(prefix) :]
     if not re.match(r"(\w+::)*https?://", url):
         return spelling + remainder
     address, question_mark, query = spelling.partition("?")
     return address + _quote(remainder) + question_mark + query
+
+
+def _find_prefix(url: str, spellings: Mapping[str, str]) -> str:
+    """Return the longest name in `spellings` that serves `url`, or else its root."""
+    root, path = split(url)
+    full_url = url if path else f"{root}/"
+    return max([name for name in list(spellings) if full_url.startswith(name)], key=len, default=f"{root}/")
 
 
 def adopt_saved_name(saved_name: str, name: str) -> bool:
@@ -225,22 +239,36 @@ def adopt_saved_name(saved_name: str, name: str) -> bool:
     return True
 
 
-def export_secrets() -> dict[str, str]:
-    """Return what another process needs in order to request the names that this one has made."""
-    return dict(_spellings)
+def export_secrets(names: Iterable[str], optional_names: Iterable[str]) -> dict[str, str]:
+    """Return what another process needs in order to request these names, and nothing about any other.
+
+    An optional file, such as a config, may lie beside an unrelated URL too. It gets only the secrets of `names`.
+    """
+    needed = _select_spellings(names)
+    secrets = {_get_secrets(spelling) for spelling in needed.values()}
+    optional = _select_spellings(optional_names)
+    return needed | {prefix: spelling for prefix, spelling in optional.items() if _get_secrets(spelling) in secrets}
 
 
-def import_secrets(secrets: Mapping[str, str]) -> None:
-    """Take over the secrets that `export_secrets` gave in another process."""
-    _spellings.update(secrets)
+def _select_spellings(names: Iterable[str]) -> dict[str, str]:
+    prefixes = {_find_prefix(name, _spellings) for name in names if is_url(name)}
+    return {prefix: _spellings[prefix] for prefix in prefixes if prefix in _spellings}
 
 
-def redact(text: str) -> str:
-    """Return text from a library or a file without the passwords and queries of the URLs in it."""
-    if "://" not in text:
-        return text
-    text = re.sub(r"(?<=://)[^/\s@:]*:[^/\s]*@", "", text)
-    return re.sub(r"""(https?://(?:[-_]\?+-of-\?*|[^?\s'"])*+)\?[^\s'"]+""", r"\1", text)
+def _get_secrets(spelling: str) -> tuple[str, str]:
+    """Return the root of a URL, which has its login, and its query."""
+    return split(spelling)[0], spelling.partition("?")[2]
+
+
+@contextmanager
+def borrowing_secrets(secrets: Mapping[str, str]) -> Iterator[None]:
+    """Have every thread use the secrets that `export_secrets` gave in another process, until the block ends."""
+    loan = object()
+    _borrowed[loan] = secrets
+    try:
+        yield
+    finally:
+        del _borrowed[loan]
 
 
 def name_output(typed: str | os.PathLike[str]) -> str:

@@ -37,3 +37,13 @@ def test_terminal_is_left_as_it_was_with_the_copied_command(model, code):
         terminal.wait_for(f"ckptool read {model} embed")
         assert terminal.process.wait() == code
         assert terminal.read_settings() == terminal.settings_before
+
+
+def test_it_ends_when_its_terminal_has_gone(model):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
+    terminal = FullScreenProcess([*COMMAND, "browse", model])
+    signal.signal(signal.SIGHUP, inherited)
+    with terminal:
+        terminal.wait_for("quit")
+        terminal.hang_up()
+        assert terminal.process.wait(60) == 128 + signal.SIGHUP

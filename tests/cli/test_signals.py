@@ -1,6 +1,8 @@
 """Real processes, stopped from outside."""
 
 import os
+import pty
+import select
 import signal
 import sqlite3
 import subprocess
@@ -13,7 +15,7 @@ import pytest
 from tests.support.files import save, write_header
 from tests.support.jobs import COMMAND, command
 
-SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGKILL]
+SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL]
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +38,13 @@ def long_checkpoint(tmp_path_factory):
     return path
 
 
-def start(*arguments):
-    return subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0)
+def start(*arguments, on_hangup=signal.SIG_DFL, stderr=subprocess.PIPE, **options):
+    inherited = signal.signal(signal.SIGHUP, on_hangup)  # The tests themselves may run under nohup.
+    try:
+        line = [*COMMAND, *map(str, arguments)]
+        return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=stderr, bufsize=0, **options)
+    finally:
+        signal.signal(signal.SIGHUP, inherited)
 
 
 def wait_for(condition, process):
@@ -130,3 +137,35 @@ def test_a_second_process_is_refused_while_the_first_lives(checkpoint, tmp_path)
     with closing(sqlite3.connect(tmp_path / "state")) as database:
         assert database.execute("PRAGMA journal_mode").fetchone() == ("delete",)
     assert command(*job).stdout == checkpoint[1]["big"].tobytes()
+
+
+def start_with_bar_and_hang_up(checkpoint, *arguments, **options):
+    """Start a read whose progress bar is on a terminal, close that terminal, and return the process and its output."""
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "TTY_INTERACTIVE": "1"}
+    process = start("read", checkpoint, "w", "--format", "raw", *arguments, stderr=theirs, env=environment, **options)
+    os.close(theirs)
+    count = 0
+    while not select.select([ours], [], [], 0.01)[0]:
+        data = process.stdout.read(2**16)
+        assert data
+        count += len(data)
+    os.close(ours)
+    process.send_signal(signal.SIGHUP)
+    with process:
+        while data := process.stdout.read(2**20):
+            count += len(data)
+    return process.returncode, count
+
+
+def test_a_job_is_saved_when_its_terminal_has_gone(long_checkpoint, tmp_path):
+    options = ["--state", tmp_path / "state"]
+    code, count = start_with_bar_and_hang_up(long_checkpoint, *options)
+    assert code == 128 + signal.SIGHUP
+    with start("read", long_checkpoint, "w", "--format", "raw", *options) as process:
+        assert f"resuming at output byte {count}".encode() in process.stderr.readline()
+        process.stdout.close()
+
+
+def test_under_nohup_a_job_outlives_its_terminal(long_checkpoint):
+    assert start_with_bar_and_hang_up(long_checkpoint, on_hangup=signal.SIG_IGN) == (0, 4 * 2**27)

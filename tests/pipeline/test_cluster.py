@@ -1,6 +1,7 @@
 """A real Dask cluster on loopback, with worker processes."""
 
 import os
+import pickle
 import signal
 import socket
 
@@ -140,6 +141,32 @@ def test_workers_read_a_signed_url(address):
         remote, local = both_ways(lambda run: ckptool.scan(url, "embed[:8]", run=run), address)
     assert remote == local
     assert "error=None" in remote
+
+
+def test_workers_get_only_the_secrets_of_the_job_and_keep_none(client, address, tmp_path, monkeypatch):
+    def find_secrets():
+        import gc
+
+        gc.collect()
+        held = [item for holder in gc.get_objects() for item in gc.get_referents(holder)]
+        held += [item for holder in held if type(holder) in (dict, tuple) for item in gc.get_referents(holder)]
+        return [text for text in held if type(text) is str and "-pass" + "word" in text and "://" in text]
+
+    sent = []
+    submit = Client.submit
+    monkeypatch.setattr(Client, "submit", lambda *args, **options: sent.append(args[-1]) or submit(*args, **options))
+    for name in ("own", "other"):
+        save(tmp_path / f"{name}.safetensors", {"w": np.ones(3)})
+    with FileServer(tmp_path) as server:
+        ckptool.open(f"{server.url}/other.safetensors?sig=other-password")
+        ckptool.scan(f"{server.url}/own.safetensors", run=ckptool.Run(scheduler=address))
+        assert sent and b"-password" not in pickle.dumps(sent)
+        server.fault = lambda request: None if request.query == "sig=own-password" else 403
+        [row] = ckptool.scan(f"{server.url}/own.safetensors?sig=own-password", run=ckptool.Run(scheduler=address))
+    assert (row.error, row.count) == (None, 3)
+    assert b"other-password" not in pickle.dumps(sent)
+    assert "password" not in repr(sent)
+    assert list(client.run(find_secrets).values()) == [[], []]
 
 
 def test_an_unreachable_scheduler_is_one_clear_error(monkeypatch):

@@ -3,6 +3,7 @@
 import os
 import pty
 import select
+import signal
 import subprocess
 import termios
 
@@ -27,6 +28,12 @@ class FullScreenProcess:
         self.process.wait()
         os.close(self._ours)
         os.close(self._theirs)
+
+    def hang_up(self):
+        """Close the terminal, and pass the signal on as a shell does."""
+        with open(os.devnull) as null:
+            os.dup2(null.fileno(), self._ours)
+        self.process.send_signal(signal.SIGHUP)
 
     def read_settings(self):
         return termios.tcgetattr(self._theirs)

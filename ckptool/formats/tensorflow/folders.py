@@ -8,14 +8,13 @@ from contextlib import suppress
 from typing import Any
 
 from ckptool import limits
-from ckptool.errors import CorruptError, MissingError, NotFoundError, short_path
+from ckptool.errors import CorruptError, MissingError, NotFoundError, redact, short_path
 from ckptool.formats.documents import detect_encoding
 from ckptool.formats.shard_names import ShardName, any_set_pattern, glob_shards
 from ckptool.formats.table import Entry, translate_parser_errors
 from ckptool.storage import pathnames
 from ckptool.storage.files import File
 from ckptool.storage.store import Store
-from ckptool.storage.urls import redact
 
 _log = logging.getLogger(__name__)
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from functools import lru_cache
 
 from ckptool.storage import urls
@@ -19,6 +20,16 @@ for _library in ("fsspec", "s3fs", "aiobotocore", "gcsfs", "google.auth", "adlfs
 def backend_for(url: str) -> Backend:
     """Return the backend that serves `url`."""
     return _connect(urls.split(url)[0], os.getpid())
+
+
+def disconnect() -> None:
+    """Drop all the backends, with what they know of logins. A later request makes its backend anew."""
+    _connect.cache_clear()
+    # The parsers of URLs remember the last ones whole, and `yarl.cache_clear` leaves those caches out.
+    for name in ("urllib.parse", "yarl._url", "yarl._parse"):
+        for member in list(vars(sys.modules[name]).values()) if name in sys.modules else ():
+            if hasattr(member, "cache_clear"):
+                member.cache_clear()
 
 
 @lru_cache(maxsize=64)

@@ -15,6 +15,7 @@ from ckptool.errors import (
     StorageError,
     UnsupportedError,
     missing_extra_error,
+    redact,
 )
 from ckptool.storage import urls
 
@@ -40,7 +41,7 @@ class TransientError(Exception):
 
 def describe_error(error: BaseException) -> str:
     """Return a library's exception in a few words, without whatever looks like a query or a password."""
-    text = re.sub(r"\?\S+", "", urls.redact(str(error)))
+    text = re.sub(r"\?\S+", "", redact(str(error)))
     first_line = text.strip().partition("\n")[0][:200].rstrip(".")
     if first_line:
         return first_line

@@ -41,10 +41,13 @@ class FsspecBackend(Backend):
 
     def _connect(self) -> Any:
         options = {"version_aware": True} if self._version_query else {}
+        address = urls.with_secrets(self._bucket)
+        if address != f"{self._bucket}/":  # fsspec's own cache would keep the password for good.
+            options["skip_instance_cache"] = True
         try:
             import fsspec
 
-            return fsspec.url_to_fs(urls.with_secrets(self._bucket), use_listings_cache=False, **options)[0]
+            return fsspec.url_to_fs(address, use_listings_cache=False, **options)[0]
         except ImportError as error:
             raise missing_package_error(self._root, error) from None
         except ValueError as error:

@@ -123,7 +123,7 @@ class HubBackend(Backend):
         code = response.headers.get("X-Error-Code")
         repository = self._root.partition("@")[0]
         if code == "GatedRepo":
-            hint = f"Ask for access at {urls.redact(self._page_address)}. {_LOGIN_HINT}"
+            hint = f"Ask for access at {self._page_address}. {_LOGIN_HINT}"
             raise GatedError("this model is gated, and you have not been given access", path=repository, hint=hint)
         if code == "RevisionNotFound":
             raise NotFoundError(f'the revision "{self._revision}" is not found', path=repository)
