@@ -249,6 +249,15 @@ def test_a_broken_config_costs_only_quantized_weights(tmp_path, text):
     assert_refused(tmp_path, "a.weight", UnsupportedError, r"config\.json: .*without this file")
 
 
+@pytest.mark.parametrize("settings", [None, {"quant_method": "fp8"}])
+def test_one_shard_that_splits_a_weight_is_not_damaged(tmp_path, settings):
+    whole = {"a.weight": CODES, "a.weight_scale_inv": SCALE}
+    save_model(tmp_path, whole | {"b.weight": CODES, "c.weight_scale_inv": SCALE} | NORM, settings)
+    shard = (tmp_path / "model.safetensors").rename(tmp_path / "model-00002-of-00003.safetensors")
+    assert_refused(shard, "b.weight", UnsupportedError, "Another shard")
+    assert ckptool.open(shard)["a.weight"][0, 0] == ckptool.open(shard)["c.weight_scale_inv"][0, 0] == 0.5
+
+
 GPTQ = {"quant_method": "gptq", "bits": 4}
 FAKE_QUANTIZED = {"quant_method": "compressed-tensors", "format": "dense", "quantization_status": "frozen"}
 PLAIN = {

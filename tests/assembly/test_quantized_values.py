@@ -243,6 +243,47 @@ def test_the_experts_that_mlx_stacks_get_their_own_names_back(tmp_path, model_ty
     assert_same(np.stack(list(found.values())), values)
 
 
+def test_modelopt_drops_the_axes_of_the_scale_of_a_single_block(tmp_path):
+    tensors = {"a.weight": fp8(128, 128), "a.weight_scale": scales()}
+    found = dequantize(tmp_path, tensors, {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"})
+    assert_same(found["a.weight"], tensors["a.weight"].astype(np.float32) * tensors["a.weight_scale"])
+
+
+@pytest.mark.parametrize(
+    ("fixture", "keys"),
+    [
+        ("gptq-auto-round", {"damp_percent": 0.1, "true_sequential": True, "model_file_base_name": "model"}),
+        ("gptq-auto-round", {"dataset": "c4", "use_exllama": True, "exllama_config": {"version": 1}, "batch_size": 1}),
+        (
+            "gptq-auto-round",
+            {"dynamic": {"-:.*attn.*": {}, "+:a": {"mse": 2.0}}, "meta": {"uri": "a"}, "lm_head": True},
+        ),
+        ("awq-gemm", {"backend": "autoawq", "do_fuse": True, "zero_point": True, "modules_to_not_convert": ["gate"]}),
+        ("fp8-blocks", {"fmt": "e4m3", "scale_fmt": "ue8m0", "ignored_layers": ["a"], "kv_cache_scheme": "static"}),
+        (
+            "compressed-ragged",
+            {"version": "0.9", "global_compression_ratio": 1.5, "sparsity_config": {"format": "dense"}},
+        ),
+    ],
+)
+def test_the_other_settings_of_published_models_change_nothing(tmp_path, fixture, keys):
+    case = QuantizedCase(fixture)
+    for name, values in dequantize(tmp_path, case.read_stored(), case.read_settings() | keys).items():
+        case.assert_close(values, case.arrays[name])
+
+
+@pytest.mark.parametrize(("model_type", "cause"), [("gpt2", '"gpt2" models'), ("deepseek_v3", "embed_q")])
+def test_a_layout_that_only_mlx_loads_is_exported_to_a_file_but_to_no_folder(tmp_path, model_type, cause):
+    tensors, values = mlx_weight("embed_q", 2, 3) if cause == "embed_q" else mlx_weight("embed_q", 3)
+    (tmp_path / "model").mkdir()
+    model = save_model(tmp_path / "model", tensors, {}, quantization={"bits": 8}, model_type=model_type)
+    with pytest.raises(ckptool.UnsupportedError, match=cause):
+        ckptool.export(model, f"{tmp_path}/out/", dtype="float32")
+    assert not (tmp_path / "out").exists()
+    ckptool.export(model, tmp_path / "out.safetensors")
+    assert_same(ckptool.open(tmp_path / "out.safetensors")["embed_q.weight"][...], values)
+
+
 def test_a_state_dict_in_memory_is_dequantized():
     tensors = {"a.weight": fp8(4, 8), "a.weight_scale": scales(4, 1)}
     assert_same(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog
@@ -20,6 +22,7 @@ from ckptool.assembly.quantized.groups import (
 from ckptool.assembly.quantized.registry import is_unknown_method
 from ckptool.assembly.quantized.scheme import Layer
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, join_abridged
+from ckptool.formats.shard_names import ShardName
 from ckptool.formats.table import Entry, Piece
 
 _STORED_VIEW_HINT = "`dequantize=False` shows the stored codes and scales."
@@ -36,12 +39,15 @@ def decode_model(catalog: Catalog) -> Catalog:
         return catalog  # The settings beside a file of data or of counters are not about that file.
     config = read_config(catalog)
     groups = find_groups(catalog, candidates, config)
-    groups += find_stray_codes(catalog, groups, config.method)
+    method = config.method or (guess_method(catalog, groups) if groups else None)
+    is_incomplete = _lacks_other_shards(catalog)
+    if is_incomplete:  # Scales whose codes are in another shard are shown as stored.
+        groups = [group for group in groups if group.codes]
+    groups += find_stray_codes(catalog, groups, method if is_incomplete else config.method)
     side_files = [*catalog.side_files, *config.files]
-    if not groups:
+    if not (groups and method):
         return replace(catalog, side_files=side_files)
 
-    method = config.method or guess_method(catalog, groups)
     used: dict[str, str | None] = dict.fromkeys(find_activation_scales(catalog, groups))
     used |= {name: group.name for group in groups for name in group.stored_names.values()}
     entries = {name: entry for name, entry in catalog.entries.items() if name not in used}
@@ -49,6 +55,8 @@ def decode_model(catalog: Catalog) -> Catalog:
     # Some schemes read a descriptor of each weight, which a remote store does for many at once.
     outcomes = catalog.shards[0].file.store.map(lambda group: _decode_group(catalog, group, config), groups)
     for group, outcome in zip(groups, outcomes, strict=True):
+        if isinstance(outcome, MissingError) and is_incomplete and outcome.tensor == group.name:
+            outcome = UnsupportedError(outcome.cause, hint="Another shard may hold the rest, so name their folder.")
         if isinstance(outcome, Entry):
             entries[group.name] = outcome
         elif isinstance(outcome, UnsupportedError):
@@ -67,6 +75,12 @@ def decode_model(catalog: Catalog) -> Catalog:
         stored_parts=used,
         side_files=side_files,
     )
+
+
+def _lacks_other_shards(catalog: Catalog) -> bool:
+    """Return whether only some of a model's shards were named, so that a weight may rightly lack some of its parts."""
+    name = ShardName.parse(os.path.basename(catalog.shards[0].file.path))
+    return name is not None and len(catalog.shards) < name.total and not catalog.lost
 
 
 def _decode_group(catalog: Catalog, group: Group, config: QuantizationConfig) -> Entry | CkptoolError:

@@ -53,7 +53,7 @@ GENERAL_SETTINGS = _allow("""
 
 _CALIBRATION = _allow("""
     damp_percent damp_auto_increment static_groups true_sequential act_group_aware mse hessian gptaq foem fallback
-    failsafe smooth smoother preprocessors v2 v2_alpha
+    failsafe smooth smoother preprocessors v2 v2_alpha hyb_act
 """)
 """How the codes were chosen, for the model or for one layer."""
 _ACTIVATIONS = _allow("act_bits act_group_size act_sym act_data_type act_dynamic")
@@ -79,7 +79,7 @@ _AUTO_ROUND = {
         autoround_version provider packing_format scale_dtype quant_block_list to_quant_block_names supported_types
         block_name_to_quantize dataset amp batch_size train_bs iters lr minmax_lr nsamples n_samples seqlen seed
         gradient_accumulate_steps low_gpu_mem_usage enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input
-        use_quant_input enable_alg_ext enable_torch_compile disable_opt_rtn
+        use_quant_input enable_alg_ext enable_torch_compile disable_opt_rtn nblocks n_blocks sampler
         static_kv_dtype static_kv_granularity static_attention_dtype static_attention_granularity
     """),
 }

@@ -8,7 +8,7 @@ from ckptool.assembly.quantized.code_dtypes import FLOAT8
 from ckptool.assembly.quantized.codes import unpack_floats
 from ckptool.assembly.quantized.fp8 import scale_by_shape
 from ckptool.assembly.quantized.known_settings import MODELOPT_SETTINGS
-from ckptool.assembly.quantized.scaling import apply_scalar, decode_exponents, scale_blocks
+from ckptool.assembly.quantized.scaling import apply_scalar, count_blocks, decode_exponents, scale_blocks
 from ckptool.assembly.quantized.scheme import FLOATS, SCALES, Layer, Scheme, Weight
 from ckptool.assembly.quantized.views import reshape
 from ckptool.errors import UnsupportedError
@@ -67,9 +67,12 @@ def _decode_algorithm(layer: Layer, settings: _Settings) -> Weight:
     if algorithm == "MXFP8":
         return Weight("mxfp8", scale_blocks(codes, scales, (group_size or 32,)))
     if algorithm == "FP8_PB_WO":
+        block = (group_size or 128,) * 2
         if len(scales.shape) == 4:  # The axes within a block are kept, with the length 1.
             scales = reshape(scales, (scales.shape[0], scales.shape[2]))
-        return Weight("fp8_block", scale_blocks(codes, scales, (group_size or 128,) * 2))
+        elif len(scales.shape) < 2:  # Or all axes of that length are dropped.
+            scales = reshape(scales, count_blocks(codes.shape, block))
+        return Weight("fp8_block", scale_blocks(codes, scales, block))
     return scale_by_shape(codes, scales, "fp8")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.quantized.code_dtypes import CODE_DTYPES
 
-_TELLING_WORDS = ("weight_scale", "_scale_inv", "proj_scale", "input_scale", "quant", "SCB", "nbits", "bitmask")
+_TELLING_WORDS = ("weight_scale", "_scale_inv", "proj_scale", "weight.quant_", "comfy_quant", "SCB", "nbits", "bitmask")
 """One of these is in the name of a part of each quantized weight whose codes are no matrix of `CODE_DTYPES`."""
 
 
@@ -26,11 +26,12 @@ def may_be_quantized(catalog: Catalog) -> bool:
     """Return False if the names and dtypes rule out quantized weights. This reads nothing."""
     if not catalog.tables:
         return False
+    if catalog.lost:
+        return True
     entries = catalog.entries
     codes = [name for name, entry in entries.items() if entry.dtype in CODE_DTYPES and len(entry.shape) > 1]
     if any(catalog.role_of(name) == "weight" for name in codes):
         return True
-    names = "\n".join([*entries, *catalog.lost])
-    if catalog.tables[0].format == "gguf":
-        return ".scale" in names
-    return bool(catalog.lost) or any(word in names for word in _TELLING_WORDS)
+    other_names = "\n".join([name for name in entries if not name.endswith(".weight")])
+    words = (".scale",) if catalog.tables[0].format == "gguf" else _TELLING_WORDS
+    return any(word in other_names for word in words)
