@@ -16,6 +16,7 @@ from ckptool.storage.durability import sync_folder, sync_stream
 from ckptool.storage.local import LOCAL
 from ckptool.storage.os_errors import retry_while_in_use
 from ckptool.storage.outputs.staged import (
+    LOCK_SUFFIX,
     FileStamp,
     StagedOutput,
     Staging,
@@ -101,6 +102,8 @@ class FolderOutput(StagedOutput):
         with translate_write_errors(path):
             try:
                 self._lock(beside)
+                if self._existed and LOCAL.exists(self._path + LOCK_SUFFIX):  # A job began before the folder was there.
+                    self._lock(self._path)
                 self._require_replaceable()
                 self._open_partial_files()
             except BaseException:

@@ -16,6 +16,8 @@ from ckptool.storage.local import LOCAL
 from ckptool.storage.os_errors import retry_while_in_use
 from ckptool.storage.outputs.stream import StreamOutput, translate_write_errors
 
+LOCK_SUFFIX = ".partial.lock"
+
 _WRITEBACK_BYTES = 32 * 1024 * 1024
 """The disk is given work each time that an output has grown by this much."""
 
@@ -111,7 +113,7 @@ class StagedOutput(StreamOutput):
 
     def _lock(self, path: str) -> None:
         """Keep other jobs from the output until it is published or abandoned, by a lock on a file beside `path`."""
-        lock_path = f"{path}.partial.lock"
+        lock_path = path + LOCK_SUFFIX
         # Without locks, there is still the check for an existing output just before the rename.
         with suppress(LockingUnsupportedError):
             lock = open_locked(lock_path)
