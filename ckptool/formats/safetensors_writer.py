@@ -52,6 +52,11 @@ def entry_names(stem: str) -> tuple[str, str]:
     return f"{stem}.safetensors", f"{stem}.safetensors.index.json"
 
 
+def is_shard_name(name: str) -> bool:
+    """Return whether a loader finds the file of this name only through an index."""
+    return ShardName.parse(name) is not None
+
+
 def shard_name(stem: str, number: int, count: int) -> str:
     """Return the name that Hugging Face gives to shard `number` of `count`."""
     return str(ShardName.numbered(stem, number, count, ".safetensors"))

@@ -89,6 +89,11 @@ def test_bare_weights_keep_the_folders_config_and_make_it_fit(out):
     assert read_config(out) == CONFIG | {"dtype": "float32"}
 
 
+def test_bare_weights_get_the_name_that_the_folders_config_calls_for(out):
+    ckptool.export(WEIGHTS, write_files(out, {"config.json": {"_diffusers_version": "0.30"}}), force=True)
+    assert sorted(os.listdir(out)) == ["config.json", "diffusion_pytorch_model.safetensors"]
+
+
 @pytest.mark.parametrize("old", [{"h.0.w": np.ones(7)}, {"h.0.w": np.ones(5), "h.1.w": np.ones(5)}])
 def test_bare_weights_of_another_size_do_not_keep_it(out, old):
     write_files(out, {"config.json": CONFIG, "vocab.txt": "old"})

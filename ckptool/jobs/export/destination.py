@@ -10,7 +10,6 @@ from msgspec import Struct
 
 from ckptool.errors import UsageError
 from ckptool.formats import npz_writer, safetensors_writer
-from ckptool.formats.output_names import find_model_suffix
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.storage import pathnames, urls
 from ckptool.storage.local import LOCAL
@@ -42,7 +41,8 @@ class Destination(Struct):
             raise UsageError("the path of the output is empty")
         urls.require_local(path)
         is_folder = max_shard_size is not None or posixpath.basename(path) in ("", ".", "..")
-        if LOCAL.is_folder(path) and not find_model_suffix(path, include_generic=True):
+        names_a_file = path.lower().endswith(".safetensors") or safetensors_writer.find_misleading_suffix(path)
+        if LOCAL.is_folder(path) and not names_a_file:
             is_folder = True
         is_npz = not is_folder and path.lower().endswith(npz_writer.SUFFIX)
         return cls(path, "npz" if is_npz else "safetensors", is_folder, max_shard_size, force, state)

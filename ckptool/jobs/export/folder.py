@@ -28,6 +28,7 @@ from ckptool.storage.files import File
 from ckptool.storage.local import LOCAL
 from ckptool.storage.sources import MemorySource
 
+_DIFFUSERS_STEM = "diffusion_pytorch_model"
 _MAX_NAMES_IN_NOTE = 5
 
 
@@ -70,14 +71,13 @@ def lay_out_folder(
     if pinned is not None:  # A file that has appeared since then is no part of this job.
         found = {name: file for name, file in found.items() if file.path in pinned.fingerprints}
     side_files = prepare_side_files(found, catalog, {folder: model.catalog for folder, model in models.items()}, dtype)
-    model_files = [_name_files(folder, model, found, destination) for folder, model in models.items()]
 
     fingerprints = {file.path: file.fingerprint() for file in found.values()} if journal.file else {}
     if pinned is None:
         # A side file may lie in the output already, as the tokenizer above a run's steps does.
         written_names = [file.name for file in side_files if not _is_in_place(file, destination.path)]
         pinned = _PinnedFolder(
-            fingerprints, written_names, plan_replacement(destination.path, plan, side_files, catalog)
+            fingerprints, written_names, plan_replacement(destination.path, plan, models, side_files, catalog)
         )
         journal.store("side_files", pinned)
     for path, fingerprint in pinned.fingerprints.items():
@@ -89,6 +89,10 @@ def lay_out_folder(
     if replacement.config is not None:
         content = MemorySource(CONFIG_NAME, replacement.config.encode())
         written.append(PlannedSideFile(CONFIG_NAME, None, content, replacement.config_changes))
+    model_files = [
+        _name_files(folder, model, _choose_stem(folder, model, found, replacement, destination), destination)
+        for folder, model in models.items()
+    ]
     staying = found.keys() - pinned.written_names
     list_removed = partial(_list_removed, destination.path, replacement, staying)
     layout = FolderLayout(destination, model_files, metadata, written, list_removed)
@@ -133,13 +137,9 @@ def _find_models(
     return {subfolder: _Model(model, plan)}, found
 
 
-def _name_files(folder: str, model: _Model, found: SideFiles, destination: Destination) -> ModelFiles:
+def _name_files(folder: str, model: _Model, stem: str, destination: Destination) -> ModelFiles:
     """Give each of the model's tensors a file, named as its library expects."""
     max_shard_size = destination.max_shard_size
-    stem = "model" if destination.keeps_old_plan and max_shard_size else _choose_stem(folder, found)
-    source_name = os.path.basename(model.catalog.shards[0].file.path)
-    if source_name.startswith("diffusion_pytorch_model") and not model.catalog.parts and not destination.keeps_old_plan:
-        stem = "diffusion_pytorch_model"
     shards = split_into_shards(model.tensors, max_shard_size or layouts.DEFAULT_MAX_SHARD_BYTES)
     is_sharded = len(shards) > 1 or max_shard_size is not None
     if stem == "adapter_model" and not destination.keeps_old_plan:
@@ -155,13 +155,19 @@ def _name_files(folder: str, model: _Model, found: SideFiles, destination: Desti
     return ModelFiles(model.tensors, model.prefix, posixpath.join(folder, index_name) if is_sharded else None)
 
 
-def _choose_stem(folder: str, found: SideFiles) -> str:
+def _choose_stem(
+    folder: str, model: _Model, found: SideFiles, replacement: Replacement, destination: Destination
+) -> str:
     """Return how the weights' names begin. PEFT and diffusers do not look for those of transformers."""
+    if destination.keeps_old_plan and destination.max_shard_size:
+        return "model"
     if posixpath.join(folder, ADAPTER_CONFIG_NAME) in found:
         return "adapter_model"
     config = found.get(posixpath.join(folder, CONFIG_NAME))
-    settings = read_object(config) if config else {}
-    return "diffusion_pytorch_model" if "_diffusers_version" in settings else "model"
+    if replacement.keeps_diffusers_config or (config and "_diffusers_version" in read_object(config)):
+        return _DIFFUSERS_STEM
+    is_named_so = os.path.basename(model.catalog.shards[0].file.path).startswith(_DIFFUSERS_STEM)
+    return _DIFFUSERS_STEM if is_named_so and not model.catalog.parts and not destination.keeps_old_plan else "model"
 
 
 def _is_in_place(file: PlannedSideFile, root: str) -> bool:

@@ -11,7 +11,6 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from ckptool.formats import npz_writer, safetensors_writer
-from ckptool.formats.shard_names import ShardName
 from ckptool.jobs.export.destination import Destination
 from ckptool.jobs.export.plan import PlannedTensor
 from ckptool.jobs.export.side_file_names import find_kind
@@ -132,7 +131,7 @@ class FolderLayout(SafetensorsLayout):
 
 
 def _is_entry(path: str) -> bool:
-    return find_kind(path) == "weights" and ShardName.parse(path) is None
+    return find_kind(path) == "weights" and not safetensors_writer.is_shard_name(path)
 
 
 class _WrittenMember(Written, frozen=True, gc=False):

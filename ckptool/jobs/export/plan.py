@@ -117,7 +117,7 @@ def _match_writable(
     checkpoint: Checkpoint, options: TensorOptions, format: OutputFormat, *, strict: bool
 ) -> list[tuple[str, Tensor, str | None]]:
     """Return the name, tensor and index of each match once. What holds no numbers is left out, with a note."""
-    names: Checkpoint | ModelNames = find_model(checkpoint) if options.model else checkpoint
+    names: Checkpoint | ModelNames = find_model(checkpoint, as_released=not strict) if options.model else checkpoint
     writable = []
     left_out = []
     for name, index in dict.fromkeys(options.selectors.match(names, strict=True)):

@@ -52,6 +52,8 @@ class Replacement(Struct):
     config: str | None = None
     """The folder's own config, if it stays but must change to fit."""
     config_changes: list[str] = []
+    keeps_diffusers_config: bool = False
+    """Whether the folder's own config stays and is one of diffusers, which decides the names of the weights."""
 
     def iter_contradicting(self, root: str, folder: str = "") -> Iterator[str]:
         """Yield the paths within `root` to remove, as `FolderContents` takes them. No link is entered."""
@@ -76,17 +78,20 @@ class Replacement(Struct):
 
 
 def plan_replacement(
-    root: str, plan: Sequence[PlannedTensor], side_files: Sequence[PlannedSideFile], catalog: Catalog
+    root: str,
+    plan: Sequence[PlannedTensor],
+    model_folders: Collection[str],
+    side_files: Sequence[PlannedSideFile],
+    catalog: Catalog,
 ) -> Replacement:
     """Return what to do to the folder `root`. What the source lacks stays, unless it is that of another model."""
     contents = {file.name: file.content for file in side_files}
-    paths = [*contents, *(tensor.file for tensor in plan)]
-    folders = {posixpath.dirname(path) for path in paths} - {""}
+    folders = {*map(posixpath.dirname, contents), *model_folders} - {""}
     old_config = _read_old(root, CONFIG_NAME)
     old_config = old_config if isinstance(old_config, dict) else {}
     if CONFIG_NAME in contents:
         is_other_model = _are_of_other_models(old_config, read_object(contents[CONFIG_NAME]))
-    elif any("/" in tensor.file for tensor in plan):
+    elif "" not in model_folders:
         is_other_model = True
     else:
         is_other_model = bool(old_config) and ADAPTER_CONFIG_NAME not in contents and _has_other_weights(root, plan)
@@ -103,6 +108,7 @@ def plan_replacement(
         folders |= _list_old_folders(root, [MODULES_NAME, ROUTER_NAME])
     replacement = Replacement(sorted(kept), sorted(folders))
     if "model" in kept and old_config:
+        replacement.keeps_diffusers_config = "_diffusers_version" in old_config
         [(dtype, _)] = Counter(tensor.dtype for tensor in plan).most_common(1)
         names_a_dtype = not old_config.keys().isdisjoint(("dtype", "torch_dtype"))
         # Whatever quantized the old weights says nothing of the new ones.

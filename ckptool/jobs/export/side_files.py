@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,12 +12,11 @@ from msgspec import Struct
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.side_files import CONFIG_NAME
 from ckptool.discovery.source import PIPELINE_INDEX_NAME
-from ckptool.formats.checksums import CRC32, Checksum
 from ckptool.formats.documents import encode_ascii_json, read_settings
 from ckptool.jobs.export.config import update_config
 from ckptool.jobs.export.side_file_search import SideFiles
 from ckptool.storage.files import File
-from ckptool.storage.sources import ByteSource, MemorySource
+from ckptool.storage.sources import ByteSource, MemorySource, checksum_error
 
 _CHUNK_BYTES = 4 * 1024 * 1024
 
@@ -39,9 +39,7 @@ def prepare_side_files(
     """Return the files as the export would write them. `models` has what is exported into each subfolder."""
     side_files = []
     for name, file in found.items():
-        # A CRC over a whole archive is checked along with the weights.
-        if file.stored_crc and file.stored_crc.source.size == file.size:
-            Checksum(file.stored_crc.source, offset=0, size=file.size, expected=file.stored_crc.crc, crc=CRC32).check()
+        _check_crc(file)
         folder, base_name = posixpath.split(name)
         settings: dict[str, Any] = {}
         changes = []
@@ -57,6 +55,16 @@ def prepare_side_files(
         content = MemorySource(file.path, encode_ascii_json(settings)) if changes else file
         side_files.append(PlannedSideFile(name, file, content, changes))
     return side_files
+
+
+def _check_crc(file: File) -> None:
+    """Check the CRC that an archive has for this file alone. One over the whole archive is checked with the weights."""
+    if file.stored_crc and file.stored_crc.source.size == file.size:
+        crc = 0
+        for chunk in iter_chunks(file):
+            crc = zlib.crc32(chunk, crc)
+        if crc != file.stored_crc.crc:
+            raise checksum_error(file.path)
 
 
 def fit_config(config: dict[str, Any], catalog: Catalog, dtype: str | None) -> list[str]:
