@@ -102,7 +102,7 @@ def _find_mirrored_prefixes(rests: _Weights, others: _Weights) -> list[str]:
     shapes = {name.replace(".", ""): entry.shape for name, entry in others.items()}
     wanted = {rest.replace(".", ""): entry.shape for rest, entry in rests.items()}
     example = max(wanted, key=len)
-    prefixes = set()
+    prefixes: set[str] = set()
     for name in others:
         if name.replace(".", "").endswith(example):
             ends = [0, *(part.end() for part in _PART.finditer(name))]

@@ -125,7 +125,7 @@ def test_a_note_says_when_the_head_is_no_longer_tied(tmp_path, name):
     ("name", "stored", "wanted"),
     [
         ("tied-head", {}, {"tie_word_embeddings": False}),
-        ("tied-tokens", {}, {"tie_word_embeddings": True}),
+        ("tied-tokens", {}, {"tie_word_embeddings": True, "vocab_size": 15}),
         ("tied-copy-ensured", {}, {"tie_word_embeddings": True}),
         ("bert-head", {}, {"tie_word_embeddings": False}),
         ("bart-resized", {}, {"tie_word_embeddings": False, "vocab_size": 15}),

@@ -118,7 +118,7 @@ def _list_own_counters(catalog: Catalog, roles: dict[str, Role], prefix: str, co
 
 def _name_other_weights(outside: dict[str, str], prefix: str, structure: CheckpointStructure) -> dict[str, str]:
     """Return the new name of each weight beside the model, such as a classifier's. It loses the wrappers they share."""
-    new_names = {}
+    new_names: dict[str, str] = {}
     for shared in reversed(_list_starts(prefix)):
         rests = {name: plain[len(shared) :] for name, plain in outside.items() if plain.startswith(shared)}
         bookkeeping = find_bookkeeping(rests.values(), shared, structure)
@@ -174,7 +174,7 @@ def _describe_choice(stored_names: dict[str, str], role_counts: Counter[Role]) -
 
 def _list_groups(names: Iterable[str], prefix: str) -> str:
     """Return a glob for each group of names, which ends at the first part in which it differs from `prefix`."""
-    globs = {}
+    globs: dict[str, None] = {}
     for name in names:
         start = next((start for start in _list_starts(name) if not prefix.startswith(drop_torch_wrappers(start))), None)
         globs[f'"{name}"' if start is None else f'"{start}*"'] = None
