@@ -33,14 +33,19 @@ def read_settings(source: ByteSource, what: str = "JSON") -> dict[str, Any]:
     settings = read_json(source, what)
     if not isinstance(settings, dict):
         raise CorruptError("it is not a JSON object", path=source.path)
-    for key, value in settings.items():
+    _require_text(settings, source.path)
+    return settings
+
+
+def _require_text(document: Any, path: str) -> None:
+    """Raise if a JSON object has a lone surrogate, which Python's `json` lets through and no encoder takes."""
+    for key, value in document.items() if isinstance(document, dict) else ():
         try:
             msgspec.json.encode([key, value])
         except UnicodeEncodeError as error:
             character = ascii(error.object[error.start]).strip("'")
             cause = f"its setting {json.dumps(key)} holds {character}, a lone surrogate, which is not text"
-            raise UnsupportedError(cause, path=source.path, hint="Remove that character.") from error
-    return settings
+            raise UnsupportedError(cause, path=path, hint="Remove that character.") from error
 
 
 def read_json_as(source: ByteSource, document_type: type[T], what: str) -> T:
@@ -48,7 +53,9 @@ def read_json_as(source: ByteSource, document_type: type[T], what: str) -> T:
     try:
         return msgspec.json.decode(_read_within_limits(source), type=document_type)
     except (msgspec.DecodeError, ValueError, RecursionError):
-        return msgspec.convert(read_json(source, what), document_type)
+        document = read_json(source, what)
+        _require_text(document, source.path)
+        return msgspec.convert(document, document_type)
 
 
 def _read_within_limits(source: ByteSource) -> bytes:

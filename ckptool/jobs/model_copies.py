@@ -14,11 +14,11 @@ from ckptool.formats.table import Entry
 
 _Weights: TypeAlias = dict[str, Entry]
 
-_COPY_PREFIX = re.compile(
-    r"(?:.*[./])?(?:\w*_)?(?:ema|swa|avg|averaged|shadow|best|current_model_state)(?:_\w*|model|callback)?[./]",
+_COPY_KEY = re.compile(
+    r"(?<![^./])(?:\w*_)?(?:ema|swa|avg|averaged|shadow|best|current_model_state)(?:_\w*|model|callback)?[./]",
     re.IGNORECASE,
 )
-"""A copy of the model lies under such a start of a name."""
+"""A copy of the model lies under such a part of a name."""
 _EMA_WORDS = {"ema", "emamodel", "emacallback"}
 _COPY_WORDS = _EMA_WORDS | {"swa", "swamodel", "avg", "averaged", "shadow", "best", "current", "callback"}
 _MODEL_WORDS = {"model", "module", "net", "network", "online", "orig", "mod", "params", "weights", "state", "dict"}
@@ -39,20 +39,23 @@ def find_model_copies(weights: _Weights) -> dict[str, _Weights]:
         if _TENSORFLOW_AVERAGE in name:
             if name.replace(_TENSORFLOW_AVERAGE, "") in weights:
                 copies[f"*{_TENSORFLOW_AVERAGE}"][name] = entry
-        elif (match := _COPY_PREFIX.match(name)) and not _LAYER_NUMBER.search(match[0]):
-            groups[match[0]][name] = entry
+            continue
+        for key in _COPY_KEY.finditer(name):
+            if not _LAYER_NUMBER.search(name, 0, key.end()):
+                groups[name[: key.end()]][name] = entry
     # Where `ema.` holds the model and `ema.ema_model.` its average, the inner one is the copy.
     for prefix in sorted(groups, key=len, reverse=True):
-        taken = set(groups[prefix]).union(*copies.values())
-        others = {name: entry for name, entry in weights.items() if name not in taken}
-        if _is_copy(prefix, groups[prefix], others):
-            copies[f"{prefix}*"] = groups[prefix]
+        taken = {name for copy in copies.values() for name in copy}
+        group = {name: entry for name, entry in groups[prefix].items() if name not in taken}
+        others = {name: entry for name, entry in weights.items() if name not in taken and name not in group}
+        if _is_copy(prefix, group, others):
+            copies[f"{prefix}*"] = group
     return dict(copies)
 
 
 def is_named_as_copy(name: str) -> bool:
     """Return whether a tensor lies under a name such as `ema.` or `avg_head.`."""
-    return _TENSORFLOW_AVERAGE in name or _COPY_PREFIX.match(name) is not None
+    return _TENSORFLOW_AVERAGE in name or _COPY_KEY.search(name) is not None
 
 
 def count_elements(weights: _Weights) -> int:

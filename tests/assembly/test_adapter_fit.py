@@ -144,6 +144,26 @@ def test_the_exported_config_unties_and_changes_nothing_else(tmp_path, name, sto
     assert json.loads((tmp_path / "out/config.json").read_text()) == config | wanted
 
 
+def test_rows_that_were_trained_for_the_head_alone_leave_the_embedding(tmp_path):
+    case = AdapterCase("tied-head", tmp_path)
+    rows = np.full((1, 8), 7, np.float32)
+    factors = {f"{QUERY}.lora_A.weight": zeros(1, 8), f"{QUERY}.lora_B.weight": zeros(8, 1)}
+    tensors = factors | {"lm_head.token_adapter.trainable_tokens_delta": rows}
+    adapter = save_adapter(tmp_path / "a", tensors, r=1, trainable_token_indices={"lm_head": [0]})
+    embedding = ckptool.open(case.base)["model.embed_tokens.weight"][()]
+    merged = ckptool.open(case.base, adapter=adapter)
+    assert_same(merged["model.embed_tokens.weight"][()], embedding)
+    assert_same(merged["lm_head.weight"][()], np.concatenate([rows, embedding[1:]]))
+
+
+@pytest.mark.parametrize("unsaved", ["lm_head", "embed_tokens"])
+def test_an_adapter_that_resizes_only_one_end_is_refused(tmp_path, unsaved):
+    case = AdapterCase("resized", tmp_path)
+    case.edit_adapter(lambda tensors: {name: values for name, values in tensors.items() if unsaved not in name})
+    with pytest.raises(ckptool.UsageError, match=r"leaves the embedding with 1. rows, and the head with 1."):
+        case.open()
+
+
 def test_an_encoder_decoder_with_unknown_ties_is_not_untied(tmp_path):
     case = AdapterCase("bart-resized", tmp_path)
     update_json(case.base / "config.json", {"model_type": "prophetnet"})

@@ -148,6 +148,13 @@ def test_a_name_alone_leaves_no_weight_out(tmp_path, prefix, names):
     assert exported == {name: prefix + name for name in tensors}
 
 
+@pytest.mark.parametrize("copy", ["ema.", "swa.module.", "best_model."])
+def test_a_copy_goes_whole_whatever_its_modules_are_called(tmp_path, copy):
+    names = [*NET, "avg_head.weight"]
+    tensors = make_tensors(under("model.", names) + under(copy, names))
+    assert export_model(tmp_path, tensors) == {name: f"model.{name}" for name in names}
+
+
 def test_a_trainers_counters_beside_its_optimizer_are_left_out(tmp_path):
     tensors = make_tensors([*NET, *OPTIMIZER, "step", "scaler.scale", "scaler._growth_tracker"])
     assert export_model(tmp_path, tensors).keys() == set(NET)

@@ -84,12 +84,18 @@ def _load_saved_tensors(model: AdaptedModel, contents: AdapterContents) -> None:
 
 
 def _load_token_rows(model: AdaptedModel, token_rows: Mapping[str, Operand]) -> None:
-    """Put in the trained rows. PEFT gives them to tied modules too, unless it was told other tokens for those."""
+    """Put in the trained rows. PEFT gives the input embedding's to tied modules too, unless they have other tokens."""
     tokens = {module: tuple(model.config.token_indices_of(module)) for module in token_rows}
     named = [module for module in token_rows if tokens[module]]
-    unties = len({tokens[module] for module in named}) > 1 and model.are_tied([f"{each}.weight" for each in named])
+    weights = [f"{module}.weight" for module in named]
+    have_other_tokens = len({tokens[module] for module in named}) > 1 and model.are_tied(weights)
+    is_by_module = isinstance(model.config.trainable_token_indices, dict)
+    unties = have_other_tokens or (is_by_module and not any(map(model.is_input_embedding, weights)))
+    if not unties and token_rows and model.has_separate_t5_head:
+        cause = "whether its trained tokens reach the head of this T5 depends on the release of transformers"
+        raise UnsupportedError(cause, path=model.base.path, tensor=weights[0] if weights else None)
     for module in sorted(token_rows, key=_is_head):
-        is_repeat = not tokens[module] and model.are_tied([f"{each}.weight" for each in (module, *named[:1])])
+        is_repeat = not tokens[module] and model.are_tied([f"{module}.weight", *weights[:1]])
         if not is_repeat:
             _replace_token_rows(model, module, token_rows[module], unties=unties)
 

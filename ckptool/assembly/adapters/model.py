@@ -137,6 +137,16 @@ class AdaptedModel:
             self._tied_names[name] = {name}
             self._untied.add(name)
 
+    @property
+    def has_separate_t5_head(self) -> bool:
+        """Whether it is a T5 with a head of its own, which transformers 5 calls tied all the same."""
+        is_t5 = self.model_config.get("model_type") in ties.T5_MODEL_TYPES
+        return is_t5 and "lm_head.weight" in self.base.entries and "lm_head.weight" not in self._tied_at_first
+
+    def is_input_embedding(self, adapter_name: str) -> bool:
+        """Return whether a tensor is that of the module which `get_input_embeddings` gives in transformers."""
+        return self.find(adapter_name) == self._ties.input_embedding
+
     def are_tied(self, names: Collection[str]) -> bool:
         """Return whether any two of the adapter's tensors are one parameter."""
         found = [name for adapter_name in names if (name := self.find(adapter_name)) in self.entries]
@@ -183,6 +193,10 @@ class AdaptedModel:
 
     def _follow_vocabulary(self, old_size: int, size: int) -> None:
         """Resize what transformers resizes with the embedding, but PEFT does not save: the biases of the logits."""
+        for name, entry in self.base.entries.items():
+            rows = self.entries[name].shape[:1]
+            if entry.shape[:1] == (old_size,) and rows != (size,) and ties.HEAD.search(name):
+                raise self.misfit_error(name, f"it leaves the embedding with {size} rows, and the head with {rows[0]}")
         for name, entry in list(self.entries.items()) if size != old_size else ():
             is_bias = name.endswith("final_logits_bias") or ties.HEAD.search(re.sub(r"bias$", "weight", name))
             if is_bias and name.endswith("bias") and entry.shape[-1:] == (old_size,) and entry.pieces:

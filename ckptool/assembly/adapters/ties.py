@@ -68,8 +68,8 @@ class Ties:
         self.absent: dict[str, str] = {}
         """For each tensor that is tied and not stored, the stored one that has its values."""
         self.embedding = self._find_embedding()
-        self.head: str | None = None
-        """The head, if it is tied to the embedding."""
+        self.input_embedding = self.embedding
+        """The one of the embedding's names under which the model gives it out."""
         if self.embedding:
             self._tie_encoder_and_decoder(self.embedding)
             if self._read_setting("tie_word_embeddings") is not False:  # Older configs tie them by default.
@@ -94,6 +94,8 @@ class Ties:
         is_sharing = self._model_type in _MODEL_TYPES_THAT_SHARE
         if not match or not is_sharing or self._config.get("share_encoder_decoder_embeddings") is False:
             return
+        module = "encoder.embed_tokens" if self._model_type == "marian" else "shared"
+        self.input_embedding = f"{match[1]}{module}.weight"
         are_stored_ones_tied = self._model_type in T5_MODEL_TYPES or self._config.get("tie_word_embeddings", True)
         for module in _SHARING_MODULES:
             name = f"{match[1]}{module}.weight"
@@ -114,7 +116,6 @@ class Ties:
             if head == "lm_head.weight" and embedding.startswith("language_model.model."):  # LLaVA's files and kin.
                 head = f"language_model.{head}"
         if head and self._tie(head, embedding):
-            self.head = head
             # BERT's head has its bias twice, of which files often have only the one that it does not use.
             outer, inner = (f"{head.removesuffix('decoder.weight')}{name}" for name in ("bias", "decoder.bias"))
             if head.endswith(".decoder.weight") and outer in self._entries:

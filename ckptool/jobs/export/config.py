@@ -14,7 +14,6 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
 """transformers can build a model in these dtypes only."""
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "_pre_quantization_dtype")
-_BOOKKEEPING_KEYS = ("transformers_version", "_name_or_path")
 _ABSENT = object()
 
 
@@ -31,17 +30,6 @@ def update_config(config: Config, catalog: Catalog, dtype: str | None) -> list[s
         else:
             changes += _set_in_language_model(config, key, value)
     return list(dict.fromkeys(changes))
-
-
-def list_disagreements(existing: Config, wanted: Config) -> list[str]:
-    """Return the keys in which two configs differ, but for those that only say who wrote them."""
-    existing, wanted = _with_one_dtype_key(existing), _with_one_dtype_key(wanted)
-    keys = [key for key in wanted | existing if key not in _BOOKKEEPING_KEYS]
-    return [key for key in keys if existing.get(key, _ABSENT) != wanted.get(key, _ABSENT)]
-
-
-def _with_one_dtype_key(config: Config) -> Config:
-    return {"dtype" if key in _DTYPE_KEYS else key: value for key, value in config.items()}
 
 
 def _iter_sections(config: Config) -> Iterator[Config]:
