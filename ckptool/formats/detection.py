@@ -121,7 +121,7 @@ def diagnose_failed_download(probe: Probe) -> CkptoolError | None:
         size = re.search(rb"\nsize (\d+)", text)
         weights = f"the {size[1].decode()} bytes of weights" if size else "the weights"
         return CorruptError(f"this is a Git LFS pointer, not {weights}", path=path, hint="Run `git lfs pull`.")
-    if re.match(rb"<(!doctype html|html|head|body|!--|\?xml|meta|title|script)", text):
+    if re.match(rb"(?s)<(!doctype html|html|head|body|!--|meta|title|script|\?xml.*<(!doctype html|html|error))", text):
         hint = "The server sent an error or login page: download the file again from its direct link."
         return CorruptError("this is a web page (HTML or XML), not a checkpoint", path=path, hint=hint)
     return None

@@ -97,7 +97,7 @@ def test_max_bytes_exits_75_with_no_report(tmp_path):
         (b"", "empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n", "Git LFS pointer"),
         (b"\n<!DOCTYPE html><html>404</html>", "web page"),
-        (b"\x1f\x8b" + bytes(30), "gzip archive"),
+        (b"\x1f\x8b" + bytes(30), "damaged compressed data"),
         (b"just some words in a file", "unknown format"),
     ],
 )

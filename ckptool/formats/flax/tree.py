@@ -222,5 +222,4 @@ def is_other_msgpack(file: File) -> bool:
                 cursor.offset = end
             elif kind != "value":
                 cursor.offset += number
-        return True
     return False
