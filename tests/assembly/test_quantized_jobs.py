@@ -76,6 +76,33 @@ def test_a_url_gives_the_same_weights(fixture):
     assert [(row.name, row.mean, row.error) for row in remote] == [(row.name, row.mean, None) for row in local]
 
 
+class _ServerOfOneFile(FileServer):
+    def respond(self, request):
+        if "versionId" in request.query and ".json" in request.path:
+            return request.answer(400)
+        return request.send_file(self.folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("query", ["versionId=17", "file=a"])
+def test_a_url_whose_query_chooses_the_file_has_no_settings_beside_it(query):
+    case = QuantizedCase("bitsandbytes-layers")
+    with _ServerOfOneFile(case.folder) as server:
+        found = read_all(f"{server.url}/model.safetensors?{query}")
+    assert found.keys() == case.arrays.keys()
+    for name, values in found.items():
+        case.assert_close(values, case.arrays[name])
+
+
+def test_a_plain_model_imports_no_scheme_and_leaves_its_config_unread(tmp_path):
+    save_model(tmp_path, {"quant_conv.weight": np.ones((2, 2)), "norm.scale": np.ones(2)}, {"quant_method": "fp8"})
+    code = f"""
+import sys, ckptool
+assert len(ckptool.open({str(tmp_path)!r}).files) == 1
+assert "ckptool.assembly.quantized.config" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_listing_does_without_numpy():
     listings = "".join(f"assert ckptool.ls({case.path!r}); " for case in QUANTIZED_CASES)
     subprocess.run(

@@ -26,6 +26,19 @@ def test_a_lightning_checkpoint_counts_what_torch_calls_parameters():
     assert ckptool.info(case.path).parameters == expected
 
 
+def test_the_inner_tensors_of_a_subclass_are_not_counted_again(tmp_path):
+    def subclass(name, **inner):
+        kind = pickles.Named(name)
+        rebuild = pickles.Named("torch._utils._rebuild_wrapper_subclass")
+        arguments = (kind, pickles.Named("torch.float32"), (4, 3), (3, 1), 0)
+        return pickles.Call("torch._tensor._rebuild_from_type_v2", rebuild, kind, arguments, inner)
+
+    codes = subclass("torchao.Layout", int_data=pickles.tensor(EMBEDDING), scale=pickles.tensor(EMBEDDING[0]))
+    path = pickles.save(tmp_path / "m.pt", {"fc.weight": subclass("torchao.Tensor", tensor_impl=codes)})
+    assert "fc.weight.tensor_impl.int_data" in ckptool.open(path)
+    assert ckptool.info(path).parameters == 12
+
+
 def test_masks_are_no_parameters(tmp_path):
     assert count(tmp_path, {"wte.weight": EMBEDDING, "h.0.attn.bias": np.ones((1, 1, 8, 8))}) == 12
 

@@ -11,6 +11,7 @@ from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.quantized.known_settings import GENERAL_SETTINGS, AllowList, find_unknown_setting
 from ckptool.assembly.side_files import CONFIG_NAME, LANGUAGE_MODEL_KEYS, SideFile, read_side_file
 from ckptool.errors import CkptoolError, CorruptError, UnsupportedError
+from ckptool.storage import urls
 from ckptool.storage.files import File
 
 _Settings = TypeVar("_Settings", bound=Struct)
@@ -77,6 +78,8 @@ def read_config(catalog: Catalog) -> QuantizationConfig:
     for table in tables:
         if table.format == "safetensors":
             config.metadata |= table.read_metadata()
+    if _is_one_version(catalog.shards[0].file.path):  # No other file has that version.
+        return config
     model = _read_file(catalog, CONFIG_NAME, config)
     config.model_type = model.content.get("model_type")
     config.method, settings = _find_settings(model.content, catalog)
@@ -90,13 +93,21 @@ def read_config(catalog: Catalog) -> QuantizationConfig:
 
 def _read_file(catalog: Catalog, name: str, config: QuantizationConfig) -> SideFile:
     """Return a side file, and note it in `config`. A damaged one is empty, since it may cost only quantized weights."""
+    weights = catalog.shards[0].file
     try:
         side_file = read_side_file(catalog, name)
     except (CorruptError, UnsupportedError) as error:
-        config.error = config.error or error
-        side_file = SideFile(File(catalog.shards[0].file.store, error.path or name), {})
+        side_file = SideFile(File(weights.store, error.path or name), {})
+        # Where a URL's query chooses the file, the server gives the weights under any name.
+        if not (urls.is_url(weights.path) and side_file.file.size == weights.size):
+            config.error = config.error or error
     config.files.append(side_file.file)
     return side_file
+
+
+def _is_one_version(path: str) -> bool:
+    """Return whether `path` names one version of a remote file, as `https://versionId=7@host/model.pt` does."""
+    return urls.is_url(path) and "=" in urls.split(path)[0]
 
 
 def _add_settings(config: QuantizationConfig, file: File, settings: dict[str, Any]) -> None:
