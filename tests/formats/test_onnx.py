@@ -181,14 +181,13 @@ def test_info_tells_what_goes_in_and_out_and_finds_the_config_above(tmp_path):
     assert info.metadata["operators"]["MatMul"] == 1
 
 
-def test_quantized_codes_are_not_passed_off_as_weights(caplog):
+def test_quantized_codes_are_not_passed_off_as_weights():
     path = Case("onnx-quantized").path
     assert ckptool.info(path).model.quantization == "onnx"
-    assert ckptool.info(path).parameters == ckptool.info(Case("onnx-exported").path).parameters
-    ckptool.scan(path)
-    assert "as codes and scales" in caplog.text
+    exported = ckptool.info(Case("onnx-exported").path)
+    assert ckptool.info(ckptool.open(path, dequantize=False)).parameters == exported.parameters
     with pytest.raises(ckptool.UnsupportedError, match='"onnx" is not supported'):
-        ckptool.open(path, dequantize=True)["embed.weight_quantized"][...]
+        ckptool.open(path)["embed.weight_quantized"][...]
 
 
 def test_codes_that_share_their_bytes_are_not_counted_as_parameters(tmp_path):

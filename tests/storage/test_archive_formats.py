@@ -29,7 +29,7 @@ def figures(rows):
 def test_a_packed_fixture_gives_the_values_of_its_source(tmp_path, case, kind):
     archive = pack(tmp_path / f"packed.{kind}", read_files(case.folder))
     for path in case.facts["paths"]:
-        checkpoint = ckptool.open(f"{archive}/{path}")
+        checkpoint = ckptool.open(f"{archive}/{path}", dequantize=False)
         assert {name: (tensor.dtype, tensor.shape) for name, tensor in checkpoint.items()} == case.listing
     assert (checkpoint.format, checkpoint.problems, checkpoint.files) == (case.format, [], [archive])
     for name, values in case.arrays.items():

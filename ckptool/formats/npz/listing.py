@@ -12,7 +12,6 @@ from ckptool.formats.checksums import Checksum, checksum_of
 from ckptool.formats.detection import Probe
 from ckptool.formats.npy_header import NPY_MAGIC, read_header
 from ckptool.formats.npz.arrays import make_entry
-from ckptool.formats.pickle_globals import PickleGlobals
 from ckptool.formats.pieces import BytesPiece
 from ckptool.formats.table import Entry, Table, forget_unshared_storages
 from ckptool.storage.files import File
@@ -21,6 +20,7 @@ from ckptool.tensors.names import number_duplicate_names
 
 if TYPE_CHECKING:
     from ckptool.formats.pickle.container import PlainContainer
+    from ckptool.formats.pickle_globals import PickleGlobals
     from ckptool.storage.zip_archive import ZipArchive
     from ckptool.storage.zip_directory import Member
 
@@ -141,6 +141,7 @@ class _ArchiveReader:
         Return False for an array of Python's own floats, which is itself a tensor, though one that cannot be read.
         """
         from ckptool.formats.pickle.container import PlainContainer
+        from ckptool.formats.pickle_globals import PickleGlobals
         from ckptool.formats.torch.listing import list_problems
         from ckptool.formats.torch.walk import walk_pickle
 
@@ -161,14 +162,14 @@ class _ArchiveReader:
         return True
 
     def _read_metadata(self) -> dict[str, Any]:
-        from ckptool.formats.torch.walk import walk_pickle
-
         values: list[tuple[str, Any]] = [
             ("compressed", any(member.method for member in self._archive.members.values()))
         ]
         if self._other_members:
             values.append(("other_members", self._other_members))
         for name, container in self._pickles:
+            from ckptool.formats.torch.walk import walk_pickle
+
             walk = walk_pickle(container, with_tensors=False, with_values=True)
             values += [(name + path, value) for path, value in walk.iter_leaves()]
         return number_duplicate_names(values)[0]

@@ -17,7 +17,6 @@ from ckptool.errors import CkptoolError, CorruptError, MissingError, Unsupported
 from ckptool.formats.table import Piece, translate_parser_errors
 from ckptool.formats.zarr import library
 from ckptool.formats.zarr.chunk_cache import CHUNKS
-from ckptool.formats.zarr.folders import ARRAY_METADATA
 from ckptool.formats.zarr.kvstores import KeyValueStore, StoredValue
 from ckptool.formats.zarr.layout import Layout, reduce_metadata
 from ckptool.formats.zarr.shards import read_for_chunk
@@ -167,7 +166,7 @@ class ZarrArray:
         if not self.layout.unusual_codecs:
             return None
         try:
-            self._open(self.store.open_in_memory(self._metadata_by_key))
+            self._open(self.store.open_in_memory({}))
         except (ValueError, CorruptError):
             cause = f"tensorstore cannot decode chunks encoded with {join_abridged(self.layout.unusual_codecs)}"
             return UnsupportedError(cause, path=self.metadata.file.path)
@@ -217,26 +216,23 @@ class ZarrArray:
 
     @cached_property
     def _opened(self) -> Any:
-        reduced = self._open(self.store.open_in_memory(self._metadata_by_key))
-        return self._open(self.store.kvstore + self.prefix, metadata=reduced.spec().to_json()["metadata"])
+        return self._open(self.store.kvstore + self.prefix)
 
-    def _open(self, kvstore: Any, metadata: Any = None) -> Any:
-        """Open the array in `kvstore`. If `metadata` is given, it takes the place of what is stored there."""
+    def _open(self, kvstore: Any) -> Any:
+        """Open the array whose chunks are in `kvstore`. tensorstore takes our metadata, and not what is stored."""
+        with translate_parser_errors(self.metadata.file.path, "zarr metadata", msgspec.MsgspecError, TypeError):
+            metadata = reduce_metadata(self._metadata_bytes, self.layout.driver)
         # A shard's index says which of its chunks were left out, and a lost shard is refused before it is read.
         fills = self.fills_missing_chunks or (self.layout.is_sharded and self._omitted_chunks != "none")
-        spec = {"driver": self.layout.driver, "fill_missing_data_reads": fills}
-        if metadata:
-            spec["metadata"] = metadata
+        spec = {"driver": self.layout.driver, "fill_missing_data_reads": fills, "metadata": metadata}
         opening = library.import_tensorstore(self.path).open(
-            spec, kvstore=kvstore, context=self.store.context, open=True, read=True, assume_metadata=bool(metadata)
+            spec, kvstore=kvstore, context=self.store.context, open=True, read=True, assume_metadata=True
         )
         return opening.result()
 
     @cached_property
-    def _metadata_by_key(self) -> dict[str, bytes]:
-        with translate_parser_errors(self.metadata.file.path, "zarr metadata", msgspec.MsgspecError, TypeError):
-            data = reduce_metadata(self.metadata.read())
-        return {name: data for name, driver in ARRAY_METADATA.items() if driver == self.layout.driver}
+    def _metadata_bytes(self) -> bytes:
+        return self.metadata.read()
 
     def _start_reading(self, parts: tuple[_AxisPart, ...]) -> Any:
         """Return a future of all the values of one chunk."""
@@ -246,7 +242,7 @@ class ZarrArray:
         key = self.layout.key(self._cell_of(parts))
 
         def fetch_and_decode() -> Any:
-            values = dict(self._metadata_by_key)
+            values = {}
             if stored := self.store.values.get(self.prefix + key):
                 values[key] = read_for_chunk(stored, self.layout, tuple(part.chunk_start for part in parts))
             return self._open(self.store.open_in_memory(values))[box].read().result()

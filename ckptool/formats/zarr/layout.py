@@ -21,6 +21,7 @@ _VERSION3_COMPRESSORS: dict[str, dict[str, Any]] = {
 }
 """Each has some settings that tensorstore accepts. Any will do, since a chunk's own header says how to decode it."""
 _USUAL_VERSION3_CODECS = {"bytes", "crc32c", "transpose", *_VERSION3_COMPRESSORS}
+_KEYS_FOR_DECODING = {"zarr": ("compressor", "fill_value", "filters", "order"), "zarr3": ("fill_value",)}
 _BARE_CONSTANT = re.compile(rb"[\s:,\[-](NaN|Infinity)")
 """zarr-python writes these among the attributes, though JSON has none."""
 
@@ -125,7 +126,7 @@ def parse_layout(data: bytes, driver: str, path: str) -> Layout:
     return layout
 
 
-def reduce_metadata(data: bytes) -> bytes:
+def reduce_metadata(data: bytes, driver: str) -> dict[str, Any]:
     """Return metadata that `parse_layout` has accepted, without what decoding does not need.
 
     tensorstore is stricter about that than zarr-python is: it rejects a repeated name of an axis, and such settings of
@@ -134,11 +135,14 @@ def reduce_metadata(data: bytes) -> bytes:
     document = msgspec.convert(parse_with_constants_as_text(data), dict[str, Any])
     document.pop("attributes", None)
     document.pop("dimension_names", None)
-    if "codecs" in document:
+    # tensorstore would take its own default for a key that damage has lost.
+    if lost := [key for key in _KEYS_FOR_DECODING[driver] if key not in document]:
+        raise ValueError(f'it lacks "{lost[0]}"')
+    if driver == "zarr3":
         document["codecs"] = _reduce_codecs(document["codecs"])
-    elif (compressor := document.get("compressor")) and compressor["id"] in _VERSION2_COMPRESSORS:
+    elif (compressor := document["compressor"]) and compressor["id"] in _VERSION2_COMPRESSORS:
         document["compressor"] = {"id": compressor["id"]}
-    return encode_ascii_json(document)
+    return document
 
 
 def _reduce_codecs(listed: Any) -> list[dict[str, Any]]:
