@@ -63,6 +63,8 @@ def selected_part_of(piece: Piece, selected: Region) -> Region:
 
 def is_covered(piece: Piece, selected: Region) -> bool:
     """Return whether `selected` takes every value of the piece."""
+    if selected and len(selected[0]) < piece.shape[0]:  # A loop over rows asks this for each.
+        return False
     return region_shape(selected_part_of(piece, selected)) == piece.shape
 
 
