@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, BinaryIO
 
+from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.pipeline.run import Run
 from ckptool.reader.selectors import Selectors
@@ -28,6 +29,7 @@ def read(
     output: str | os.PathLike[str] | BinaryIO,
     *,
     format: str | None = None,
+    force: bool = False,
     exclude: str | Iterable[str] = (),
     index: str | None = None,
     dtype: str | None = None,
@@ -38,7 +40,7 @@ def read(
     adapter: str | os.PathLike[str] | None = None,
     run: Run | None = None,
 ) -> None:
-    """Write the selected values to `output`, a path or a binary stream.
+    """Write the selected values to `output`, a path or a binary stream. Only `force` lets it replace a file.
 
     `format` is text, json, csv, npy or raw. By default a path's suffix sets it, and a stream gets text.
     """
@@ -53,6 +55,7 @@ def read(
         value_format=choose_value_format(format, path),
         dtype=dtype,
         verify=verify,
+        force=force,
         run=run,
     )
 
@@ -65,6 +68,7 @@ def show(
     index: str | None = None,
     max_cells: tuple[int, int] = (256, 256),
     bins: int = 64,
+    force: bool = False,
     join: Mapping[str, int] | None = None,
     dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
@@ -82,11 +86,13 @@ def show(
         output,
         max_cells=max_cells,
         bins=bins,
+        force=force,
         run=run,
         load_png_drawer=_load_png_drawer,
     )
 
 
+@notes.kept_in_result
 def trend(
     runs: CheckpointLike | Iterable[CheckpointLike],
     select: str | Iterable[str] = (),
@@ -94,6 +100,7 @@ def trend(
     exclude: str | Iterable[str] = (),
     role: str | Iterable[str] = (),
     output: str | os.PathLike[str] | None = None,
+    force: bool = False,
     follow: bool = False,
     check: bool = False,
     on_step: Callable[[TrendStep], None] | None = None,
@@ -114,10 +121,10 @@ def trend(
     if output is not None:
         from ckptool.render.trend_png import draw_trend_png
 
-        plot = Plot(name_output(output), draw_trend_png)
+        plot = Plot(name_output(output), draw_trend_png, force=force)
     options = ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter)
-    job = TrendJob(runs, Selectors.of(select, exclude, role=role or DEFAULT_ROLES), options, plot, on_step)
-    return job.follow(run, until_alert=check) if follow else job.read_all(run)
+    job = TrendJob(runs, Selectors.of(select, exclude, role=role or DEFAULT_ROLES), options, plot, on_step, check=check)
+    return job.follow(run) if follow else job.read_all(run)
 
 
 def _load_png_drawer() -> PngDrawer:

@@ -1,3 +1,3 @@
 """The version has a module of its own, so that any layer can import it."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"

@@ -28,12 +28,12 @@ PARAMETERS = {
     "open_function_for": "format",
     "ls": f"checkpoint select * exclude index depth fold sort top pieces role {MODEL}",
     "info": f"checkpoint * {MODEL}",
-    "read": f"checkpoint select output * format exclude index dtype verify run role {MODEL}",
-    "scan": f"checkpoints select * exclude index histogram rows verify sort top run role {MODEL}",
-    "trend": f"runs select * exclude role output follow check on_step run {MODEL}",
-    "verify": f"checkpoints select * exclude save against run role {MODEL}",
+    "read": f"checkpoint select output * format exclude index dtype verify force run role {MODEL}",
+    "scan": f"checkpoints select * exclude index check histogram rows verify sort top run role {MODEL}",
+    "trend": f"runs select * exclude role output force follow check on_step run {MODEL}",
+    "verify": f"checkpoints select * exclude save against force run role {MODEL}",
     "diff": f"a b select * exclude index rename transpose match atol rtol sort top run role {MODEL}",
-    "show": f"checkpoint select output * index max_cells bins run {MODEL}",
+    "show": f"checkpoint select output * index max_cells bins force run {MODEL}",
     "export": f"checkpoint output select * exclude index rename dtype max_shard_size force dry_run run role {MODEL} "
     "model transpose metadata no_metadata",
     "Run": "state * restart save_every max_bytes threads scheduler block_bytes progress",
@@ -60,13 +60,13 @@ RESUMABLE = "--json --exclude --role --state --restart --save-every --max-bytes 
 FLAGS = {
     "ls": "--json --exclude --role --slice --depth --fold --sort --top --csv --pieces",
     "info": "--json",
-    "read": f"{RESUMABLE} --slice --format --output -o --dtype --full --verify",
+    "read": f"{RESUMABLE} --slice --format --output -o --dtype --full --verify --force",
     "scan": f"{RESUMABLE} --select --slice --check --histogram --rows --verify --scheduler --csv --sort --top",
-    "trend": f"{RESUMABLE} --select --check --follow --output -o --scheduler --csv",
-    "verify": f"{RESUMABLE} --select --save --against --scheduler --csv",
+    "trend": f"{RESUMABLE} --select --check --follow --output -o --scheduler --csv --force",
+    "verify": f"{RESUMABLE} --select --save --against --scheduler --csv --force",
     "diff": f"{RESUMABLE} --select --slice --rename --transpose --match --atol --rtol --scheduler --csv --sort --top",
     "browse": "--threads",
-    "show": "--slice --output -o --threads",
+    "show": "--slice --output -o --threads --force",
     "export": f"{RESUMABLE} --select --slice --rename --dtype --max-shard-size --dry-run --force "
     "--model --transpose --metadata --no-metadata",
 }
@@ -112,13 +112,18 @@ def test_members(name):
     assert set(MEMBERS[name].split()) <= set(dir(getattr(ckptool, name)))
 
 
+def test_the_members_of_a_report():
+    assert {"errors", "notes", "verdict", "exit_code", "to_pandas"} <= set(dir(ckptool.Report()))
+
+
 def test_flags():
     found = {
-        name: {flag for option in each.params for flag in option.opts if flag.startswith("-")}
+        name: {flag for option in each.params for flag in option.opts + option.secondary_opts if flag.startswith("-")}
         for name, each in typer.main.get_command(app).commands.items()
     }
     assert found == {
-        name: {*flags.split(), "--debug", "--join", "--dequantize", "--adapter"} for name, flags in FLAGS.items()
+        name: {*flags.split(), "--debug", "--join", "--dequantize", "--no-dequantize", "--adapter"}
+        for name, flags in FLAGS.items()
     }
     assert (list(Sort), list(Format)) == (["name", "size"], ["text", "json", "csv", "npy", "raw"])
 
@@ -131,5 +136,5 @@ def keys_in(value):
 @pytest.mark.parametrize("words", KEYS)
 def test_json_keys(tmp_path, words):
     for name, value in (("a", 1.0), ("b", 2.0)):
-        save(tmp_path / name, {"optimizer.w": np.full((2, 2), value)})
+        save(tmp_path / name, {"optimizer.w.exp_avg": np.full((2, 2), value)})
     assert keys_in(json_lines(command(*words.split(), "--json", cwd=tmp_path).stdout)) == set(KEYS[words].split())

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from textual.message_pump import MessagePump
 
-from ckptool.browse.messages import describe_error
+from ckptool.render.messages import describe_error
 
 ResultT = TypeVar("ResultT")
 

@@ -4,7 +4,7 @@ import cmath
 from typing import Any
 
 from ckptool.browse.lines import fit
-from ckptool.render.figures import format_number
+from ckptool.figures import format_number
 from ckptool.render.terminal import Style
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.text import escape_value

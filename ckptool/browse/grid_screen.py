@@ -13,19 +13,19 @@ from ckptool.browse.grid_view import GridView
 from ckptool.browse.keys import bind
 from ckptool.browse.lines import draw_progress, keep_end, wrap
 from ckptool.browse.matrix import Matrix
-from ckptool.browse.messages import describe_error
 from ckptool.browse.open_checkpoints import OpenCheckpoints, Side
 from ckptool.browse.prompt_view import PromptView
 from ckptool.browse.read_command import CommandsCopied, format_read_command
 from ckptool.browse.tiles import Sheet, TileCache
 from ckptool.errors import SelectionError
+from ckptool.figures import format_shape
 from ckptool.jobs.search import find_index
 from ckptool.jobs.show import has_ordered_values
 from ckptool.kernels.search import Goal
 from ckptool.pipeline.work_units import WorkUnit
 from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import Subtracted
-from ckptool.render.figures import format_shape
+from ckptool.render.messages import describe_error
 from ckptool.render.terminal import force_style
 from ckptool.tensors.selection import Shape, parse_index, select, select_all
 from ckptool.text import escape

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ckptool.browse.lines import fit, keep_end, pack
 from ckptool.browse.open_checkpoints import OpenCheckpoints, Side
-from ckptool.render.figures import format_short_count
+from ckptool.figures import format_short_count
 from ckptool.render.messages import format_message
 from ckptool.render.terminal import force_style
 from ckptool.render.wrapping import measure_text
@@ -21,7 +21,7 @@ _SEPARATOR = " · "
 def list_header_lines(checkpoints: OpenCheckpoints, infos: list[Info], width: int) -> list[str]:
     """Return the lines, of which the screen shows three. `infos` is empty until each side's has been read."""
     facts_of_sides = [_list_facts(info) for info in infos] or [[] for _ in checkpoints.sides]
-    warnings = [message.text for message in checkpoints.messages if message.is_warning]
+    warnings = [format_message(message.text) for message in checkpoints.messages if message.is_warning]
     alarm = [force_style(fit(f"warning (press i): {warnings[0]}", width), "error")] if warnings else []
     if checkpoints.is_comparison:
         lines = []

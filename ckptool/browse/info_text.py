@@ -9,7 +9,8 @@ from ckptool.browse.open_checkpoints import OpenCheckpoints
 from ckptool.jobs.info import Info
 from ckptool.render.info import terminal
 from ckptool.render.info.metadata import format_metadata_value
-from ckptool.render.terminal import force_style
+from ckptool.render.messages import format_message
+from ckptool.render.terminal import Style, force_style
 from ckptool.render.wrapping import measure_text
 from ckptool.text import escape
 
@@ -19,15 +20,16 @@ _MAX_SHORT_VALUE_CHARACTERS = 1000
 def iter_info_lines(checkpoints: OpenCheckpoints, infos: list[Info], width: int) -> Iterator[str]:
     """Yield the lines of the page. Nothing of the metadata is left out."""
     for message in checkpoints.messages:
-        if message.is_warning:
-            yield from wrap(f"warning: {message.text}", width, "warning")
-        else:
-            yield from wrap(f"note: {message.text}", width, "note")
+        kind: Style = "warning" if message.is_warning else "note"
+        yield from wrap(f"{kind}: {format_message(message.text)}", width, kind)
+    shown = {message.text for message in checkpoints.messages}
     for side, info in zip(checkpoints.sides, infos, strict=True):
         yield ""
         if side.label:
             yield force_style(f" {side.label} ", "selected")
-        yield from terminal.iter_lines(replace(info, metadata={}))
+        yield from terminal.iter_lines(
+            replace(info, metadata={}, notes=[note for note in info.notes if note not in shown])
+        )
         yield from _iter_metadata_lines(info, width)
 
 

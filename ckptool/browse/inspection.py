@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from ckptool import notes
 from ckptool.api import show
 from ckptool.browse.background import Task
 from ckptool.browse.marks import ERROR, Mark, mark_change, mark_values
-from ckptool.browse.messages import collect_messages, describe_error
 from ckptool.browse.open_checkpoints import OpenCheckpoints, Side
 from ckptool.errors import CkptoolError, UnsupportedError
 from ckptool.jobs.diff import DiffRow, diff
@@ -15,6 +15,7 @@ from ckptool.jobs.ls import PieceRow, ls
 from ckptool.jobs.scan import ScanRow, scan
 from ckptool.jobs.show import Picture, has_ordered_values, make_difference_picture
 from ckptool.reader.tensor import Tensor
+from ckptool.render.messages import describe_error, format_message
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Inspection:
 def inspect_tensor(checkpoints: OpenCheckpoints, name: str, max_cells: tuple[int, int], task: Task) -> Inspection:
     """Return the statistics and the picture of a tensor, or in a comparison those of its change."""
     inspection = Inspection()
-    with collect_messages() as messages:
+    with notes.collect() as messages:
         try:
             _run_jobs(inspection, checkpoints, name, max_cells, task)
         except CkptoolError as error:
@@ -43,7 +44,8 @@ def inspect_tensor(checkpoints: OpenCheckpoints, name: str, max_cells: tuple[int
             if not isinstance(error, UnsupportedError):
                 inspection.mark = ERROR
     # The header already warns of what concerns the whole checkpoint.
-    inspection.warnings = [each.text for each in messages if each.is_warning and each not in checkpoints.messages]
+    warnings = [each for each in messages if each.is_warning and each not in checkpoints.messages]
+    inspection.warnings = [format_message(warning.text) for warning in warnings]
     return inspection
 
 

@@ -6,13 +6,14 @@ from math import prod
 from ckptool.browse.inspection import Inspection
 from ckptool.browse.lines import pack, wrap
 from ckptool.browse.marks import mark_change
+from ckptool.figures import format_count, format_number, format_percent, format_shape
 from ckptool.jobs.diff import DiffRow
+from ckptool.jobs.diff.verdict import WORDS_FOR_STATUS
 from ckptool.jobs.ls import PieceRow
 from ckptool.jobs.scan import ScanRow
 from ckptool.jobs.show import Picture
 from ckptool.render.canvas import Canvas
-from ckptool.render.diff_figures import WORDS_FOR_STATUS, describe_change
-from ckptool.render.figures import format_count, format_number, format_percent, format_shape
+from ckptool.render.diff_figures import describe_change
 from ckptool.render.heat_map import iter_explanation_lines, iter_heat_map_lines
 from ckptool.render.histogram import iter_histogram_lines
 from ckptool.render.ls import format_box

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from ckptool.browse.lines import pack, wrap
 from ckptool.browse.name_tree import Node
 from ckptool.browse.open_checkpoints import OpenCheckpoints
+from ckptool.figures import format_count, format_percent, format_shape, format_short_count, format_size
 from ckptool.jobs.ls import LsRow, count_elements
 from ckptool.reader.tensor import Tensor
-from ckptool.render.figures import format_count, format_percent, format_shape, format_short_count, format_size
 from ckptool.text import escape
 
 _MAX_KINDS = 12

@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 from ckptool.browse import marks
 from ckptool.browse.background import Task
-from ckptool.browse.messages import describe_error
 from ckptool.browse.open_checkpoints import OpenCheckpoints
+from ckptool.figures import format_count
 from ckptool.jobs.diff import diff
 from ckptool.jobs.scan import scan
-from ckptool.render.diff_verdict import format_verdict
-from ckptool.render.figures import format_count
+from ckptool.render.messages import describe_error
 
 _WORDS_FOR_MARK = {marks.ERROR: "unreadable", marks.NAN: "with NaN", marks.INF: "with infinity", marks.ZERO: "all zero"}
 
@@ -30,7 +29,7 @@ def compare_all(checkpoints: OpenCheckpoints, task: Task) -> AllMarks:
     for row in rows:
         if row.name is not None:
             mark_of_name[row.name] = marks.mark_change(row)
-    return AllMarks(mark_of_name, format_verdict(rows, has_tolerance=False))
+    return AllMarks(mark_of_name, rows.verdict)
 
 
 def scan_all(checkpoints: OpenCheckpoints, task: Task) -> AllMarks:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ckptool.browse.messages import LoggedMessage, collect_messages
+from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, UsageError
-from ckptool.jobs.damage import list_damage, warn_of_errors
+from ckptool.jobs.damage import list_damage, warn_of_damage
 from ckptool.jobs.ls import LsRow, ls
-from ckptool.pipeline.inputs import log_notes
 from ckptool.pipeline.record_reader import BLOCK_BYTES
 from ckptool.pipeline.run import Run
 from ckptool.reader.checkpoint import Checkpoint
@@ -34,7 +33,7 @@ class Side(NamedTuple):
 class OpenCheckpoints:
     """The checkpoints, with one row for each name that any of them has or has lost."""
 
-    def __init__(self, sides: list[Side], messages: list[LoggedMessage], threads: int | None) -> None:
+    def __init__(self, sides: list[Side], messages: list[notes.Note], threads: int | None) -> None:
         self.sides = sides
         self.messages = messages
         """The notes and warnings that the opening gave."""
@@ -85,12 +84,12 @@ def open_checkpoints(
         options = [options[0].for_one_side(), ModelOptions.of(join=join, dequantize=dequantize).for_one_side()]
         labels = ["A", "B"]
     sides = []
-    with collect_messages() as messages:
+    with notes.collect() as messages:
         for label, path, own_options in zip(labels, paths, options, strict=True):
             checkpoint = Target(path, own_options).open()
-            log_notes(checkpoint)
+            checkpoint.tell_notes()
             damage = list_damage(checkpoint)
-            warn_of_errors(checkpoint, damage)
+            warn_of_damage(checkpoint)
             sides.append(Side(label, checkpoint, checkpoint.source, _list_damaged_names(checkpoint) if damage else []))
     if join and len(sides) == 2 and not any(side.source.join for side in sides):
         raise UsageError("`join=` needs the files of several ranks, but neither checkpoint has them")

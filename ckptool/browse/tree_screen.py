@@ -10,6 +10,7 @@ from textual.binding import BindingType
 from textual.containers import Horizontal
 from textual.screen import Screen
 
+from ckptool import notes
 from ckptool.browse import marks
 from ckptool.browse.background import Background, Task
 from ckptool.browse.bar_view import BarView, make_key_bar
@@ -17,15 +18,14 @@ from ckptool.browse.details_view import DetailsView
 from ckptool.browse.header_text import list_header_lines
 from ckptool.browse.keys import bind
 from ckptool.browse.lines import draw_progress
-from ckptool.browse.messages import LoggedMessage, collect_messages
 from ckptool.browse.name_tree import Node, build_tree, filter_rows
 from ckptool.browse.open_checkpoints import OpenCheckpoints
 from ckptool.browse.page_screen import PageScreen
 from ckptool.browse.prompt_view import PromptView
 from ckptool.browse.read_command import CommandsCopied, format_read_command
 from ckptool.browse.tree_view import TreeView
+from ckptool.figures import format_count
 from ckptool.reader.tensor import Tensor
-from ckptool.render.figures import format_count
 from ckptool.text import escape
 
 if TYPE_CHECKING:
@@ -223,13 +223,13 @@ class TreeScreen(Screen[None]):
         else:
             self._status.say(self._marks_summary, "bold")
 
-    def _read_infos(self, task: Task | None = None) -> tuple[list[Info], list[LoggedMessage]]:
+    def _read_infos(self, task: Task | None = None) -> tuple[list[Info], list[notes.Note]]:
         from ckptool.jobs.info import info
 
-        with collect_messages() as messages:
+        with notes.collect() as messages:
             return [info(side.checkpoint) for side in self._checkpoints.sides], messages
 
-    def _show_infos(self, result: tuple[list[Info], list[LoggedMessage]]) -> None:
+    def _show_infos(self, result: tuple[list[Info], list[notes.Note]]) -> None:
         self._infos, messages = result
         self._checkpoints.messages += [message for message in messages if message not in self._checkpoints.messages]
         self.on_resize()

@@ -13,7 +13,7 @@ from ckptool.browse.keys import bind
 from ckptool.browse.lines import keep_both_ends, make_strip
 from ckptool.browse.marks import SAME, Mark, mark_group
 from ckptool.browse.name_tree import Node
-from ckptool.render.figures import format_percent, format_size
+from ckptool.figures import format_percent, format_size
 from ckptool.render.terminal import force_style
 from ckptool.text import escape
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import partial
 
 from ckptool.browse.background import Background, Task
-from ckptool.browse.messages import describe_error
 from ckptool.browse.tiles import Sheet, Tile, TileCache, find_tile, plan_tiles
 from ckptool.errors import CkptoolError
+from ckptool.render.messages import describe_error
 from ckptool.tensors.dtypes import Array, widen_to_numpy
 
 

@@ -1,11 +1,13 @@
 """Define the command `ckptool browse`."""
 
 import os
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
-from ckptool.cli import exit_codes, options
+from ckptool import exit_codes
+from ckptool.cli import options
 from ckptool.errors import UsageError
 from ckptool.render import terminal
 
@@ -42,7 +44,8 @@ def browse(
     checkpoints = open_checkpoints(paths, join=join_rules, dequantize=dequantize, adapter=adapter, threads=threads)
     app = BrowseApp(checkpoints)
     app.run()
-    terminal.write_lines(app.copied_commands)
+    with suppress(OSError):  # After SIGHUP the terminal is gone.
+        terminal.write_lines(app.copied_commands)
     if app.stop_signal is not None:
         raise typer.Exit(exit_codes.from_signal(app.stop_signal))
     if app.return_code:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import ckptool
-from ckptool.cli import exit_codes, options
+from ckptool.cli import options
 from ckptool.cli.running import open_run
 
 
@@ -96,8 +96,5 @@ def diff(
             run=run,
         )
         progress_bar.close()
-        print_report(rows, order, as_json=json, as_csv=csv, has_tolerance=bool(atol or rtol), is_matched=match)
-    if any(row.error for row in rows):
-        raise typer.Exit(exit_codes.ERROR)
-    if any(row.status != "same" or row.odd_layout for row in rows):
-        raise typer.Exit(exit_codes.FINDING)
+        print_report(rows, order, as_json=json, as_csv=csv, is_matched=match)
+    raise typer.Exit(rows.exit_code)

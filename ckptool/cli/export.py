@@ -82,7 +82,8 @@ def export(
       ckptool export base/ merged/ --adapter lora/
       ckptool export last.ckpt weights.npz --model
     """
-    from ckptool.render.export import print_report, print_summary
+    from ckptool.render.export import print_report
+    from ckptool.render.messages import print_verdict
 
     with open_run(
         "export",
@@ -116,8 +117,7 @@ def export(
         progress_bar.close()
         if json or dry_run:
             print_report(rows, as_json=json)
-    is_sharded = bool(max_shard_size) or len({row.file for row in rows}) > 1
-    print_summary(rows, output=out, is_sharded=is_sharded, is_dry_run=dry_run)
+    print_verdict(rows.outcome, after_table=False)
 
 
 def _parse_metadata(settings: list[str]) -> dict[str, str]:

@@ -3,8 +3,9 @@
 import typer
 
 import ckptool
-from ckptool.cli import exit_codes, options
-from ckptool.render.messages import print_errors, print_notes
+from ckptool import exit_codes, notes
+from ckptool.cli import options
+from ckptool.render.messages import print_errors
 
 
 def info(
@@ -25,9 +26,10 @@ def info(
     from ckptool.jobs.damage import list_damage
     from ckptool.render.info import print_report
 
-    checkpoint = ckptool.open(ckpt, join=options.parse_join_rules(join), dequantize=dequantize, adapter=adapter)
-    print_notes(checkpoint.notes)
-    print_report(ckptool.info(checkpoint), as_json=json)
+    with notes.collect():  # Those of the opening belong to the description too.
+        checkpoint = ckptool.open(ckpt, join=options.parse_join_rules(join), dequantize=dequantize, adapter=adapter)
+        description = ckptool.info(checkpoint)
+    print_report(description, as_json=json)
     if damage := list_damage(checkpoint):
         print_errors(damage)
         raise typer.Exit(exit_codes.ERROR)

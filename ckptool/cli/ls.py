@@ -7,9 +7,8 @@ from typing import Annotated
 import typer
 
 import ckptool
-from ckptool.cli import exit_codes, options
+from ckptool.cli import options
 from ckptool.cli.completion import complete_names
-from ckptool.render.messages import print_errors, print_notes
 
 
 class Sort(StrEnum):
@@ -54,7 +53,6 @@ def ls(
       ckptool ls model.safetensors
       ckptool ls run/ '*.attn.*' --fold
     """
-    from ckptool.jobs.damage import list_damage
     from ckptool.jobs.ls import LsRow
     from ckptool.jobs.row_order import RowOrder
     from ckptool.render.ls import print_report
@@ -63,10 +61,8 @@ def ls(
     order = RowOrder(LsRow, top=top)
     # All that a listing makes is needed until the process ends, so collecting garbage would only take time.
     gc.disable()
-    checkpoint = ckptool.open(ckpt, join=options.parse_join_rules(join), dequantize=dequantize, adapter=adapter)
-    print_notes(checkpoint.notes)
     rows = ckptool.ls(
-        checkpoint,
+        ckpt,
         selectors or (),
         exclude=exclude or (),
         role=role or (),
@@ -75,8 +71,9 @@ def ls(
         fold=fold,
         sort=sort.value,
         pieces=pieces,
+        join=options.parse_join_rules(join),
+        dequantize=dequantize,
+        adapter=adapter,
     )
-    print_report(rows, order.apply(rows), as_json=json, as_csv=csv, is_grouped=bool(depth or fold))
-    if damage := list_damage(checkpoint):
-        print_errors(damage)
-        raise typer.Exit(exit_codes.ERROR)
+    print_report(rows, order, as_json=json, as_csv=csv, is_grouped=bool(depth or fold))
+    raise typer.Exit(rows.exit_code)

@@ -12,7 +12,8 @@ import typer
 from typer.core import TyperGroup
 
 import ckptool
-from ckptool.cli import browse, diff, exit_codes, export, info, ls, options, read, scan, show, signals, trend, verify
+from ckptool import exit_codes
+from ckptool.cli import browse, diff, export, info, ls, options, read, scan, show, signals, trend, verify
 from ckptool.cli.selector_hints import CommandWithSelectorHints
 from ckptool.errors import CkptoolError, StoppedError, redact
 from ckptool.render.messages import install_log_handler, print_message

@@ -133,6 +133,7 @@ Verify = Annotated[
 ]
 
 # These say what to print.
+Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV, with the keys of --json as its columns.")]
 SortKey = Annotated[

@@ -40,6 +40,7 @@ def read(
     output: Annotated[
         str | None, typer.Option("--output", "-o", metavar="FILE", help="Write to this file instead of stdout.")
     ] = None,
+    force: options.Force = False,
     dtype: options.Dtype = None,
     index: options.Index = None,
     exclude: options.Exclude = None,
@@ -101,4 +102,5 @@ def read(
             return
         with open(terminal.STDOUT, "wb", buffering=0, closefd=False) as stdout:
             destination = stdout if path is None else path
-            ckptool.read(ckpt, selectors, destination, format=format.value if format else None, run=run, **keywords)
+            format_name = format.value if format else None
+            ckptool.read(ckpt, selectors, destination, format=format_name, force=force, run=run, **keywords)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import ckptool
-from ckptool.cli import exit_codes, options
+from ckptool.cli import options
 from ckptool.cli.running import open_run
 
 
@@ -19,7 +19,7 @@ def scan(
         bool,
         typer.Option(
             "--check",
-            help="Exit with 1 if any value is NaN or infinite. A best score that is still infinite is only noted.",
+            help="Exit with 1 if any value is NaN or infinite, and with 2 if any could not be examined.",
         ),
     ] = False,
     histogram: Annotated[bool, typer.Option("--histogram", help="Add a histogram of each tensor.")] = False,
@@ -53,7 +53,7 @@ def scan(
     """
     from ckptool.jobs.row_order import RowOrder
     from ckptool.jobs.scan import ScanRow
-    from ckptool.render.scan import print_messages, print_report
+    from ckptool.render.scan import print_report
 
     options.require_one_format(json=json, csv=csv)
     order = RowOrder(ScanRow, sort=sort, top=top)
@@ -72,6 +72,7 @@ def scan(
             exclude=exclude or (),
             role=role or (),
             index=index,
+            check=check,
             histogram=histogram,
             rows=rows,
             verify=verify,
@@ -82,8 +83,4 @@ def scan(
         )
         progress_bar.close()
         print_report(report, order, as_json=json, as_csv=csv, with_histogram=histogram, with_rows=rows)
-    print_messages(report, warn_of_nonfinite=check)
-    if any(row.error for row in report):
-        raise typer.Exit(exit_codes.ERROR)
-    if check and any(row.is_finding for row in report):
-        raise typer.Exit(exit_codes.FINDING)
+    raise typer.Exit(report.exit_code)

@@ -24,6 +24,7 @@ def show(
         str | None,
         typer.Option("--output", "-o", metavar="FILE.png", help="Draw to this PNG file instead of the terminal."),
     ] = None,
+    force: options.Force = False,
     index: options.Index = None,
     join: options.Join = None,
     dequantize: options.Dequantize = None,
@@ -44,7 +45,15 @@ def show(
     with open_run("show", threads=threads) as (run, progress_bar):
         if output is not None:
             ckptool.show(
-                ckpt, selector, output, index=index, join=join_rules, dequantize=dequantize, adapter=adapter, run=run
+                ckpt,
+                selector,
+                output,
+                force=force,
+                index=index,
+                join=join_rules,
+                dequantize=dequantize,
+                adapter=adapter,
+                run=run,
             )
             return
         canvas = measure_terminal()

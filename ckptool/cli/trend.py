@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import ckptool
-from ckptool.cli import exit_codes, options, signals
+from ckptool.cli import options, signals
 from ckptool.cli.running import open_run
 
 
@@ -18,7 +18,11 @@ def trend(
     exclude: options.Exclude = None,
     role: options.Role = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Exit with 1 on any alert. With --follow, end at the first.")
+        bool,
+        typer.Option(
+            "--check",
+            help="Exit with 1 on an alert, or 2 on an unexamined value. --follow ends there.",
+        ),
     ] = False,
     follow: Annotated[
         bool, typer.Option("--follow", help="Go on with each checkpoint that appears, until stopped.")
@@ -26,6 +30,7 @@ def trend(
     output: Annotated[
         str | None, typer.Option("--output", "-o", metavar="FILE.png", help="Also plot the run in this PNG file.")
     ] = None,
+    force: options.Force = False,
     join: options.Join = None,
     dequantize: options.Dequantize = None,
     adapter: options.Adapter = None,
@@ -62,7 +67,7 @@ def trend(
         scheduler=scheduler,
         show_progress=not follow,
     ) as (run, progress_bar):
-        printer = TrendPrinter(as_json=json, as_csv=csv, is_live=follow)
+        printer = TrendPrinter(as_json=json, as_csv=csv, is_live=follow, check=check)
         try:
             rows = ckptool.trend(
                 runs,
@@ -70,6 +75,7 @@ def trend(
                 exclude=exclude or (),
                 role=role or (),
                 output=output,
+                force=force,
                 follow=follow,
                 check=check,
                 on_step=printer.add_step,
@@ -84,7 +90,4 @@ def trend(
             raise
         progress_bar.close()
         printer.finish()
-    if rows.errors:
-        raise typer.Exit(exit_codes.ERROR)
-    if check and any(row.alert for row in rows):
-        raise typer.Exit(exit_codes.FINDING)
+    raise typer.Exit(rows.exit_code)

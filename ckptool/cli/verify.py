@@ -5,10 +5,8 @@ from typing import Annotated
 import typer
 
 import ckptool
-from ckptool.cli import exit_codes, options
+from ckptool.cli import options
 from ckptool.cli.running import open_run
-
-_DAMAGE_STATUSES = ("corrupt", "missing", "extra")
 
 
 def verify(
@@ -19,6 +17,7 @@ def verify(
     against: Annotated[
         str | None, typer.Option("--against", metavar="FILE", help="Compare the tensors with a saved manifest.")
     ] = None,
+    force: options.Force = False,
     select: options.Select = None,
     exclude: options.Exclude = None,
     role: options.Role = None,
@@ -62,14 +61,12 @@ def verify(
             role=role or (),
             save=save,
             against=against,
+            force=force,
             join=options.parse_join_rules(join),
             dequantize=dequantize,
             adapter=adapter,
             run=run,
         )
         progress_bar.close()
-        print_report(rows, as_json=json, as_csv=csv, saves_manifest=bool(save), compares_manifest=bool(against))
-    if any(row.status == "error" for row in rows):
-        raise typer.Exit(exit_codes.ERROR)
-    if any(row.status in _DAMAGE_STATUSES for row in rows):
-        raise typer.Exit(exit_codes.FINDING)
+        print_report(rows, as_json=json, as_csv=csv, has_manifest=bool(save or against))
+    raise typer.Exit(rows.exit_code)

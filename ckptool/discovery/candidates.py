@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Iterable, Sequence
 from enum import IntEnum, auto
 from typing import NamedTuple
 
+from ckptool import notes
 from ckptool.discovery.rank_names import describe_ranks
 from ckptool.discovery.source import Source, distinct_sources
-from ckptool.discovery.step_names import has_number
 from ckptool.errors import UsageError, join_abridged, short_path
 from ckptool.formats.detection import UnfinishedError
 from ckptool.storage.store import is_within
 from ckptool.tensors.names import natural_order
 
-_log = logging.getLogger(__name__)
-
-_MAX_LIST_COLUMNS = 62
-"""A list of this width fits a line of 80 columns, after `note: not chosen: `."""
+_MAX_NAMED_RIVALS = 3
 
 
 class Standing(IntEnum):
@@ -39,6 +35,9 @@ class Standing(IntEnum):
     """It is the folder of a later step, but holds no finished checkpoint."""
     UNFINISHED = auto()
     """It is still being written or downloaded, or that was interrupted."""
+
+
+_RIVAL_STANDINGS = (Standing.CONTENDER, Standing.UNEXAMINED, Standing.OTHER_FORMAT)
 
 
 class Candidate(NamedTuple):
@@ -99,7 +98,7 @@ def has_contender(candidates: Iterable[Candidate]) -> bool:
 def choose_candidate(folder: str, candidates: Sequence[Candidate]) -> Source | None:
     """Return the checkpoint of the one best candidate, and log what was chosen. Raise if several are equally good."""
     if empty_steps := _paths_with_standing(candidates, Standing.EMPTY_STEP):
-        _log.warning("no finished checkpoint in %s", join_abridged(empty_steps))
+        notes.warn(f"no finished checkpoint in {join_abridged(empty_steps)}")
     leaders = find_leaders(candidates)
     if len(leaders) > 1:
         raise _ambiguity_error(folder, distinct_sources(leading_sources(candidates)))
@@ -107,36 +106,22 @@ def choose_candidate(folder: str, candidates: Sequence[Candidate]) -> Source | N
     if unfinished and not leaders:
         raise only_unfinished_error(folder, "this folder holds", unfinished)
     if unfinished:
-        _log.info("skipping what is unfinished: %s", join_abridged(unfinished))
+        notes.note(f"skipping what is unfinished: {join_abridged(unfinished)}")
     if not leaders:
         return None
     chosen = leaders[0]
-    if chosen.path != folder or chosen.reason:
-        path = short_path(chosen.path)
-        _log.info("opening %s", f"{path}, {chosen.reason}" if chosen.reason else path)
-    if passed_over := _name_passed_over(folder, candidates, chosen):
-        _log.info("not chosen: %s", _join_to_fit(passed_over))
+    remarks = [chosen.reason] if chosen.reason else []
+    if rivals := _name_rivals(folder, candidates, chosen):
+        remarks.append(f"and not {join_abridged(rivals, _MAX_NAMED_RIVALS)}")
+    if remarks or chosen.path != folder:
+        notes.note(f"opening {', '.join([short_path(chosen.path), *remarks])}")
     return chosen.source
 
 
-def _name_passed_over(folder: str, candidates: Sequence[Candidate], chosen: Candidate) -> list[str]:
-    """Return the names within `folder` of the candidates that lost, with those first that the user may have meant."""
-    standing_of_name = {}
-    for candidate in candidates:
-        if candidate is not chosen and candidate.standing <= Standing.EARLIER_STEP:
-            standing_of_name[candidate.path.removeprefix(folder).lstrip("/")] = candidate.standing
-    names = natural_order(standing_of_name)
-    unnumbered = [name for name in names if not has_number(name)]
-    latest_first = [name for name in reversed(names) if has_number(name)]
-    return sorted(unnumbered + latest_first, key=lambda name: standing_of_name[name])
-
-
-def _join_to_fit(names: Sequence[str]) -> str:
-    """Join as many of `names` as fit the line, and at least one, and count the rest."""
-    for count in range(min(len(names), _MAX_LIST_COLUMNS), 1, -1):
-        if len(text := join_abridged(names, at_most=count)) <= _MAX_LIST_COLUMNS:
-            return text
-    return join_abridged(names, at_most=1)
+def _name_rivals(folder: str, candidates: Sequence[Candidate], chosen: Candidate) -> list[str]:
+    """Return the names within `folder` of the other models, which the user may have meant."""
+    rivals = [other for other in candidates if other is not chosen and other.standing in _RIVAL_STANDINGS]
+    return natural_order({rival.path.removeprefix(folder).lstrip("/") for rival in rivals})
 
 
 def _paths_with_standing(candidates: Iterable[Candidate], standing: Standing) -> list[str]:

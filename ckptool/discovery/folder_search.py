@@ -1,11 +1,11 @@
 """Searches a folder and its subfolders for the checkpoints that it might stand for."""
 
-import logging
 import os
 import posixpath
 from collections.abc import Callable
 from functools import partial
 
+from ckptool import notes
 from ckptool.discovery import contents, file_names, references, step_names, unexamined
 from ckptool.discovery.candidates import (
     Candidate,
@@ -23,8 +23,6 @@ from ckptool.formats import registry
 from ckptool.formats.detection import UnfinishedError
 from ckptool.formats.shard_index import is_index_name
 from ckptool.storage.store import is_within
-
-_log = logging.getLogger(__name__)
 
 MAX_DEPTH = 2
 """The search goes this many levels of subfolders down."""
@@ -235,7 +233,7 @@ class FolderSearch:
         target = posixpath.join(folder, reference.target_name)
         inside = self._search_subfolder(target, depth) if target in subfolders else []
         if not has_contender(inside):
-            _log.warning('%s names "%s", where no model is', short_path(reference.path), reference.target_name)
+            notes.warn(f'{short_path(reference.path)} names "{reference.target_name}", where no model is')
             return []
         return [candidate._replace(reason=f"which {reference.label} names") for candidate in inside]
 

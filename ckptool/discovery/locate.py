@@ -5,7 +5,6 @@ The searches of folders and patterns are imported on first use, so that naming a
 
 from __future__ import annotations
 
-import logging
 import os
 import posixpath
 import re
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from ckptool import notes
 from ckptool.discovery.finder import SourceFinder
 from ckptool.discovery.shard_sets import read_indexed_source
 from ckptool.discovery.source import PIPELINE_INDEX_NAME, Source, single_file_source
@@ -31,8 +31,9 @@ if TYPE_CHECKING:
     from ckptool.discovery.folder_search import FolderSearch
     from ckptool.discovery.pattern_search import PatternSearch
 
-_log = logging.getLogger(__name__)
 
+_SETTINGS_NAMES = ("config.json", "adapter_config.json")
+"""Naming one of these files means the model in its folder."""
 _NO_LISTING_HINT = "The server lists no folders, so name a file, an index, a prefix or a -N-of-M shard."
 
 
@@ -134,7 +135,7 @@ class _Locator:
         from ckptool.discovery.archive_search import choose_archive
 
         if not self._finder.postponed and (archive := choose_archive(self._store, folder)):
-            _log.info("opening %s", archive)
+            notes.note(f"opening {archive}")
             return self._locate_file(archive)
         raise self._empty_folder_error(folder)
 
@@ -142,6 +143,8 @@ class _Locator:
         """Return the checkpoint that a file means when the user names it."""
         if os.path.basename(path) == PIPELINE_INDEX_NAME:
             return self._locate_pipeline(path)
+        if os.path.basename(path) in _SETTINGS_NAMES:
+            return self._locate_folder(os.path.dirname(path) or ".")
         if is_index_name(path):
             return read_indexed_source(self._store, path, self._finder.wanted_names)
         # The layout comes before the content, since a part of a checkpoint may look like a whole of another format.
@@ -157,7 +160,7 @@ class _Locator:
             return self._locate_file_or_its_set(path, format)
         if source := self._follow_pointer(path):
             if not any(path.endswith(format.companion_suffixes) for format in registry.iter_formats()):
-                _log.info("%s: opening %s", path, source.name)
+                notes.note(f"{path}: opening {source.name}")
             return source
         if not self._any_format and (source := self._locate_in_archive(path)):
             return source
@@ -196,7 +199,7 @@ class _Locator:
         if shard and shard.total > 1:
             archive = os.path.dirname(path)
             pattern = posixpath.join(os.path.dirname(archive), shard.set_pattern + os.path.splitext(archive)[1])
-            _log.info("%s is one of %d shards; to open them all, name %s", archive, shard.total, pattern)
+            notes.note(f"{archive} is one of {shard.total} shards; to open them all, name {pattern}")
         return single_file_source(self._store, path, format)
 
     def _locate_archive_match(self, path: str) -> Source | None:
@@ -213,7 +216,7 @@ class _Locator:
         pipeline = find_pipeline(self._finder, os.path.dirname(index_path))
         if pipeline is None:
             raise MissingError("none of the pipeline's parts has weights", path=index_path, hint="Download them.")
-        _log.info("opening %s, %s", index_path, pipeline.description)
+        notes.note(f"opening {index_path}, {pipeline.description}")
         return replace(pipeline.source, name=index_path)
 
     def _locate_file_or_its_set(self, path: str, format: Format) -> Source:
@@ -223,7 +226,7 @@ class _Locator:
         if whole and not format.shards_stand_alone:
             return whole
         if whole and len(whole.shards) > 1:
-            _log.info("%s is one of %d shards; to open them all, name %s", path, len(whole.shards), whole.name)
+            notes.note(f"{path} is one of {len(whole.shards)} shards; to open them all, name {whole.name}")
         return single_file_source(self._store, path, format)
 
     def _follow_pointer(self, path: str) -> Source | None:

@@ -1,9 +1,9 @@
 """Finds the checkpoints among the files and folders that a pattern matches."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from ckptool import notes
 from ckptool.discovery.candidates import AmbiguousError, only_unfinished_error
 from ckptool.discovery.file_names import is_unfinished
 from ckptool.discovery.finder import SourceFinder
@@ -18,8 +18,6 @@ from ckptool.formats.shard_names import glob_shards
 from ckptool.storage.archives.signatures import is_archive_name
 from ckptool.storage.store import Store, is_within
 from ckptool.tensors.names import natural_order
-
-_log = logging.getLogger(__name__)
 
 
 def find_matches(store: Store, pattern: str) -> list[str]:
@@ -94,11 +92,11 @@ class PatternSearch:
             raise NotFoundError(f"none of its matches is a checkpoint: {join_abridged(skipped)}", path=pattern)
         postponed = [path for path in skipped if self._holds_postponed(path)]
         if postponed:
-            _log.info("skipping what opens only when it is named: %s", join_abridged(postponed))
+            notes.note(f"skipping what opens only when it is named: {join_abridged(postponed)}")
         if skipped := [path for path in skipped if not self._holds_postponed(path)]:
-            _log.info("skipping what is no checkpoint: %s", join_abridged(skipped))
+            notes.note(f"skipping what is no checkpoint: {join_abridged(skipped)}")
         if unfinished:
-            _log.info("skipping what is unfinished: %s", join_abridged(unfinished))
+            notes.note(f"skipping what is unfinished: {join_abridged(unfinished)}")
 
     def _holds_postponed(self, path: str) -> bool:
         """Return whether a file or folder was skipped only because its format is a last resort."""

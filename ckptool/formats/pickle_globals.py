@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from msgspec import Struct
 
+from ckptool import notes
 from ckptool.errors import CkptoolError, join_abridged, short_path
-
-_log = logging.getLogger(__name__)
 
 
 class PickleReport(Struct):
@@ -87,9 +85,8 @@ def list_dangerous_globals(*globals_of_files: Collection[str]) -> list[str]:
 def warn_of_dangerous_globals(path: str, dangerous: list[str]) -> None:
     """Log a warning that names the dangerous globals of the checkpoint at `path`, if there are any."""
     if dangerous:
-        _log.warning(
-            "%s: dangerous pickle: it names %s, with which loading it can run code or reach files or the network. "
-            "ckptool has run none of it. Do not load it elsewhere unless you trust its source.",
-            short_path(path),
-            join_abridged(dangerous),
+        notes.warn(
+            f"{short_path(path)}: dangerous pickle: it names {join_abridged(dangerous)}, with which loading it "
+            "can run code or reach files or the network. ckptool has run none of it. Do not load it elsewhere "
+            "unless you trust its source."
         )

@@ -3,19 +3,17 @@
 A plugin that fails costs only itself: it gets a warning, or an error for the one file that it was opening.
 """
 
-import logging
 from collections.abc import Callable, Collection
 from functools import partial
 from importlib.metadata import entry_points
 
 from msgspec.structs import replace
 
+from ckptool import notes
 from ckptool.errors import CkptoolError, CorruptError
 from ckptool.formats.detection import Format, Probe
 from ckptool.formats.table import Table
 from ckptool.storage.files import File
-
-_log = logging.getLogger(__name__)
 
 GROUP = "ckptool.formats"
 
@@ -26,7 +24,7 @@ def load_formats(taken_names: Collection[str]) -> dict[str, Format]:
     try:
         found = sorted(entry_points(group=GROUP), key=lambda entry_point: entry_point.name)
     except (OSError, TypeError, ValueError) as error:  # The metadata of some installed package is damaged.
-        _log.warning("no format plugin is used, since the installed packages cannot be listed (%r)", error)
+        notes.warn(f"no format plugin is used, since the installed packages cannot be listed ({error!r})")
         return formats
     for entry_point in found:
         try:
@@ -36,7 +34,7 @@ def load_formats(taken_names: Collection[str]) -> dict[str, Format]:
             if format.name in taken_names or format.name in formats:
                 raise ValueError(f'another format is called "{format.name}"')
         except (Exception, SystemExit) as error:
-            _log.warning('the format plugin "%s" is skipped: %s', entry_point.name, _describe(error))
+            notes.warn(f'the format plugin "{entry_point.name}" is skipped: {_describe(error)}')
         else:
             formats[format.name] = replace(
                 format, sniff=_GuardedSniff(format.name, format.sniff), open=partial(_open_guarded, format)
@@ -58,7 +56,7 @@ class _GuardedSniff:
         except Exception as error:
             if not self._has_warned:
                 self._has_warned = True
-                _log.warning('the format plugin "%s" failed on %s: %s', self._name, probe.file.path, _describe(error))
+                notes.warn(f'the format plugin "{self._name}" failed on {probe.file.path}: {_describe(error)}')
             return False
 
 

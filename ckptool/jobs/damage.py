@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from ckptool import notes
 from ckptool.error_groups import group_errors, identify_fault
-from ckptool.errors import CkptoolError, MissingError, UnsupportedError
+from ckptool.errors import CkptoolError, InternalError, MissingError
 from ckptool.reader.checkpoint import Checkpoint
+from ckptool.reader.tensor import Tensor
 from ckptool.tensors.names import natural_order
-
-_log = logging.getLogger(__name__)
 
 _MAX_WARNINGS = 3
 
@@ -32,17 +31,25 @@ def list_damage(checkpoint: Checkpoint) -> list[CkptoolError]:
 
 def warn_of_damage(checkpoint: Checkpoint, reported: Iterable[CkptoolError] = ()) -> None:
     """Log a warning for the known damage, except for the faults of which the job has `reported` an error."""
-    warn_of_errors(checkpoint, drop_reported(list_damage(checkpoint), reported))
+    warn_of_errors("the checkpoint is damaged", drop_reported(list_damage(checkpoint), reported))
 
 
-def warn_of_errors(checkpoint: Checkpoint, damage: Iterable[CkptoolError]) -> None:
-    """Log a warning for each of the first few faults in `damage`."""
-    errors = group_errors(damage)
-    for error in errors[:_MAX_WARNINGS]:
-        is_refusal = isinstance(error, UnsupportedError) and checkpoint.open_catalog.quantization
-        _log.warning("%s: %s", "some weights are refused" if is_refusal else "the checkpoint is damaged", error)
-    if len(errors) > _MAX_WARNINGS:
-        _log.warning("%s has %d more faults, which verify lists", checkpoint.path, len(errors) - _MAX_WARNINGS)
+def warn_of_errors(heading: str, errors: Iterable[CkptoolError]) -> None:
+    """Give a warning for each of the first few faults among `errors`."""
+    faults = group_errors(errors)
+    for fault in faults[:_MAX_WARNINGS]:
+        notes.warn(f"{heading}: {fault}")
+    if len(faults) > _MAX_WARNINGS:
+        notes.warn(f"{heading}: {len(faults) - _MAX_WARNINGS:,} more faults, which verify lists")
+
+
+def explain_undecoded(tensor: Tensor) -> CkptoolError:
+    """Return why the values of a tensor that has no `value_dtype` cannot be read."""
+    try:
+        tensor.require_values(tensor.select())
+    except CkptoolError as error:
+        return error
+    raise InternalError("it can be decoded after all", tensor=tensor.name)
 
 
 @contextmanager

@@ -111,7 +111,7 @@ class EachCheckpointJob(Generic[RowT]):
         label = item.pinned.name
         try:
             checkpoint = series.get_checkpoint(item)
-            inputs.log_notes(checkpoint)
+            checkpoint.tell_notes()
             if not item.pinned.nbytes:
                 item.pinned.nbytes = self.estimate_bytes(checkpoint)
             self._excludes_without_warning = warn_of_unused_excludes(self._excludes_without_warning, checkpoint)

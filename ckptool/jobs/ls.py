@@ -11,9 +11,12 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import UsageError, short_path
-from ckptool.jobs.report import Report
+from ckptool.figures import format_count, format_short_count, format_size
+from ckptool.jobs.damage import list_damage
+from ckptool.jobs.report import Report, Verdict
 from ckptool.jobs.row_order import RowOrder
 from ckptool.jobs.unused_options import warn_of_unused_excludes
 from ckptool.reader.checkpoint import Checkpoint
@@ -71,6 +74,7 @@ class Totals(Struct):
         return cls(sum(row.tensors or 1 for row in rows), count_elements(rows), sum(row.nbytes or 0 for row in rows))
 
 
+@notes.kept_in_result
 def ls(
     checkpoint: CheckpointLike,
     select: str | Iterable[str] = (),
@@ -89,7 +93,7 @@ def ls(
 ) -> Report[LsRow]:
     """Return a row for each selected tensor, or with `depth` or `fold` for each group of them.
 
-    A damaged checkpoint lists what it can: `Checkpoint.problems` says what is wrong.
+    A damaged checkpoint lists what it can, and the report's `errors` say what is wrong.
     """
     if sort not in ("name", "size") or (depth is not None and depth < 1):
         raise UsageError('sort by "name" or "size", and give a depth of at least 1')
@@ -97,6 +101,8 @@ def ls(
         raise UsageError("`pieces=True` is about single tensors, so it cannot go with `depth=` or `fold=True`")
     order = RowOrder(LsRow, top=top)
     opened = Target(checkpoint, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter)).open()
+    opened.catalog()  # Every shard may have notes.
+    opened.tell_notes()
     selectors = Selectors.of(select, exclude, index, role)
     rows = _list_tensors(opened, selectors.match(opened), pieces)
     warn_of_unused_excludes(selectors.exclude, opened)
@@ -106,7 +112,17 @@ def ls(
         rows = _fold_layers(rows)
     if sort == "size":
         rows.sort(key=lambda row: -(row.nbytes or 0))
-    return Report(order.apply(rows))
+    report = Report(rows)
+    report.errors = list_damage(opened)
+    report.outcome = _judge_listing(report)
+    return order.apply(report)
+
+
+def _judge_listing(report: Report[LsRow]) -> Verdict:
+    totals = Totals.of(report)
+    elements = format_short_count(totals.elements)
+    text = f"{format_count(totals.tensors, 'tensor')}, {elements} elements, {format_size(totals.nbytes)}"
+    return Verdict.of(f"{text}; the checkpoint is damaged" if report.errors else text, has_error=bool(report.errors))
 
 
 def _list_tensors(checkpoint: Checkpoint, matches: list[Match], with_pieces: bool) -> list[LsRow]:

@@ -13,7 +13,6 @@ from ckptool.jobs.selections import select_readable, start_shared_checks
 from ckptool.jobs.writing import Conversion, choose_cast
 from ckptool.kernels.casting import parse_target_dtype
 from ckptool.pipeline.engine import Engine
-from ckptool.pipeline.inputs import log_notes
 from ckptool.pipeline.run import Run
 from ckptool.reader.selectors import Selected, Selectors
 from ckptool.reader.targets import CheckpointLike, Target
@@ -58,7 +57,7 @@ def iter_previews(
     selectors = Selectors.of(select, exclude, index, role)
     dtype = parse_target_dtype(dtype) if dtype else None
     opened = target.open(selectors.wanted_names)
-    log_notes(opened)
+    opened.tell_notes()
     selections = select_readable(opened, selectors)
     engine = Engine(Run())
     shown_in_full = [selected for selected in selections if selected.selection.size <= _MAX_UNABRIDGED_VALUES]

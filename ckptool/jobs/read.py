@@ -66,6 +66,7 @@ def write_values(
     value_format: ValueFormat,
     dtype: str | None,
     verify: bool,
+    force: bool,
     run: Run | None,
 ) -> None:
     """Do the work of `ckptool.read`, which describes the arguments."""
@@ -94,7 +95,7 @@ def write_values(
         checks = start_shared_checks(engine, "checksums", opened, selections, verify=verify)
         engine.progress.total_bytes = estimate_bytes(selections)
 
-        with open_output(destination, engine.journal) as sink:
+        with open_output(destination, engine.journal, force=force) as sink:
             # A stream's note gives the byte at which it resumes, and scripts read that as the last word on stderr.
             engine.logs_resuming = sink.is_staged
             conversions = [Conversion(each.tensor, cast) for each, cast in zip(selections, casts, strict=True)]

@@ -1,13 +1,14 @@
-"""The report that a job returns: its rows, and the errors behind those that failed."""
+"""The report that a job returns: its rows, the errors behind those that failed, and its verdict."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from importlib import import_module
-from typing import Any, Generic, Protocol, SupportsIndex, TypeVar, overload
+from typing import Any, Generic, NamedTuple, Protocol, SupportsIndex, TypeVar, overload
 
 import msgspec
 
+from ckptool import exit_codes
 from ckptool.errors import CkptoolError, UnsupportedError
 from ckptool.jobs.notebook_display import Displayable
 
@@ -29,6 +30,27 @@ class FailedRow(Generic[RowT]):
         self.error = error.without_traceback()
 
 
+class Verdict(NamedTuple):
+    """The sentence that ends a command's output, and the exit code that goes with it."""
+
+    text: str
+    exit_code: int
+    is_clean: bool
+    """Whether all was examined and nothing was found. A job that does not check exits with 0 even if not."""
+
+    @classmethod
+    def of(
+        cls, text: str, *, has_error: bool = False, has_gap: bool = False, has_finding: bool = False, check: bool = True
+    ) -> Verdict:
+        """Return the verdict of any job. `has_gap` means that something selected was not examined, or nothing was."""
+        exit_code = 0
+        if has_error or (check and has_gap):
+            exit_code = exit_codes.ERROR
+        elif check and has_finding:
+            exit_code = exit_codes.FINDING
+        return cls(text, exit_code, is_clean=not (has_error or has_gap or has_finding))
+
+
 class Report(list[AnyRowT], Displayable):
     """A job's rows, as a list that a notebook shows as a table. A row that failed has a message as its `error`."""
 
@@ -36,6 +58,10 @@ class Report(list[AnyRowT], Displayable):
         super().__init__()
         self.errors: list[CkptoolError] = []
         """The error of each row that failed, in the order in which the job gave the rows."""
+        self.notes: list[str] = []
+        """What the command prints as notes and warnings."""
+        self.outcome = Verdict.of("")
+        """The verdict, which the job sets once it has all its rows."""
         for row in rows:
             if isinstance(row, FailedRow):
                 row.row.error = str(row.error)
@@ -44,6 +70,16 @@ class Report(list[AnyRowT], Displayable):
             else:
                 self.append(row)
 
+    @property
+    def verdict(self) -> str:
+        """The sentence that ends the command's output."""
+        return self.outcome.text
+
+    @property
+    def exit_code(self) -> int:
+        """The code with which the command exits."""
+        return self.outcome.exit_code
+
     @overload
     def __getitem__(self, index: SupportsIndex) -> AnyRowT: ...
 
@@ -51,10 +87,12 @@ class Report(list[AnyRowT], Displayable):
     def __getitem__(self, index: slice) -> Report[AnyRowT]: ...
 
     def __getitem__(self, index: SupportsIndex | slice) -> AnyRowT | Report[AnyRowT]:
-        """Return a row, or for a slice a report of those rows and their errors, so that it is a table too."""
+        """Return a row, or for a slice a report of those rows and their errors, with the verdict on the whole."""
         if not isinstance(index, slice):
             return super().__getitem__(index)
         part = Report(super().__getitem__(index))
+        part.notes = self.notes
+        part.outcome = self.outcome
         messages = {getattr(row, "error", None) for row in part}
         part.errors = [error for error in self.errors if str(error) in messages]
         return part

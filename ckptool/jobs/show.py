@@ -18,7 +18,7 @@ from ckptool.kernels.pooling import CellGrid
 from ckptool.kernels.statistics import Summary
 from ckptool.pipeline.engine import Engine
 from ckptool.pipeline.memory_cache import MemoryCache
-from ckptool.pipeline.output import open_output
+from ckptool.pipeline.output import open_output, refuse_existing_output
 from ckptool.pipeline.run import Run
 from ckptool.pipeline.work_units import WorkUnit
 from ckptool.reader.checkpoint import Checkpoint
@@ -68,6 +68,7 @@ def make_picture(
     *,
     max_cells: tuple[int, int],
     bins: int,
+    force: bool,
     run: Run | None,
     load_png_drawer: Callable[[], PngDrawer],
 ) -> Picture:
@@ -82,6 +83,7 @@ def make_picture(
     if min(*max_cells, bins) < 1 or run.state or run.scheduler:
         raise UsageError("show needs at least one cell and one bin, and takes no state or scheduler")
     opened = target.open(selectors.wanted_names)
+    opened.tell_notes()
     selected = _select_drawable(opened, selectors)
     if path is not None:
         draw_png = load_png_drawer()
@@ -90,6 +92,8 @@ def make_picture(
         refuse_overwriting(path, inputs=opened.iter_files())
 
     engine = Engine(run)
+    if path is not None:
+        refuse_existing_output(path, engine.journal, force=force)
     checks = start_shared_checks(engine, "checksums", opened, [selected])
     picture = _pool_into_picture(
         engine,
@@ -102,7 +106,7 @@ def make_picture(
     )
     checks.finish_or_raise()
     if path is not None:
-        with open_output(path, engine.journal) as sink:
+        with open_output(path, engine.journal, force=force) as sink:
             sink.write(0, draw_png(picture))
     return picture
 

@@ -4,14 +4,12 @@ An export is `strict` and refuses it, since its output would not be what was ask
 truly on what it did examine, and one set of options often serves many models, so it only says so.
 """
 
-import logging
 from collections.abc import Iterable
 
+from ckptool import notes
 from ckptool.errors import UsageError
 from ckptool.reader.namespace import Namespace
 from ckptool.tensors.names import glob_matcher, is_glob
-
-_log = logging.getLogger(__name__)
 
 
 def report_unused(cause: str, path: str, *, strict: bool, hint: str | None = None) -> None:
@@ -19,7 +17,7 @@ def report_unused(cause: str, path: str, *, strict: bool, hint: str | None = Non
     error = UsageError(cause, path=path, hint=hint)
     if strict:
         raise error
-    _log.warning("%s", error)
+    notes.warn(str(error))
 
 
 def warn_of_unused_excludes(globs: Iterable[str], names: Namespace, *, strict: bool = False) -> list[str]:

@@ -2,13 +2,12 @@
 
 import re
 from functools import cache
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import ml_dtypes
 import numkong
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import replace
 
 from ckptool.errors import UsageError
 from ckptool.kernels.lookup import cast_byte_floats
@@ -48,15 +47,6 @@ class KindChanges(Struct, frozen=True, gc=False):
     """So many finite values became infinite or NaN."""
     infinities_made_nan: int = 0
     nonfinite_made_finite: int = 0
-
-    def plus(self, other: "KindChanges") -> Self:
-        """Return a copy with the counts of `other` added."""
-        return replace(
-            self,
-            overflowed=self.overflowed + other.overflowed,
-            infinities_made_nan=self.infinities_made_nan + other.infinities_made_nan,
-            nonfinite_made_finite=self.nonfinite_made_finite + other.nonfinite_made_finite,
-        )
 
 
 def cast_floats(values: Array, target: str) -> tuple[Array, KindChanges | None]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ckptool import notes
 from ckptool.errors import CkptoolError, ClusterError, StateError, StoppedError, StorageError, UsageError
 from ckptool.pipeline import encoding
 from ckptool.pipeline.fold import Fold
@@ -26,7 +26,6 @@ from ckptool.storage.checksum_ledger import ChecksumLedger
 if TYPE_CHECKING:
     from ckptool.pipeline.cluster import Cluster
 
-_log = logging.getLogger(__name__)
 
 ResultT = TypeVar("ResultT")
 
@@ -178,12 +177,14 @@ class Engine:
             return  # That is how it is meant to end.
         if self.run.state is None:
             if self._has_begun_folding:
-                _log.info("stopped, and no progress was saved. With `state=FILE`, a job continues where it stopped.")
+                notes.note("stopped, and no progress was saved. With `state=FILE`, a job continues where it stopped.")
         elif self._has_begun_folding:
-            message = "stopped at %d%%, and saved the progress in %s. Run the same command again to continue."
-            _log.info(message, self.progress.percent_done, self.run.state)
+            notes.note(
+                f"stopped at {self.progress.percent_done}%, and saved the progress in {self.run.state}. Run "
+                "the same command again to continue."
+            )
         elif self.is_resumed:
-            _log.info("stopped before anything was read; %s is as it was", self.run.state)
+            notes.note(f"stopped before anything was read; {self.run.state} is as it was")
 
     def _require_same_job(self, job: dict[str, Any]) -> None:
         job = encoding.decode(encoding.encode(job), dict[str, Any])
@@ -217,7 +218,7 @@ class Engine:
     def _report_stop_or_save(self) -> None:
         """Do whatever is due between two batches."""
         if self.is_resumed and self.logs_resuming and not self._has_folded_a_batch:
-            _log.info("continuing from %s at %d%%", self.run.state, self.progress.percent_done)
+            notes.note(f"continuing from {self.run.state} at {self.progress.percent_done}%")
         self.progress.report()
         max_bytes = self.run.max_bytes
         if max_bytes is not None and self._has_folded_a_batch and self._bytes_read_by_this_run >= max_bytes:

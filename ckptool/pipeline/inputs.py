@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -12,13 +11,12 @@ from ckptool.errors import short_path
 from ckptool.formats.shard_index import WantedNames
 from ckptool.pipeline.encoding import Count
 from ckptool.pipeline.journal import Journal
+from ckptool.pipeline.migrations import FIRST_VERSION_WITH_VALUES
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.targets import Target
 from ckptool.storage.files import File
 from ckptool.storage.registry import find_file, store_for
 from ckptool.storage.store import Store
-
-_log = logging.getLogger(__name__)
 
 
 class PinnedInput(Struct):
@@ -33,12 +31,6 @@ class PinnedInput(Struct):
     """The path and the fingerprint of each of its files. A run that saves no state takes none."""
     nbytes: Count = 0
     """About how many bytes the job reads of it."""
-
-
-def log_notes(checkpoint: Checkpoint) -> None:
-    """Log what the checkpoint's formats have to say about its files."""
-    for note in checkpoint.notes:
-        _log.info("%s", note)
 
 
 def take_fingerprints(checkpoint: Checkpoint, wanted_names: WantedNames = ()) -> list[tuple[str, str]]:
@@ -57,11 +49,11 @@ def open_pinned(journal: Journal, key: str, target: Target, wanted_names: Wanted
         if pinned is None:
             source = target.find_source(store, wanted_names)
             pinned = PinnedInput(source.name, argument=0, source=source)
-            if journal.file:
+            if journal.file or not source.shards:  # A source without shards has a damaged index, which this raises.
                 pinned.fingerprints = take_fingerprints(target.open_source(store, source, wanted_names), wanted_names)
             journal.store(key, pinned)
         checkpoint = reopen_pinned(journal, store, target, pinned, wanted_names)
-    log_notes(checkpoint)
+    checkpoint.tell_notes()
     return checkpoint
 
 
@@ -80,6 +72,9 @@ def reopen_pinned(
         finally:
             # This comes after the opening, so that no other version can slip in between the two.
             require_pinned_files(journal, store, pinned)
+    is_untied = "tie_word_embeddings" in checkpoint.open_catalog.config_changes
+    if is_untied and journal.first_version < FIRST_VERSION_WITH_VALUES:
+        raise journal.refusal_error("an earlier ckptool began this job, and merged adapters into tied weights wrongly")
     if journal.file:
         # A cached checkpoint may have more shards open than this job reads.
         known_paths = pinned_paths.union(pinned.source.shards) if wanted_names else pinned_paths

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ from typing import Annotated, Any, BinaryIO, Self
 
 from msgspec import Meta
 
+from ckptool import notes
 from ckptool.errors import CkptoolError
 from ckptool.pipeline.encoding import Count
 from ckptool.pipeline.journal import Journal
@@ -27,8 +27,6 @@ from ckptool.storage.outputs.staged import (
     refuse_existing_file,
 )
 from ckptool.storage.outputs.stream import DeviceOutput, StreamOutput, is_device
-
-_log = logging.getLogger(__name__)
 
 _TOKEN_TYPE: Any = Annotated[str, Meta(pattern=r"\A[0-9a-f]{8}\Z")]
 _COUNT_TYPE: Any = Count
@@ -100,7 +98,7 @@ def refuse_existing_output(path: str, journal: Journal, *, force: bool) -> None:
         refuse_existing_file(path, _load_staging(journal, force))
 
 
-def open_output(target: str | BinaryIO, journal: Journal, *, force: bool = True) -> JournaledOutput:
+def open_output(target: str | BinaryIO, journal: Journal, *, force: bool) -> JournaledOutput:
     """Open a file, a device or the caller's stream, and continue it where an earlier run stopped.
 
     Only `force` lets it replace a file, be that there now or by the time that the output is whole.
@@ -112,7 +110,7 @@ def open_output(target: str | BinaryIO, journal: Journal, *, force: bool = True)
     if accepted_bytes is None:
         accepted_bytes = 0
     else:
-        _log.info("resuming at output byte %d", accepted_bytes)
+        notes.note(f"resuming at output byte {accepted_bytes}")
     if isinstance(target, str):
         return JournaledOutput(DeviceOutput(target, accepted_bytes), journal)
     return JournaledOutput(StreamOutput(target, "the output", accepted_bytes), journal)

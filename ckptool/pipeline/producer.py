@@ -1,5 +1,6 @@
 """Runs a producer on a thread beside its consumer, with a typed queue between them."""
 
+import contextvars
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,7 +19,8 @@ def produce_in_background(items: Iterable[T], item_type: type[T], *, capacity: i
     block, as on Ctrl-C, does not wait for the producer, which may be waiting for a server: it ends at its next item.
     """
     queue = TypedQueue([item_type], capacity=capacity)
-    threading.Thread(target=_fill_queue, args=(queue, items), name="ckptool-producer", daemon=True).start()
+    context = contextvars.copy_context()  # So that its notes reach the job's report.
+    threading.Thread(target=context.run, args=(_fill_queue, queue, items), name="ckptool-producer", daemon=True).start()
     try:
         yield (item for (item,) in queue)
     finally:

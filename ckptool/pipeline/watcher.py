@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import posixpath
 import threading
@@ -11,13 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from ckptool import notes
 from ckptool.discovery.run_steps import RunStep
 from ckptool.errors import ChangedError, CorruptError, MissingError, NotAuthorisedError, StorageError
 from ckptool.pipeline.producer import produce_in_background
 from ckptool.storage.identity import Identity
 from ckptool.storage.registry import open_store
-
-_log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
 _MAX_POLL_SECONDS = 10.0
@@ -89,7 +87,7 @@ class Watcher:
             except NotAuthorisedError:
                 raise
             except StorageError as error:
-                _log.warning("%s; trying again", error)
+                notes.warn(f"{error}; trying again")
                 stop.wait(_MAX_POLL_SECONDS)
                 continue
             rest_seconds = max(POLL_SECONDS, _IDLE_FACTOR * (time.thread_time() - started))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ckptool import notes
 from ckptool.assembly.piece_reads import Hit
 from ckptool.formats.table import Entry
 from ckptool.kernels.reordering import make_empty
@@ -19,8 +19,6 @@ from ckptool.storage.checksum_ledger import get_run_object
 from ckptool.tensors.boxes import find_index
 from ckptool.tensors.dtypes import Array
 from ckptool.tensors.selection import Region, region_shape
-
-_log = logging.getLogger(__name__)
 
 _MAX_IDLE_BANDS = 4
 """A diff that passes from one band to the next needs this many. Older ones were left unfinished, as by an error."""
@@ -58,8 +56,10 @@ class _BandCache:
                 del self._bands[old_key]
             if band.disk_error and not self._has_warned:
                 self._has_warned = True
-                message = "cannot use a temporary file (%s), so this will be slow; point TMPDIR at a folder with room"
-                _log.warning(message, band.disk_error.strerror or band.disk_error)
+                notes.warn(
+                    f"cannot use a temporary file ({band.disk_error.strerror or band.disk_error}), so this "
+                    "will be slow; point TMPDIR at a folder with room"
+                )
 
 
 class BandReader:

@@ -9,8 +9,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ckptool import notes
 from ckptool.assembly.catalog import Catalog, Shard
-from ckptool.assembly.quantized.code_dtypes import CODE_DTYPES
+from ckptool.assembly.quantized.step import may_be_quantized
 from ckptool.assembly.steps import assemble
 from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, short_path
@@ -167,6 +168,11 @@ class Checkpoint(Mapping[str, Tensor]):
         return self.catalog().lost
 
     @property
+    def stored_parts(self) -> Mapping[str, str | None]:
+        """The stored codes and scales that its weights are computed from, each with its weight."""
+        return self.catalog().stored_parts
+
+    @property
     def listing_error(self) -> CkptoolError | None:
         """The damage, if there is any, that may have hidden tensors whose names are not known."""
         return self.catalog().listing_error
@@ -184,6 +190,11 @@ class Checkpoint(Mapping[str, Tensor]):
             if shard.table:
                 notes += [f"{short_path(shard.file.path)}: {note}" for note in shard.table.notes]
         return [*notes, *self._catalog.notes]
+
+    def tell_notes(self) -> None:
+        """Give its notes to the user, as each job does for its inputs."""
+        for message in self.notes:
+            notes.note(message)
 
     def report_pickles(self) -> PickleReport | None:
         """Return what its pickles name, or None if it has none. The items of DCP count once `metadata` is read."""
@@ -304,16 +315,9 @@ class Checkpoint(Mapping[str, Tensor]):
         opened = opened | dict(zip(new_paths, self.store.map(self._open_shard, new_paths), strict=True))
         catalog = self._assemble([opened[path] for path in self._source.shards if path in opened])
         spared_paths = [path for path in self._source.shards if path not in opened]
-        if spared_paths and self._source.shows_values and _may_be_quantized(catalog):
+        if spared_paths and self._source.shows_values and (catalog.quantization or may_be_quantized(catalog)):
             return self._open_and_assemble(opened, spared_paths)  # Codes and their scales may be in different shards.
         return catalog
-
-
-def _may_be_quantized(catalog: Catalog) -> bool:
-    """Return whether some shards of a model hold quantized weights, or matrices that may be the codes of such."""
-    return bool(catalog.quantization) or any(
-        entry.dtype in CODE_DTYPES and len(entry.shape) > 1 for entry in catalog.entries.values()
-    )
 
 
 def _list_pickle_globals(shards: Sequence[Shard]) -> list[Collection[str]]:

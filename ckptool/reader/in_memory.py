@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ckptool.assembly.catalog import Catalog, Shard
 from ckptool.discovery.source import Source
-from ckptool.errors import UnsupportedError, UsageError
+from ckptool.errors import UsageError
 from ckptool.formats.table import Table
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.storage.empty import EmptyStore
 from ckptool.storage.files import File
-
-_log = logging.getLogger(__name__)
 
 DEFAULT_NAME = "<memory>"
 
@@ -64,14 +61,5 @@ def open_mapping(mapping: Mapping[Any, Any], name: str = DEFAULT_NAME) -> InMemo
     from ckptool.formats.memory.listing import list_arrays  # It needs NumPy, which `ls` of a file does without.
 
     table = list_arrays(mapping, name)
-    _warn_of_refused_arrays(table)
     # The shard's name makes this source differ from that of any other mapping.
     return InMemoryCheckpoint(Source(name, format=None, shards=(f"{name}@{id(table):x}",), dequantize=None), table)
-
-
-def _warn_of_refused_arrays(table: Table) -> None:
-    """Say what to pass in place of arrays that cannot be decoded, since `scan` gives them empty rows and no error."""
-    errors = {name: entry.error for name, entry in table.entries.items() if isinstance(entry.error, UnsupportedError)}
-    if errors:
-        name, error = next(iter(errors.items()))
-        _log.warning("%d of the arrays cannot be read. The first is in %s", len(errors), error.for_tensor(name))

@@ -24,6 +24,10 @@ class Namespace(Protocol):
     def listing_error(self) -> CkptoolError | None:
         """The damage, if there is any, that may have hidden tensors whose names are not known."""
 
+    @property
+    def stored_parts(self) -> Mapping[str, str | None]:
+        """The stored codes and scales that are shown as values instead, each with its weight if it has one."""
+
     def role_of(self, name: str) -> Role:
         """Return the role of a tensor, which may be a lost one."""
 
@@ -43,6 +47,10 @@ def explain_absence(names: Namespace, name: str) -> CkptoolError:
         return error
     closest = ", ".join(f'"{similar}"' for similar in closest_names(str(name), names))
     hint = f"Closest: {closest}." if closest else "`ckptool ls` shows the names."
-    if codes := find_codes_of(str(name), names):
-        hint = f'It is stored quantized, as "{codes}". Add `dequantize=True` to read it.'
+    if name in names.stored_parts:
+        weight = names.stored_parts[name]
+        what = f'a stored part of the quantized weight "{weight}"' if weight else "a stored scale of activations"
+        hint = f"It is {what}. Add `dequantize=False` to see the stored tensors."
+    elif codes := find_codes_of(str(name), names):
+        hint = f'It is stored quantized, as "{codes}". Give `dequantize=True` to read it.'
     return NotFoundError(f'no tensor matches "{name}"', path=names.path, hint=hint)

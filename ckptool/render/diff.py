@@ -4,17 +4,17 @@ import math
 from collections.abc import Iterator
 from functools import cache
 
+from ckptool.figures import format_number, format_percent, format_pipe_field, format_pipe_line, format_shape
 from ckptool.jobs.diff import DiffRow
+from ckptool.jobs.diff.verdict import WORDS_FOR_STATUS
 from ckptool.jobs.report import Report
 from ckptool.jobs.row_order import RowOrder
 from ckptool.render.csv_rows import write_csv
-from ckptool.render.diff_conversion import iter_conversion_lines
-from ckptool.render.diff_figures import WORDS_FOR_STATUS, describe_scale, describe_shapes, format_cosine
-from ckptool.render.diff_hints import print_pairing_hints
-from ckptool.render.diff_verdict import iter_verdict_lines
-from ckptool.render.figures import format_number, format_percent, format_pipe_field, format_pipe_line, format_shape
+from ckptool.render.diff_figures import describe_scale, describe_shapes, format_cosine
+from ckptool.render.diff_summary import iter_conversion_lines, iter_summary_lines
+from ckptool.render.flags import replace_keywords_in_rows
 from ckptool.render.json_lines import write_json_lines
-from ckptool.render.messages import print_errors, print_message
+from ckptool.render.messages import print_errors_and_notes, print_message, print_verdict
 from ckptool.render.tables import Column, Row, iter_omission_line, iter_table_lines
 from ckptool.render.terminal import is_terminal, write_lines
 from ckptool.text import escape, selection_label, to_json_types
@@ -35,10 +35,9 @@ _PARTIAL_BLOCKS = ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"]
 """The block at position `n` fills `n` eighths of a character."""
 
 
-def print_report(
-    rows: Report[DiffRow], order: RowOrder, *, as_json: bool, as_csv: bool, has_tolerance: bool, is_matched: bool
-) -> None:
-    """Print the rows that `order` keeps, and then the errors of all. A terminal gets a verdict on all of them last."""
+def print_report(rows: Report[DiffRow], order: RowOrder, *, as_json: bool, as_csv: bool, is_matched: bool) -> None:
+    """Print the rows that `order` keeps, and then the errors and the verdict of all."""
+    replace_keywords_in_rows(rows)
     as_table = is_terminal() and not as_json and not as_csv
     if as_json:
         write_json_lines([to_json_types(row) if _may_hold_infinity(row) else row for row in order.apply(rows)])
@@ -48,16 +47,14 @@ def print_report(
         _print_table_of_differences(rows, order)
     else:
         write_lines(_iter_pipe_lines(order.apply(rows)))
-    print_errors(rows.errors)
-    if not is_matched:
-        print_pairing_hints(rows)
+    print_errors_and_notes(rows)
     if as_table:
-        iter_last_lines = iter_conversion_lines if is_matched else iter_verdict_lines
-        write_lines(iter_last_lines(rows, has_tolerance=has_tolerance))
+        write_lines(iter_conversion_lines(rows) if is_matched else iter_summary_lines(rows))
     else:
         for row in rows:
             if row.odd_layout:
                 print_message("warning", f'"{row.name}" has an odd layout in B: {row.odd_layout}')
+    print_verdict(rows.outcome, after_table=as_table)
 
 
 def _may_hold_infinity(row: DiffRow) -> bool:

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
+from ckptool.figures import format_pipe_line, format_shape, format_size
 from ckptool.jobs.export import ExportRow
-from ckptool.render.figures import format_count, format_pipe_line, format_shape, format_size
 from ckptool.render.json_lines import write_json_lines
-from ckptool.render.messages import print_message
 from ckptool.render.tables import Column, Row, iter_paragraph_lines, iter_table_lines
 from ckptool.render.terminal import is_terminal, write_lines
 from ckptool.text import escape
@@ -27,17 +26,6 @@ def print_report(rows: list[ExportRow], *, as_json: bool) -> None:
         write_lines(_iter_terminal_lines(rows))
     else:
         write_lines(_format_line_for_pipe(row) for row in rows)
-
-
-def print_summary(rows: list[ExportRow], *, output: str, is_sharded: bool, is_dry_run: bool) -> None:
-    """Print to stderr how much was written and where, or would be if this were no dry run."""
-    verb = "would write" if is_dry_run else "wrote"
-    size = format_size(sum(row.nbytes for row in rows))
-    message = f"{verb} {format_count(len(rows), 'tensor')}, {size}, to {output}"
-    if is_sharded:
-        shards = {row.file for row in rows}
-        message += f" in {format_count(len(shards), 'shard')}"
-    print_message("note", message)
 
 
 def _format_line_for_pipe(row: ExportRow) -> str:

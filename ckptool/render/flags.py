@@ -37,4 +37,6 @@ def _format_flag(match: re.Match[str]) -> str:
         return match[0]
     flag = _IRREGULAR_FLAGS.get(keyword, "--" + keyword.replace("_", "-"))
     value = match["value"].strip('"')
+    if value == "False":
+        return f"--no-{flag.removeprefix('--')}"
     return flag if value in ("", "True") else f"{flag} {value}"

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ckptool.figures import format_count
 from ckptool.jobs.show import Picture
 from ckptool.render.canvas import Canvas, format_axis_ends, format_label, indent, measure_labels
-from ckptool.render.figures import format_count
 from ckptool.render.terminal import apply_colours
 from ckptool.render.wrapping import wrap_text
 from ckptool.tensors.dtypes import Array

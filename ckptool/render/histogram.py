@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
+from ckptool.figures import format_number, format_short_count
 from ckptool.jobs.show import Picture
 from ckptool.render.canvas import Canvas, format_axis_ends, format_label, indent, measure_labels
-from ckptool.render.figures import format_number, format_short_count
 
 _BAR_OF_EIGHTHS = " ▁▂▃▄▅▆▇█"
 

@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from functools import cache
 
-from ckptool.jobs.ls import LsRow, PieceRow, Totals
+from ckptool.figures import format_pipe_line, format_shape, format_short_count, format_size
+from ckptool.jobs.ls import LsRow, PieceRow
+from ckptool.jobs.report import Report
+from ckptool.jobs.row_order import RowOrder
 from ckptool.render.csv_rows import write_csv
-from ckptool.render.figures import format_count, format_pipe_line, format_shape, format_short_count, format_size
 from ckptool.render.json_lines import write_json_lines
+from ckptool.render.messages import print_errors_and_notes, print_verdict
 from ckptool.render.tables import Column, Row, iter_omission_line, iter_table_lines
-from ckptool.render.terminal import apply_style, is_terminal, write_lines
+from ckptool.render.terminal import is_terminal, write_lines
 from ckptool.tensors.selection import Shape
 from ckptool.text import escape, selection_label
 
@@ -24,17 +27,22 @@ _GROUP_COLUMNS = [
 ]
 
 
-def print_report(rows: list[LsRow], shown: list[LsRow], *, as_json: bool, as_csv: bool, is_grouped: bool) -> None:
-    """Print the rows in `shown`, and on a terminal the totals of all `rows`. If `is_grouped`, each row is a group."""
+def print_report(rows: Report[LsRow], order: RowOrder, *, as_json: bool, as_csv: bool, is_grouped: bool) -> None:
+    """Print the rows that `order` keeps, and then any damage. If `is_grouped`, each row is a group."""
+    shown = order.apply(rows)
+    as_table = is_terminal() and not as_json and not as_csv
     if as_json:
         write_json_lines(shown)
     elif as_csv:
         write_csv(shown, LsRow)
-    elif is_terminal():
+    elif as_table:
         write_lines(_iter_terminal_lines(shown, is_grouped))
-        write_lines([*iter_omission_line(len(rows) - len(shown)), _format_totals(rows)])
+        write_lines(iter_omission_line(len(rows) - len(shown)))
     else:
         write_lines(_iter_pipe_lines(shown))
+    print_errors_and_notes(rows)
+    if as_table or rows.exit_code:  # The totals would only be noise beside a listing that goes through `grep`.
+        print_verdict(rows.outcome, after_table=as_table)
 
 
 def _iter_pipe_lines(rows: list[LsRow]) -> Iterator[str]:
@@ -76,13 +84,6 @@ def _make_table_row(row: LsRow, shared_cells: tuple[str, ...], is_grouped: bool)
         return Row(cells, remark=remark)
     pieces = [f"{format_box(piece, separator=', ')}  {escape(piece.file)}" for piece in row.pieces]
     return Row(cells, remark=remark, details=pieces)
-
-
-def _format_totals(rows: list[LsRow]) -> str:
-    totals = Totals.of(rows)
-    tensors = format_count(totals.tensors, "tensor")
-    elements = format_short_count(totals.elements)
-    return apply_style(f"{tensors}, {elements} elements, {format_size(totals.nbytes)}", "bold")
 
 
 def format_box(piece: PieceRow, separator: str) -> str:

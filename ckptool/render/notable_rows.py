@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from ckptool.figures import format_count, format_number, format_shape
 from ckptool.jobs.scan import ScanRow
 from ckptool.jobs.scan.notable_rows import NotableRows
-from ckptool.render.figures import format_count, format_number, format_shape
 from ckptool.render.messages import print_message
 from ckptool.render.tables import Column, iter_paragraph_lines
 from ckptool.render.terminal import Style, apply_style

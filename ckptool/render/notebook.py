@@ -4,10 +4,10 @@ from importlib.util import find_spec
 from typing import Any
 
 from ckptool.errors import missing_extra_error
+from ckptool.figures import format_count, format_number, format_shape, format_sparkline
 from ckptool.jobs.info import Info
 from ckptool.jobs.report import Report, list_keys, to_records
 from ckptool.jobs.show import Picture
-from ckptool.render.figures import format_count, format_number, format_shape, format_sparkline
 from ckptool.render.html import Cell, format_paragraph, format_table, join_blocks
 from ckptool.render.info.notebook import render_info
 from ckptool.text import selection_label, to_json
@@ -41,8 +41,9 @@ def _render_report(report: Report[Any]) -> str:
     summary = format_count(len(report), "row")
     if report.errors:
         summary += f", of which {len(report.errors):,} failed"
+    ending = [format_paragraph(text) for text in (*report.notes, report.verdict) if text]
     if not report:
-        return join_blocks([format_paragraph(summary)])
+        return join_blocks([format_paragraph(summary), *ending])
     is_abridged = len(report) > _MAX_ROWS
     shown = [*report[:_ROWS_AT_EACH_END], *report[-_ROWS_AT_EACH_END:]] if is_abridged else report
     records = to_records(shown)
@@ -52,7 +53,7 @@ def _render_report(report: Report[Any]) -> str:
     if is_abridged:
         rows.insert(_ROWS_AT_EACH_END, [Cell("…", title.align_right) for title in header])
         summary += f". These are the first and last {_ROWS_AT_EACH_END}; to_pandas() has them all."
-    return join_blocks([format_table(rows, header), format_paragraph(summary)])
+    return join_blocks([format_table(rows, header), format_paragraph(summary), *ending])
 
 
 def _make_cell(key: str, value: Any) -> Cell:

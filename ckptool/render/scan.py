@@ -9,22 +9,21 @@ from typing import NamedTuple
 
 import msgspec
 
-from ckptool.jobs.report import Report
-from ckptool.jobs.row_order import RowOrder
-from ckptool.jobs.scan import ScanRow
-from ckptool.render.csv_rows import write_csv
-from ckptool.render.figures import (
+from ckptool.figures import (
     format_count,
     format_number,
     format_percent,
     format_pipe_field,
     format_shape,
-    format_short_count,
     format_sparkline,
 )
+from ckptool.jobs.report import Report
+from ckptool.jobs.row_order import RowOrder
+from ckptool.jobs.scan import ScanRow
+from ckptool.render.csv_rows import write_csv
 from ckptool.render.flags import replace_keywords_in_rows
 from ckptool.render.json_lines import write_json_lines
-from ckptool.render.messages import print_errors, print_message
+from ckptool.render.messages import print_errors_and_notes, print_verdict
 from ckptool.render.notable_rows import ROW_COLUMNS, format_row_figure, iter_answer_lines, print_answer_notes
 from ckptool.render.tables import Column, Row, iter_omission_line, iter_paragraph_lines, iter_table_lines
 from ckptool.render.terminal import is_terminal, iter_batches, write_lines
@@ -60,48 +59,30 @@ class _CheckpointRows(NamedTuple):
 
 
 def print_report(
-    rows: list[ScanRow], order: RowOrder, *, as_json: bool, as_csv: bool, with_histogram: bool, with_rows: bool
+    rows: Report[ScanRow], order: RowOrder, *, as_json: bool, as_csv: bool, with_histogram: bool, with_rows: bool
 ) -> None:
-    """Print the rows that `order` keeps. A terminal also gets a summary of all the rows."""
+    """Print the rows that `order` keeps, and then the errors and the verdict of all."""
     replace_keywords_in_rows(rows)
+    as_table = is_terminal() and not as_json and not as_csv
     if as_json:
         write_json_lines([to_json_types(row) if _has_overflowed(row) else row for row in order.apply(rows)])
     elif as_csv:
         write_csv(order.apply(rows), ScanRow)
-    elif is_terminal():
+    elif as_table:
         write_lines(_iter_terminal_lines(rows, order, _choose_columns(order.sort, with_histogram, with_rows)))
         if with_rows:
-            write_lines(iter_answer_lines(rows))
+            write_lines([*iter_answer_lines(rows), ""])
     else:
         write_lines(_iter_pipe_lines(order.apply(rows), with_histogram))
         if with_rows:
             print_answer_notes(rows)
-
-
-def print_messages(rows: Report[ScanRow], *, warn_of_nonfinite: bool) -> None:
-    """Print to stderr what was not examined, where the first NaN or infinity is if that is wanted, and the errors."""
-    # A TensorFlow variant is an opaque object and holds no numbers, so nothing is missed by passing it over.
-    undecoded = [row for row in rows if row.nan is None and not row.error and row.dtype != "variant"]
-    if undecoded:
-        cause = f"the values of {format_count(len(undecoded), 'tensor')} cannot be decoded, and so were not examined"
-        print_message("warning", f'{cause}; the first is "{undecoded[0].name}"')
-    suspects = [row for row in rows if row.nan or row.inf] if warn_of_nonfinite else []
-    if nonfinite := [row for row in suspects if row.is_finding]:
-        where = f'the first is "{nonfinite[0].name}" of {nonfinite[0].checkpoint}'
-        print_message("warning", f"NaN or infinity in {format_count(len(nonfinite), 'tensor')}; {where}")
-    if unset := [row for row in suspects if row.is_unset_best_score]:
-        cause = f"the trainer has {format_count(len(unset), 'infinite scalar')}, as a best loss is at first"
-        print_message("note", f'{cause}, which is no finding; the first is "{unset[0].name}"')
-    print_errors(rows.errors)
+    print_errors_and_notes(rows)
+    print_verdict(rows.outcome, after_table=as_table)
 
 
 def _has_overflowed(row: ScanRow) -> bool:
     """Return whether a norm is too large for a float64. No other figure can be infinite."""
     return row.l2 == math.inf or row.abs_max == math.inf
-
-
-def _is_all_zeros(row: ScanRow) -> bool:
-    return bool(row.count) and row.zeros == row.count
 
 
 def _iter_pipe_lines(rows: list[ScanRow], with_histogram: bool) -> Iterator[str]:
@@ -160,13 +141,12 @@ def _choose_columns(sort_key: str | None, with_histogram: bool, with_rows: bool)
 
 
 def _iter_tensor_table(rows: list[ScanRow], shown: list[ScanRow], columns: dict[str, Column]) -> Iterator[str]:
-    """Yield the table of the tensors in `shown` and the summary of all `rows`, or nothing if there is no tensor."""
+    """Yield the table of the tensors in `shown`, which are some of `rows`, or nothing if there is no tensor."""
     figure_keys = [key for key in columns if key not in ("name", "dtype", "shape")]
     table_rows = [_make_tensor_row(row, figure_keys) for row in shown if row.name is not None]
     if table_rows:
         yield from iter_table_lines(list(columns.values()), table_rows)
         yield from iter_omission_line(len(rows) - len(shown))
-        yield from _iter_summary_lines(rows)
 
 
 def _format_figure(row: ScanRow, key: str) -> str:
@@ -190,7 +170,7 @@ def _make_tensor_row(row: ScanRow, figure_keys: list[str]) -> Row:
         return Row(cells, style="error", remark=_describe_nonfinite(row))
     if row.is_unset_best_score:
         return Row(cells, remark="infinite, as a trainer's best score is at first")
-    if _is_all_zeros(row):
+    if row.is_all_zeros:
         return Row(cells, style="warning", remark="all zeros")
     return Row(cells)
 
@@ -204,25 +184,6 @@ def _describe_nonfinite(row: ScanRow) -> str:
     return f"{' and '.join(counts)}, first at {format_shape(row.first_nonfinite)}"
 
 
-def _iter_summary_lines(rows: list[ScanRow]) -> Iterator[str]:
-    """Yield the line under a checkpoint's table, which says how much was examined and what was found."""
-    examined = [row for row in rows if not row.error]
-    elements = sum(row.count or 0 for row in examined)
-    nonfinite_tensors = sum(row.is_finding for row in examined)
-    zero_tensors = sum(_is_all_zeros(row) for row in examined)
-    errors = len(rows) - len(examined)
-
-    findings = [f"NaN or infinity in {nonfinite_tensors:,}" if nonfinite_tensors else "no NaN or infinity"]
-    if unset_scores := sum(row.is_unset_best_score for row in examined):
-        findings[0] += f", apart from {format_count(unset_scores, 'trainer scalar')}"
-    if zero_tensors:
-        findings.append(f"{zero_tensors:,} all zeros")
-    if errors:
-        findings.append(format_count(errors, "error"))
-    text = f"{format_count(len(examined), 'tensor')}, {format_short_count(elements)} elements: {'; '.join(findings)}"
-    return iter_paragraph_lines(text, "error" if nonfinite_tensors or errors else "good")
-
-
 def _iter_overview_table(groups: list[_CheckpointRows]) -> Iterator[str]:
     """Yield a table with a line for each checkpoint, in which the first with a NaN or an infinity stands out."""
     table_rows = []
@@ -233,7 +194,7 @@ def _iter_overview_table(groups: list[_CheckpointRows]) -> Iterator[str]:
             format_number(_find_largest_float_magnitude(rows)),
             f"{sum(row.nan or 0 for row in rows):,}",
             f"{sum(row.inf or 0 for row in rows if row.is_finding):,}",
-            f"{sum(_is_all_zeros(row) for row in rows):,}",
+            f"{sum(row.is_all_zeros for row in rows):,}",
         ]
         nonfinite_row = next((row for row in rows if row.is_finding), None)
         errors = sum(bool(row.error) for row in rows)

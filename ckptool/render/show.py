@@ -3,9 +3,9 @@
 import shutil
 from collections.abc import Iterator
 
+from ckptool.figures import format_number, format_shape
 from ckptool.jobs.show import Picture
 from ckptool.render.canvas import Canvas
-from ckptool.render.figures import format_number, format_shape
 from ckptool.render.heat_map import iter_explanation_lines, iter_heat_map_lines
 from ckptool.render.histogram import iter_histogram_lines
 from ckptool.render.tables import iter_paragraph_lines

@@ -6,16 +6,25 @@ from typing import get_args
 
 import msgspec
 
+from ckptool.figures import SPARKLINE_BARS, format_count, format_number, format_pipe_line
 from ckptool.jobs.trend.rows import Alert, TrendRow, TrendStep
-from ckptool.jobs.trend.verdict import TensorRows, find_first, find_movers, split_into_runs, summarise_step
+from ckptool.jobs.trend.verdict import (
+    TensorRows,
+    describe_finding,
+    find_first,
+    find_movers,
+    judge_trend,
+    name_run,
+    name_step,
+    split_into_runs,
+    summarise_step,
+)
 from ckptool.render.csv_rows import write_csv, write_csv_lines
-from ckptool.render.figures import SPARKLINE_BARS, format_count, format_number, format_pipe_line
 from ckptool.render.flags import replace_keywords_in_rows
 from ckptool.render.json_lines import write_json_lines
-from ckptool.render.messages import print_errors, print_message
+from ckptool.render.messages import print_errors, print_message, print_verdict
 from ckptool.render.tables import Column, Row, iter_paragraph_lines, iter_table_lines
 from ckptool.render.terminal import Style, apply_style, is_terminal, write_lines
-from ckptool.render.trend_text import Statement, describe_finding, format_growth, iter_verdict, name_run, name_step
 from ckptool.text import to_json_types
 
 _SHOWN_TENSORS = 5
@@ -34,14 +43,14 @@ _MOVER_COLUMNS = [
 class TrendPrinter:
     """Collects the steps of `trend`, and prints them."""
 
-    def __init__(self, *, as_json: bool, as_csv: bool, is_live: bool) -> None:
+    def __init__(self, *, as_json: bool, as_csv: bool, is_live: bool, check: bool) -> None:
+        self._check = check
         self._as_json = as_json
         self._as_csv = as_csv
         self._is_for_person = not as_json and not as_csv and is_terminal()
         self._is_live = is_live
         self._steps: list[TrendStep] = []
         self._announced: set[tuple[str, Alert]] = set()
-        self._messages: set[str] = set()
 
     def add_step(self, step: TrendStep) -> None:
         """Take the next step. That of a live run is printed at once."""
@@ -74,12 +83,15 @@ class TrendPrinter:
         for number, steps in enumerate(runs):
             title = name_run(steps) if len(runs) > 1 else None
             if self._is_for_person:
-                if number or self._is_live:
+                if self._is_live and not number:
                     write_lines([""])
                 write_lines(_iter_run_lines(steps, title, with_steps=not self._is_live))
-            else:
-                for statement in iter_verdict(steps):
-                    self._print_as_message(statement, title)
+            if title:
+                verdict = judge_trend(steps, check=self._check)
+                print_verdict(verdict._replace(text=f"{title}: {verdict.text}"), after_table=self._is_for_person)
+                if self._is_for_person:
+                    write_lines([""])
+        print_verdict(judge_trend(self._steps, check=self._check), after_table=self._is_for_person)
 
     def _write_for_program(self, steps: Sequence[TrendStep]) -> None:
         rows = [row for step in steps for row in step.rows]
@@ -98,18 +110,10 @@ class TrendPrinter:
             self._announced.add((step.series, alert))
             finding = find_first([earlier for earlier in self._steps if earlier.series == step.series], alert)
             assert finding
-            statement = describe_finding(finding)
             if self._is_for_person:
-                write_lines(iter_paragraph_lines(statement.text, statement.style))
+                write_lines(iter_paragraph_lines(describe_finding(finding), "error"))
             else:
-                self._print_as_message(statement, None)
-
-    def _print_as_message(self, statement: Statement, title: str | None) -> None:
-        """Print a part of the verdict to stderr, where it stays out of a program's way, unless it is there already."""
-        text = f"{title}: {statement.text}" if title else statement.text
-        if text not in self._messages:
-            self._messages.add(text)
-            print_message("note" if statement.style in ("good", "note") else "warning", text)
+                print_message("warning", describe_finding(finding))
 
 
 def _format_pipe_line(step: TrendStep) -> str:
@@ -130,8 +134,6 @@ def _iter_run_lines(steps: list[TrendStep], title: str | None, *, with_steps: bo
     if movers:
         yield from iter_table_lines(_MOVER_COLUMNS, [_make_mover_row(tensor) for tensor in movers])
         yield ""
-    for statement in iter_verdict(steps):
-        yield from iter_paragraph_lines(statement.text, statement.style)
 
 
 def _iter_step_lines(steps: Sequence[TrendStep], *, with_header: bool) -> Iterator[str]:
@@ -142,10 +144,10 @@ def _iter_step_lines(steps: Sequence[TrendStep], *, with_header: bool) -> Iterat
         if step.step is None:
             yield from iter_paragraph_lines(name_step(step))
         number = "-" if step.step is None else str(step.step)
-        cells = [number, format_number(summary.l2), format_number(summary.abs_max), format_growth(summary.growth)]
+        cells = [number, format_number(summary.l2), format_number(summary.abs_max), _format_growth(summary.growth)]
         remarks = []
         if fastest := find_first([step], "growth"):
-            remarks.append(f"{summary.growing:,} growing ({format_growth(fastest.row.growth)})")
+            remarks.append(f"{summary.growing:,} growing ({_format_growth(fastest.row.growth)})")
         if summary.nonfinite:
             remarks.append(f"{summary.nonfinite:,} not finite")
         if step.errors:
@@ -156,6 +158,13 @@ def _iter_step_lines(steps: Sequence[TrendStep], *, with_header: bool) -> Iterat
         elif summary.growing:
             style = "warning"
         yield apply_style(f"{_align_cells(cells)}  {', '.join(remarks)}".rstrip(), style)
+
+
+def _format_growth(growth: float | None) -> str:
+    """Return a ratio such as `x1.02`, or `-` for None."""
+    if growth is None:
+        return "-"
+    return f"x{growth:.2f}" if 0.1 <= growth < 100 else f"x{growth:.3g}"
 
 
 def _align_cells(cells: Sequence[str]) -> str:

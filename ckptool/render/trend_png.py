@@ -9,8 +9,7 @@ from collections.abc import Sequence
 
 from ckptool.errors import missing_extra_error
 from ckptool.jobs.trend.rows import TrendStep
-from ckptool.jobs.trend.verdict import find_first, find_movers, split_into_runs, summarise_step
-from ckptool.render.trend_text import name_run, name_step
+from ckptool.jobs.trend.verdict import find_first, find_movers, name_run, name_step, split_into_runs, summarise_step
 
 try:
     from matplotlib.axes import Axes

@@ -7,13 +7,13 @@ on many threads, and a resumed job can start at any of them.
 from __future__ import annotations
 
 import io
-import logging
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import ClassVar
 
 import numpy as np
 
+from ckptool import notes
 from ckptool.errors import UsageError
 from ckptool.formats.output_names import find_model_suffix
 from ckptool.jobs.read import OutputSelection
@@ -22,8 +22,6 @@ from ckptool.render.value_text import format_as_csv, format_as_json, format_as_t
 from ckptool.tensors.dtypes import Array, array_dtype, raw_bytes, widen_to_numpy
 from ckptool.tensors.selection import Shape
 from ckptool.text import selection_label, to_json
-
-_log = logging.getLogger(__name__)
 
 _MAX_EMPTY_LISTS = 10_000_000
 """A tensor of shape [n, 0] takes no bytes in a file, but n empty lists in JSON."""
@@ -156,7 +154,7 @@ class NpyEncoder(Encoder):
         dtype = selections[0].value_dtype
         written_dtype = _widen_dtype(array_dtype(dtype))
         if written_dtype != array_dtype(dtype):
-            _log.info("npy has no %s, so the values are widened to %s, without loss", dtype, written_dtype)
+            notes.note(f"npy has no {dtype}, so the values are widened to {written_dtype}, without loss")
 
     def _encode_header(self, record: Record, values: Array) -> bytes:
         fields = {"descr": _widen_dtype(values.dtype).str, "fortran_order": False, "shape": record.selection.shape}
@@ -233,4 +231,4 @@ def _warn_of_misleading_suffix(path: str, value_format: type[Encoder]) -> None:
     if promised_format is TextEncoder and not value_format.is_binary:  # CSV and JSON are text too.
         return
     if promised_format is not value_format and (promised_format or find_model_suffix(path, include_generic=False)):
-        _log.warning("%s is written as %s, although its name says otherwise", path, value_format.name)
+        notes.warn(f"{path} is written as {value_format.name}, although its name says otherwise")

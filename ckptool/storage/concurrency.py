@@ -1,6 +1,7 @@
 """Runs calls side by side when they spend their time waiting for the network or a disk."""
 
 from collections.abc import Callable, Iterable
+from contextvars import copy_context
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -19,6 +20,7 @@ def map_concurrently(function: Callable[[T], R], items: Iterable[T], threads: in
 
     pool = ThreadPoolExecutor(threads, "ckptool-request")
     try:
-        return list(pool.map(function, items))
+        context = copy_context()  # So that their notes reach the job's report.
+        return list(pool.map(lambda item: context.copy().run(function, item), items))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

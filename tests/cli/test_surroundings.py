@@ -37,7 +37,7 @@ def test_a_bare_locale_changes_no_byte(tmp_path):
         ["info", path],
         ["read", path, name, *state],
         ["scan", path, "--json", *state],
-        ["verify", path, "--save", folder / "é.jsonl"],
+        ["verify", path, "--save", folder / "é.jsonl", "--force"],
         ["diff", path, folder, "--select", "*é*"],
         ["export", path, tmp_path / "é", "--force", "--json", "--rename", "é=è"],
         ["show", path, name],

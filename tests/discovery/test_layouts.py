@@ -38,7 +38,6 @@ class Layout(NamedTuple):
     """The checkpoint that opens, or None if the choices are listed."""
     says: str = ""
     """Text that the notes or the error hold."""
-    not_chosen: str | None = None
 
 
 def build(files):
@@ -100,18 +99,18 @@ HUB_CACHE = (
 
 # fmt: off
 LAYOUTS = {
-    "trainer": Layout(HF_STEPS, HF_LATEST, "the latest of 2 steps", "checkpoint-500/"),
+    "trainer": Layout(HF_STEPS, HF_LATEST, "the latest of 2 steps"),
     "trainer with final": Layout(
         f"{HF_STEPS} final/model.safetensors runs/Jan01/events.out>log",
-        HF_LATEST, "the latest of 2 numbered steps", "final/, checkpoint-500/"),
-    "trainer with a link to its step": Layout(f"{HF_STEPS} best->checkpoint-1000", HF_LATEST, "", "checkpoint-500/"),
-    "trainer with losses": Layout(f"{HF_STEPS} losses.npy", HF_LATEST, "", "losses.npy, checkpoint-500/"),
+        HF_LATEST, "the latest of 2 numbered steps"),
+    "trainer with a link to its step": Layout(f"{HF_STEPS} best->checkpoint-1000", HF_LATEST, ""),
+    "trainer with losses": Layout(f"{HF_STEPS} losses.npy", HF_LATEST, ""),
     "trainer with other arrays": Layout(
-        f"{HF_STEPS} umap.npz:x probe.pt:x", HF_LATEST, "", "probe.pt, umap.npz, checkpoint-500/"),
+        f"{HF_STEPS} umap.npz:x probe.pt:x", HF_LATEST, ""),
     "trainer with numbered arrays": Layout(f"{HF_STEPS} attn_100.npy attn_2000.npy", HF_LATEST),
     "trainer with class weights": Layout(f"{HF_STEPS} class_weights.npy", HF_LATEST),
     "trainer with only its arguments on top": Layout(f"{HF_STEPS} training_args.bin", HF_LATEST),
-    "trainer with an exported model": Layout(f"{HF_STEPS} gpt.pt", "gpt.pt", "", "checkpoint-1000/, checkpoint-500/"),
+    "trainer with an exported model": Layout(f"{HF_STEPS} gpt.pt", "gpt.pt", ""),
     "trainer in the middle of a save": Layout(
         f"{HF_STEPS} checkpoint-1500/rng_state.pth", HF_LATEST, "no finished checkpoint in run/checkpoint-1500"),
     "trainer with predictions for each step": Layout(f"{HF_STEPS} eval_step_2000/predictions.npy", HF_LATEST),
@@ -120,10 +119,10 @@ LAYOUTS = {
         "checkpoint-1000/pytorch_model_fsdp_0"),
     "trainer with deepspeed": Layout(
         "model.safetensors latest>global_step5 global_step5/mp_rank_00_model_states.pt",
-        "model.safetensors", "", "global_step5/"),
+        "model.safetensors", ""),
     "peft": Layout(
         "adapter_model.safetensors training_args.bin " + within(STEPS, f"adapter_model.safetensors {TRAINER_STATE}"),
-        "adapter_model.safetensors", "", "checkpoint-1000/, checkpoint-500/, training_args.bin"),
+        "adapter_model.safetensors", ""),
     "accelerate": Layout(
         within("checkpoints/checkpoint_0 checkpoints/checkpoint_1",
                f"model.safetensors custom_checkpoint_0.pkl {ACCELERATE_STATE}"),
@@ -132,39 +131,38 @@ LAYOUTS = {
         f"model.safetensors model_1.safetensors {ACCELERATE_STATE}", None, "run/model_1.safetensors"),
     "index beside other weights": Layout(
         f"{HF_INDEX} consolidated.safetensors original/consolidated.00.pth",
-        "model.safetensors.index.json", "", "consolidated.safetensors, original/"),
+        "model.safetensors.index.json", ""),
     "index beside another index": Layout(
         f"{HF_INDEX} " + index("pytorch_model.bin.index.json", "pytorch_model-00001-of-00001.bin"),
-        "model.safetensors.index.json", "the safetensors copy", "pytorch_model.bin.index.json"),
+        "model.safetensors.index.json", "the safetensors copy"),
     "hub cache": Layout(
-        f"{HUB_CACHE} refs/main>aaa", "snapshots/aaa/model.safetensors", "which refs/main names", "snapshots/fff/"),
+        f"{HUB_CACHE} refs/main>aaa", "snapshots/aaa/model.safetensors", "which refs/main names"),
     "hub cache without main": Layout(f"{HUB_CACHE} refs/v1>aaa", None, "run/snapshots/fff/model.safetensors"),
     "hub cache whose main has no weights": Layout(
         "blobs/1a snapshots/aaa/model.safetensors->../../blobs/1a snapshots/fff/config.json>{} refs/main>fff",
         "snapshots/aaa/model.safetensors", 'refs/main names "fff", where no model is'),
     "deepspeed rolled back": Layout(
         "latest>global_step2 " + within("global_step2 global_step4", "mp_rank_00_model_states.pt"),
-        "global_step2/mp_rank_00_model_states.pt", "which the file latest names", "global_step4/"),
+        "global_step2/mp_rank_00_model_states.pt", "which the file latest names"),
     "lightning logs": Layout(
         "version_0/checkpoints/epoch=1-step=8.ckpt@8 version_1/checkpoints/epoch=0-step=4.ckpt@4",
-        "version_1/checkpoints/epoch=0-step=4.ckpt", "the latest of 2 versions", "version_0/"),
+        "version_1/checkpoints/epoch=0-step=4.ckpt", "the latest of 2 versions"),
     "lightning's working folder": Layout(
         "losses.npy " + within("lightning_logs/version_0 lightning_logs/version_1", "checkpoints/epoch=0-step=4.ckpt"),
-        "lightning_logs/version_1/checkpoints/epoch=0-step=4.ckpt", "the latest of 2 versions",
-        "losses.npy, lightning_logs/version_0/"),
+        "lightning_logs/version_1/checkpoints/epoch=0-step=4.ckpt", "the latest of 2 versions"),
     "lightning with a named logger": Layout(
         "logs/mnist/version_0/checkpoints/last.ckpt", "logs/mnist/version_0/checkpoints/last.ckpt"),
     "lightning with two loggers": Layout(
         within("logs/mnist logs/cifar", "version_0/checkpoints/last.ckpt"), None, "run/logs/cifar/version_0"),
     "lightning's logs beside a model": Layout(
-        "out/model.pt lightning_logs/version_0/checkpoints/last.ckpt", "out/model.pt", "", "lightning_logs/"),
+        "out/model.pt lightning_logs/version_0/checkpoints/last.ckpt", "out/model.pt", ""),
     "lightning with last": Layout(
-        "epoch=3-step=400.ckpt@400 last.ckpt@500", "last.ckpt", "the highest step (500)", "epoch=3-step=400.ckpt"),
+        "epoch=3-step=400.ckpt@400 last.ckpt@500", "last.ckpt", "the highest step (500)"),
     "lightning with a copy as last": Layout("epoch=3-step=400.ckpt@400 last.ckpt@400", "last.ckpt"),
     "lightning with a stale last": Layout("epoch=3-step=400.ckpt@400 last.ckpt@300", "epoch=3-step=400.ckpt"),
     "lightning with a link as last": Layout(
         "epoch=2-step=300.ckpt@300 epoch=3-step=400.ckpt@400 last.ckpt->epoch=3-step=400.ckpt",
-        "epoch=3-step=400.ckpt", "the latest of 2 steps", "epoch=2-step=300.ckpt"),
+        "epoch=3-step=400.ckpt", "the latest of 2 steps"),
     "lightning with a broken link as last": Layout(
         "epoch=2-step=300.ckpt@300 last.ckpt->epoch=3-step=400.ckpt", "epoch=2-step=300.ckpt"),
     "lightning resumed": Layout(
@@ -183,9 +181,9 @@ LAYOUTS = {
         "model_00000.weights.h5:a model_00001.weights.h5:b", "model_?????.weights.h5", "2 shards"),
     "keras backup": Layout(
         "latest.weights.h5 latest.weights.h5.bkp training_metadata.json>{}",
-        "latest.weights.h5", "", "latest.weights.h5.bkp"),
+        "latest.weights.h5", ""),
     "keras best beside epochs": Layout("best.keras cp-0001.keras cp-0002.keras", None, "run/best.keras"),
-    "orbax": Layout("ckpt_5/ ckpt_10/ metrics.npz", "ckpt_10", "the latest of 2 steps", "metrics.npz, ckpt_5/"),
+    "orbax": Layout("ckpt_5/ ckpt_10/ metrics.npz", "ckpt_10", "the latest of 2 steps"),
     "orbax in the middle of a save": Layout("5/ 10/ 15.orbax-checkpoint-tmp-0/", "10", "skipping what is unfinished"),
     "fairseq": Layout(
         "checkpoint1.pt@100 checkpoint2.pt@200 checkpoint_3_250.pt@250 checkpoint_best.pt@100 checkpoint_last.pt@250 "
@@ -199,7 +197,7 @@ LAYOUTS = {
         "20240102-090000-resnet50-224/last.pth.tar", "the highest-numbered of 2"),
     "ultralytics": Layout(
         "weights/best.pt weights/last.pt weights/epoch10.pt results.csv>epoch",
-        "weights/last.pt", "", "weights/best.pt, weights/epoch10.pt"),
+        "weights/last.pt", ""),
     "ultralytics' runs": Layout(
         within("train/weights train2/weights", "best.pt last.pt"), None, "run/train2/weights/last.pt"),
     "diffusers pipeline whose index names no parts": Layout(
@@ -212,7 +210,7 @@ LAYOUTS = {
         None, "run/checkpoint-1000/unet_ema/"),
     "diffusers lora": Layout(
         "pytorch_lora_weights.safetensors " + within(STEPS, f"pytorch_lora_weights.safetensors {ACCELERATE_STATE}"),
-        "pytorch_lora_weights.safetensors", "", "checkpoint-1000/, checkpoint-500/"),
+        "pytorch_lora_weights.safetensors", ""),
     "steps counted in each epoch": Layout("epoch_1_step_900.pt epoch_2_step_100.pt", "epoch_2_step_100.pt"),
     "steps before epochs": Layout("step900_ep1/w.pt step100_ep2/w.pt step50_ep2/w.pt", "step100_ep2/w.pt"),
     "labels after numbers": Layout("1_epochs_900_steps.pt 2_epochs_100_steps.pt", "2_epochs_100_steps.pt"),
@@ -225,7 +223,7 @@ LAYOUTS = {
     "a step that safetensors records": Layout("best.safetensors@90 final.safetensors@100", "final.safetensors"),
     "models with optimizers": Layout("model_100.pt model_200.pt optimizer_100.pt optimizer_200.pt", "model_200.pt"),
     "losses beside a final model": Layout("losses.npy final/model.safetensors", "final/model.safetensors"),
-    "arrays beside data": Layout("embeddings.npy data/a.npy data/b.npy", "embeddings.npy", "", "data/"),
+    "arrays beside data": Layout("embeddings.npy data/a.npy data/b.npy", "embeddings.npy", ""),
     "nothing but logged arrays": Layout("step_1/losses.npy step_2/losses.npy", "step_2/losses.npy"),
     "two networks": Layout("G_100.pth@100 G_200.pth@200 D_100.pth@100", None, "run/D_100.pth"),
     "two models that record steps": Layout("base.ckpt@100 inpainting.ckpt@200", None, "run/base.ckpt"),
@@ -254,8 +252,7 @@ def test_a_folder_opens_the_right_checkpoint_or_lists_the_choices(layout, caplog
         return
     assert os.path.relpath(ckptool.open("run").path) == f"run/{layout.opens}"
     assert layout.says in caplog.text
-    if layout.not_chosen:
-        assert f"not chosen: {layout.not_chosen}" in caplog.messages
+    assert sum(message.startswith("opening") for message in caplog.messages) <= 1
     scanned = {(row.checkpoint, row.error) for row in ckptool.scan("run")}
     assert scanned == {(f"run/{layout.opens}", None)}
 
@@ -286,17 +283,18 @@ def test_the_snapshots_folder_follows_main_too():
     assert ckptool.open("run/snapshots/").path.endswith("aaa/model.safetensors")
 
 
-def test_a_long_list_of_what_was_not_chosen_fits_a_line(caplog):
+def test_one_note_says_what_was_chosen_and_names_no_earlier_step(caplog):
     build(within("final " + " ".join(f"checkpoint-{step}00" for step in range(1, 41)), "model.safetensors"))
     ckptool.open("run")
-    assert caplog.messages[-1] == "not chosen: final/, checkpoint-3900/, checkpoint-3800/ and 37 more"
+    [note] = caplog.messages
+    assert note.endswith("and not final/")
 
 
 def test_steps_that_a_state_file_passes_over_are_named(caplog):
     shutil.copytree(Case("tf2-run").folder, "run")
     Path("run/checkpoint").write_text('model_checkpoint_path: "model.ckpt-100"')
     ckptool.open("run")
-    assert "not chosen: model.ckpt-200, model.ckpt-90" in caplog.messages
+    assert "and not model.ckpt-90, model.ckpt-200" in caplog.text
 
 
 @pytest.mark.parametrize("case", ["orbax-plain", "dcp-grid", "dcp-safetensors"])
@@ -304,7 +302,7 @@ def test_weights_in_a_folder_that_is_itself_a_checkpoint_are_named(case, caplog)
     shutil.copytree(Case(case).path, "run")
     build("exported.pt")
     ckptool.open("run")
-    assert "not chosen: exported.pt" in caplog.messages
+    assert "and not exported.pt" in caplog.text
 
 
 def test_only_the_last_of_many_steps_is_opened_to_compare_it_with_last(monkeypatch):

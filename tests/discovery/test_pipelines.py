@@ -109,7 +109,7 @@ def test_info_is_about_the_whole_pipeline(case):
 def test_a_model_file_beside_the_parts_wins_only_if_it_is_alone(case, caplog):
     save(case.folder / "v1-5.safetensors", {"layer.weight": VALUES})
     assert list(ckptool.open(case.path)) == ["layer.weight"]
-    assert "not chosen: model_index.json" in caplog.text
+    assert "and not model_index.json" in caplog.text
     assert ckptool.open(case.folder / "model_index.json").keys() == case.arrays.keys()
     save(case.folder / "inpainting.safetensors", {"layer.weight": VALUES})
     assert ckptool.open(case.path).keys() == case.arrays.keys()

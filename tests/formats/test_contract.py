@@ -43,7 +43,7 @@ def test_every_format_has_a_case_on_which_reads_are_counted():
 @every_case
 def test_every_name_for_it_lists_the_same_tensors(case):
     for path in case.paths:
-        checkpoint = ckptool.open(path)
+        checkpoint = ckptool.open(path, dequantize=False)
         assert checkpoint.format == case.format
         assert {name: (tensor.dtype, tensor.shape) for name, tensor in checkpoint.items()} == case.listing
         assert checkpoint.problems == []
@@ -51,7 +51,7 @@ def test_every_name_for_it_lists_the_same_tensors(case):
 
 @every_case
 def test_values_and_slices_are_those_of_the_source(case):
-    checkpoint, rng = ckptool.open(case.path), random.Random(0)
+    checkpoint, rng = ckptool.open(case.path, dequantize=False), random.Random(0)
     for name, values in case.arrays.items():
         assert_same(np.asarray(checkpoint[name]), values)
         for index in (random_index(values.shape, rng) for _ in range(8)):
@@ -79,13 +79,13 @@ def test_blocks_of_any_size_join_to_the_source(case):
     for block_bytes in (4096, 100 if not case.facts["large"] else 10_000):
         run = ckptool.Run(threads=2, block_bytes=block_bytes)
         expected = b"".join(values.tobytes() for values in case.numbers.values())
-        assert read_bytes(case.path, list(case.numbers), run=run) == expected
+        assert read_bytes(case.path, list(case.numbers), dequantize=False, run=run) == expected
 
 
 @every_case
 def test_scan_agrees_with_numpy(case):
     run = ckptool.Run(block_bytes=10_000 if case.facts["large"] else 100)
-    rows = {row.name: row for row in ckptool.scan(case.path, run=run)}
+    rows = {row.name: row for row in ckptool.scan(case.path, dequantize=False, run=run)}
     assert rows.keys() == case.listing.keys()
     assert [row.error for row in rows.values()] == [None] * len(rows)
     for name, values in case.numbers.items():

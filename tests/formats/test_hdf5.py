@@ -129,7 +129,7 @@ def test_a_missing_filter_is_unsupported_and_costs_only_its_tensor(tmp_path, nam
     assert checkpoint["skipped"][...].tolist() == values.tolist()
     with pytest.raises(ckptool.UnsupportedError, match="filter 32767"):
         checkpoint[name][...]
-    assert [row.status for row in ckptool.verify(path)] == ["unchecked"] * 3
+    assert [row.status for row in ckptool.verify(path)] == ["error", "unchecked", "error"]
     assert [row.error for row in ckptool.scan(path)] == [None] * 3
 
 

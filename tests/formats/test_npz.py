@@ -241,7 +241,7 @@ def test_members_that_cannot_be_decoded_cost_only_themselves(tmp_path):
     for name in ("bzip2", "newer", "wide"):
         with pytest.raises(ckptool.UnsupportedError):
             checkpoint[name][...]
-    assert {row.status for row in ckptool.verify(path)} == {"ok", "unchecked"}
+    assert {row.status for row in ckptool.verify(path)} == {"ok", "error"}
 
 
 @pytest.mark.parametrize(("marker", "distance"), [(b"\x93NUMPY", 6), (b"PK\x01\x02", 10)], ids=["version", "method"])

@@ -248,5 +248,5 @@ def test_an_unknown_zarr_extension_is_unsupported_and_costs_only_its_array(tmp_p
     assert_same(checkpoint["good"][...], values)
     with pytest.raises(ckptool.UnsupportedError, match=cause):
         checkpoint["odd"][...]
-    assert [row.status for row in ckptool.verify(tmp_path)] == ["unchecked"] * 2
+    assert [row.status for row in ckptool.verify(tmp_path)] == ["unchecked", "error"]
     assert [row.error for row in ckptool.scan(tmp_path)] == [None] * 2

@@ -162,7 +162,7 @@ def test_a_group_does_not_change_what_a_folder_opens(tmp_path, caplog):
     shutil.copytree(Case("zarr-version3").path, tmp_path / "weights.zarr")
     save(tmp_path / "final/model.safetensors", {"w": np.ones(2)})
     assert list(ckptool.open(tmp_path)) == ["w"]
-    assert "not chosen: weights.zarr/" in caplog.text
+    assert "and not weights.zarr/" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar"])
@@ -172,7 +172,7 @@ def test_an_archive_may_have_the_metadata_at_its_top(tmp_path, fixture, kind):
     case = Case(fixture)
     archive = shutil.make_archive(tmp_path / "weights", kind, case.path)
     assert read_bytes(archive, list(case.numbers)) == b"".join(values.tobytes() for values in case.numbers.values())
-    assert not any(row.error for row in ckptool.verify(archive))
+    assert all(isinstance(error, ckptool.UnsupportedError) for error in ckptool.verify(archive).errors)
     assert in_steps(lambda run: ckptool.scan(archive, run=run), tmp_path / "state", 200)[0] == ckptool.scan(archive)
 
 

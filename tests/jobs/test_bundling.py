@@ -124,13 +124,13 @@ def test_verify_gives_each_member_its_own_digest(tmp_path, write, arrays):
     assert {row.status for row in run_both_ways(lambda: ckptool.verify(path))} == {
         "unchecked" if write is save else "ok"
     }
-    for row in run_both_ways(lambda: ckptool.verify(path, save=tmp_path / "manifest")):
+    for row in run_both_ways(lambda: ckptool.verify(path, save=tmp_path / "manifest", force=True)):
         data = arrays[row.name].tobytes()
         assert row.digest == blake3(blake3(data).digest() if data else b"").hexdigest()
 
 
 def test_a_manifest_finds_the_one_member_that_has_changed(tmp_path):
-    ckptool.verify(save_reversed(tmp_path / "a", ARRAYS), save=tmp_path / "manifest")
+    ckptool.verify(save_reversed(tmp_path / "a", ARRAYS), save=tmp_path / "manifest", force=True)
     rows = ckptool.verify(save(tmp_path / "b", ARRAYS | {"t100": -ARRAYS["t100"]}), against=tmp_path / "manifest")
     assert [(row.name, row.status) for row in rows if row.status != "ok"] == [("t100", "corrupt")]
 
@@ -188,7 +188,7 @@ def job(request, tmp_path):
     b = save_reversed(tmp_path / "b", CHANGED | extra)
     return {
         "scan": partial(ckptool.scan, a),
-        "verify": partial(ckptool.verify, a, save=tmp_path / "manifest"),
+        "verify": partial(ckptool.verify, a, save=tmp_path / "manifest", force=True),
         "diff": partial(ckptool.diff, a, b),
     }[request.param]
 

@@ -185,7 +185,7 @@ def test_the_rename_that_is_suggested_lines_the_names_up(tmp_path, old, new):
     a, b = (
         save(tmp_path / n, {f"{prefix}layer.{i}": W + i for i in range(3)}) for n, prefix in (("a", old), ("b", new))
     )
-    advice = command("diff", a, b, code=1).stderr.decode()
+    advice = command("diff", a, b, code=1).stderr.decode().splitlines()[-2]
     command("diff", a, b, *shlex.split(advice[advice.index("--rename") :]))
 
 
@@ -197,7 +197,7 @@ def test_no_rename_is_suggested_for_other_layers():
 def test_a_terminal_hides_equal_tensors_draws_bars_and_ends_with_a_verdict(tmp_path):
     a = save(tmp_path / "a", {"equal": W, "little": W * np.float32(1 + 1e-6), "much": W * 2})
     b = save(tmp_path / "b", dict.fromkeys(["equal", "little", "much"], W))
-    _, little, much, verdict, overall, worst = on_terminal("diff", a, b, code=1, columns=120).splitlines()
+    _, little, much, overall, worst, verdict = on_terminal("diff", a, b, code=1, columns=120).splitlines()
     assert (little.count("█"), much.count("█"), verdict) == (2, 8, "Different: 2 changed, 1 same")
     assert overall.startswith(f"Overall: distance {np.linalg.norm(W):.4g}, rel L2 0.58 ")
     assert worst == "Changed most: much: A is 2 times as large, cosine 1.0000"
@@ -226,8 +226,8 @@ def test_a_tensor_that_grew_is_the_worst_on_either_side(tmp_path):
     a = save(tmp_path / "a", {"grown": W * np.float32(2.6e6), "negated": -W})
     b = save(tmp_path / "b", {"grown": W, "negated": W})
     assert [(round(row.rel_l2, 3), round(row.cosine, 5)) for row in ckptool.diff(b, a)] == [(1, 1), (2, -1)]
-    assert "most: grown: A is 2,600,000 times as large" in on_terminal("diff", a, b, code=1).splitlines()[-1]
-    assert "most: grown: B is 2,600,000 times as large" in on_terminal("diff", b, a, code=1).splitlines()[-1]
+    assert "most: grown: A is 2,600,000 times as large" in on_terminal("diff", a, b, code=1).splitlines()[-2]
+    assert "most: grown: B is 2,600,000 times as large" in on_terminal("diff", b, a, code=1).splitlines()[-2]
 
 
 @pytest.mark.parametrize("index", [None, "1, 7:900:3, ::-2", "..., 4", ":, :0"])
@@ -258,7 +258,7 @@ def test_a_large_matrix_is_transposed_and_an_unused_glob_is_pointed_out(tmp_path
 def test_a_step_counter_does_not_drown_out_the_weights(tmp_path):
     a = save(tmp_path / "a", {"global_step": np.int64(100), "w": W, "v": W})
     b = save(tmp_path / "b", {"global_step": np.int64(90_000), "w": W + 1, "v": W})
-    *_, omitted, _, overall, worst = on_terminal("diff", a, b, "--sort", "max_abs", "--top", 1, code=1).splitlines()
+    *_, omitted, overall, worst, _ = on_terminal("diff", a, b, "--sort", "max_abs", "--top", 1, code=1).splitlines()
     assert omitted == "... and 1 more"
     assert overall.startswith(f"All weights: distance {W.size**0.5:.4g},")
     assert worst.startswith("Weight that changed most: w: ")

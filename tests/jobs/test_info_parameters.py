@@ -83,9 +83,9 @@ def test_an_encoder_and_a_decoder_share_one_embedding(tmp_path):
 def test_a_note_gives_the_count_of_a_class_that_drops_the_pooler(tmp_path):
     arrays = {"bert.embeddings.word_embeddings.weight": EMBEDDING, "bert.pooler.dense.bias": np.ones(3)}
     assert count(tmp_path, arrays, {"architectures": ["BertForMaskedLM"]}) == 15
-    assert "BertForMaskedLM loads 12 " in ckptool.info(tmp_path).notes[0]
+    assert "BertForMaskedLM loads 12 " in ckptool.info(tmp_path).notes[-1]
     count(tmp_path, arrays, {"architectures": ["BertModel"]})
-    assert not ckptool.info(tmp_path).notes
+    assert not ckptool.info(tmp_path / "model.safetensors").notes
 
 
 def test_a_moving_average_is_no_second_model(tmp_path):
@@ -105,7 +105,7 @@ def test_a_lost_shard_gives_no_count_that_is_too_low(tmp_path):
         (tmp_path / file.name).write_bytes(file.read_bytes())
     info = ckptool.info(tmp_path)
     assert info.parameters is None
-    assert "not counted" in info.notes[0]
+    assert "not counted" in info.notes[-1]
 
 
 def test_optimizer_state_alone_has_no_parameters(tmp_path):

@@ -282,12 +282,13 @@ def test_known_names_of_another_size_have_another_shape(match):
     assert (row.status, row.name_b, row.layout) == ("shape", "params/lm_head/kernel", None)
 
 
-def test_a_llama_whose_queries_were_not_reordered_gets_a_warning(match, tmp_path, caplog):
+def test_a_llama_whose_queries_were_not_reordered_fails(tmp_path):
     converted = Conversion(MODEL, conversions.to_llama_cpp)
-    match(MODEL, write_gguf(tmp_path / "right.gguf", converted.tensors))
-    assert "expects them reordered" not in caplog.text
-    match(MODEL, write_gguf(tmp_path / "wrong.gguf", {converted.names[name]: MODEL[name] for name in MODEL}))
-    assert "expects them reordered" in caplog.text
+    assert ckptool.diff(MODEL, write_gguf(tmp_path / "right.gguf", converted.tensors), match=True).exit_code == 0
+    wrong = write_gguf(tmp_path / "wrong.gguf", {converted.names[name]: MODEL[name] for name in MODEL})
+    report = ckptool.diff(MODEL, wrong, match=True)
+    assert {row.name for row in report if row.odd_layout} == {name for name in MODEL if "q_proj.weight" in name}
+    assert report.exit_code == 1
 
 
 def test_the_zero_bias_of_a_new_head_is_not_taken_for_that_of_the_old(match):

@@ -127,7 +127,7 @@ def test_each_output_of_the_command(tmp_path):
     tensors = {f"layers.{layer}.weight": np.ones((99, 2)) for layer in range(5)} | {"huge": np.full((1, 9), 1e308)}
     path = save(tmp_path / "m", tensors | {"model.embed_tokens.weight": make_embedding()})
     verdict = "Likely never trained: 12 tokens (0, 30, 50-59), all zeros."
-    assert on_terminal("scan", path, "--rows", "--top", "1", columns=80).splitlines()[-1] == verdict
+    assert on_terminal("scan", path, "--rows", "--top", "1", columns=80).splitlines()[-3] == verdict
     piped = command("scan", path, "--rows")
     assert piped.stdout == command("scan", path).stdout
     assert verdict in piped.stderr.decode()

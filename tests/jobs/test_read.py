@@ -68,7 +68,7 @@ def test_a_failed_file_never_gets_its_name(tmp_path):
     flip_bit(f"{prefix}.data-00000-of-00001", 0)
     (tmp_path / "w.raw").write_bytes(b"earlier")
     with pytest.raises(ckptool.CorruptError):
-        ckptool.read(prefix, "w", tmp_path / "w.raw", run=ckptool.Run(block_bytes=16))
+        ckptool.read(prefix, "w", tmp_path / "w.raw", force=True, run=ckptool.Run(block_bytes=16))
     assert [path.read_bytes() for path in tmp_path.glob("w*")] == [b"earlier"]
 
 

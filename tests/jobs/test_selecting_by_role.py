@@ -43,11 +43,10 @@ def test_a_state_belongs_to_its_roles(tmp_path):
     assert rows == ckptool.scan(LIGHTNING.path, role="weight", run=ckptool.Run(block_bytes=16))
 
 
-def test_a_healthy_lightning_checkpoint_passes_the_check_with_a_note():
+def test_a_healthy_lightning_checkpoint_passes_the_check():
     assert any(np.isinf(values).any() for values in LIGHTNING.arrays.values())
     messages = command("scan", LIGHTNING.path, "--check").stderr.decode()
-    assert messages.startswith("note: ")
-    assert "kth_value" in messages
+    assert messages.endswith("no NaN or infinity, apart from 1 trainer scalar\n")
 
 
 @pytest.mark.parametrize(
@@ -61,7 +60,7 @@ def test_the_overview_of_a_run_names_the_first_real_nan_and_the_largest_weight(t
     for step, weights in {100: [0.5, -0.75], 200: [np.nan, 2.5]}.items():
         arrays = {"best_loss": np.inf, "optimizer.state.0.step": float(step), "w": weights}
         save(tmp_path / f"step-{step}.safetensors", arrays)
-    first, second = on_terminal("scan", "step-*", cwd=tmp_path).splitlines()[-2:]
+    first, second = on_terminal("scan", "step-*", cwd=tmp_path, columns=160).splitlines()[-3:-1]
     assert first.split() == ["step-100.safetensors", "0.75", "0", "0", "0"]
     assert second.split() == ["step-200.safetensors", "2.5", "1", "0", "0", "<-", "first", "NaN:", "w", "[0]"]
 

@@ -222,7 +222,7 @@ def test_a_pipe_gets_each_step_at_once_and_ctrl_c_ends_with_the_verdict(run):
             assert json.loads(process.stdout.readline())["step"] == step
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 130
-        assert process.stderr.read().startswith("note: No alert in 2 steps")
+        assert process.stderr.read().startswith("No alert in 2 steps")
 
 
 def test_check_ends_the_command_with_1(run):

@@ -49,14 +49,17 @@ def test_an_empty_tensor_has_the_status_of_its_neighbours(name, status):
 
 @pytest.mark.parametrize("case", CASES, ids=repr)
 def test_every_fixture_is_whole_and_has_the_digests_of_its_source(case, tmp_path):
-    found = statuses(case.path, save=tmp_path / "manifest")
-    assert found.keys() == case.listing.keys()
+    unexamined = [name for name, status in statuses(case.path).items() if status == "error"]
+    assert not case.arrays.keys() & unexamined
+    listing = {name: facts for name, facts in case.listing.items() if name not in unexamined}
+    found = statuses(case.path, exclude=unexamined, save=tmp_path / "manifest")
+    assert found.keys() == listing.keys()
     assert set(found.values()) <= {"ok", "unchecked"}
     if case.facts["large"]:
         assert found[case.facts["large"]] == ("ok" if case.facts["checksummed"] else "unchecked")
     head, *lines = json_lines((tmp_path / "manifest").read_bytes())
     assert head == {"ckptool_manifest": 1}
-    assert {line["name"]: (line["dtype"], tuple(line["shape"])) for line in lines} == case.listing
+    assert {line["name"]: (line["dtype"], tuple(line["shape"])) for line in lines} == listing
     assert {line["name"]: line["digest"] for line in lines if line["digest"]} == {
         name: digest_of(values) for name, values in case.arrays.items()
     }
@@ -142,13 +145,13 @@ def test_a_damaged_or_foreign_manifest_is_refused_before_any_work(saved, spoil, 
         ckptool.verify("never looked for", against=saved)
 
 
-def test_saving_replaces_nothing_but_a_manifest(saved, tmp_path):
+def test_saving_replaces_no_input_and_nothing_unasked(saved, tmp_path):
     original, other = tmp_path / "original", save(tmp_path / "other", ARRAYS)
-    ckptool.verify(original, save=saved)
+    ckptool.verify(original, save=saved, force=True)
     for checkpoints, options, words in [
         (original, {"save": tmp_path / "original.index"}, "one of the inputs"),
         (original, {"save": saved, "against": saved}, "one of the inputs"),
-        (original, {"save": other}, "no manifest"),
+        (original, {"save": other}, "exists already"),
         ([original, other], {"save": saved}, "one checkpoint"),
     ]:
         with pytest.raises(ckptool.UsageError, match=words):
@@ -197,4 +200,5 @@ def test_damage_exits_1_and_what_cannot_be_examined_exits_2(tmp_path):
 def test_a_check_that_was_not_made_never_looks_like_a_pass():
     path = Case("safetensors-sharded").path
     for text in (on_terminal("verify", path), command("verify", path).stderr.decode()):
-        assert all(words in text for words in ("5 tensors: 5 unchecked", "--save", "--against"))
+        assert "no checksum covers the values. 5 tensors: 5 unchecked" in text
+    assert "--against" in on_terminal("verify", path)

@@ -107,26 +107,6 @@ def test_rows_keep_an_error_for_each_tensor_of_a_missing_shard(model_without_a_s
     assert sum(f'tensor "{row["name"]}"' in row.get("error", "") for row in rows) == 126
 
 
-def test_unchecked_values_do_not_read_as_a_pass():
-    text = on_terminal("verify", "m.safetensors")
-    assert "could not be checked" in text
-    assert "whole" not in text
-
-
-@pytest.mark.parametrize(
-    ("words", "advice"),
-    [
-        ("scan m.safetensors *norm*", "use --select '*norm*'"),
-        ("verify m.safetensors layer.bias", "use --select 'layer.bias'"),
-        ("diff m.safetensors m.safetensors *norm*", "use --select '*norm*'"),
-        ("export m.safetensors out *norm*", "use --select '*norm*'"),
-        ("ls m.safetensors --select *norm*", "right after the checkpoint"),
-    ],
-)
-def test_a_selector_in_the_wrong_place(words, advice):
-    assert advice in command(*words.split(), code=2).stderr.decode()
-
-
 def test_a_missing_checkpoint_is_not_taken_for_a_selector():
     assert "select" not in ckptool.scan(["m.safetensors", "other.safetensors"])[-1].error
 

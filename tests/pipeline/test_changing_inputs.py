@@ -45,7 +45,7 @@ def rewrite(path):
 
 def extend(path):
     with open(path, "ab") as file:
-        file.write(b"more")
+        file.write(b"    ")  # JSON stays sound.
 
 
 CHANGES = (replace, rewrite, extend, os.unlink)

@@ -59,7 +59,7 @@ def test_every_format_gives_the_local_reports(address, tmp_path):
         lambda run: ckptool.scan(RUN.path, rows=True, run=run),
         lambda run: ckptool.trend(RUN.folder, run=run),
         lambda run: ckptool.verify(large, run=run),
-        lambda run: ckptool.verify(strings, save=tmp_path / "manifest", run=run),
+        lambda run: ckptool.verify(strings, save=tmp_path / "manifest", force=True, run=run),
         lambda run: ckptool.diff(RUN.folder / "model.ckpt-100", RUN.path, run=run),
         lambda run: ckptool.diff(original, converted, match=True, run=run),
     ):
@@ -79,7 +79,7 @@ def test_bundles_of_small_tensors_travel(address, tmp_path):
     assert ckptool.scan(path, run=ckptool.Run(scheduler=address)) == ckptool.scan(path)
     halves = save(tmp_path / "h", {name: values.astype("float16") for name, values in many_small().items()})
     assert ckptool.diff(path, halves, run=ckptool.Run(scheduler=address)) == ckptool.diff(path, halves)
-    saved = ckptool.verify(path, save=tmp_path / "manifest", run=ckptool.Run(scheduler=address))
+    saved = ckptool.verify(path, save=tmp_path / "manifest", force=True, run=ckptool.Run(scheduler=address))
     assert [row.digest for row in saved] == [row.digest for row in ckptool.verify(path, against=tmp_path / "manifest")]
 
 

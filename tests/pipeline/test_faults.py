@@ -272,7 +272,7 @@ def test_an_output_that_appears_before_the_rename_is_not_replaced(root):
 def test_a_manifest_does_not_replace_a_file_that_appeared_between_runs(root):
     scenario = stopped("verify --save", root, 1)
     (scenario.out / "manifest").write_text("precious")
-    with pytest.raises(ckptool.UsageError, match="no manifest"):
+    with pytest.raises(ckptool.UsageError, match="exists already"):
         scenario.run()
 
 

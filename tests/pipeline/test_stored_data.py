@@ -25,11 +25,11 @@ def folder(request, tmp_path, monkeypatch):
 
 @pytest.fixture
 def resume(folder):
-    def finish(name, done_bytes=2000):
+    def finish(name, done_bytes=2000, **options):
         state, done = folder / f"{name}.state", []
         samples.move_state(state, Path(samples.ROOT), folder)
         run = ckptool.Run(state, block_bytes=samples.BLOCK_BYTES, progress=lambda nbytes, total: done.append(nbytes))
-        result = samples.JOBS[name](run)
+        result = samples.JOBS[name](run, **options)
         assert done[0] >= done_bytes
         assert not state.exists()
         return result
@@ -59,6 +59,18 @@ def test_a_scan_continues(resume):
 def test_a_scan_of_small_tensors_continues(resume):
     figures = [(row.name, row.max, row.mean) for row in resume("bundles", done_bytes=256)]
     assert figures == [(name, values.max(), values.mean()) for name, values in samples.SMALL.items()]
+
+
+@pytest.mark.parametrize("folder", [STORED / "version-3"], indirect=True)
+@pytest.mark.parametrize("options", [{}, {"dequantize": False}])
+def test_a_job_that_began_with_codes_ends_with_them(resume, options):
+    figures = [(row.name, row.min) for row in resume("quantized", done_bytes=1, **options)]
+    assert figures == [("a.weight", -64), ("a.weight_scale", 0.25)]
+
+
+@pytest.mark.parametrize("folder", [STORED / "version-4"], indirect=True)
+def test_a_job_that_began_with_values_ends_with_them(resume):
+    assert [(row.name, row.min) for row in resume("quantized", done_bytes=1)] == [("a.weight", -16)]
 
 
 def test_a_histogram_continues(resume):

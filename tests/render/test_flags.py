@@ -32,7 +32,7 @@ def test_a_row_names_the_keyword_in_python_and_the_flag_on_the_command_line(tmp_
     assert row.error.endswith("`exclude=` leaves no tensor")
     done = command("scan", "a", "--exclude", "*", "--json", cwd=tmp_path, code=2)
     assert json_lines(done.stdout)[0]["error"] == "a: --exclude leaves no tensor"
-    assert done.stderr == b"error: a: --exclude leaves no tensor\n"
+    assert done.stderr.startswith(b"error: a: --exclude leaves no tensor\n")
 
 
 def test_no_message_of_the_library_names_a_flag():

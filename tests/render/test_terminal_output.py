@@ -47,7 +47,7 @@ def test_names_and_metadata_stay_text(tmp_path):
 
 
 def test_a_scan_of_many_steps_ends_with_a_line_for_each():
-    report = on_terminal("scan", "model.ckpt-*", cwd=RUN.folder).splitlines()
+    *report, _ = on_terminal("scan", "model.ckpt-*", cwd=RUN.folder, columns=120).splitlines()
     assert [line.split()[0] for line in report[-3:]] == [f"model.ckpt-{step}" for step in (90, 100, 200)]
     assert [line.partition("<- ")[2] for line in report[-3:]] == ["", "", "first NaN: layers/2/kernel [3, 5]"]
     assert re.search(r"layers/0/bias .* all zeros", "\n".join(report))

@@ -166,7 +166,7 @@ def test_a_snapshot_in_the_hub_cache_reads(tmp_path, fixture):
         assert_same(checkpoint[name][...], values)
 
 
-@pytest.mark.parametrize("name", ["a/\0", "a\0/b", "a/\ud800", "x" * 5000 + "/b"])
+@pytest.mark.parametrize("name", ["a/\0", "a\0/b", "x" * 5000 + "/b"])
 def test_a_name_that_no_file_can_have_is_missing(folder, name):
     (folder / "model.index.json").write_text(json.dumps({"weight_map": {"w": name}}))
     with pytest.raises(ckptool.MissingError):

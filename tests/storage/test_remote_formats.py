@@ -17,7 +17,7 @@ from tests.support.servers import FileServer, s3_server, s3_settings
 
 # Plain HTTP cannot find these cases, since they take a listing.
 NEED_LISTING = {"dcp-hugging-face", "ranks-sharded-tensor"}
-FIRST_NAMES = {"orbax-manager": "run/200", "ranks-placements": "rank_*.pt"}
+FIRST_NAMES = {"orbax-manager": "run/200", "ranks-placements": "rank_*.pt", "ranks-uneven-fsdp-tp": "rank_*.pt"}
 ON_S3 = {case.format: case for case in contract.LARGE} | {
     name: Case(name) for name in ("dcp-hugging-face", "orbax-manager", "orbax-plain", "tf2-run")
 }
@@ -65,7 +65,7 @@ def test_every_case_lists_and_reads_over_http(over_http):
     contract.test_every_name_for_it_lists_the_same_tensors(over_http)
     contract.test_values_that_cannot_be_decoded_are_refused_by_name(over_http)
     expected = b"".join(values.tobytes() for values in over_http.numbers.values())
-    assert contract.read_bytes(over_http.path, list(over_http.numbers)) == expected
+    assert contract.read_bytes(over_http.path, list(over_http.numbers), dequantize=False) == expected
     assert ckptool.info(over_http.path).tensors == len(over_http.listing)
 
 

@@ -8,6 +8,7 @@ import sqlite3
 from contextlib import chdir, suppress
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
 import ckptool
@@ -23,6 +24,7 @@ BLOCK_BYTES = 512
 A = {"bias": np.float32([1, np.nan, -3]), "w": np.arange(1024, dtype=np.float32).reshape(32, 32) / 8}
 B = {"bias": A["bias"], "w": A["w"] + np.eye(32, dtype=np.float32)}
 SMALL = {f"t{number:03}": np.int8([number % 100, -7]) for number in range(260)}
+CODES = {"a.weight": (A["w"] - 64).astype(ml_dtypes.float8_e4m3fn), "a.weight_scale": np.float32(0.25)}
 WORDS = np.array([b"word %d" % number for number in range(64)])
 
 JOBS = {
@@ -32,15 +34,16 @@ JOBS = {
     "verify": lambda run: ckptool.verify("a.npz", save="saved.jsonl", run=run),
     "diff": lambda run: ckptool.diff("a.npz", "b.safetensors", run=run),
     "read": lambda run: ckptool.read("a.npz", ["bias", "w[::-1]"], "out.raw", run=run),
+    "quantized": lambda run, **options: ckptool.scan("fp8.safetensors", run=run, **options),
     "export": lambda run: ckptool.export("a.npz", "out", ["bias", "w"], dtype="float16", max_shard_size=99, run=run),
 }
-_STOP_BYTES = {"scan": 6000, "bundles": 1, "histogram": 2000, "verify": 6000}
+_STOP_BYTES = {"scan": 6000, "bundles": 1, "quantized": 1, "histogram": 2000, "verify": 6000}
 
 
 def set_times(folder):
     """A state pins the times of its inputs, which Git does not keep."""
-    for name in ("a.npz", "b.safetensors", "small.safetensors"):
-        os.utime(folder / name, ns=(10**18, 10**18))
+    for path in [folder / "a.npz", *folder.glob("*.safetensors")]:
+        os.utime(path, ns=(10**18, 10**18))
 
 
 def move_state(path, old_folder, new_folder):
@@ -54,6 +57,7 @@ def _write(folder):
     np.savez("a.npz", **A, words=WORDS)
     save("b.safetensors", B)
     save("small.safetensors", SMALL)
+    save("fp8.safetensors", CODES)
     set_times(folder)
     ckptool.verify("a.npz", save="manifest.jsonl")
     for name, job in JOBS.items():

@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 import os
 import shutil
 import tempfile
@@ -13,6 +12,7 @@ from unittest import mock
 import numpy as np
 
 import ckptool
+import ckptool.notes
 from ckptool.reader import cache
 from tests.support.adapters import AdapterCase
 from tests.support.cases import Case
@@ -193,8 +193,12 @@ class Scenario:
             raise ckptool.StorageError(error.strerror, path=str(path)) from error
         write = stream.write
         stream.write = lambda data: join() or write(data)
-        logger = logging.getLogger("ckptool.pipeline.output")
-        with stream, mock.patch.object(logger, "info", lambda message, offset: join(offset)):
+
+        def note(message):
+            if message.startswith("resuming at output byte"):
+                join(int(message.split()[-1]))
+
+        with stream, mock.patch.object(ckptool.notes, "note", note):
             ckptool.read(self.a, self.select, stream, format="raw", run=run, **self.model_options)
 
     def check_names(self):

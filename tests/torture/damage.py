@@ -114,7 +114,9 @@ def examine(path, **model_options):
     values = {name: attempt(tensor.read, verify=True) for name, tensor in checkpoint.items()}
     rows = attempt(ckptool.verify, checkpoint, run=ckptool.Run(threads=1))
     results += [rows, *(each for each in values.values() if not isinstance(each, ckptool.UnsupportedError))]
-    is_reported = any(isinstance(each, ckptool.CkptoolError) for each in results) or any(row.error for row in rows)
+    is_reported = any(isinstance(each, ckptool.CkptoolError) for each in results) or any(
+        not isinstance(error, ckptool.UnsupportedError) for error in rows.errors
+    )
     return {name: each for name, each in values.items() if not isinstance(each, ckptool.CkptoolError)}, is_reported
 
 

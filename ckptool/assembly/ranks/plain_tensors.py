@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Hashable, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from ckptool import notes
 from ckptool.discovery.source import JoinRule, Source
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UsageError, short_path
 from ckptool.formats.replicas import CopiesDifferError, replicate
 from ckptool.formats.table import Entry, Piece
 from ckptool.tensors.names import glob_matcher
 from ckptool.tensors.selection import Shape
-
-_log = logging.getLogger(__name__)
 
 _NO_RULE_HINT = "If the ranks each hold a part of it, give its axis with `join=`. If not, they are not of one step."
 
@@ -60,9 +58,7 @@ class PlainTensorJoiner:
             names = [name for name in unmatched if name == rule.glob or matches(name)]
             if not names:
                 reason = "only tensors that an earlier rule joins" if any(map(matches, self._parts)) else "no tensor"
-                _log.warning(
-                    '%s: the rule "%s" of `join=` matches %s', short_path(self._source.name), rule.glob, reason
-                )
+                notes.warn(f'{short_path(self._source.name)}: the rule "{rule.glob}" of `join=` matches {reason}')
             for name in names:
                 parts = unmatched.pop(name)
                 if self._lost_rank:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from ckptool import notes
 from ckptool.assembly.catalog import Catalog, Shard
 from ckptool.assembly.ranks.copies import settle_copies
 from ckptool.assembly.ranks.plain_tensors import join_copies
@@ -21,8 +21,6 @@ from ckptool.formats.rank_shares import RefusedShare, ZeroModel
 from ckptool.formats.replicas import MIXED_SAVES_HINT
 from ckptool.formats.table import Entry
 
-_log = logging.getLogger(__name__)
-
 
 def join_zero(source: Source, shards: Sequence[Shard]) -> Catalog | None:
     """Return the model that the files of a ZeRO save hold, or None if the shards are something else."""
@@ -33,7 +31,7 @@ def join_zero(source: Source, shards: Sequence[Shard]) -> Catalog | None:
         if shard.table and isinstance(shard.table.rank_share, RefusedShare):
             raise shard.table.rank_share.error.for_tensor(None)
     if source.join:
-        _log.warning("%s: a ZeRO save says how its ranks fit together, so `join=` is not used", short_path(source.name))
+        notes.warn(f"{short_path(source.name)}: a ZeRO save says how its ranks fit together, so `join=` is not used")
     files = ZeroFiles(source.name, shards)
     model = files.model
 
@@ -42,15 +40,15 @@ def join_zero(source: Source, shards: Sequence[Shard]) -> Catalog | None:
     entries |= {name: replace(_join_module_copies(files, name), role="buffer") for name in buffer_names}
     unsaved_names = _add_rest_of_module(entries, files)
 
-    notes = [f"joined from a DeepSpeed ZeRO save of stage {files.stage} and world size {files.world_size}"]
+    remarks = [f"joined from a DeepSpeed ZeRO save of stage {files.stage} and world size {files.world_size}"]
     if model.omits_frozen and files.stage > 1:
-        notes.append("it was saved with exclude_frozen_parameters, so any frozen weights of the model are absent")
+        remarks.append("it was saved with exclude_frozen_parameters, so any frozen weights of the model are absent")
     lost = {}
     if isinstance(files.models[0], CkptoolError):  # Only rank 0 says what the further names are tied to.
         lost = dict.fromkeys(unsaved_names, files.models[0])
     elif not model.omits_frozen:
         lost = dict.fromkeys(unsaved_names, MissingError("DeepSpeed saved no values for it", path=files.model_path))
-    catalog = make_catalog(source.name, shards, entries, lost_ranks=files.errors, notes=notes)
+    catalog = make_catalog(source.name, shards, entries, lost_ranks=files.errors, notes=remarks)
     return replace(settle_copies(catalog), lost=lost)
 
 

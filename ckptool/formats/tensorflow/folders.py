@@ -1,13 +1,12 @@
 """This module finds TensorFlow checkpoints by their prefix, their SavedModel folder or the `checkpoint` state file."""
 
-import logging
 import os
 import posixpath
 import re
 from contextlib import suppress
 from typing import Any
 
-from ckptool import limits
+from ckptool import limits, notes
 from ckptool.errors import CorruptError, MissingError, NotFoundError, redact, short_path
 from ckptool.formats.documents import detect_encoding
 from ckptool.formats.shard_names import ShardName, any_set_pattern, glob_shards
@@ -15,8 +14,6 @@ from ckptool.formats.table import Entry, translate_parser_errors
 from ckptool.storage import pathnames
 from ckptool.storage.files import File
 from ckptool.storage.store import Store
-
-_log = logging.getLogger(__name__)
 
 _SAVED_MODEL_GRAPHS = ("saved_model.pb", "saved_model.pbtxt")
 _VARIABLE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -67,7 +64,7 @@ def follow_pointer(store: Store, path: str) -> str | None:
     except CorruptError as error:
         if state == path:
             raise
-        _log.warning("%s; going by the names of the files instead", error)
+        notes.warn(f"{error}; going by the names of the files instead")
         return None
     if current is None:
         return None
@@ -79,7 +76,7 @@ def follow_pointer(store: Store, path: str) -> str | None:
         target = pathnames.follow(folder, name) if store.is_local else posixpath.join(folder, name)
         if name and _checkpoint_exists(store, target):
             return target
-    _log.warning('%s names "%s", which is not there', short_path(state), redact(current))
+    notes.warn(f'{short_path(state)} names "{redact(current)}", which is not there')
     if state != path:
         return None
     return folder or "."

@@ -6,14 +6,17 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 
+from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import CkptoolError, UsageError
 from ckptool.jobs.damage import drop_reported, warn_of_damage
 from ckptool.jobs.diff.comparing import compare_all
+from ckptool.jobs.diff.hints import suggest_pairing
 from ckptool.jobs.diff.lining_up import Pair, RowOrFailure, fail_row, line_up
 from ckptool.jobs.diff.pairing import PairedNames
 from ckptool.jobs.diff.row import DiffRow as DiffRow
 from ckptool.jobs.diff.row import fill_in_figures
+from ckptool.jobs.diff.verdict import judge_diff
 from ckptool.jobs.renaming import Renames
 from ckptool.jobs.report import FailedRow, Report, list_errors
 from ckptool.jobs.row_order import RowOrder
@@ -28,6 +31,7 @@ from ckptool.reader.selectors import Selected, Selectors
 from ckptool.reader.targets import CheckpointLike, Target
 
 
+@notes.kept_in_result
 def diff(
     a: CheckpointLike,
     b: CheckpointLike,
@@ -102,7 +106,11 @@ def diff(
             if checkpoint.listing_error and selectors.is_open_ended(names):
                 rows.append(_make_row_without_tensor(checkpoint.listing_error))
             warn_of_damage(checkpoint, reported=list_errors(rows))
-        return order.apply(Report(rows))
+        report: Report[DiffRow] = Report(rows)
+        report.outcome = judge_diff(report, has_tolerance=bool(atol or rtol), is_matched=match)
+        if not match:
+            report.notes += suggest_pairing(report)
+        return order.apply(report)
 
 
 def _start_shared_checks(engine: Engine, a: Checkpoint, b: Checkpoint, pairs: list[Pair]) -> list[SharedChecks]:

@@ -29,6 +29,7 @@ class PairedNames:
     def __init__(self, a: Checkpoint, b: Checkpoint, renames: Renames, transposes: Sequence[str]) -> None:
         self.path = f"{a.path} and {b.path}"
         self.lost: dict[str, CkptoolError] = {}
+        self.stored_parts = {**a.stored_parts, **b.stored_parts}
         self._a = a
         self._b = b
         self._catalog_b = b.catalog()
@@ -55,7 +56,7 @@ class PairedNames:
 
     def match(self, engine: Engine) -> None:
         """Pair the tensors that their names do not. A tensor of B then goes by the name of its partner."""
-        from ckptool.jobs.diff.matching.llama_queries import warn_of_unordered_queries
+        from ckptool.jobs.diff.matching.odd_layouts import mark_unordered_queries
         from ckptool.jobs.diff.matching.steps import match_tensors
 
         lost_names = {name for name, stored in self._stored_names_a.items() if stored not in self._a} | {*self._b.lost}
@@ -63,7 +64,7 @@ class PairedNames:
         tensors_a = {name: self._a[self._stored_names_a[name]] for name in names if name in self._stored_names_a}
         tensors_b = {name: self._b[name] for name in names if name in self._stored_names_b}
         self._matching = match_tensors(engine, tensors_a, tensors_b)
-        warn_of_unordered_queries(self._matching.matches, self._b)
+        mark_unordered_queries(self._matching.matches, self._b)
         for name, match in self._matching.matches.items():
             if match.name_b != name:
                 self._stored_names_b[name] = self._stored_names_b.pop(match.name_b)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ckptool import notes
 from ckptool.assembly.derived import DerivedPiece
 from ckptool.assembly.quantized.detection import as_values
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import NotFoundError, UsageError
+from ckptool.figures import format_count, format_size
 from ckptool.jobs.damage import counting_lost_tensors, warn_of_damage
 from ckptool.jobs.export.codes import explain_misfit, takes_the_selected_weights
 from ckptool.jobs.export.destination import Destination
@@ -21,7 +22,7 @@ from ckptool.jobs.export.layouts import OutputLayout, lay_out_file
 from ckptool.jobs.export.metadata import check_metadata, plan_metadata
 from ckptool.jobs.export.plan import PlannedTensor, TensorOptions, plan_tensors
 from ckptool.jobs.renaming import Renames
-from ckptool.jobs.report import Report
+from ckptool.jobs.report import Report, Verdict
 from ckptool.jobs.selections import estimate_bytes
 from ckptool.kernels.casting import parse_target_dtype
 from ckptool.pipeline import inputs
@@ -39,8 +40,6 @@ from ckptool.reader.views import Flattened
 from ckptool.storage import pathnames
 from ckptool.storage.urls import name_output
 from ckptool.tensors.selection import Shape
-
-_log = logging.getLogger(__name__)
 
 
 class ExportRow(Struct, gc=False):
@@ -86,6 +85,7 @@ class _Request(Struct, kw_only=True):
         return job | {key: value for key, value in newer.items() if value}
 
 
+@notes.kept_in_result
 def export(
     checkpoint: CheckpointLike,
     output: str | os.PathLike[str],
@@ -135,7 +135,7 @@ def export(
     if dry_run:
         _choose_first_view(request)
         _, plan, layout = _plan(request.target.open(), request, Journal(None), dequantize)
-        return _make_report(plan, layout)
+        return _make_report(plan, layout, destination, verb="Would write")
 
     with start_job(run, request.describe()) as engine:
         _adapt_to_old_state(engine, request)
@@ -143,7 +143,7 @@ def export(
         opened = inputs.open_pinned(engine.journal, "input", request.target)
         opened, plan, layout = _plan(opened, request, engine.journal, dequantize)
         _write(engine, opened, layout)
-        return _make_report(plan, layout)
+        return _make_report(plan, layout, destination, verb="Wrote")
 
 
 def _adapt_to_old_state(engine: Engine, request: _Request) -> None:
@@ -155,7 +155,7 @@ def _adapt_to_old_state(engine: Engine, request: _Request) -> None:
         request.destination.format = "safetensors"
         request.keeps_metadata = False
     if request.destination.keeps_old_plan:
-        _log.warning("an earlier ckptool began this export, and its plan is kept. For a new one, add `restart=True`.")
+        notes.warn("an earlier ckptool began this export, and its plan is kept. For a new one, add `restart=True`.")
 
 
 def _choose_first_view(request: _Request) -> None:
@@ -224,10 +224,12 @@ def _plan_as_opened(checkpoint: Checkpoint, request: _Request, dequantize: bool 
     return plan
 
 
-def _make_report(plan: list[PlannedTensor], layout: OutputLayout) -> Report[ExportRow]:
+def _make_report(
+    plan: list[PlannedTensor], layout: OutputLayout, destination: Destination, *, verb: str
+) -> Report[ExportRow]:
     for note in layout.notes:
-        _log.info("%s", note)
-    return Report(
+        notes.note(note)
+    report = Report(
         ExportRow(
             name=tensor.name,
             source=tensor.selected.tensor.name,
@@ -238,6 +240,12 @@ def _make_report(plan: list[PlannedTensor], layout: OutputLayout) -> Report[Expo
         )
         for tensor in plan
     )
+    size = format_size(sum(row.nbytes for row in report))
+    text = f"{verb} {format_count(len(report), 'tensor')}, {size}, to {destination.path}"
+    if (file_count := len({row.file for row in report})) > 1:
+        text += f" in {file_count:,} files"
+    report.outcome = Verdict.of(text)
+    return report
 
 
 def _write(engine: Engine, checkpoint: Checkpoint, layout: OutputLayout) -> None:

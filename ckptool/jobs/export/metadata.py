@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Mapping
 
 import msgspec
 
+from ckptool import notes
 from ckptool.errors import UsageError, join_abridged
 from ckptool.formats.safetensors_writer import DEFAULT_METADATA, is_utf8
 from ckptool.jobs.export.destination import Destination
 from ckptool.reader.checkpoint import Checkpoint
-
-_log = logging.getLogger(__name__)
 
 _FORMATS_OF_TRANSFORMERS = ("pt", "tf", "flax", "mlx")
 _SHARDING_KEYS = ("DCP_SHARDING_INFO", "DCP_VERSION")
@@ -56,7 +54,7 @@ def plan_metadata(
     kept = _read_source_metadata(checkpoint) if keeps_source else {}
     if destination.format == "npz":
         if keys := [f'"{key}"' for key in kept if key not in DEFAULT_METADATA]:
-            _log.info("npz cannot hold metadata, so this is left out: %s", join_abridged(keys, _MAX_KEYS_IN_MESSAGE))
+            notes.note(f"npz cannot hold metadata, so this is left out: {join_abridged(keys, _MAX_KEYS_IN_MESSAGE)}")
         return {}
     if checkpoint.catalog().quantization:
         kept = {key: value for key, value in kept.items() if key not in _QUANTIZATION_KEYS}

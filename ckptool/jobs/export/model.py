@@ -6,11 +6,11 @@ outside the model. Any other weight beside the model is kept, since one too many
 
 from __future__ import annotations
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
+from ckptool import notes
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.roles import has_ambiguous_name
 from ckptool.errors import CkptoolError, StateError, UsageError, join_abridged
@@ -21,8 +21,6 @@ from ckptool.reader.tensor import Tensor
 from ckptool.tensors.names import natural_order
 from ckptool.tensors.roles import Role
 from ckptool.text import quote_for_shell
-
-_log = logging.getLogger(__name__)
 
 _COUNTER_KEYS = {"epoch", "step", "steps", "global_step", "global_steps", "iter", "iter_num", "iteration"}
 _SEPARATOR = re.compile(r"[./]")
@@ -88,16 +86,16 @@ def find_model(checkpoint: Checkpoint, *, as_released: bool = False) -> ModelNam
             raise UsageError(cause, path=checkpoint.path, hint="Use `select=` and `rename=` in place of `model=True`.")
 
     left_out = Counter(role for name, role in roles.items() if name not in new_names)
-    _log.info("%s", _describe_choice({name: stored for stored, name in new_names.items()}, left_out))
+    notes.note(_describe_choice({name: stored for stored, name in new_names.items()}, left_out))
     for glob, copy in copies.items():
         message = f'"{glob}" is a second copy of the model, such as an EMA, and is left out'
         options = _suggest_copy(glob, copy, set(new_names.values()))
-        _log.info("%s", f"{message}. For that one, use {options}" if options else message)
+        notes.note(f"{message}. For that one, use {options}" if options else message)
     if figures := [name for name in outside if name not in beside]:
-        _log.info("these figures of losses and metrics are left out: %s", _list_groups(figures, prefix))
+        notes.note(f"these figures of losses and metrics are left out: {_list_groups(figures, prefix)}")
     if beside:
         groups = _list_groups(beside.values(), "")
-        _log.info("these weights lie beside the model, and are taken too unless `exclude=` names them: %s", groups)
+        notes.note(f"these weights lie beside the model, and are taken too unless `exclude=` names them: {groups}")
     if not prefix:
         _note_several_models(catalog, structure)
     return ModelNames(checkpoint, stored_names)
@@ -192,7 +190,7 @@ def _note_several_models(catalog: Catalog, structure: CheckpointStructure) -> No
         if all(name.startswith(f"{prefix}_orig_mod.") for name in catalog.entries if name.startswith(prefix)):
             prefix += "_orig_mod."
         options = _format_options(f"{prefix}*", f"^{re.escape(prefix)}")
-        _log.info("it holds several modules, and all are taken: %s. For one alone, use %s", globs, options)
+        notes.note(f"it holds several modules, and all are taken: {globs}. For one alone, use {options}")
 
 
 def _suggest_copy(glob: str, copy: Collection[str], model: set[str]) -> str | None:

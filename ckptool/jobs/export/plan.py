@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
 
+from ckptool import notes
 from ckptool.errors import SelectionError, UsageError, join_abridged
 from ckptool.formats import npz_writer, safetensors_writer
 from ckptool.jobs.export.destination import Destination, OutputFormat
@@ -22,8 +22,6 @@ from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import Transposed
 from ckptool.tensors.dtypes import DTYPES, array_dtype, widen_to_numpy
 from ckptool.tensors.selection import Selection, Shape, parse_index, select, select_all
-
-_log = logging.getLogger(__name__)
 
 _BITS = {"safetensors": safetensors_writer.BITS, "npz": npz_writer.BITS}
 _CAN_HOLD_NAME = {"safetensors": safetensors_writer.can_hold_name, "npz": npz_writer.can_hold_name}
@@ -132,7 +130,7 @@ def _match_writable(
             writable.append((name, tensor, index))
     if left_out:
         listed = join_abridged(left_out, _MAX_NAMES_IN_MESSAGE)
-        _log.info("%s cannot hold these, so they are left out: %s", format, listed)
+        notes.note(f"{format} cannot hold these, so they are left out: {listed}")
     if not writable:
         raise UsageError("the selection has no tensor to export", path=checkpoint.path)
     if strict:
@@ -164,7 +162,7 @@ def _note_widened(plan: Sequence[PlannedTensor], format: OutputFormat) -> None:
             widened.append(f'"{tensor.name}" ({tensor.dtype} to {planned.dtype})')
     if widened:
         names = join_abridged(widened, _MAX_NAMES_IN_MESSAGE)
-        _log.info("%s has no such dtype, so these are widened without loss: %s", format, names)
+        notes.note(f"{format} has no such dtype, so these are widened without loss: {names}")
 
 
 def _choose_written_dtype(value_dtype: str, shape: Shape, format: OutputFormat) -> str:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import get_args
 
+from ckptool import notes
 from ckptool.assembly.side_files import CONFIG_NAME
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.discovery.source import PIPELINE_INDEX_NAME
@@ -24,6 +25,7 @@ from ckptool.reader.targets import CheckpointLike, Target
 from ckptool.tensors.roles import Role
 
 
+@notes.kept_in_result
 def info(
     checkpoint: CheckpointLike,
     *,

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 from collections import defaultdict
 from itertools import islice
 
+from ckptool import notes
 from ckptool.assembly.side_files import LANGUAGE_MODEL_KEYS
 from ckptool.discovery.file_names import is_model_name
 from ckptool.discovery.rank_names import is_rank_name
 from ckptool.errors import short_path
 from ckptool.jobs.info.settings import Settings
 from ckptool.reader.checkpoint import Checkpoint
-
-_log = logging.getLogger(__name__)
 
 _LAYER_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _ENCODER_KEYS = ("encoder_layers", "num_encoder_layers")
@@ -56,13 +54,9 @@ def warn_of_absent_layers(checkpoint: Checkpoint, weights: list[str], config: Se
         fullest = max(candidates, key=lambda stack: present_counts[stack])
         absent_count = count - present_counts[fullest]
         if absent_count:
-            _log.warning(
-                "%s promises %d %s, but %s has no %s",
-                short_path(config.path),
-                count,
-                f"{part} layers".lstrip(),
-                checkpoint.path,
-                _name_absent_layers(fullest, stacks[fullest], count, absent_count),
+            notes.warn(
+                f"{short_path(config.path)} promises {count} {f'{part} layers'.lstrip()}, but "
+                f"{checkpoint.path} has no {_name_absent_layers(fullest, stacks[fullest], count, absent_count)}"
             )
 
 

@@ -75,4 +75,4 @@ class Info(Struct, Displayable):
     training: Training | None = None
     """This is None if nothing is known of the training."""
     notes: list[str] = []
-    """These sentences say what `parameters` leaves out, and which loss `training` gives."""
+    """The job's notes and warnings, and last what `parameters` leaves out and which loss `training` gives."""

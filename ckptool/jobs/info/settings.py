@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
+from ckptool import notes
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.side_files import read_side_file
 from ckptool.errors import CkptoolError, short_path
-
-_log = logging.getLogger(__name__)
 
 _MAX_NUMBER = 2**63
 
@@ -76,7 +74,7 @@ class Settings:
             is_for_parts = isinstance(self.content[key], list | dict)
             if self.path and not is_for_parts and key not in self._keys_warned_of:
                 self._keys_warned_of.add(key)
-                _log.warning('%s: "%s" is ignored, since it is not %s', short_path(self.path), key, description)
+                notes.warn(f'{short_path(self.path)}: "{key}" is ignored, since it is not {description}')
         return None
 
 
@@ -85,6 +83,6 @@ def read_settings(catalog: Catalog, name: str) -> Settings:
     try:
         side_file = read_side_file(catalog, name)
     except CkptoolError as error:
-        _log.warning("%s is ignored: %s", short_path(error.path or name), error.cause)
+        notes.warn(f"{short_path(error.path or name)} is ignored: {error.cause}")
         return Settings({})
     return Settings(side_file.content, side_file.file.path)

@@ -6,10 +6,11 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
+from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import CkptoolError
 from ckptool.jobs.bundling import fold_with_bundles
-from ckptool.jobs.damage import drop_reported, list_damage, warn_of_errors
+from ckptool.jobs.damage import drop_reported, explain_undecoded, list_damage, warn_of_damage, warn_of_errors
 from ckptool.jobs.each_checkpoint import EachCheckpointJob
 from ckptool.jobs.histogram import BINS, Histogram, HistogramFold
 from ckptool.jobs.report import FailedRow, Report, list_errors
@@ -18,6 +19,7 @@ from ckptool.jobs.scan.migration import fill_in_complex_figures
 from ckptool.jobs.scan.notable_rows import RowNormsFold
 from ckptool.jobs.scan.row import ScanRow as ScanRow
 from ckptool.jobs.scan.row import make_row, make_row_without_figures
+from ckptool.jobs.scan.verdict import judge_scan
 from ckptool.jobs.selections import (
     estimate_bytes,
     iter_losses,
@@ -45,12 +47,14 @@ _RECORD_OVERHEAD_BYTES = 512
 _Row: TypeAlias = ScanRow | FailedRow[ScanRow]
 
 
+@notes.kept_in_result
 def scan(
     checkpoints: CheckpointLike | Iterable[CheckpointLike],
     select: str | Iterable[str] = (),
     *,
     exclude: str | Iterable[str] = (),
     index: str | None = None,
+    check: bool = False,
     histogram: bool = False,
     rows: bool = False,
     verify: bool = False,
@@ -64,6 +68,7 @@ def scan(
 ) -> Report[ScanRow]:
     """Return a row for each selected tensor. A tensor or checkpoint that fails gets a row with `error`.
 
+    With `check`, the exit code tells of a NaN or an infinity, and a tensor that cannot be decoded is an error.
     With `rows`, each also says which rows along the first axis are all zero, smallest and largest.
     `sort` names a figure to sort by, with the largest first, and `top` keeps only that many rows.
     """
@@ -80,9 +85,11 @@ def scan(
     if rows:
         job["rows"] = True  # Otherwise the key is absent, as in the states of version 1.
     with start_job(run, job, may_use_cluster=True) as engine:
-        report = Scanner(engine, selectors, histogram=histogram, rows=rows, verify=verify).examine_all(targets)
+        scanner = Scanner(engine, selectors, check=check, histogram=histogram, rows=rows, verify=verify)
+        report = scanner.examine_all(targets)
         if engine.is_resumed:
             fill_in_complex_figures(engine, targets, report)
+        report.outcome = judge_scan(report, check=check)
         return order.apply(report)
 
 
@@ -93,9 +100,17 @@ class Scanner(EachCheckpointJob[ScanRow]):
     needs_every_shard = False
 
     def __init__(
-        self, engine: Engine, selectors: Selectors, *, histogram: bool = False, rows: bool = False, verify: bool = False
+        self,
+        engine: Engine,
+        selectors: Selectors,
+        *,
+        check: bool = False,
+        histogram: bool = False,
+        rows: bool = False,
+        verify: bool = False,
     ) -> None:
         super().__init__(engine, selectors)
+        self._check = check
         self._histogram = histogram
         self._measures_rows = rows
         self._verify = verify
@@ -114,16 +129,29 @@ class Scanner(EachCheckpointJob[ScanRow]):
         order = order_by_storage([selected.tensor for selected in selections])
         stored_rows = self._scan(key, label, [selections[position] for position in order])
         rows = restore_order(stored_rows, order)
+        self._report_undecoded(rows, selections, checkpoint)
         rows += [self.make_failed_row(label, error, name) for name, error in iter_losses(checkpoint, self._selectors)]
         tensor_errors = list_errors(rows)
-        damage = list_damage(checkpoint)
         file_faults = []
         if not self._selectors.include and not tensor_errors:
-            file_faults = [problem for problem in damage if problem.tensor is None]
+            file_faults = [problem for problem in list_damage(checkpoint) if problem.tensor is None]
         file_faults += drop_reported([error for _, error in checks.finish()], tensor_errors + file_faults)
         rows += [self.make_failed_row(label, fault) for fault in file_faults]
-        warn_of_errors(checkpoint, drop_reported(damage, tensor_errors + file_faults))
+        warn_of_damage(checkpoint, reported=tensor_errors + file_faults)
         return rows
+
+    def _report_undecoded(self, rows: list[_Row], selections: list[Selected], checkpoint: Checkpoint) -> None:
+        """Say why some values cannot be decoded. That is an error in a check, and for a model's quantized weights."""
+        is_error = self._check or checkpoint.open_catalog.quantization is not None
+        refusals = []
+        for position, row in enumerate(rows):
+            if isinstance(row, ScanRow) and row.is_undecoded:
+                refusal = explain_undecoded(selections[position].tensor)
+                if is_error:
+                    rows[position] = FailedRow(row, refusal)
+                else:
+                    refusals.append(refusal)
+        warn_of_errors("not examined", refusals)
 
     def _scan(self, key: str, label: str, selections: list[Selected]) -> list[_Row]:
         """Return a row for each selection. A group's key ends with the position of its first tensor."""

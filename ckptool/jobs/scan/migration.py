@@ -4,9 +4,9 @@ For real values, both follow from the figures that version 1 saved. Of complex v
 tensors are read again.
 """
 
-import logging
 from collections import defaultdict
 
+from ckptool import notes
 from ckptool.errors import CkptoolError, StorageError
 from ckptool.jobs.scan.row import ScanRow
 from ckptool.jobs.summary_folds import SummaryFold
@@ -17,8 +17,6 @@ from ckptool.pipeline.work_units import WorkUnit
 from ckptool.reader.targets import Target
 from ckptool.storage.registry import open_store
 from ckptool.tensors.selection import parse_index
-
-_log = logging.getLogger(__name__)
 
 
 def fill_in_complex_figures(engine: Engine, targets: list[Target], rows: list[ScanRow]) -> None:
@@ -64,5 +62,7 @@ def _read_again(engine: Engine, key: str, target: Target, pinned: PinnedInput, r
 
 
 def _warn_of_absent_figures(checkpoint_name: str, error: CkptoolError) -> None:
-    message = "%s: complex tensors have no l2 or abs_max, since an earlier ckptool scanned them, and now %s"
-    _log.warning(message, checkpoint_name, error.cause)
+    notes.warn(
+        f"{checkpoint_name}: complex tensors have no l2 or abs_max, since an earlier ckptool scanned them, and "
+        f"now {error.cause}"
+    )

@@ -53,6 +53,15 @@ class ScanRow(Struct, omit_defaults=True, gc=False):
         return self.role == "trainer" and self.inf == self.count == 1 and self.index is None
 
     @property
+    def is_all_zeros(self) -> bool:
+        return bool(self.count) and self.zeros == self.count
+
+    @property
+    def is_undecoded(self) -> bool:
+        """Whether it has numbers that were not examined. A TensorFlow variant is an opaque object, and has none."""
+        return self.nan is None and self.count != 0 and self.dtype != "variant"
+
+    @property
     def is_finding(self) -> bool:
         """Whether it has a NaN or an infinity that a healthy checkpoint would not have."""
         return bool(self.nan or self.inf) and not self.is_unset_best_score

@@ -6,18 +6,16 @@ deferred for as long as anything in it looks unfinished.
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
+from ckptool import notes
 from ckptool.errors import ChangedError, CkptoolError, CorruptError, MissingError, NotFoundError
 from ckptool.jobs.scan import ScanRow
 from ckptool.jobs.trend.history import History
 from ckptool.jobs.trend.readings import Reading, StepReader
 from ckptool.pipeline.watcher import Sighting, read_stamp
-
-_log = logging.getLogger(__name__)
 
 SHORT_WAIT_SECONDS = 5.0
 """A step that looks unfinished is given this long to change, if a newer one is there or if it is the run's first."""
@@ -111,10 +109,10 @@ class Follower:
         if isinstance(fault, NotFoundError) and is_first and sighting.quiet_seconds >= SHORT_WAIT_SECONDS:
             raise fault  # The selectors do not fit this run.
         if fault and has_newer_step and sighting.quiet_seconds >= SHORT_WAIT_SECONDS:
-            _log.warning("skipping %s, which the trainer has left as it is: %s", sighting.step.path, fault)
+            notes.warn(f"skipping {sighting.step.path}, which the trainer has left as it is: {fault}")
             self._skipped.add(sighting.files)
         elif fault and sighting.quiet_seconds >= LONG_WAIT_SECONDS:
-            _log.warning("still waiting for %s to be completed: %s", sighting.step.path, fault)
+            notes.warn(f"still waiting for {sighting.step.path} to be completed: {fault}")
 
 
 def _has_waited_enough(sighting: Sighting, *, is_first: bool, has_newer_step: bool) -> bool:

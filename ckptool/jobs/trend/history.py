@@ -12,6 +12,7 @@ from ckptool.jobs.scan import ScanRow
 from ckptool.jobs.trend.growth import GrowthRule, TensorNorm
 from ckptool.jobs.trend.readings import Reading
 from ckptool.jobs.trend.rows import TrendRow, TrendStep
+from ckptool.jobs.trend.verdict import judge_trend
 from ckptool.tensors.selection import Shape
 
 _MASK_NAME = re.compile(r"(mask|bias)[^./]*$")
@@ -41,16 +42,19 @@ class History:
             self._rewind(reading)
         rows = self._series[reading.series].add(reading)
         errors = [error.to_error() for error in reading.errors]
-        self.steps.append(TrendStep(reading.checkpoint, reading.step, reading.series, rows, errors))
+        undecoded = sum(row.is_undecoded and not row.error for row in reading.rows)
+        self.steps.append(TrendStep(reading.checkpoint, reading.step, reading.series, rows, errors, undecoded))
         return self.steps[-1]
 
-    def make_report(self) -> Report[TrendRow]:
-        """Return the rows of all the steps."""
+    def make_report(self, *, check: bool) -> Report[TrendRow]:
+        """Return the rows of all the steps, with the verdict."""
         rows: list[TrendRow | FailedRow[TrendRow]] = []
         for step in self.steps:
             errors = iter(step.errors)
             rows += [FailedRow(row, next(errors)) if row.error else row for row in step.rows]
-        return Report(rows)
+        report: Report[TrendRow] = Report(rows)
+        report.outcome = judge_trend(self.steps, check=check)
+        return report
 
     def _rewind(self, reading: Reading) -> None:
         """Make the steps before `reading` its past, since the trainer has resumed from one of them."""

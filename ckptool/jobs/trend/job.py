@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 
+from ckptool import notes
 from ckptool.assembly.recorded_step import read_step
 from ckptool.discovery.locate import locate_each
 from ckptool.discovery.model_options import ModelOptions
@@ -26,8 +26,6 @@ from ckptool.reader.selectors import Selectors
 from ckptool.reader.targets import CheckpointLike, list_targets
 from ckptool.storage.registry import open_store
 
-_log = logging.getLogger(__name__)
-
 DEFAULT_ROLES = ("weight", "buffer")
 
 
@@ -41,7 +39,10 @@ class TrendJob:
         options: ModelOptions,
         plot: Plot | None,
         on_step: Callable[[TrendStep], None] | None,
+        *,
+        check: bool,
     ) -> None:
+        self._check = check
         self._targets = list_targets(runs, options)
         self._selectors = selectors
         self._plot = plot
@@ -63,10 +64,10 @@ class TrendJob:
             for step in self._history.steps:
                 self._on_step(step)
             self._update_plot()
-            return self._history.make_report()
+            return self._history.make_report(check=self._check)
 
-    def follow(self, run: Run | None, *, until_alert: bool) -> Report[TrendRow]:
-        """Pass on the steps that the state holds, and then each new one. Only an alert or an exception ends this."""
+    def follow(self, run: Run | None) -> Report[TrendRow]:
+        """Pass on the steps that the state holds, and then each new one, until an exception or a failed check."""
         if any(target.is_open for target in self._targets):
             raise UsageError("`follow=True` needs the name of a folder or a pattern, where new checkpoints can appear")
         with self._start(run) as engine:
@@ -78,11 +79,11 @@ class TrendJob:
                             continue
                         step = self._history.add(reading)
                         self._on_step(step)
-                        if until_alert and step.has_alert:
+                        if self._check and (step.has_alert or step.undecoded):
                             break
             finally:
                 self._update_plot()
-            return self._history.make_report()
+            return self._history.make_report(check=self._check)
 
     def _iter_live_readings(self, engine: Engine) -> Generator[Reading, None, None]:
         reader = self._make_reader(engine)
@@ -93,7 +94,7 @@ class TrendJob:
             for number, sightings in enumerate(looks):
                 if number == 0 and not sightings:
                     names = [target.name for target in self._targets]
-                    _log.info("waiting for a checkpoint in %s", join_abridged(names))
+                    notes.note(f"waiting for a checkpoint in {join_abridged(names)}")
                 for reading in follower.iter_readings(sightings):
                     reader.keep(reading)
                     engine.journal.save()
@@ -112,6 +113,8 @@ class TrendJob:
             self._plot.update(self._history.steps)
 
     def _make_reader(self, engine: Engine) -> StepReader:
+        if self._plot:
+            self._plot.claim(engine.journal)
         options = self._targets[0].options
         return StepReader(engine, self._selectors, options, self._plot.path if self._plot else None)
 
@@ -123,7 +126,7 @@ class TrendJob:
         left_out = [path for path in listing.left_out if path not in self._noted_paths]
         if left_out:
             self._noted_paths.update(left_out)
-            _log.info("leaving out what has no place among the steps: %s", join_abridged(left_out))
+            notes.note(f"leaving out what has no place among the steps: {join_abridged(left_out)}")
         return listing
 
     def _require_steps(self, listing: RunListing) -> None:
@@ -158,18 +161,18 @@ class TrendJob:
             for number, opened in enumerate(opened_steps, 1):
                 reading = reader.read(opened, steps_to_come=len(steps) - number)
                 if reading.errors and all(step.path != opened.step.path for step in self._list_steps().steps):
-                    _log.info("skipping %s, which has been deleted meanwhile", opened.step.path)
+                    notes.note(f"skipping {opened.step.path}, which has been deleted meanwhile")
                 else:
                     reader.keep(reading)
 
 
 def _log_listing_notes(listing: RunListing) -> None:
     if listing.unmatched:
-        _log.info("skipping what is no checkpoint: %s", join_abridged(listing.unmatched))
+        notes.note(f"skipping what is no checkpoint: {join_abridged(listing.unmatched)}")
     if listing.unfinished:
-        _log.info("skipping what is unfinished: %s", join_abridged(listing.unfinished))
+        notes.note(f"skipping what is unfinished: {join_abridged(listing.unfinished)}")
     if len({step.series for step in listing.steps}) == len(listing.steps) > 1:
-        _log.warning("nothing shows these to be steps of one run. To compare them, name them one by one in order.")
+        notes.warn("nothing shows these to be steps of one run. To compare them, name them one by one in order.")
 
 
 def _choose_unread_steps(steps: list[RunStep], saved: Sequence[Reading]) -> list[RunStep]:

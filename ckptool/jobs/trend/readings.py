@@ -115,7 +115,7 @@ class StepReader:
         return Report([self._scanner.make_failed_row(step.source.name, error)])
 
     def _scan(self, step: RunStep, checkpoint: Checkpoint, steps_to_come: int) -> Report[ScanRow]:
-        inputs.log_notes(checkpoint)
+        checkpoint.tell_notes()
         nbytes = self._scanner.estimate_bytes(checkpoint)
         self._excludes_without_warning = warn_of_unused_excludes(self._excludes_without_warning, checkpoint)
         progress = self._engine.progress

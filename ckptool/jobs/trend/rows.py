@@ -44,6 +44,8 @@ class TrendStep(NamedTuple):
     rows: list[TrendRow]
     errors: list[CkptoolError]
     """The error of each row that failed."""
+    undecoded: int
+    """How many of the other rows are of tensors that cannot be decoded."""
 
     @property
     def has_alert(self) -> bool:

@@ -1,14 +1,18 @@
-"""Sums up the rows of `trend`: each step in a few figures, the tensors that moved most, and what went wrong first."""
+"""Sums up the rows of `trend`: each step in a few figures, the tensors that moved most, and the verdict."""
 
 from __future__ import annotations
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from ckptool.errors import redact
+from ckptool.figures import format_count
+from ckptool.jobs.report import Verdict
 from ckptool.jobs.trend.rows import Alert, TrendRow, TrendStep
-from ckptool.text import selection_label
+from ckptool.text import escape, selection_label
 
 
 class StepSummary(NamedTuple):
@@ -115,3 +119,67 @@ def _rank_movement(tensor: TensorRows) -> tuple[bool, bool, bool, float]:
     has_grown = any(row.alert == "growth" for row in rows)
     norms = [norm for norm in tensor.norms if norm > 0]
     return has_grown, is_float, rows[0].role == "weight", max(norms) / min(norms)
+
+
+def name_step(step: TrendStep) -> str:
+    """Return `step 500`, or the name of a checkpoint that has no step."""
+    return escape(redact(step.checkpoint)) if step.step is None else f"step {step.step}"
+
+
+def name_run(steps: Sequence[TrendStep]) -> str:
+    """Return a pattern that stands for the checkpoints of a run, such as `run/checkpoint-*`."""
+    names = {step.checkpoint for step in steps}
+    start = os.path.commonprefix(list(names))  # noqa: RUF071 (the start may end inside a name)
+    return escape(redact(start if len(names) == 1 else start.rstrip("0123456789") + "*"))
+
+
+def judge_trend(steps: Sequence[TrendStep], *, check: bool) -> Verdict:
+    """Return what went wrong first in the steps of one run, or in which of several runs."""
+    runs = split_into_runs(steps)
+    has_error = any(step.errors for step in steps)
+    has_gap = not steps or any(step.undecoded or not _is_measured(step) for step in steps)
+    alerted_runs = [run for run in runs if any(step.has_alert for step in run)]
+    if len(runs) <= 1:
+        sentences = _describe_run(steps)
+    elif alerted_runs:
+        sentences = [f"Alerts in {len(alerted_runs):,} of {len(runs):,} runs, first in {name_run(alerted_runs[0])}"]
+    else:
+        sentences = [f"No alert in {len(runs):,} runs"]
+    if unread_steps := sum(bool(step.errors or step.undecoded) or not _is_measured(step) for step in steps):
+        sentences.append(f"{unread_steps:,} of {format_count(len(steps), 'step')} could not be examined in full")
+    text = ". ".join(sentences)
+    return Verdict.of(text, has_error=has_error, has_gap=has_gap, has_finding=bool(alerted_runs), check=check)
+
+
+def _is_measured(step: TrendStep) -> bool:
+    return any(row.l2 is not None or row.nan or row.inf for row in step.rows)
+
+
+def _describe_run(steps: Sequence[TrendStep]) -> list[str]:
+    growth = find_first(steps, "growth")
+    nonfinite = find_first(steps, "nonfinite")
+    measured_steps = sum(map(_is_measured, steps))
+    if growth and nonfinite:
+        return [describe_finding(growth), describe_finding(nonfinite)]
+    if growth:
+        return [describe_finding(growth), f"No NaN or infinity up to {name_step(steps[-1])}"]
+    if nonfinite and nonfinite.step is not steps[0]:
+        return [f"{describe_finding(nonfinite)}, with no unusual growth at the steps that were saved"]
+    if nonfinite:
+        return [describe_finding(nonfinite)]
+    if measured_steps > 1:
+        return [f"No alert in {measured_steps:,} steps: no unusual growth, and no NaN or infinity"]
+    if measured_steps:
+        return ["No NaN or infinity", "One step alone cannot show growth"]
+    return ["No value was examined"]
+
+
+def describe_finding(finding: Finding) -> str:
+    """Return the sentence about the first growth, or about the first value that was not finite."""
+    row = finding.row
+    when = name_step(finding.step)
+    if row.alert == "growth":
+        where = f"in {finding.others + 1:,} tensors, led by" if finding.others else "in"
+        return f"Growth began at {when}, {where} {format_label(row)}"
+    where = f"in {finding.others + 1:,} tensors, among them" if finding.others else "in"
+    return f"First {'NaN' if row.nan else 'infinity'} at {when}, {where} {format_label(row)}"

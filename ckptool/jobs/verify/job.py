@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
-from msgspec import Struct
-
+from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
-from ckptool.errors import CkptoolError, CorruptError, MissingError, UsageError
+from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, UsageError
 from ckptool.jobs.bundling import fold_with_bundles
-from ckptool.jobs.damage import drop_reported, warn_of_damage
+from ckptool.jobs.damage import drop_reported, explain_undecoded, warn_of_damage
 from ckptool.jobs.each_checkpoint import EachCheckpointJob
 from ckptool.jobs.report import FailedRow, Report, list_errors
 from ckptool.jobs.selections import estimate_bytes, iter_losses, order_by_storage, restore_order, start_shared_checks
@@ -20,7 +18,9 @@ from ckptool.jobs.verify import manifest
 from ckptool.jobs.verify.digest_fold import BundleCheckFold, CheckFold, DigestFold
 from ckptool.jobs.verify.manifest import ManifestEntry
 from ckptool.jobs.verify.manifest_saving import require_savable, save_manifest
+from ckptool.jobs.verify.rows import Status, VerifyRow, judge_verify
 from ckptool.pipeline.engine import Engine, start_job
+from ckptool.pipeline.output import refuse_existing_output
 from ckptool.pipeline.run import Run
 from ckptool.pipeline.shared_checks import SharedChecks
 from ckptool.reader.cache import ReaderCache
@@ -33,32 +33,11 @@ from ckptool.storage import pathnames, urls
 from ckptool.storage.outputs.overwriting import refuse_overwriting
 from ckptool.storage.registry import open_file
 from ckptool.tensors.dtypes import DTYPES
-from ckptool.tensors.selection import Shape
-
-_log = logging.getLogger(__name__)
-
-Status: TypeAlias = Literal["ok", "unchecked", "corrupt", "missing", "extra", "error"]
-
-
-class VerifyRow(Struct, omit_defaults=True, gc=False):
-    """The verdict on one tensor, or a fault that is no one tensor's."""
-
-    checkpoint: str
-    name: str | None
-    """This is None for what concerns a whole file."""
-    status: Status
-    """`extra` is a tensor that the index or manifest lacks; `error` is one that could not be examined."""
-    dtype: str | None = None
-    shape: Shape | None = None
-    reads_as: str | None = None
-    """The dtype of the digested bytes, where it is not the stored one."""
-    digest: str | None = None
-    error: str | None = None
-
 
 _Row: TypeAlias = VerifyRow | FailedRow[VerifyRow]
 
 
+@notes.kept_in_result
 def verify(
     checkpoints: CheckpointLike | Iterable[CheckpointLike],
     select: str | Iterable[str] = (),
@@ -66,6 +45,7 @@ def verify(
     exclude: str | Iterable[str] = (),
     save: str | os.PathLike[str] | None = None,
     against: str | os.PathLike[str] | None = None,
+    force: bool = False,
     role: str | Iterable[str] = (),
     join: Mapping[str, int] | None = None,
     dequantize: bool | None = None,
@@ -74,8 +54,8 @@ def verify(
 ) -> Report[VerifyRow]:
     """Return a row for each tensor, and for each fault that is no one tensor's.
 
-    `save` writes a manifest of digests, if nothing is wrong; `against` compares the tensors with one. Quantized
-    weights are checked as their stored codes and scales, unless `dequantize` is true.
+    `save` writes a manifest of digests if nothing is wrong, and replaces a file only with `force`. `against` compares
+    the tensors with one. Quantized weights are checked as their stored codes and scales, unless `dequantize` is true.
     """
     # A reader that is open already has parsed its headers and may hold decoded chunks, and would not see damage
     # that has come to those since.
@@ -104,13 +84,16 @@ def verify(
     with start_job(run, job, may_use_cluster=True) as engine:
         if save is not None and not engine.is_resumed:
             require_savable(engine, save, targets)
+        if save is not None:
+            refuse_existing_output(save, engine.journal, force=force)
         with_digests = save is not None or expected is not None
         verifier = _Verifier(engine, selectors, expected=expected, with_digests=with_digests)
         report = verifier.examine_all(targets)
-        if save is not None and report.errors:
-            _log.warning("%s is not written, since it would vouch for a damaged checkpoint", save)
+        report.outcome = judge_verify(report)
+        if save is not None and report.exit_code:
+            notes.warn(f"{save} is not written, since it would vouch for a checkpoint that has not passed")
         elif save is not None:
-            save_manifest(engine, save, [_make_manifest_entry(engine, row) for row in report])
+            save_manifest(engine, save, [_make_manifest_entry(engine, row) for row in report], force=force)
         return report
 
 
@@ -158,6 +141,9 @@ class _Verifier(EachCheckpointJob[VerifyRow]):
             is_checked = _is_under_checksums(tensor, covered_files) or (has_checksums and not tensor.size)
             row = VerifyRow(label, tensor.name, "ok" if is_checked else "unchecked")
             error = self._add_digest(row, tensor, digest) if self._with_digests else None
+            if error is None and self._is_unexamined(row, tensor):
+                row.status = "error"
+                error = explain_undecoded(tensor)
             if error is None and tensor.name in unindexed:
                 row.status = "extra"
                 error = unindexed[tensor.name]
@@ -171,6 +157,15 @@ class _Verifier(EachCheckpointJob[VerifyRow]):
         rows += [self.make_failed_row(label, fault) for fault in drop_reported(file_faults, list_errors(rows))]
         warn_of_damage(checkpoint, reported=list_errors(rows))
         return rows
+
+    def _is_unexamined(self, row: VerifyRow, tensor: Tensor) -> bool:
+        """Return whether a tensor cannot be decoded, and no checksum of its stored bytes makes up for that.
+
+        Only a digest shows that it is what a manifest lists, but a TensorFlow variant has no values to digest.
+        """
+        if tensor.value_dtype is not None or not tensor.size or tensor.dtype == "variant":
+            return False
+        return row.status == "unchecked" or self._expected is not None
 
     def _read_tensors(self, key: str, selections: list[Selected]) -> list[str | CkptoolError]:
         """Read the tensors in storage order. Return each one's error or digest, which is empty if none is wanted."""
@@ -225,13 +220,16 @@ class _Verifier(EachCheckpointJob[VerifyRow]):
         if self._expected is None:
             return None
         row.status, cause = _compare_with_manifest(row, self._expected.get(tensor.name))
-        return CorruptError(cause, path=row.checkpoint, tensor=row.name) if cause else None
+        error_type = UnsupportedError if row.status == "error" else CorruptError
+        return error_type(cause, path=row.checkpoint, tensor=row.name) if cause else None
 
     def _iter_rows_of_absent_tensors(self, label: str, checkpoint: Checkpoint) -> Iterator[_Row]:
         """Yield a row for each selected tensor that only the manifest knows."""
         if self._expected is None:
             return
-        absent = [name for name in self._expected if name not in checkpoint and name not in checkpoint.lost]
+        # Manifests of ckptool 0.2 and before list the Python objects in an npz file, which are no tensors.
+        listed = [name for name, entry in self._expected.items() if entry.dtype != "object"]
+        absent = [name for name in listed if name not in checkpoint and name not in checkpoint.lost]
         for name in self._selectors.would_match(checkpoint, absent):
             error = MissingError("the manifest lists it, but it is missing", path=label, tensor=name)
             yield self.make_failed_row(label, error, name)
@@ -275,8 +273,10 @@ def _compare_with_manifest(row: VerifyRow, entry: ManifestEntry | None) -> tuple
     if not has_same_dtype or entry.shape != row.shape:
         found = f"{row.dtype} {list(row.shape or ())}"
         return "corrupt", f"it is {found}, but {entry.dtype} {list(entry.shape)} in the manifest"
-    if entry.digest is None or row.digest is None:
+    if row.digest is None:
         return row.status, None
+    if entry.digest is None:
+        return "error", "the manifest has no digest of it, since it could not be decoded when that was saved"
     if entry.digest.lower() != row.digest:
         return "corrupt", "its values do not match the manifest's digest"
     return "ok", None

@@ -53,7 +53,7 @@ def encode_manifest(entries: Iterable[ManifestEntry]) -> bytes:
     return b'{"%s": %d}\n' % (_HEADER_KEY.encode(), VERSION) + to_json_lines(list(entries))
 
 
-def is_manifest(path: str) -> bool:
+def _is_manifest(path: str) -> bool:
     """Return whether the file begins as a manifest does, in UTF-8 or as an editor on Windows may have saved it."""
     file = open_file(path)
     head = file.read(0, min(file.size, 1024))
@@ -65,7 +65,7 @@ def read_manifest(path: str) -> dict[str, ManifestEntry]:
     file = open_file(path)
     if not file.exists:
         raise NotFoundError("no such manifest", path=path)
-    if not is_manifest(path):
+    if not _is_manifest(path):
         raise UnsupportedError("this is not a ckptool manifest", path=path, hint="verify writes one with `save=`.")
     limits.require_within(file.size, limits.MAX_HEADER_BYTES, "bytes", path)
     entries: dict[str, ManifestEntry] = {}

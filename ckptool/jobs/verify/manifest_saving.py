@@ -34,16 +34,9 @@ def require_savable(engine: Engine, path: str, targets: list[Target]) -> None:
     folder = os.path.dirname(path)
     if folder and not LOCAL.is_folder(folder):
         raise UsageError("its folder does not exist", path=path)
-    _refuse_replacing_other_file(path)
 
 
-def save_manifest(engine: Engine, path: str, entries: Iterable[ManifestEntry]) -> None:
+def save_manifest(engine: Engine, path: str, entries: Iterable[ManifestEntry], *, force: bool) -> None:
     """Write a manifest to `path`, as the job's output."""
-    _refuse_replacing_other_file(path)  # One may have appeared since the job began.
-    with open_output(path, engine.journal) as output:
+    with open_output(path, engine.journal, force=force) as output:
         output.write(0, manifest.encode_manifest(entries))
-
-
-def _refuse_replacing_other_file(path: str) -> None:
-    if LOCAL.is_file(path) and File(LOCAL, path).size and not manifest.is_manifest(path):
-        raise UsageError("the file exists and is no manifest", path=path, hint="Give `save=` another name.")

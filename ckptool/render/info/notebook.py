@@ -1,7 +1,7 @@
 """Write the description of a checkpoint for a notebook: the summary first, and the long details folded away."""
 
+from ckptool.figures import format_count
 from ckptool.jobs.info import Info, Totals
-from ckptool.render.figures import format_count
 from ckptool.render.html import Cell, format_collapsed, format_paragraph, format_table, join_blocks
 from ckptool.render.info import summary
 from ckptool.render.info.metadata import abridge_metadata_value, count_unshown_keys, select_metadata

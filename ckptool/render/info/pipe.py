@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import asdict
 
+from ckptool.figures import format_pipe_line
 from ckptool.jobs.info import Info
-from ckptool.render.figures import format_pipe_line
 from ckptool.render.info.metadata import format_metadata_value
 from ckptool.text import escape
 

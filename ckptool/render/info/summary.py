@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from ckptool.figures import format_count, format_number, format_percent, format_short_count, format_size
 from ckptool.formats.pickle_globals import PickleReport
 from ckptool.jobs.info import Adapter, Info, Model, OptimizerState, Totals, Training
-from ckptool.render.figures import format_count, format_number, format_percent, format_short_count, format_size
 from ckptool.render.info.metadata import select_settings
 
 _MAX_SETTINGS_CHARACTERS = 120

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from ckptool.figures import format_count
 from ckptool.formats.pickle_globals import PickleReport
 from ckptool.jobs.info import Info, Totals
-from ckptool.render.figures import format_count
 from ckptool.render.info import summary
 from ckptool.render.info.metadata import abridge_metadata_value, count_unshown_keys, select_metadata
 from ckptool.render.tables import Column, Row, iter_table_lines

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 import random
@@ -12,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from ckptool import notes
 from ckptool.errors import CkptoolError, UsageError
 from ckptool.storage import urls
 from ckptool.storage.identity import Identity
@@ -25,8 +25,6 @@ _MAX_BACKOFF_SECONDS = 60.0
 _MAX_REQUESTED_WAIT_SECONDS = 600
 """A server that asks for a longer pause is not waited for. The hub renews its quotas every five minutes."""
 _MAX_SILENT_WAIT_SECONDS = 5
-
-_log = logging.getLogger(__name__)
 
 
 class StatResult(NamedTuple):
@@ -98,7 +96,7 @@ def _wait_to_retry(url: str, failure: TransientError, tries: int) -> None:
     if failure.wait_seconds > _MAX_SILENT_WAIT_SECONDS:
         # Whole minutes make the notes of all waiting threads equal, so that the terminal shows only one.
         minutes = math.ceil(failure.wait_seconds / 60)
-        _log.info("%s: %s; waiting up to %d min, as it asks", urls.split(url)[0], failure, minutes)
+        notes.note(f"{urls.split(url)[0]}: {failure}; waiting up to {minutes} min, as it asks")
     backoff = FIRST_WAIT_SECONDS * 2 ** min(tries - 1, 10) * random.uniform(0.5, 1)
     time.sleep(max(min(backoff, _MAX_BACKOFF_SECONDS), failure.wait_seconds))
 

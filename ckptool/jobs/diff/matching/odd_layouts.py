@@ -8,7 +8,9 @@ from math import prod
 
 from ckptool.jobs.diff.matching.candidate_layouts import is_query_or_key
 from ckptool.jobs.diff.matching.layout_choice import LayoutChoice, Operation
+from ckptool.jobs.diff.matching.match import Match
 from ckptool.jobs.diff.matching.pairs import group_by
+from ckptool.reader.checkpoint import Checkpoint
 
 _MIN_SIMILAR_PAIRS = 2
 _MIN_MAJORITY = 4
@@ -119,3 +121,16 @@ def _describe(own: Operation, usual: Operation, usual_count: int) -> str:
     else:
         how = own.kind
     return f"{how}, unlike {usual_count:,} similar tensors"
+
+
+def mark_unordered_queries(matches: dict[str, Match], b: Checkpoint) -> None:
+    """Give the queries an odd layout if B is a Llama for llama.cpp, and has them all as `transformers` stores them."""
+    queries = {
+        name_a: match
+        for name_a, match in matches.items()
+        if name_a.endswith(".q_proj.weight") and match.name_b.endswith(".attn_q.weight")
+    }
+    are_as_stored = all(match.layout and match.layout.kind == "same" for match in queries.values())
+    if queries and are_as_stored and b.metadata.get("general.architecture") == "llama":
+        oddity = "its rows are in the order of transformers, but llama.cpp expects them reordered in a Llama"
+        matches.update({name_a: match._replace(odd_layout=oddity) for name_a, match in queries.items()})

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 
+from ckptool import notes
 from ckptool.jobs.diff.matching.ambiguous_layouts import resolve_ambiguous_layouts
 from ckptool.jobs.diff.matching.by_module import pair_by_module
 from ckptool.jobs.diff.matching.by_number import pair_by_number
@@ -17,8 +17,6 @@ from ckptool.jobs.diff.matching.odd_layouts import find_odd_layouts
 from ckptool.jobs.diff.matching.pairs import Pairs
 from ckptool.pipeline.engine import Engine
 from ckptool.reader.tensor import Tensor
-
-_log = logging.getLogger(__name__)
 
 _MIN_SHARE_OF_RELATED = 1 / 3
 """A and B are taken for one model if this share of their distinctive tensors agree."""
@@ -57,7 +55,7 @@ def _pair_by_value_and_place(pairs: Pairs, evidence: Evidence) -> None:
         for name_a in paired_by_value:
             if not _is_shared_weight(pairs, evidence, name_a):
                 pairs.remove(name_a)
-        _log.info("few values of A are found in B, so these do not look like one model in two forms")
+        notes.note("few values of A are found in B, so these do not look like one model in two forms")
         return
     pair_by_number(pairs, paired_by_value)
     pair_count = len(pairs.a.partners)
@@ -66,8 +64,10 @@ def _pair_by_value_and_place(pairs: Pairs, evidence: Evidence) -> None:
         pair_by_number(pairs, paired_by_value=())
     doubtful -= pairs.a.partners.keys()
     if doubtful:
-        message = '%d tensors such as "%s" have lookalikes in B, but the names do not say which is which'
-        _log.info(message, len(doubtful), min(doubtful))
+        notes.note(
+            f'{len(doubtful)} tensors such as "{min(doubtful)}" have lookalikes in B, but the names do not say '
+            "which is which"
+        )
 
 
 def _are_related(pairs: Pairs, evidence: Evidence, candidate_count: int, paired_by_name: set[str]) -> bool:

@@ -1,25 +1,25 @@
-"""Suggest the flag that would pair the tensors which a plain `ckptool diff` has left unpaired."""
+"""Suggests the option that would pair the tensors which a plain `diff` has left unpaired."""
 
 from collections import Counter
+from collections.abc import Iterator
 from math import prod
 
 from ckptool.jobs.diff.row import DiffRow
 from ckptool.jobs.renaming import suggest_rename
-from ckptool.render.messages import print_message
 from ckptool.text import quote_for_shell
 
 _MIN_UNPAIRED_SHARE = 1 / 3
 
 
-def print_pairing_hints(rows: list[DiffRow]) -> None:
-    """Suggest `--match` if much is left to pair, and `--rename` if the names differ by no more than a prefix."""
+def suggest_pairing(rows: list[DiffRow]) -> Iterator[str]:
+    """Yield a note on `match` if much is left to pair, and on `rename` if the names differ by no more than a prefix."""
     if _could_match_much(rows):
-        print_message("note", "many tensors do not line up; to pair those of a converted model, add --match")
+        yield "many tensors do not line up; to pair those of a converted model, add `match=True`"
     only_in_a = [str(row.name) for row in rows if row.status == "only_a"]
     only_in_b = [str(row.name) for row in rows if row.status == "only_b"]
     paired_count = len(rows) - len(only_in_a) - len(only_in_b)
     if rule := suggest_rename(only_in_a, only_in_b, paired_count):
-        print_message("note", f"the names differ by a prefix; to line them up, add --rename {quote_for_shell(rule)}")
+        yield f"the names differ by a prefix; to line them up, add `rename=` {quote_for_shell(rule)}"
 
 
 def _could_match_much(rows: list[DiffRow]) -> bool:

@@ -1,4 +1,4 @@
-"""Format sizes, counts, shares and shapes: rounded for a person at a terminal, and exact for a pipe."""
+"""Formats sizes, counts, shares and shapes: rounded for a person at a terminal, and exact for a pipe."""
 
 from collections.abc import Iterable, Sequence
 
