@@ -30,10 +30,7 @@ if TYPE_CHECKING:
     )
     from ckptool.formats.detection import Format as Format
     from ckptool.formats.detection import Probe as Probe
-    from ckptool.formats.pickle_globals import PickleReport as PickleReport
-    from ckptool.formats.pieces import StridedPiece as StridedPiece
     from ckptool.formats.registry import open_function_for
-    from ckptool.formats.table import Entry, Piece, Table
     from ckptool.jobs.diff import DiffRow as DiffRow
     from ckptool.jobs.diff import diff
     from ckptool.jobs.export import ExportRow as ExportRow
@@ -66,6 +63,9 @@ if TYPE_CHECKING:
     from ckptool.reader.checkpoint import Checkpoint
     from ckptool.reader.tensor import Tensor
     from ckptool.storage.files import File as File
+    from ckptool.tables.pickle_globals import PickleReport as PickleReport
+    from ckptool.tables.pieces import StridedPiece as StridedPiece
+    from ckptool.tables.table import Entry, Piece, Table
 
 __all__ = [
     "ChangedError",
@@ -109,10 +109,10 @@ _NAMES_OF_MODULE = {
     "api": ["read", "show", "trend"],
     "errors": [name for name in __all__ if name.endswith("Error")],
     "formats.detection": ["Format", "Probe"],
-    "formats.pickle_globals": ["PickleReport"],
-    "formats.pieces": ["StridedPiece"],
+    "tables.pickle_globals": ["PickleReport"],
+    "tables.pieces": ["StridedPiece"],
     "formats.registry": ["open_function_for"],
-    "formats.table": ["Entry", "Piece", "Table"],
+    "tables.table": ["Entry", "Piece", "Table"],
     "jobs.diff": ["diff", "DiffRow"],
     "jobs.export": ["export", "ExportRow"],
     "jobs.histogram": ["Histogram"],

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import ckptool
-from ckptool.formats import checksums
 from ckptool.storage import local_reader
+from ckptool.tables import checksums
 
 settings.register_profile("tests", deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 settings.load_profile("tests")

@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from ckptool.assembly.roles import find_roles, guess_role
 from ckptool.errors import CkptoolError, UnsupportedError
-from ckptool.formats.table import BrokenPiece, Entry, Piece, Table
 from ckptool.storage.files import File
 from ckptool.storage.locks import cached_property
+from ckptool.tables.table import BrokenPiece, Entry, Piece, Table
 from ckptool.tensors.boxes import BoxIndex
 from ckptool.tensors.names import natural_order
 from ckptool.tensors.roles import Role

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.shards import ShardsDisagreeError
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UsageError, short_path
-from ckptool.formats.table import Entry, Piece
+from ckptool.tables.table import Entry, Piece
 from ckptool.tensors.boxes import BoxIndex, format_box
 
 

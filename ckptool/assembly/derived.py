@@ -13,9 +13,9 @@ from msgspec import Struct
 
 from ckptool.assembly.piece_reads import read_part, read_whole
 from ckptool.errors import CkptoolError, MissingError, UnsupportedError
-from ckptool.formats.checksums import PartialCrc
-from ckptool.formats.table import Entry, Piece
 from ckptool.storage.locks import cached_property
+from ckptool.tables.checksums import PartialCrc
+from ckptool.tables.table import Entry, Piece
 from ckptool.tensors.boxes import BoxIndex, subregion
 from ckptool.tensors.dtypes import DTYPES, array_dtype
 from ckptool.tensors.selection import Region, Shape, region_shape, select_all

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, TypeAlias
 
 from ckptool.errors import InternalError
-from ckptool.formats.checksums import PartialCrc
-from ckptool.formats.table import Piece
+from ckptool.tables.checksums import PartialCrc
+from ckptool.tables.table import Piece
 from ckptool.tensors.boxes import positions_within
 from ckptool.tensors.selection import Region, Shape, region_shape, select_all
 

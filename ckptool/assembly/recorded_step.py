@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from ckptool.errors import CorruptError, UnsupportedError
 from ckptool.formats import registry
-from ckptool.formats.table import Table
+from ckptool.tables.table import Table
 
 
 def read_step(table: Table) -> int | None:

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Literal, TypeAlias
 
-from ckptool.formats.table import Entry
+from ckptool.tables.table import Entry
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.roles import Role
 

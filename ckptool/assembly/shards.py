@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog, Shard
 from ckptool.errors import CkptoolError, CorruptError, MissingError, short_path
-from ckptool.formats.table import Entry
+from ckptool.tables.table import Entry
 
 _Part: TypeAlias = tuple[str, Entry]
 """A part is the path of a shard, and that shard's entry for some tensor."""

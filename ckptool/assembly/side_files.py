@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ckptool.assembly.catalog import Catalog
 from ckptool.discovery.rank_names import parse_zero_name
-from ckptool.formats.documents import read_settings
+from ckptool.storage.documents import read_settings
 from ckptool.storage.files import File
 
 CONFIG_NAME = "config.json"

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from ckptool.discovery.source import Source
 from ckptool.errors import CorruptError, MissingError, NotFoundError, UnsupportedError
 from ckptool.formats import registry
-from ckptool.formats.table import Table
 from ckptool.storage.files import File
 from ckptool.storage.store import Store
+from ckptool.tables.table import Table
 
 _CHECKPOINT_FAULTS = (CorruptError, MissingError, NotFoundError, UnsupportedError)
 """These errors leave a question unanswered. They are reported if the checkpoint is then opened."""

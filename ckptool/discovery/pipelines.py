@@ -13,9 +13,9 @@ from ckptool.discovery.finder import SourceFinder
 from ckptool.discovery.ranking import rank_sources
 from ckptool.discovery.source import PIPELINE_INDEX_NAME, Part, Source, distinct_sources, single_file_source
 from ckptool.errors import join_abridged
-from ckptool.formats.documents import read_settings
 from ckptool.formats.shard_index import index_name_for, is_index_name
 from ckptool.formats.shard_names import ShardName
+from ckptool.storage.documents import read_settings
 from ckptool.storage.files import File
 from ckptool.storage.store import Store
 

@@ -24,8 +24,8 @@ from ckptool.discovery.rank_names import (
 from ckptool.discovery.source import Source
 from ckptool.discovery.step_names import Meaning, parse_numbers
 from ckptool.discovery.zero_sets import find_zero_save
-from ckptool.formats.rank_shares import DistributedTensors
 from ckptool.formats.shard_names import ShardName
+from ckptool.tables.rank_shares import DistributedTensors
 
 
 class RankSets:

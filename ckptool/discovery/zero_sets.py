@@ -10,7 +10,7 @@ from ckptool.discovery.contents import open_first_readable
 from ckptool.discovery.finder import SourceFinder
 from ckptool.discovery.rank_names import ZeroName, parse_zero_name
 from ckptool.discovery.source import Source
-from ckptool.formats.rank_shares import RefusedShare, ZeroModel, ZeroPartition
+from ckptool.tables.rank_shares import RefusedShare, ZeroModel, ZeroPartition
 
 _SHARED_MODEL_FILE = ZeroName(is_model=True, rank=None)
 """Below stage 3, all the ranks share this one model file."""

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from ckptool.errors import CkptoolError, CorruptError
-from ckptool.formats.table import Table
 from ckptool.storage.files import File
 from ckptool.storage.locks import cached_property
 from ckptool.storage.store import Store
+from ckptool.tables.table import Table
 
 if TYPE_CHECKING:
     from ckptool.storage.zip_archive import ZipArchive

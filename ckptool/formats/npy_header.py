@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from ckptool import limits
 from ckptool.errors import CorruptError, UnsupportedError
-from ckptool.formats.table import count_values, translate_parser_errors
+from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.sources import ByteSource
+from ckptool.tables.table import count_values
 from ckptool.tensors.dtypes import DTYPES, NUMPY_KINDS
 from ckptool.tensors.selection import Shape
 

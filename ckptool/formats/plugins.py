@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from ckptool import notes
 from ckptool.errors import CkptoolError, CorruptError
 from ckptool.formats.detection import Format, Probe
-from ckptool.formats.table import Table
 from ckptool.storage.files import File
+from ckptool.tables.table import Table
 
 GROUP = "ckptool.formats"
 

@@ -1,6 +1,6 @@
 """Reads the training step that a checkpoint records in its metadata, for the formats that need no code of their own."""
 
-from ckptool.formats.table import Table
+from ckptool.tables.table import Table
 
 STEP_KEYS = ("global_step", "step", "ss_steps")
 """These are the keys that trainers use, the likeliest first. kohya's LoRA trainer writes `ss_steps`."""

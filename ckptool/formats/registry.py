@@ -10,9 +10,9 @@ from itertools import chain
 
 from ckptool.errors import CkptoolError, CorruptError, UnsupportedError, UsageError
 from ckptool.formats.detection import Format, Probe, diagnose_failed_download, is_named_as_text
-from ckptool.formats.table import OpenFunction, Table
 from ckptool.storage.archives.signatures import detect_archive
 from ckptool.storage.registry import open_as_archive, open_file
+from ckptool.tables.table import OpenFunction, Table
 
 # A file is offered to them in this order, so the formats with the weakest signatures come last.
 _MODULES = {

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from ckptool.errors import CkptoolError, CorruptError, short_path
-from ckptool.formats.checksums import Checksum, PartialCrc
-from ckptool.formats.table import Piece
 from ckptool.storage.read_ahead import Extent
+from ckptool.tables.checksums import Checksum, PartialCrc
+from ckptool.tables.table import Piece
 from ckptool.tensors.boxes import find_index
 from ckptool.tensors.selection import Region, region_shape
 from ckptool.tensors.tiling import iter_flat_parts

@@ -10,12 +10,13 @@ import msgspec
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, UnsupportedError
 from ckptool.formats.detection import Format, Probe
-from ckptool.formats.documents import find_duplicate_key, require_limited_depth
-from ckptool.formats.pieces import BytesPiece, PackedPiece, StridedPiece
 from ckptool.formats.recorded_steps import read_step_from_metadata
-from ckptool.formats.table import Entry, Piece, Table, count_values, translate_parser_errors
+from ckptool.storage.documents import find_duplicate_key, require_limited_depth
 from ckptool.storage.files import File
+from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.sources import ByteSource
+from ckptool.tables.pieces import BytesPiece, PackedPiece, StridedPiece
+from ckptool.tables.table import Entry, Piece, Table, count_values
 from ckptool.tensors.selection import Shape
 
 _LIBRARY_MAX_HEADER_BYTES = 100_000_000

@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from ckptool.errors import CorruptError
-from ckptool.formats.documents import read_json_as, require_limited_depth
-from ckptool.formats.table import translate_parser_errors
+from ckptool.storage.documents import read_json_as, require_limited_depth
 from ckptool.storage.files import File
 from ckptool.storage.identity import Identity
+from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.store import Store
 
 INDEX_EXTENSION = ".json"

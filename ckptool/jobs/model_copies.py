@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from math import prod
 from typing import TypeAlias
 
-from ckptool.formats.table import Entry
+from ckptool.tables.table import Entry
 
 _Weights: TypeAlias = dict[str, Entry]
 

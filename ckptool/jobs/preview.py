@@ -63,7 +63,7 @@ def iter_previews(
     shown_in_full = [selected for selected in selections if selected.selection.size <= _MAX_UNABRIDGED_VALUES]
     checks = start_shared_checks(engine, "checksums", opened, shown_in_full, verify=verify)
     for selected in selections:
-        with engine.ledger.in_use():
+        with engine.read_context.in_use():
             preview = _read_preview(selected, choose_cast(selected.tensor, dtype), verify)
         yield preview
     checks.finish_or_raise()

@@ -16,7 +16,6 @@ import distributed
 
 from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, ClusterError, short_path
-from ckptool.formats.table import OpenFunction
 from ckptool.reader.blocks import ChecksumProgress
 from ckptool.reader.cache import ReaderCache
 from ckptool.reader.checkpoint import Checkpoint
@@ -24,6 +23,7 @@ from ckptool.storage import urls
 from ckptool.storage.registry import open_file
 from ckptool.storage.remote import connections
 from ckptool.storage.system import keep_freed_memory
+from ckptool.tables.table import OpenFunction
 from ckptool.version import VERSION
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"

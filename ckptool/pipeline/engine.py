@@ -21,7 +21,7 @@ from ckptool.pipeline.state_file import StateFile
 from ckptool.pipeline.work_units import WorkUnit
 from ckptool.pipeline.workers import Threads
 from ckptool.reader.targets import Target
-from ckptool.storage.checksum_ledger import ChecksumLedger
+from ckptool.storage.read_context import ReadContext
 
 if TYPE_CHECKING:
     from ckptool.pipeline.cluster import Cluster
@@ -85,7 +85,7 @@ class Engine:
         self.run = run
         self.journal = Journal(None)
         self.progress = Progress(run.progress)
-        self.ledger = ChecksumLedger()
+        self.read_context = ReadContext()
         """What this run knows about the checksums of the checkpoint in hand."""
         self.is_resumed = False
         """Whether an earlier run began this job."""
@@ -146,7 +146,7 @@ class Engine:
 
     def start_checkpoint(self, nbytes: int) -> None:
         """Prepare for folds that read about `nbytes` of another checkpoint, so that a cluster can share them out."""
-        self.ledger = ChecksumLedger()
+        self.read_context = ReadContext()
         if self._cluster:
             self._cluster.size_tasks_for(nbytes // self.run.block_bytes)
 
@@ -207,7 +207,7 @@ class Engine:
             verify=fold.verify,
             block_bytes=max(1, self.run.block_bytes // fold.block_divisor),
             transform=fold.transform,
-            ledger=self.ledger,
+            read_context=self.read_context,
         )
         if self._cluster:
             reader.use_workers(self._cluster, fold.can_run_on_cluster)

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 
 from ckptool.assembly.roles import find_roles
-from ckptool.formats.table import Entry
 from ckptool.kernels.moments import derive_l2_norm
 from ckptool.pipeline import encoding
 from ckptool.pipeline.encoding import Count, SavedError
 from ckptool.storage import urls
+from ckptool.tables.table import Entry
 from ckptool.tensors.selection import Shape
 
 FIRST_VERSION_WITH_VALUES = 4

@@ -9,7 +9,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptool.errors import CkptoolError, InternalError, StateError, UsageError
-from ckptool.formats.checksums import PartialCrc
 from ckptool.pipeline import encoding
 from ckptool.pipeline.encoding import Count
 from ckptool.pipeline.prefetch import Prefetcher
@@ -19,7 +18,8 @@ from ckptool.pipeline.typed_queue import TypedQueue
 from ckptool.pipeline.work_units import ListedWork, QueuedWork, WorkSource, WorkUnit
 from ckptool.pipeline.workers import Threads, Workers
 from ckptool.reader.blocks import ChecksumProgress, Order
-from ckptool.storage.checksum_ledger import ChecksumLedger
+from ckptool.storage.read_context import ReadContext
+from ckptool.tables.checksums import PartialCrc
 from ckptool.tensors.selection import Shape
 
 BLOCK_BYTES = 4 * 1024 * 1024
@@ -71,7 +71,7 @@ class RecordReader:
     with `verify`, so has every piece that it touches.
 
     A job knows all its work units beforehand, and gives their list in the place of a queue. It also gives the
-    `ledger` that all its readers share.
+    `read_context` that all its readers share.
     """
 
     def __init__(
@@ -83,14 +83,16 @@ class RecordReader:
         verify: bool = False,
         block_bytes: int = BLOCK_BYTES,
         transform: Transform | None = None,
-        ledger: ChecksumLedger | None = None,
+        read_context: ReadContext | None = None,
     ) -> None:
         if order not in ("c", "storage") or threads < 1 or block_bytes < 1:
             raise UsageError('order must be "c" or "storage", and threads and block_bytes at least 1')
         self._units = queue
         self._order = order
         self._block_bytes = block_bytes
-        self._task_reader = TaskReader(block_bytes, verify, transform, ChecksumLedger() if ledger is None else ledger)
+        self._task_reader = TaskReader(
+            block_bytes, verify, transform, ReadContext() if read_context is None else read_context
+        )
         self._workers: Workers = Threads(threads)
         self._prefetcher: Prefetcher | None = None
         self.position = Position()
@@ -229,7 +231,7 @@ class RecordReader:
         partial_crcs = position.spans
         if read.checksum_progress:
             try:
-                with self._task_reader.ledger.in_use():
+                with self._task_reader.read_context.in_use():
                     partial_crcs = _advance_checksums(unit, partial_crcs, read.checksum_progress)
             except CkptoolError as error:
                 read.fail(error)

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from ckptool.errors import CkptoolError
-from ckptool.formats.checksums import Checksum, PartialCrc
 from ckptool.pipeline.engine import Engine
 from ckptool.pipeline.fold import Fold
 from ckptool.pipeline.records import Record
 from ckptool.pipeline.work_units import WorkUnit
 from ckptool.reader.shared_checksums import SharedChecksum
-from ckptool.storage.checksum_ledger import recall_finding
+from ckptool.storage.read_context import recall_finding
+from ckptool.tables.checksums import Checksum, PartialCrc
 from ckptool.tensors.selection import select
 
 _MIN_COLLECTED_BYTES = 16 * 1024
@@ -44,7 +44,7 @@ class SharedChecks:
         for collector, spans in zip(self._collectors, self._load_spans(f"{key}.collected") or [], strict=False):
             collector.add_spans(spans)
         for shared, collector in zip(checksums, self._collectors, strict=True):
-            engine.ledger.observe_reads(shared.checksum.source, collector.add_read)
+            engine.read_context.observe_reads(shared.checksum.source, collector.add_read)
         engine.journal.store_on_every_save(f"{key}.collected", self._get_collected_spans)
 
     def finish(self) -> list[tuple[SharedChecksum, CkptoolError]]:
@@ -52,7 +52,7 @@ class SharedChecks:
         return self._finish_collected() + self._check_small()
 
     def _check_small(self) -> list[tuple[SharedChecksum, CkptoolError]]:
-        with self._engine.ledger.in_use():
+        with self._engine.read_context.in_use():
             return [
                 (shared, shared.checksum.mismatch_error()) for shared in self._small if not shared.checksum.matches()
             ]
@@ -92,7 +92,7 @@ class SharedChecks:
             raise error
 
     def _get_collected_spans(self) -> list[list[PartialCrc]]:
-        with self._engine.ledger.in_use():
+        with self._engine.read_context.in_use():
             return [collector.get_spans() for collector in self._collectors]
 
     def _load_spans(self, key: str) -> list[list[PartialCrc]] | None:

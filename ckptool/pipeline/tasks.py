@@ -12,8 +12,8 @@ from ckptool.errors import CkptoolError
 from ckptool.pipeline.records import Record, Transform
 from ckptool.pipeline.work_units import WorkUnit
 from ckptool.reader.blocks import ChecksumProgress
-from ckptool.storage.checksum_ledger import ChecksumLedger
 from ckptool.storage.read_ahead import ReadAhead
+from ckptool.storage.read_context import ReadContext
 from ckptool.storage.store import Store
 
 
@@ -63,7 +63,7 @@ class TaskReader(Struct, frozen=True):
     block_bytes: int
     verify: bool
     transform: Transform | None
-    ledger: ChecksumLedger
+    read_context: ReadContext
     can_run_on_cluster: Callable[[int], bool] = _allow_any_unit
     """Says whether what `transform` makes of a work unit is small enough to come back from a cluster."""
 
@@ -92,7 +92,7 @@ class TaskReader(Struct, frozen=True):
             extents += unit.readable.locate(record.region)
         read_ahead = ReadAhead(extents)
         records = []
-        with self.ledger.in_use(), ExitStack() as stack:
+        with self.read_context.in_use(), ExitStack() as stack:
             for store in stores:
                 stack.enter_context(store.batching_reads(read_ahead))
             for read, unit, record in planned:

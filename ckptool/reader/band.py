@@ -14,12 +14,12 @@ from typing import TypeAlias
 import numpy as np
 
 from ckptool.assembly.piece_reads import Hit, is_checked, read_part
-from ckptool.formats.checksums import PartialCrc
-from ckptool.formats.pieces import c_strides
-from ckptool.formats.table import Piece
 from ckptool.kernels.reordering import copy_values, make_contiguous, make_empty
 from ckptool.reader.band_plan import MAX_MEMORY_BYTES, Traversal
 from ckptool.storage.temporary_files import TemporaryFile
+from ckptool.tables.checksums import PartialCrc
+from ckptool.tables.pieces import c_strides
+from ckptool.tables.table import Piece
 from ckptool.tensors.boxes import find_index, subregion
 from ckptool.tensors.chunk_grid import iter_grid_slices
 from ckptool.tensors.dtypes import Array, raw_bytes

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckptool.assembly.piece_reads import selected_part_of
-from ckptool.formats.table import Piece
+from ckptool.tables.table import Piece
 from ckptool.tensors.boxes import positions_within
 from ckptool.tensors.selection import Region, Shape
 from ckptool.tensors.tiling import storage_order_tile

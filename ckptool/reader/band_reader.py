@@ -11,11 +11,11 @@ import numpy as np
 
 from ckptool import notes
 from ckptool.assembly.piece_reads import Hit
-from ckptool.formats.table import Entry
 from ckptool.kernels.reordering import make_empty
 from ckptool.reader.band import Band, CrcsOfPieces
 from ckptool.reader.band_plan import BandPart, Traversal
-from ckptool.storage.checksum_ledger import get_run_object
+from ckptool.storage.read_context import get_run_object
+from ckptool.tables.table import Entry
 from ckptool.tensors.boxes import find_index
 from ckptool.tensors.dtypes import Array
 from ckptool.tensors.selection import Region, region_shape

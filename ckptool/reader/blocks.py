@@ -5,9 +5,9 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from msgspec import Struct
 
-from ckptool.formats.checksums import PartialCrc
 from ckptool.storage.read_ahead import Extent
 from ckptool.storage.store import Store
+from ckptool.tables.checksums import PartialCrc
 from ckptool.tensors.selection import Region, Selection, Shape
 
 Order: TypeAlias = Literal["c", "storage"]

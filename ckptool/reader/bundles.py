@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckptool.assembly.piece_reads import read_whole
-from ckptool.formats.checksums import PartialCrc
-from ckptool.formats.pieces import join_neighbours
 from ckptool.reader.blocks import Block, ChecksumProgress, Order
 from ckptool.reader.tensor import Tensor
 from ckptool.storage.read_ahead import Extent
 from ckptool.storage.store import Store
+from ckptool.tables.checksums import PartialCrc
+from ckptool.tables.pieces import join_neighbours
 from ckptool.tensors.dtypes import DTYPES, Array
 from ckptool.tensors.selection import Region, Selection, Shape
 

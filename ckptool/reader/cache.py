@@ -15,7 +15,6 @@ from ckptool.discovery.model_options import ModelOptions
 from ckptool.discovery.source import Source
 from ckptool.errors import UsageError
 from ckptool.formats.shard_index import WantedNames
-from ckptool.formats.table import OpenFunction
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.in_memory import open_mapping, refuse_unnamed_arrays
 from ckptool.reader.opening import default_open_function
@@ -23,6 +22,7 @@ from ckptool.storage.archives.listings import compressed_listings
 from ckptool.storage.registry import open_store, resolve_name
 from ckptool.storage.store import Store
 from ckptool.storage.system import call_in_forked_children
+from ckptool.tables.table import OpenFunction
 
 _all_caches: weakref.WeakSet[ReaderCache] = weakref.WeakSet()
 

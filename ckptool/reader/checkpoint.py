@@ -15,14 +15,7 @@ from ckptool.assembly.quantized.step import may_be_quantized
 from ckptool.assembly.steps import assemble
 from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, short_path
-from ckptool.formats.pickle_globals import (
-    PickleReport,
-    list_dangerous_globals,
-    report_pickle_globals,
-    warn_of_dangerous_globals,
-)
 from ckptool.formats.shard_index import WantedNames, read_index
-from ckptool.formats.table import OpenFunction
 from ckptool.reader.namespace import explain_absence
 from ckptool.reader.opening import default_open_function, open_shard
 from ckptool.reader.tensor import Tensor
@@ -30,6 +23,13 @@ from ckptool.storage.files import File
 from ckptool.storage.locks import ProcessLock, cached_property
 from ckptool.storage.registry import find_file, open_store, store_for
 from ckptool.storage.store import Store
+from ckptool.tables.pickle_globals import (
+    PickleReport,
+    list_dangerous_globals,
+    report_pickle_globals,
+    warn_of_dangerous_globals,
+)
+from ckptool.tables.table import OpenFunction
 from ckptool.tensors.names import natural_order
 from ckptool.tensors.roles import Role
 

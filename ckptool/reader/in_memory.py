@@ -9,10 +9,10 @@ from typing import Any
 from ckptool.assembly.catalog import Catalog, Shard
 from ckptool.discovery.source import Source
 from ckptool.errors import UsageError
-from ckptool.formats.table import Table
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.storage.empty import EmptyStore
 from ckptool.storage.files import File
+from ckptool.tables.table import Table
 
 DEFAULT_NAME = "<memory>"
 

@@ -11,11 +11,11 @@ from ckptool.assembly.catalog import Shard
 from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError
 from ckptool.formats import registry
-from ckptool.formats.checksums import CRC32, Checksum
 from ckptool.formats.detection import Probe, diagnose_failed_download
-from ckptool.formats.table import OpenFunction, Table
 from ckptool.storage.files import File
 from ckptool.storage.registry import open_as_archive, open_file
+from ckptool.tables.checksums import CRC32, Checksum
+from ckptool.tables.table import OpenFunction, Table
 
 
 def default_open_function(source: Source) -> OpenFunction:

@@ -10,13 +10,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ckptool.formats.checksums import Checksum, PartialCrc
-from ckptool.formats.table import Table
 from ckptool.reader.blocks import Block, ChecksumProgress, Order
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selected
 from ckptool.storage.read_ahead import Extent
 from ckptool.storage.store import Store
+from ckptool.tables.checksums import Checksum, PartialCrc
+from ckptool.tables.table import Table
 from ckptool.tensors.selection import Region, Selection
 
 

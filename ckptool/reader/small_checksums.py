@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 from ckptool.assembly.catalog import Catalog
-from ckptool.formats.checksums import Checksum
-from ckptool.storage.checksum_ledger import ChecksumLedger
+from ckptool.storage.read_context import ReadContext
+from ckptool.tables.checksums import Checksum
 
 
 class SmallChecksums:
     """What the slices of one open checkpoint have found to hold. No job, and no `verify=True`, relies on it."""
 
     def __init__(self) -> None:
-        self.ledger = ChecksumLedger()
+        self.read_context = ReadContext()
         self._index: tuple[Catalog, dict[str, list[Checksum]]] | None = None
         """The small checksums of a catalog's tables, by the files whose tensors they cover."""
 

@@ -21,15 +21,15 @@ from ckptool.assembly.piece_reads import (
 )
 from ckptool.assembly.roles import depends_on_other_tensors
 from ckptool.errors import CkptoolError, MissingError, UnsupportedError
-from ckptool.formats.checksums import PartialCrc
-from ckptool.formats.table import Piece
 from ckptool.reader.band_plan import Traversal, plan_band_parts
 from ckptool.reader.block_plan import iter_block_regions
 from ckptool.reader.blocks import Block, ChecksumProgress, Order
 from ckptool.reader.small_checksums import get_small_checksums
-from ckptool.storage.checksum_ledger import ChecksumLedger, get_ledger_in_use
 from ckptool.storage.read_ahead import Extent
+from ckptool.storage.read_context import ReadContext, get_context_in_use
 from ckptool.storage.store import Store
+from ckptool.tables.checksums import PartialCrc
+from ckptool.tables.table import Piece
 from ckptool.tensors.boxes import count_positions, subregion
 from ckptool.tensors.dtypes import DTYPES, array_dtype
 from ckptool.tensors.roles import Role
@@ -137,19 +137,19 @@ class Tensor:
         selection = self.select(index)
         self.require_values(selection)
         small = get_small_checksums(self._checkpoint)
-        ledger = get_ledger_in_use() or (ChecksumLedger() if verify else small.ledger)
+        read_context = get_context_in_use() or (ReadContext() if verify else small.read_context)
         pieces = self.entry.pieces
         # Only a loop over rows, or over the views of one storage, would check the same bytes again and again.
         shares_checks = selection.size < self.size or not all(piece.checked_on_read for piece in pieces)
         try:
-            with ledger.in_use() if shares_checks else nullcontext():
+            with read_context.in_use() if shares_checks else nullcontext():
                 values: Array = self.read_block(selection, selection.region, verify)[0]
             for checksum in small.list_covering(self._catalog, (piece.file for piece in pieces)):
-                with ledger.in_use():
+                with read_context.in_use():
                     if not checksum.matches():
                         raise self._name_error(checksum.mismatch_error())
         except CkptoolError:
-            small.ledger = ChecksumLedger()  # The fault may pass, so it is not remembered.
+            small.read_context = ReadContext()  # The fault may pass, so it is not remembered.
             raise
         return values.reshape(selection.shape)
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any, TypeVar
 
-from ckptool.formats.checksums import PartialCrc
 from ckptool.reader.blocks import Block, ChecksumProgress, Order
 from ckptool.reader.tensor import Tensor
 from ckptool.storage.read_ahead import Extent
 from ckptool.storage.store import Store
+from ckptool.tables.checksums import PartialCrc
 from ckptool.tensors.dtypes import Array
 from ckptool.tensors.layouts import Layout, find_smallest_tile, grow_tile, join_factors
 from ckptool.tensors.selection import Region, Selection, Shape, region_shape, select_all

@@ -1,15 +1,19 @@
-"""Translates the operating system's errors into ours."""
+"""Translates the errors of the operating system and of parsers into ours."""
 
 import errno
+import os
+import struct
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from ckptool.errors import CkptoolError, StorageError, UnsupportedError
+from ckptool.errors import CkptoolError, CorruptError, StorageError, UnsupportedError
 
 ABSENT_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 """These all say that no file has the name."""
 _BAD_OFFSET_ERRNOS = (errno.EINVAL, errno.EOVERFLOW, errno.EFBIG, errno.EISDIR, errno.EFAULT)
+_PARSER_ERRORS = (ValueError, LookupError, ArithmeticError, EOFError, RecursionError, struct.error)
 
 _WINDOWS_ABSENT_CODES = (21, 123, 1921)
 """These say that a drive has no disk, that no file can have the name (it holds a `*`, for example), or a link loops."""
@@ -60,3 +64,17 @@ def is_system_failure(code: int | None) -> bool:
     The other codes can come from bad offsets or names inside a damaged file.
     """
     return code not in (None, 0, *_BAD_OFFSET_ERRNOS, *ABSENT_ERRNOS)
+
+
+@contextmanager
+def translate_parser_errors(path: str, what: str, *others: type[Exception]) -> Iterator[None]:
+    """Turn whatever a parser raises over bad bytes into a `CorruptError`."""
+    caught: tuple[type[Exception], ...] = (*_PARSER_ERRORS, *others)
+    try:
+        yield
+    except CkptoolError:
+        raise
+    except caught as error:
+        if isinstance(error, OSError) and error.errno and is_system_failure(error.errno):
+            raise translate_os_error(OSError(error.errno, os.strerror(error.errno)), path) from error
+        raise CorruptError(f"damaged {what} ({error})", path=path) from error

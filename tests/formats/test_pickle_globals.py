@@ -9,8 +9,8 @@ from contextlib import suppress
 import pytest
 
 import ckptool
-from ckptool.formats.dangerous_globals import COMPUTED_NAME
-from ckptool.formats.pickle_globals import report_pickle_globals
+from ckptool.tables.dangerous_globals import COMPUTED_NAME
+from ckptool.tables.pickle_globals import report_pickle_globals
 from tests.support.cases import CASES, Case
 from tests.support.jobs import command
 from tests.support.pickles import Call, Named, save, tensor, write_archive

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ckptool
-from ckptool.formats.checksums import MAX_SMALL_BYTES
+from ckptool.tables.checksums import MAX_SMALL_BYTES
 from tests.support import pickles
 from tests.support.cases import assert_same, flip_bit
 from tests.support.files import save

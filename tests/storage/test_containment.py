@@ -12,7 +12,7 @@ import pytest
 import tensorstore
 
 import ckptool
-from ckptool.formats.checksums import CRC32C
+from ckptool.tables.checksums import CRC32C
 from tests.support.cases import Case, assert_same
 from tests.support.files import save
 

@@ -19,7 +19,6 @@ import numpy as np
 
 import ckptool
 from ckptool.discovery.source import Source
-from ckptool.formats.checksums import CRC32C
 from ckptool.formats.protobuf.wire import read_varint
 from ckptool.formats.safetensors import STORED_DTYPES
 from ckptool.formats.tensorflow.sstable import SSTable, mask
@@ -27,6 +26,7 @@ from ckptool.jobs.verify.manifest import read_manifest
 from ckptool.reader.selectors import Selectors
 from ckptool.storage.registry import open_file
 from ckptool.storage.zip_archive import ZipArchive
+from ckptool.tables.checksums import CRC32C
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.text import to_json
 from tests.support import tensorflow_files

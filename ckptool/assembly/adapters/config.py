@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from ckptool.assembly.side_files import SideFile
 from ckptool.errors import CorruptError, MissingError, UnsupportedError
-from ckptool.formats.expressions import Expressions
+from ckptool.storage.expressions import Expressions
 
 T = TypeVar("T")
 _Rank = Annotated[int, Meta(ge=1, le=2**31)]

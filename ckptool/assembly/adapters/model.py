@@ -22,7 +22,7 @@ from ckptool.assembly.adapters.pieces import PaddedPiece, SavedPiece
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.derived import DerivedPiece, Operand
 from ckptool.errors import CkptoolError, UnsupportedError, UsageError
-from ckptool.formats.table import Entry
+from ckptool.tables.table import Entry
 from ckptool.tensors.dtypes import DTYPES
 
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from ckptool.assembly.side_files import LANGUAGE_MODEL_KEYS
-from ckptool.formats.table import Entry
+from ckptool.tables.table import Entry
 
 EMBEDDING = re.compile(
     r"(^|\.)(embed_tokens|wte|word_embeddings?|shared|embed_in|tok_embeddings|tokens_embed|embeddings|transformer\.w)"

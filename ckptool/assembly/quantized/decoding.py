@@ -23,7 +23,7 @@ from ckptool.assembly.quantized.registry import is_unknown_method
 from ckptool.assembly.quantized.scheme import Layer
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, join_abridged
 from ckptool.formats.shard_names import ShardName
-from ckptool.formats.table import Entry, Piece
+from ckptool.tables.table import Entry, Piece
 
 _STORED_VIEW_HINT = "`dequantize=False` shows the stored codes and scales."
 

@@ -17,7 +17,7 @@ from ckptool.assembly.quantized.scaling import scale_blocks
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight
 from ckptool.assembly.quantized.views import reinterpret, take_matrix
 from ckptool.errors import UnsupportedError
-from ckptool.formats.table import Entry
+from ckptool.tables.table import Entry
 
 _FLOAT_MODES = {
     "mxfp4": ("float4_e2m1fn", "float8_e8m0fnu", 32),

@@ -15,7 +15,7 @@ from ckptool.assembly.quantized.config import QuantizationConfig
 from ckptool.assembly.quantized.known_settings import AllowList
 from ckptool.assembly.quantized.transposition import transpose
 from ckptool.errors import CorruptError, MissingError, UnsupportedError
-from ckptool.formats.pieces import StridedPiece
+from ckptool.tables.pieces import StridedPiece
 from ckptool.tensors.dtypes import DTYPES, STRUCT_CODES
 
 FLOATS = frozenset(name for name, dtype in DTYPES.items() if dtype.kind == "float")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckptool.assembly.derived import DerivedPiece, Operand
 from ckptool.errors import CorruptError
-from ckptool.formats.table import Entry
+from ckptool.tables.table import Entry
 from ckptool.tensors.dtypes import array_dtype
 from ckptool.tensors.selection import Region, Shape, region_shape
 

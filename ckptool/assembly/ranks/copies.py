@@ -12,7 +12,7 @@ from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.ranks.rank_files import mixed_saves_error
 from ckptool.errors import CorruptError, MissingError, UnsupportedError, join_abridged, short_path
 from ckptool.formats.replicas import CopiesDifferError, ReplicatedPiece
-from ckptool.formats.table import Entry
+from ckptool.tables.table import Entry
 from ckptool.tensors.names import natural_order
 
 _SHARED_PARAMETER = re.compile(r"(?!.*expert).*\.(weight|bias)")

@@ -25,9 +25,9 @@ from ckptool.errors import (
     join_abridged,
     short_path,
 )
-from ckptool.formats.rank_shares import DistributedTensors, ListedLayout, MeshLayout
 from ckptool.formats.replicas import replicate
-from ckptool.formats.table import Entry, Piece, Table
+from ckptool.tables.rank_shares import DistributedTensors, ListedLayout, MeshLayout
+from ckptool.tables.table import Entry, Piece, Table
 from ckptool.tensors.selection import Region, Shape
 
 

@@ -7,7 +7,7 @@ from itertools import accumulate, product
 from operator import mul
 from typing import TypeAlias
 
-from ckptool.formats.rank_shares import ListedLayout, MeshLayout, Split
+from ckptool.tables.rank_shares import ListedLayout, MeshLayout, Split
 from ckptool.tensors.selection import Shape
 from ckptool.tensors.tiling import divide_rounding_up
 

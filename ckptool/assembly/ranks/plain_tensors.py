@@ -10,7 +10,7 @@ from ckptool import notes
 from ckptool.discovery.source import JoinRule, Source
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UsageError, short_path
 from ckptool.formats.replicas import CopiesDifferError, replicate
-from ckptool.formats.table import Entry, Piece
+from ckptool.tables.table import Entry, Piece
 from ckptool.tensors.names import glob_matcher
 from ckptool.tensors.selection import Shape
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog, Shard
 from ckptool.errors import CkptoolError, CorruptError, MissingError, short_path
-from ckptool.formats.table import Entry
+from ckptool.tables.table import Entry
 
 
 def lost_rank_error(shard: Shard, rank: int) -> CkptoolError:

@@ -8,8 +8,8 @@ from math import prod
 from msgspec.structs import replace
 
 from ckptool.errors import CkptoolError, UnsupportedError
-from ckptool.formats.pieces import StridedPiece, c_strides
-from ckptool.formats.table import BrokenPiece, Entry, Piece
+from ckptool.tables.pieces import StridedPiece, c_strides
+from ckptool.tables.table import BrokenPiece, Entry, Piece
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.selection import Region, Shape, region_shape, select_all
 from ckptool.tensors.tiling import iter_flat_parts

@@ -17,9 +17,9 @@ from ckptool.assembly.ranks.zero_parameters import join_parameters
 from ckptool.discovery.rank_names import parse_zero_name
 from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, MissingError, short_path
-from ckptool.formats.rank_shares import RefusedShare, ZeroModel
 from ckptool.formats.replicas import MIXED_SAVES_HINT
-from ckptool.formats.table import Entry
+from ckptool.tables.rank_shares import RefusedShare, ZeroModel
+from ckptool.tables.table import Entry
 
 
 def join_zero(source: Source, shards: Sequence[Shard]) -> Catalog | None:

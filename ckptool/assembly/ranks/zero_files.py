@@ -11,7 +11,7 @@ from ckptool.assembly.catalog import Shard
 from ckptool.assembly.ranks.rank_files import lost_rank_error, mixed_saves_error, require_one_save
 from ckptool.discovery.rank_names import parse_zero_name
 from ckptool.errors import CkptoolError, MissingError, UnsupportedError, short_path
-from ckptool.formats.rank_shares import ZeroModel, ZeroPartition
+from ckptool.tables.rank_shares import ZeroModel, ZeroPartition
 
 _Share = TypeVar("_Share", ZeroModel, ZeroPartition)
 

@@ -15,8 +15,8 @@ from typing import TypeAlias
 from ckptool.assembly.ranks.views import make_joined_entry, view_flat_run
 from ckptool.assembly.ranks.zero_files import ZeroFiles
 from ckptool.errors import CkptoolError, CorruptError
-from ckptool.formats.rank_shares import ZeroPartition
-from ckptool.formats.table import Entry, Piece
+from ckptool.tables.rank_shares import ZeroPartition
+from ckptool.tables.table import Entry, Piece
 from ckptool.tensors.selection import Shape
 from ckptool.tensors.tiling import divide_rounding_up
 

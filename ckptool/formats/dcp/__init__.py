@@ -4,8 +4,8 @@ import os
 
 from ckptool.formats.dcp import folders
 from ckptool.formats.detection import Format
-from ckptool.formats.table import Table
 from ckptool.storage.files import File
+from ckptool.tables.table import Table
 
 
 def open_dcp(file: File) -> Table:

@@ -8,10 +8,7 @@ from typing import TYPE_CHECKING
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError
-from ckptool.formats.checksums import Checksum, PartialCrc
 from ckptool.formats.dcp.ranges import ByteRange, RangeOpener
-from ckptool.formats.pickle_globals import PickleGlobals, list_dangerous_globals, warn_of_dangerous_globals
-from ckptool.formats.table import Entry, Piece
 from ckptool.formats.torch.containers import open_container
 from ckptool.formats.torch.pieces import ViewPiece
 from ckptool.formats.torch.quantized import get_decoded_dtype
@@ -19,6 +16,9 @@ from ckptool.formats.torch.tensors import describe_tensor
 from ckptool.formats.unpickling.pickle_objects import PickledObject
 from ckptool.storage.read_ahead import Extent
 from ckptool.storage.sources import SubSource
+from ckptool.tables.checksums import Checksum, PartialCrc
+from ckptool.tables.pickle_globals import PickleGlobals, list_dangerous_globals, warn_of_dangerous_globals
+from ckptool.tables.table import Entry, Piece
 from ckptool.tensors.selection import Region
 
 if TYPE_CHECKING:

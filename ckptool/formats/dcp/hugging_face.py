@@ -17,8 +17,9 @@ from ckptool.errors import CkptoolError, CorruptError, MissingError, join_abridg
 from ckptool.formats import safetensors
 from ckptool.formats.dcp.folders import HUGGING_FACE_FILE
 from ckptool.formats.replicas import replicate
-from ckptool.formats.table import Entry, Table, count_values, translate_parser_errors
 from ckptool.storage.files import File
+from ckptool.storage.os_errors import translate_parser_errors
+from ckptool.tables.table import Entry, Table, count_values
 from ckptool.tensors.selection import Shape
 
 _SHARDING_KEY = "DCP_SHARDING_INFO"

@@ -18,21 +18,21 @@ from ckptool.formats.dcp.folders import DATA_FILE, METADATA, RANK_METADATA, list
 from ckptool.formats.dcp.metadata import ChunkMetadata, TensorMetadata, parse_metadata
 from ckptool.formats.dcp.ranges import ByteRange, RangeOpener
 from ckptool.formats.dcp.subclasses import flag_subclasses
-from ckptool.formats.pickle_globals import (
-    PickleGlobals,
-    list_dangerous_globals,
-    recording_globals,
-    warn_of_dangerous_globals,
-)
 from ckptool.formats.recorded_steps import STEP_KEYS
 from ckptool.formats.replicas import MIXED_SAVES_HINT, CopiesDifferError, replicate
-from ckptool.formats.table import BrokenPiece, Entry, Piece, Table
 from ckptool.formats.torch.listing import CLASSES_KEY, merge_metadata
 from ckptool.formats.torch.quantized import get_decoded_dtype
 from ckptool.formats.torch.unsupported import make_unsupported_entry
 from ckptool.formats.torch.walk import walk_pickle
 from ckptool.formats.unpickling.unpickler import Unpickler
 from ckptool.storage.files import File
+from ckptool.tables.pickle_globals import (
+    PickleGlobals,
+    list_dangerous_globals,
+    recording_globals,
+    warn_of_dangerous_globals,
+)
+from ckptool.tables.table import BrokenPiece, Entry, Piece, Table
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.selection import Shape
 

@@ -9,10 +9,11 @@ from msgspec import Struct
 
 from ckptool import limits
 from ckptool.formats.dcp.ranges import ByteRange
-from ckptool.formats.table import count_values, translate_parser_errors
 from ckptool.formats.torch.arguments import parse_dtype, parse_shape
 from ckptool.formats.unpickling.pickle_objects import get_attributes, get_kind, get_named_items
 from ckptool.storage.files import File
+from ckptool.storage.os_errors import translate_parser_errors
+from ckptool.tables.table import count_values
 from ckptool.tensors.selection import Shape
 
 _MAX_TRANSFORMS = 8

@@ -9,12 +9,12 @@ from ckptool.errors import CorruptError, UnsupportedError
 from ckptool.formats import safetensors
 from ckptool.formats.dcp.hugging_face import read_chunk_starts
 from ckptool.formats.dcp.templates import Templates
-from ckptool.formats.pickle_globals import PickleGlobals
-from ckptool.formats.table import Entry, Table
 from ckptool.formats.torch.containers import Container, open_container
 from ckptool.storage.files import File
 from ckptool.storage.locks import ProcessLock
 from ckptool.storage.sources import ByteSource, SubSource
+from ckptool.tables.pickle_globals import PickleGlobals
+from ckptool.tables.table import Entry, Table
 from ckptool.tensors.selection import Shape
 
 _CONTAINER_BYTES = 64 * 1024

@@ -7,8 +7,8 @@ those as it can, so it opens the chunks whose length does not fit their values.
 from __future__ import annotations
 
 from ckptool.formats.dcp.chunks import Chunk
-from ckptool.formats.table import Entry
 from ckptool.storage.store import Store
+from ckptool.tables.table import Entry
 
 _USUAL_ARCHIVE_BYTES = range(700, 1750)
 """The archive around the values of a plain tensor takes this much, depending on the release of torch."""

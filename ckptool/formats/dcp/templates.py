@@ -13,11 +13,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptool.errors import CorruptError
-from ckptool.formats.checksums import CRC32, Checksum
 from ckptool.formats.torch.pieces import ViewPiece
 from ckptool.storage.sources import SubSource
 from ckptool.storage.zip_archive import ZipArchive
 from ckptool.storage.zip_directory import Member
+from ckptool.tables.checksums import CRC32, Checksum
 from ckptool.tensors.selection import Shape
 
 _MAX_FRAME_BYTES = 4096

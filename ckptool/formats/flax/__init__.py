@@ -5,8 +5,8 @@ import re
 from ckptool.errors import UnsupportedError
 from ckptool.formats.detection import Format, Probe
 from ckptool.formats.recorded_steps import read_step_from_metadata
-from ckptool.formats.table import Table
 from ckptool.storage.files import File
+from ckptool.tables.table import Table
 from ckptool.tensors.names import number_duplicate_names
 
 _SUFFIXES = (".msgpack", ".flax")

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from ckptool import limits
 from ckptool.errors import CorruptError, UnsupportedError
 from ckptool.formats.flax.msgpack import Cursor
-from ckptool.formats.pieces import StridedPiece
-from ckptool.formats.table import Entry, count_values
 from ckptool.storage.sources import ByteSource, ConcatenatedSource, SubSource
+from ckptool.tables.pieces import StridedPiece
+from ckptool.tables.table import Entry, count_values
 from ckptool.tensors.dtypes import DTYPES, STRUCT_CODES
 from ckptool.tensors.selection import Shape
 

@@ -11,8 +11,8 @@ from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, UnsupportedError
 from ckptool.formats.flax.arrays import StoredArray, join_chunks, make_lost_chunk, read_array, read_axis_size
 from ckptool.formats.flax.msgpack import Cursor, Kind
-from ckptool.formats.table import Entry
 from ckptool.storage.files import File
+from ckptool.tables.table import Entry
 
 _Keys: TypeAlias = tuple[str, ...]
 """These are the keys that lead from the root of the tree to a node."""

@@ -2,9 +2,9 @@
 
 from ckptool.formats.detection import Format
 from ckptool.formats.gguf.signatures import MAGIC, may_name_byte_range
-from ckptool.formats.table import Table
 from ckptool.storage.files import File
 from ckptool.storage.store import Store
+from ckptool.tables.table import Table
 
 
 def open_gguf(file: File) -> Table:

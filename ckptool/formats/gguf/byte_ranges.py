@@ -12,10 +12,10 @@ from typing import NamedTuple
 from ckptool.errors import CkptoolError, CorruptError, UnsupportedError, short_path
 from ckptool.formats.detection import Probe, diagnose_failed_download
 from ckptool.formats.gguf.signatures import MAGIC
-from ckptool.formats.table import Table
 from ckptool.storage.files import File
 from ckptool.storage.shell_commands import format_concatenation
 from ckptool.storage.store import Store
+from ckptool.tables.table import Table
 
 _RANGE_NAME_PATTERNS = [
     re.compile(r"(.*part)([0-9]{1,6})(of[0-9]{1,4}(?:\.gguf)?)"),

@@ -6,8 +6,8 @@ from ckptool.errors import CkptoolError, CorruptError, MissingError
 from ckptool.formats.gguf.header import Header
 from ckptool.formats.gguf.signatures import MAGIC
 from ckptool.formats.shard_names import ShardName
-from ckptool.formats.table import Entry
 from ckptool.storage.files import File
+from ckptool.tables.table import Entry
 
 
 def check_offsets(path: str, header: Header, entries: dict[str, Entry]) -> tuple[int, Entry | None]:

@@ -8,9 +8,9 @@ from ckptool.formats.gguf.header import Header, TensorInfo, read_header, read_me
 from ckptool.formats.gguf.layout import check_offsets, diagnose_joined_files, diagnose_renamed_part
 from ckptool.formats.gguf.quantized import QuantizedPiece
 from ckptool.formats.gguf.tensor_types import Q2_0_G128, Q2_0_ID, TENSOR_TYPES, TensorType
-from ckptool.formats.pieces import BytesPiece, StridedPiece
-from ckptool.formats.table import Entry, Table, count_values
 from ckptool.storage.files import File
+from ckptool.tables.pieces import BytesPiece, StridedPiece
+from ckptool.tables.table import Entry, Table, count_values
 
 
 def read_table(file: File) -> Table:

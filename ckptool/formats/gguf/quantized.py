@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from ckptool.errors import CkptoolError, UnsupportedError
 from ckptool.formats.gguf.tensor_types import TensorType
-from ckptool.formats.pieces import StridedPiece
-from ckptool.formats.table import Piece
+from ckptool.tables.pieces import StridedPiece
+from ckptool.tables.table import Piece
 from ckptool.tensors import tiling
 from ckptool.tensors.selection import Region, Shape, region_shape
 

@@ -2,9 +2,9 @@
 
 from ckptool.formats.detection import Format, Probe
 from ckptool.formats.hdf5.keras import KERAS_WEIGHTS
-from ckptool.formats.table import Table
 from ckptool.storage.archives.signatures import detect_archive
 from ckptool.storage.files import File
+from ckptool.tables.table import Table
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 

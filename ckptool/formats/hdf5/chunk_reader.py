@@ -16,10 +16,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ckptool.errors import CorruptError
 from ckptool.formats.hdf5.container import Container, Node, translate_h5py_errors
-from ckptool.formats.pieces import c_strides
 from ckptool.kernels.reordering import make_contiguous
 from ckptool.storage.locks import ProcessLock, cached_property
 from ckptool.storage.sources import ByteSource
+from ckptool.tables.pieces import c_strides
 from ckptool.tensors.chunk_grid import count_chunks
 from ckptool.tensors.dtypes import Array
 from ckptool.tensors.selection import Region, Shape

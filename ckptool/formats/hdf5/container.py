@@ -14,7 +14,7 @@ import h5py
 
 from ckptool.errors import CkptoolError, CorruptError
 from ckptool.formats.hdf5.checked_stream import CheckedStream
-from ckptool.formats.table import translate_parser_errors
+from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.sources import ByteSource, SubSource
 
 _SUPERBLOCK_BYTES = 96

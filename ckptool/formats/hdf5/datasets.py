@@ -12,9 +12,9 @@ from ckptool.formats.hdf5.chunk_reader import make_chunk_reader
 from ckptool.formats.hdf5.container import Node
 from ckptool.formats.hdf5.library_piece import LibraryPiece, diagnose_missing_filter
 from ckptool.formats.hdf5.links import LinkResolver
-from ckptool.formats.pieces import StridedPiece
-from ckptool.formats.table import Piece
 from ckptool.storage.sources import ByteSource, ConcatenatedSource, SubSource
+from ckptool.tables.pieces import StridedPiece
+from ckptool.tables.table import Piece
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.tiling import divide_rounding_up
 

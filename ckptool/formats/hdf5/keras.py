@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ckptool.formats.documents import read_json
+from ckptool.storage.documents import read_json
 from ckptool.storage.sources import MemorySource
 
 if TYPE_CHECKING:

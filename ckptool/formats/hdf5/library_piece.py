@@ -12,9 +12,9 @@ import numpy as np
 from ckptool.errors import CkptoolError, UnsupportedError
 from ckptool.formats.hdf5.chunk_reader import ChunkReader
 from ckptool.formats.hdf5.container import Container, translate_h5py_errors
-from ckptool.formats.pieces import StridedPiece
-from ckptool.formats.table import Piece
 from ckptool.storage.sources import checksum_error
+from ckptool.tables.pieces import StridedPiece
+from ckptool.tables.table import Piece
 from ckptool.tensors.boxes import subregion
 from ckptool.tensors.chunk_grid import count_chunks, iter_chunk_groups
 from ckptool.tensors.dtypes import Array, array_dtype, string_array

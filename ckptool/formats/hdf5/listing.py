@@ -9,7 +9,6 @@ import h5py
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError
-from ckptool.formats.checksums import Checksum, checksum_of
 from ckptool.formats.detection import Probe
 from ckptool.formats.hdf5.container import Container, Node, translate_h5py_errors
 from ckptool.formats.hdf5.datasets import make_piece, name_dtype
@@ -17,10 +16,11 @@ from ckptool.formats.hdf5.keras import KERAS_WEIGHTS, read_keras_documents
 from ckptool.formats.hdf5.library_piece import MissingFilterError
 from ckptool.formats.hdf5.links import FileLimitError, LinkResolver
 from ckptool.formats.hdf5.virtual import grows_with_sources, make_virtual_pieces
-from ckptool.formats.table import BrokenPiece, Entry, Piece, Table, count_values
 from ckptool.storage.files import File
 from ckptool.storage.sources import ByteSource
 from ckptool.storage.zip_archive import ZipArchive
+from ckptool.tables.checksums import Checksum, checksum_of
+from ckptool.tables.table import BrokenPiece, Entry, Piece, Table, count_values
 from ckptool.tensors.dtypes import DTYPES
 
 _ObjectId: TypeAlias = tuple[str, int]

@@ -18,9 +18,9 @@ from ckptool.formats.hdf5.container import Container, Node, translate_h5py_error
 from ckptool.formats.hdf5.datasets import diagnose_unstored_values, make_piece, name_dtype, require_filters
 from ckptool.formats.hdf5.library_piece import LibraryPiece
 from ckptool.formats.hdf5.links import LinkResolver
-from ckptool.formats.table import BrokenPiece, Piece
 from ckptool.storage.files import File
 from ckptool.storage.sources import ByteSource
+from ckptool.tables.table import BrokenPiece, Piece
 from ckptool.tensors.boxes import BoxIndex
 from ckptool.tensors.dtypes import Array
 from ckptool.tensors.selection import Region, Shape, region_shape

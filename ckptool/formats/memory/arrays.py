@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ckptool.errors import ChangedError, CkptoolError, MissingError, UnsupportedError
-from ckptool.formats.table import Entry, Piece
+from ckptool.tables.table import Entry, Piece
 from ckptool.tensors.dtypes import DTYPES, Array, array_dtype, string_array
 from ckptool.tensors.selection import Region, Shape, region_shape
 

@@ -11,7 +11,7 @@ import numpy as np
 from ckptool import limits
 from ckptool.errors import UsageError
 from ckptool.formats.memory.arrays import describe_array, is_array
-from ckptool.formats.table import Entry, Table, forget_unshared_storages
+from ckptool.tables.table import Entry, Table, forget_unshared_storages
 from ckptool.tensors.names import number_duplicate_names
 from ckptool.tensors.roles import SavedRole
 

@@ -2,8 +2,8 @@
 
 from ckptool.formats.detection import Format, Probe
 from ckptool.formats.npy_header import NPY_MAGIC
-from ckptool.formats.table import Table
 from ckptool.storage.files import File
+from ckptool.tables.table import Table
 
 _EMPTY_ZIP = b"PK\x05\x06" + bytes(18)
 """The whole of a `.npz` archive that has no arrays."""

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from ckptool.errors import UnsupportedError
-from ckptool.formats.checksums import Checksum
 from ckptool.formats.npy_header import Header, ItemType
-from ckptool.formats.pieces import BytesPiece, PaddedStrings, StridedPiece, fortran_strides
-from ckptool.formats.table import Entry
 from ckptool.storage.sources import ByteSource
+from ckptool.tables.checksums import Checksum
+from ckptool.tables.pieces import BytesPiece, PaddedStrings, StridedPiece, fortran_strides
+from ckptool.tables.table import Entry
 from ckptool.tensors.dtypes import DTYPES
 
 

@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, UnsupportedError
-from ckptool.formats.checksums import Checksum, checksum_of
 from ckptool.formats.detection import Probe
 from ckptool.formats.npy_header import NPY_MAGIC, read_header
 from ckptool.formats.npz.arrays import make_entry
-from ckptool.formats.pieces import BytesPiece
-from ckptool.formats.table import Entry, Table, forget_unshared_storages
 from ckptool.storage.files import File
 from ckptool.storage.sources import ByteSource
+from ckptool.tables.checksums import Checksum, checksum_of
+from ckptool.tables.pieces import BytesPiece
+from ckptool.tables.table import Entry, Table, forget_unshared_storages
 from ckptool.tensors.names import number_duplicate_names
 
 if TYPE_CHECKING:
     from ckptool.formats.pickle.container import PlainContainer
-    from ckptool.formats.pickle_globals import PickleGlobals
     from ckptool.storage.zip_archive import ZipArchive
     from ckptool.storage.zip_directory import Member
+    from ckptool.tables.pickle_globals import PickleGlobals
 
 
 def read_table(probe: Probe) -> Table:
@@ -141,9 +141,9 @@ class _ArchiveReader:
         Return False for an array of Python's own floats, which is itself a tensor, though one that cannot be read.
         """
         from ckptool.formats.pickle.container import PlainContainer
-        from ckptool.formats.pickle_globals import PickleGlobals
         from ckptool.formats.torch.listing import list_problems
         from ckptool.formats.torch.walk import walk_pickle
+        from ckptool.tables.pickle_globals import PickleGlobals
 
         if self._pickle_globals is None:
             self._pickle_globals = PickleGlobals()

@@ -6,9 +6,9 @@ import re
 from itertools import islice
 
 from ckptool.formats.detection import Format, Probe
-from ckptool.formats.table import Table
 from ckptool.storage.files import File
 from ckptool.storage.store import Store
+from ckptool.tables.table import Table
 
 _SUFFIX = ".onnx"
 _DATA_FILE = re.compile(r"(.+\.onnx)[._]data(_\d+)?")

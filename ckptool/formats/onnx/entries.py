@@ -9,13 +9,13 @@ from ckptool.errors import CorruptError, UnsupportedError
 from ckptool.formats.onnx.external import ExternalData
 from ckptool.formats.onnx.sparse import SparsePiece
 from ckptool.formats.onnx.tensors import StoredTensor, has_varints
-from ckptool.formats.pieces import PackedPiece, StridedPiece
 from ckptool.formats.protobuf.pieces import StringsPiece, VarintPiece, require_count
 from ckptool.formats.protobuf.repeated import RepeatedField
 from ckptool.formats.protobuf.wire import MAX_VARINT_BYTES
-from ckptool.formats.table import Entry, Piece, count_values
 from ckptool.storage.files import File
 from ckptool.storage.sources import ByteSource
+from ckptool.tables.pieces import PackedPiece, StridedPiece
+from ckptool.tables.table import Entry, Piece, count_values
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.selection import Shape
 from ckptool.tensors.tiling import divide_rounding_up

@@ -18,8 +18,8 @@ from ckptool.formats.onnx.tensors import (
     read_tensor,
 )
 from ckptool.formats.protobuf.wire import LENGTH_PREFIXED, Field, FieldReader
-from ckptool.formats.table import translate_parser_errors
 from ckptool.storage.files import File
+from ckptool.storage.os_errors import translate_parser_errors
 
 _FIRST_VERSION_WITH_OPSETS = 3
 _DEFAULT_DOMAINS = ("", "ai.onnx")

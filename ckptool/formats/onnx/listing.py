@@ -13,8 +13,8 @@ from ckptool.formats.onnx.graph import ModelContents
 from ckptool.formats.onnx.metadata import read_metadata
 from ckptool.formats.onnx.roles import find_role
 from ckptool.formats.onnx.tensors import StoredTensor
-from ckptool.formats.table import Table
 from ckptool.storage.files import File
+from ckptool.tables.table import Table
 from ckptool.tensors.names import number_duplicate_names
 
 _QUANTIZED_OPERATOR = re.compile(r"Quant|Dequant|Integer|NBits|Bnb4|(^|\.)Q[A-Z]")

@@ -6,8 +6,8 @@ from bisect import bisect_left, bisect_right
 from typing import TYPE_CHECKING
 
 from ckptool.errors import CkptoolError, CorruptError
-from ckptool.formats.pieces import EncodedPiece, c_strides
-from ckptool.formats.table import Piece
+from ckptool.tables.pieces import EncodedPiece, c_strides
+from ckptool.tables.table import Piece
 from ckptool.tensors.dtypes import array_dtype
 
 if TYPE_CHECKING:

@@ -2,8 +2,8 @@
 
 from ckptool.formats.detection import Format
 from ckptool.formats.orbax.folders import find_folder
-from ckptool.formats.table import Table
 from ckptool.storage.files import File
+from ckptool.tables.table import Table
 
 
 def open_orbax(file: File) -> Table:

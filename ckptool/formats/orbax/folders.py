@@ -10,8 +10,8 @@ from contextlib import suppress
 
 from ckptool.errors import CorruptError
 from ckptool.formats.detection import UnfinishedError
-from ckptool.formats.documents import read_json
 from ckptool.formats.zarr.folders import ARRAY_METADATA
+from ckptool.storage.documents import read_json
 from ckptool.storage.files import File
 from ckptool.storage.store import Store
 

@@ -12,16 +12,17 @@ import msgspec
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, MissingError, NotFoundError, UnsupportedError
-from ckptool.formats.documents import read_json
 from ckptool.formats.flax.tree import read_tree
 from ckptool.formats.orbax import folders
 from ckptool.formats.orbax.ocdbt import OcdbtStore
 from ckptool.formats.orbax.tree_metadata import TreeMetadata, read_tree_metadata
-from ckptool.formats.table import Entry, Table, translate_parser_errors
 from ckptool.formats.zarr.entries import ArrayEntries
 from ckptool.formats.zarr.kvstores import KeyValueStore, PlainStore
+from ckptool.storage.documents import read_json
 from ckptool.storage.files import File
+from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.store import Store
+from ckptool.tables.table import Entry, Table
 from ckptool.tensors.names import number_duplicate_names
 
 

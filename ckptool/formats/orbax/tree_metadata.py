@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
-from ckptool.formats.documents import read_json
-from ckptool.formats.table import translate_parser_errors
+from ckptool.storage.documents import read_json
 from ckptool.storage.files import File
+from ckptool.storage.os_errors import translate_parser_errors
 
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 

@@ -1,9 +1,9 @@
 """A plain pickle holds its arrays inside itself. `pickle.dump`, joblib, Paddle and `numpy.save` of a dict write one."""
 
 from ckptool.formats.detection import Format, Probe
-from ckptool.formats.table import Table
 from ckptool.formats.torch.steps import read_step
 from ckptool.storage.files import File
+from ckptool.tables.table import Table
 
 
 def open_pickle(file: File) -> Table:

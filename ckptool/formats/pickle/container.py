@@ -8,7 +8,6 @@ from ckptool.errors import CorruptError, UnsupportedError
 from ckptool.formats.npy_header import NPY_MAGIC, read_header
 from ckptool.formats.pickle.signatures import PICKLE_START, PICKLE_START_BYTES
 from ckptool.formats.pickle.unpickler import PlainUnpickler
-from ckptool.formats.pickle_globals import PickleGlobals, list_dangerous_globals
 from ckptool.formats.torch.containers import Container
 from ckptool.formats.torch.numpy_arrays import SCALAR_KINDS, get_object_items
 from ckptool.formats.unpickling.foreign_pickles import record_globals
@@ -16,6 +15,7 @@ from ckptool.formats.unpickling.pickle_objects import Blob, PickledObject, get_k
 from ckptool.formats.unpickling.pickled_bytes import get_literal
 from ckptool.formats.unpickling.unpickler import compute_pickle_limit
 from ckptool.storage.sources import ByteSource, SubSource
+from ckptool.tables.pickle_globals import PickleGlobals, list_dangerous_globals
 
 
 class PlainContainer(Container):

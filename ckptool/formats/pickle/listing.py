@@ -9,8 +9,6 @@ from ckptool.errors import CorruptError
 from ckptool.formats.pickle.container import PlainContainer
 from ckptool.formats.pickle.paddle import restore_paddle_tensors
 from ckptool.formats.pickle.signatures import find_codec
-from ckptool.formats.pickle_globals import PickleGlobals, recording_globals
-from ckptool.formats.table import Table, forget_unshared_storages
 from ckptool.formats.torch.listing import (
     get_stem,
     list_problems,
@@ -22,6 +20,8 @@ from ckptool.formats.torch.roles import assign_roles
 from ckptool.formats.torch.walk import walk_pickle
 from ckptool.storage.archives.signatures import HEAD_BYTES
 from ckptool.storage.files import File
+from ckptool.tables.pickle_globals import PickleGlobals, recording_globals
+from ckptool.tables.table import Table, forget_unshared_storages
 
 
 def read_table(file: File) -> Table:

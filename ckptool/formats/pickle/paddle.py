@@ -7,12 +7,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from ckptool.errors import CorruptError
-from ckptool.formats.pieces import StridedPiece
-from ckptool.formats.table import Entry, count_values, translate_parser_errors
 from ckptool.formats.torch.arguments import parse_shape
 from ckptool.formats.torch.containers import Container
 from ckptool.formats.unpickling.pickle_objects import get_named_items
+from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.sources import ConcatenatedSource
+from ckptool.tables.pieces import StridedPiece
+from ckptool.tables.table import Entry, count_values
 
 _NAME_TABLE_KEY = "StructuredToParameterName@@"
 """Every state dict that Paddle saves has this key."""

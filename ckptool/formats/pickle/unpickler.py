@@ -5,8 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from ckptool.errors import CorruptError, UnsupportedError
-from ckptool.formats.pickle_globals import PickleGlobals
-from ckptool.formats.table import count_values
 from ckptool.formats.torch.arguments import parse_shape
 from ckptool.formats.torch.containers.legacy import LegacyContainer
 from ckptool.formats.torch.numpy_arrays import FROM_BUFFER, holds_objects, parse_numpy_dtype
@@ -16,6 +14,8 @@ from ckptool.formats.unpickling.pickle_objects import PERSISTENT_ID, PickledObje
 from ckptool.formats.unpickling.pickled_bytes import get_literal, open_literal
 from ckptool.formats.unpickling.unpickler import Unpickler
 from ckptool.storage.sources import ByteSource
+from ckptool.tables.pickle_globals import PickleGlobals
+from ckptool.tables.table import count_values
 
 _JOBLIB_WRAPPERS = frozenset(
     {"joblib.numpy_pickle.NumpyArrayWrapper", "sklearn.externals.joblib.numpy_pickle.NumpyArrayWrapper"}

@@ -9,9 +9,9 @@ from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptool.errors import CorruptError
-from ckptool.formats.pieces import BytesPiece
 from ckptool.formats.protobuf.wire import Field, FieldReader
-from ckptool.formats.table import translate_parser_errors
+from ckptool.storage.os_errors import translate_parser_errors
+from ckptool.tables.pieces import BytesPiece
 from ckptool.tensors.dtypes import DTYPES, array_dtype, string_array
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from bisect import bisect_right
 
 from ckptool.errors import CkptoolError
 from ckptool.formats.protobuf.wire import Field, FieldReader
-from ckptool.formats.table import translate_parser_errors
+from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.sources import ByteSource
 
 _FIELDS_PER_SEEK_POINT = 1024

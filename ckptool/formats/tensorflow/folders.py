@@ -8,12 +8,13 @@ from typing import Any
 
 from ckptool import limits, notes
 from ckptool.errors import CorruptError, MissingError, NotFoundError, redact, short_path
-from ckptool.formats.documents import detect_encoding
 from ckptool.formats.shard_names import ShardName, any_set_pattern, glob_shards
-from ckptool.formats.table import Entry, translate_parser_errors
 from ckptool.storage import pathnames
+from ckptool.storage.documents import detect_encoding
 from ckptool.storage.files import File
+from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.store import Store
+from ckptool.tables.table import Entry
 
 _SAVED_MODEL_GRAPHS = ("saved_model.pb", "saved_model.pbtxt")
 _VARIABLE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"

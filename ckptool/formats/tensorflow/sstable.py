@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError
-from ckptool.formats.checksums import CRC32C, Checksum
 from ckptool.formats.detection import Probe
 from ckptool.formats.protobuf.wire import read_varint
-from ckptool.formats.table import translate_parser_errors
+from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.sources import ByteSource, MemorySource, SubSource, truncation_error
+from ckptool.tables.checksums import CRC32C, Checksum
 from ckptool.tensors.tiling import divide_rounding_up
 
 _MAGIC = bytes.fromhex("57fb808b247547db")

@@ -2,9 +2,9 @@
 
 from ckptool.formats.detection import Format, Probe
 from ckptool.formats.recorded_steps import read_step_from_metadata
-from ckptool.formats.table import Table
 from ckptool.formats.tensorflow import folders
 from ckptool.storage.files import File
+from ckptool.tables.table import Table
 
 
 def open_v1(file: File) -> Table:

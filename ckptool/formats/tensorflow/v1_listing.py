@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, UnsupportedError
-from ckptool.formats.checksums import Checksum, PartialCrc
 from ckptool.formats.protobuf.wire import read_varint
-from ckptool.formats.table import Entry, Piece, Table, count_values
 from ckptool.formats.tensorflow import folders, messages
 from ckptool.formats.tensorflow.sstable import V2_FIRST_BYTE, SSTable
 from ckptool.storage.files import File
 from ckptool.storage.sources import SubSource
+from ckptool.tables.checksums import Checksum, PartialCrc
+from ckptool.tables.table import Entry, Piece, Table, count_values
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.selection import Region
 

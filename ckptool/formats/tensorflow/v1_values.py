@@ -8,16 +8,17 @@ from math import prod
 
 import numpy as np
 
-from ckptool.formats.checksums import PartialCrc
-from ckptool.formats.pieces import StridedPiece
 from ckptool.formats.protobuf import varints
 from ckptool.formats.protobuf.pieces import StringsPiece, VarintIndex, VarintPiece, require_count
 from ckptool.formats.protobuf.wire import LENGTH_PREFIXED, Field, FieldReader
-from ckptool.formats.table import Piece, translate_parser_errors
 from ckptool.formats.tensorflow import messages
 from ckptool.formats.tensorflow.sstable import Block
-from ckptool.storage.checksum_ledger import recall_finding, record_finding
+from ckptool.storage.os_errors import translate_parser_errors
+from ckptool.storage.read_context import recall_finding, record_finding
 from ckptool.storage.sources import MemorySource, SubSource
+from ckptool.tables.checksums import PartialCrc
+from ckptool.tables.pieces import StridedPiece
+from ckptool.tables.table import Piece
 from ckptool.tensors.dtypes import DTYPES, Array, raw_bytes
 
 # These are the numbers of the fields that lead from a record to its values.

@@ -9,15 +9,15 @@ from typing import Any
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError
-from ckptool.formats.checksums import CRC32C, Checksum
-from ckptool.formats.pieces import BytesPiece, StridedPiece
 from ckptool.formats.shard_names import ShardName
-from ckptool.formats.table import BrokenPiece, Entry, Piece, Table, count_values
 from ckptool.formats.tensorflow import folders, messages
 from ckptool.formats.tensorflow.sstable import V1_FIRST_BYTE, SSTable, unmask
 from ckptool.formats.tensorflow.v2_values import StringPiece, VariantPiece
 from ckptool.storage.files import File
 from ckptool.storage.locks import cached_property
+from ckptool.tables.checksums import CRC32C, Checksum
+from ckptool.tables.pieces import BytesPiece, StridedPiece
+from ckptool.tables.table import BrokenPiece, Entry, Piece, Table, count_values
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.selection import Shape
 

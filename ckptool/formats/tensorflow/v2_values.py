@@ -10,13 +10,13 @@ from math import prod
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ckptool.errors import CorruptError
-from ckptool.formats.checksums import CRC32C, Checksum, PartialCrc
-from ckptool.formats.pieces import BytesPiece
 from ckptool.formats.protobuf.wire import read_varint
-from ckptool.formats.table import translate_parser_errors
 from ckptool.formats.tensorflow.sstable import mask
-from ckptool.storage.checksum_ledger import recall_finding, record_finding
+from ckptool.storage.os_errors import translate_parser_errors
+from ckptool.storage.read_context import recall_finding, record_finding
 from ckptool.storage.sources import SubSource
+from ckptool.tables.checksums import CRC32C, Checksum, PartialCrc
+from ckptool.tables.pieces import BytesPiece
 from ckptool.tensors.dtypes import string_array
 
 if TYPE_CHECKING:

@@ -1,10 +1,10 @@
 """A file of torch.save is a pickle, in which each tensor is a view of a storage that lies outside the pickle."""
 
 from ckptool.formats.detection import Format, Probe
-from ckptool.formats.table import Table
 from ckptool.formats.torch.steps import read_step
 from ckptool.formats.torch.unzipped import PICKLE_NAME, find_pickle, name_after_folder
 from ckptool.storage.files import File
+from ckptool.tables.table import Table
 
 
 def open_torch(file: File) -> Table:

@@ -14,12 +14,13 @@ from msgspec.structs import replace
 
 from ckptool import limits
 from ckptool.errors import CorruptError, UnsupportedError
-from ckptool.formats.rank_shares import RefusedShare, ZeroModel, ZeroPartition
-from ckptool.formats.table import Entry, RankShare, count_values, translate_parser_errors
 from ckptool.formats.torch.arguments import parse_shape
 from ckptool.formats.torch.containers import Container
 from ckptool.formats.torch.tensors import describe_tensor, is_tensor
 from ckptool.formats.unpickling.pickle_objects import PickledObject, get_named_items
+from ckptool.storage.os_errors import translate_parser_errors
+from ckptool.tables.rank_shares import RefusedShare, ZeroModel, ZeroPartition
+from ckptool.tables.table import Entry, RankShare, count_values
 from ckptool.tensors.selection import Shape
 
 _MODEL_FILE_KEYS = {"ds_version", "ds_config", "param_shapes", "dp_world_size"}

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from ckptool import limits
 from ckptool.errors import CorruptError, UnsupportedError
-from ckptool.formats.rank_shares import DistributedTensors, ListedLayout, LocalShards, MeshLayout, Split
-from ckptool.formats.table import Entry, translate_parser_errors
 from ckptool.formats.torch.arguments import parse_shape
 from ckptool.formats.torch.containers import Container
 from ckptool.formats.torch.tensors import describe_tensor, get_subclass_attributes
 from ckptool.formats.unpickling.pickle_objects import PickledObject, get_attributes, get_kind
+from ckptool.storage.os_errors import translate_parser_errors
+from ckptool.tables.rank_shares import DistributedTensors, ListedLayout, LocalShards, MeshLayout, Split
+from ckptool.tables.table import Entry
 from ckptool.tensors.selection import Shape
 
 

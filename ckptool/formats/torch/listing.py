@@ -9,7 +9,6 @@ from typing import Any
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, UnsupportedError
-from ckptool.formats.table import Entry, Table, forget_unshared_storages
 from ckptool.formats.torch.containers import Container
 from ckptool.formats.torch.deepspeed import flag_zero_placeholders, read_zero_share
 from ckptool.formats.torch.roles import assign_roles
@@ -18,6 +17,7 @@ from ckptool.formats.torch.unzipped import name_after_folder
 from ckptool.formats.torch.walk import WalkResult, walk_pickle
 from ckptool.formats.unpickling.pickle_objects import PickledObject
 from ckptool.storage.files import File
+from ckptool.tables.table import Entry, Table, forget_unshared_storages
 from ckptool.tensors.names import number_duplicate_names
 
 CLASSES_KEY = "pickle_classes"

@@ -6,8 +6,6 @@ import re
 import struct
 from typing import Any, NamedTuple
 
-from ckptool.formats.pieces import PaddedStrings, StridedPiece, c_strides, fortran_strides
-from ckptool.formats.table import Entry, Piece, count_values
 from ckptool.formats.torch.arguments import parse_shape
 from ckptool.formats.torch.containers import Container
 from ckptool.formats.torch.pieces import PickledArrayPiece
@@ -15,6 +13,8 @@ from ckptool.formats.torch.unsupported import make_unsupported_entry
 from ckptool.formats.unpickling.pickle_objects import Global, PickledObject
 from ckptool.formats.unpickling.pickled_bytes import open_pickled_bytes
 from ckptool.storage.sources import ByteSource
+from ckptool.tables.pieces import PaddedStrings, StridedPiece, c_strides, fortran_strides
+from ckptool.tables.table import Entry, Piece, count_values
 from ckptool.tensors.dtypes import DTYPES, NUMPY_KINDS, STRUCT_CODES
 from ckptool.tensors.selection import Shape
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from ckptool.errors import CorruptError, UnsupportedError
-from ckptool.formats.pickle_globals import PickleGlobals, recording_globals
-from ckptool.formats.table import Table
 from ckptool.formats.torch.containers.legacy import LegacyContainer
 from ckptool.formats.torch.containers.zip import ZipContainer
 from ckptool.formats.torch.listing import read_table
@@ -19,6 +17,8 @@ from ckptool.formats.torch.unzipped import find_pickle
 from ckptool.formats.unpickling.foreign_pickles import record_tar_globals
 from ckptool.storage.files import File
 from ckptool.storage.zip_archive import ZipArchive
+from ckptool.tables.pickle_globals import PickleGlobals, recording_globals
+from ckptool.tables.table import Table
 
 
 def read_any_table(file: File) -> Table:

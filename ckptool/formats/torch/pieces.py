@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from ckptool import limits
 from ckptool.errors import CkptoolError
-from ckptool.formats.checksums import Checksum, PartialCrc
-from ckptool.formats.pieces import EncodedPiece, StridedPiece
-from ckptool.formats.table import Piece
+from ckptool.tables.checksums import Checksum, PartialCrc
+from ckptool.tables.pieces import EncodedPiece, StridedPiece
+from ckptool.tables.table import Piece
 from ckptool.tensors.dtypes import DTYPES, array_dtype
 from ckptool.tensors.selection import Region
 

@@ -7,8 +7,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptool.formats.pieces import c_strides
-from ckptool.formats.table import Entry, Piece, count_values
 from ckptool.formats.torch.arguments import parse_shape
 from ckptool.formats.torch.containers import Container
 from ckptool.formats.torch.pieces import PackedPiece, QuantizedPiece, ViewPiece
@@ -16,6 +14,8 @@ from ckptool.formats.torch.storages import PACKED_DTYPE_BITS, StorageId
 from ckptool.formats.torch.unsupported import make_unsupported_entry
 from ckptool.formats.torch.views import describe_pickled_view
 from ckptool.formats.unpickling.pickle_objects import PickledObject
+from ckptool.tables.pieces import c_strides
+from ckptool.tables.table import Entry, Piece, count_values
 from ckptool.tensors.dtypes import DTYPES
 
 

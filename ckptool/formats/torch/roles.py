@@ -8,10 +8,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from ckptool import limits
-from ckptool.formats.table import Entry
 from ckptool.formats.torch.tensors import get_known_entry, is_tensor
 from ckptool.formats.torch.values import unwrap_collection
 from ckptool.formats.unpickling.pickle_objects import PickledObject, get_attributes, get_kind, get_named_items
+from ckptool.tables.table import Entry
 from ckptool.tensors.roles import SavedRole
 
 _ROLE_OF_KEYS: list[tuple[set[str], SavedRole]] = [

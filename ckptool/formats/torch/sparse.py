@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from ckptool.errors import CorruptError, UnsupportedError
-from ckptool.formats.table import Entry, count_values
 from ckptool.formats.torch.arguments import parse_shape
 from ckptool.formats.torch.containers import Container
 from ckptool.formats.torch.sparse_pieces import CompressedPiece, CooPiece, SparsePiece
 from ckptool.formats.torch.unsupported import make_unsupported_entry
 from ckptool.formats.unpickling.pickle_objects import PickledObject
+from ckptool.tables.table import Entry, count_values
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.selection import Shape
 

@@ -11,8 +11,8 @@ from msgspec import field
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, UnsupportedError
-from ckptool.formats.checksums import PartialCrc
-from ckptool.formats.table import Piece
+from ckptool.tables.checksums import PartialCrc
+from ckptool.tables.table import Piece
 from ckptool.tensors.dtypes import DTYPES, array_dtype
 from ckptool.tensors.selection import Region, region_shape
 

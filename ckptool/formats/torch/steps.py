@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ckptool.formats.table import Table
+from ckptool.tables.table import Table
 
 _STEP_KEYS = (
     "global_step",  # Lightning

@@ -9,9 +9,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from ckptool.formats.checksums import Checksum
 from ckptool.formats.unpickling.pickle_objects import Global
 from ckptool.storage.sources import ByteSource
+from ckptool.tables.checksums import Checksum
 from ckptool.tensors.dtypes import DTYPES
 
 PACKED_DTYPE_BITS = {"quint4x2": 4, "quint2x4": 2}

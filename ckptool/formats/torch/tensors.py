@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 from msgspec.structs import replace
 
 from ckptool.errors import CorruptError
-from ckptool.formats.table import Entry, count_values, translate_parser_errors
 from ckptool.formats.torch.arguments import parse_dtype, parse_shape
 from ckptool.formats.torch.containers import Container
 from ckptool.formats.torch.numpy_arrays import ARRAY_KINDS, describe_array, describe_masked_array, get_object_items
@@ -27,6 +26,8 @@ from ckptool.formats.unpickling.pickle_objects import (
     get_named_items,
     parse_state,
 )
+from ckptool.storage.os_errors import translate_parser_errors
+from ckptool.tables.table import Entry, count_values
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.selection import Shape
 

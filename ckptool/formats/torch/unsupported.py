@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ckptool.errors import UnsupportedError
-from ckptool.formats.table import Entry, Piece
+from ckptool.tables.table import Entry, Piece
 from ckptool.tensors.selection import Shape
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from ckptool import limits
 from ckptool.errors import CorruptError
-from ckptool.formats.pieces import c_strides
-from ckptool.formats.table import Entry, Piece, count_values
 from ckptool.formats.torch.arguments import parse_shape
 from ckptool.formats.torch.containers import Container
 from ckptool.formats.torch.pieces import FlaggedPiece, ViewPiece
 from ckptool.formats.torch.storages import Storage, StorageId
 from ckptool.formats.torch.unsupported import make_unsupported_entry
 from ckptool.formats.unpickling.pickle_objects import get_named_items
+from ckptool.tables.pieces import c_strides
+from ckptool.tables.table import Entry, Piece, count_values
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.selection import Shape
 

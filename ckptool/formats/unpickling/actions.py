@@ -9,8 +9,6 @@ from __future__ import annotations
 from typing import Any
 
 from ckptool.errors import UnsupportedError
-from ckptool.formats.dangerous_globals import COMPUTED_NAME
-from ckptool.formats.pickle_globals import PickleGlobals
 from ckptool.formats.unpickling.lookups import (
     GETATTR,
     LOAD_FROM_BYTES,
@@ -23,6 +21,8 @@ from ckptool.formats.unpickling.pickle_objects import PERSISTENT_ID, Blob, Globa
 from ckptool.formats.unpickling.pickle_stream import MAX_INLINE_BYTES, PickleStream
 from ckptool.formats.unpickling.pickled_bytes import PYTHON2_ESCAPES, UNICODE_ESCAPES, decode_text
 from ckptool.storage.sources import SubSource
+from ckptool.tables.dangerous_globals import COMPUTED_NAME
+from ckptool.tables.pickle_globals import PickleGlobals
 
 _MAX_INT_BYTES = 256
 _MAX_GLOBAL_NAME_LENGTH = 1024

@@ -16,8 +16,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ckptool.formats.dangerous_globals import is_dangerous
 from ckptool.formats.unpickling.pickle_objects import Global, PickledObject
+from ckptool.tables.dangerous_globals import is_dangerous
 
 GETATTR = Global("builtins.getattr")
 LOAD_TYPE = Global("dill._dill._load_type")

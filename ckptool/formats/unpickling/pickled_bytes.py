@@ -8,8 +8,8 @@ from bisect import bisect_right
 from typing import Any
 
 from ckptool.errors import CorruptError
-from ckptool.formats.table import translate_parser_errors
 from ckptool.formats.unpickling.pickle_objects import Blob, get_kind
+from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.sources import ByteSource, MemorySource
 
 UNICODE_ESCAPES = "raw-unicode-escape"

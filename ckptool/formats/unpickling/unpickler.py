@@ -13,8 +13,6 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from ckptool import limits
-from ckptool.formats.pickle_globals import PickleGlobals
-from ckptool.formats.table import translate_parser_errors
 from ckptool.formats.unpickling.actions import SPECIAL_FUNCTIONS, PickleActions
 from ckptool.formats.unpickling.opcodes import (
     BINFLOAT,
@@ -42,7 +40,9 @@ from ckptool.formats.unpickling.opcodes import (
 )
 from ckptool.formats.unpickling.pickle_objects import Global, PickledObject
 from ckptool.formats.unpickling.pickle_stream import MAX_INLINE_BYTES, PickleStream
+from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.sources import ByteSource
+from ckptool.tables.pickle_globals import PickleGlobals
 
 _INFLATION_ALLOWANCE_BYTES = 1024**2
 """A compressed pickle may inflate to this size whatever its ratio."""

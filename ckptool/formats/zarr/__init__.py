@@ -4,9 +4,9 @@ Orbax stores its arrays in the same way, and shares this package's code.
 """
 
 from ckptool.formats.detection import Format
-from ckptool.formats.table import Table
 from ckptool.formats.zarr.folders import NODE_METADATA, SUFFIX, find_folder
 from ckptool.storage.files import File
+from ckptool.tables.table import Table
 
 
 def open_zarr(file: File) -> Table:

@@ -14,7 +14,6 @@ import msgspec
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, join_abridged
-from ckptool.formats.table import Piece, translate_parser_errors
 from ckptool.formats.zarr import library
 from ckptool.formats.zarr.chunk_cache import CHUNKS
 from ckptool.formats.zarr.kvstores import KeyValueStore, StoredValue
@@ -23,6 +22,8 @@ from ckptool.formats.zarr.shards import read_for_chunk
 from ckptool.storage.concurrency import MAX_REQUESTS
 from ckptool.storage.files import File
 from ckptool.storage.locks import cached_property
+from ckptool.storage.os_errors import translate_parser_errors
+from ckptool.tables.table import Piece
 from ckptool.tensors.boxes import subregion
 from ckptool.tensors.chunk_grid import count_chunks, iter_chunk_groups, iter_grid_slices
 from ckptool.tensors.dtypes import DTYPES, array_dtype

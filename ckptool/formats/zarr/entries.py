@@ -4,12 +4,12 @@ from math import prod
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, UnsupportedError
-from ckptool.formats.table import Entry
 from ckptool.formats.zarr.arrays import OmittedChunks, ZarrArray, ZarrPiece
 from ckptool.formats.zarr.folders import ARRAY_METADATA
 from ckptool.formats.zarr.kvstores import KeyValueStore
 from ckptool.formats.zarr.layout import parse_layout
 from ckptool.storage.files import File
+from ckptool.tables.table import Entry
 from ckptool.tensors.dtypes import DTYPES
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError
-from ckptool.formats.documents import read_json
 from ckptool.formats.zarr import folders
 from ckptool.formats.zarr.kvstores import PlainStore
+from ckptool.storage.documents import read_json
 from ckptool.storage.files import File
 
 _CHUNK_KEY = re.compile(r"(?P<version3>.+)/c([./]\d+)*|(?P<version2>.+?)/\d+([./]\d+)*")

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 import msgspec
 
 from ckptool.errors import UnsupportedError
-from ckptool.formats.documents import encode_ascii_json, parse_with_constants_as_text
-from ckptool.formats.table import count_values, translate_parser_errors
+from ckptool.storage.documents import encode_ascii_json, parse_with_constants_as_text
+from ckptool.storage.os_errors import translate_parser_errors
+from ckptool.tables.table import count_values
 from ckptool.tensors.dtypes import NUMPY_KINDS
 from ckptool.tensors.selection import Shape
 from ckptool.tensors.tiling import divide_rounding_up

@@ -7,7 +7,6 @@ import posixpath
 
 from ckptool import limits
 from ckptool.errors import CorruptError, MissingError, UnsupportedError
-from ckptool.formats.table import Entry, Table
 from ckptool.formats.zarr import folders
 from ckptool.formats.zarr.arrays import ZarrArray, ZarrPiece
 from ckptool.formats.zarr.entries import ArrayEntries
@@ -15,6 +14,7 @@ from ckptool.formats.zarr.hierarchy import Hierarchy
 from ckptool.formats.zarr.kvstores import PlainStore
 from ckptool.storage.files import File
 from ckptool.storage.store import Store
+from ckptool.tables.table import Entry, Table
 
 _ORBAX_FILES = ("_METADATA", "_CHECKPOINT_METADATA")
 

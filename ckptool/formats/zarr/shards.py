@@ -7,10 +7,10 @@ import struct
 from math import prod
 
 from ckptool.errors import CorruptError
-from ckptool.formats.checksums import CRC32C
 from ckptool.formats.zarr.kvstores import StoredValue
 from ckptool.formats.zarr.layout import Layout, ShardIndex
 from ckptool.storage.sources import SubSource
+from ckptool.tables.checksums import CRC32C
 from ckptool.tensors.selection import Shape
 
 _MAX_WHOLE_SHARD_BYTES = 1024 * 1024

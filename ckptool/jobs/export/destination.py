@@ -9,12 +9,13 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from ckptool.errors import UsageError
-from ckptool.formats import npz_writer, safetensors_writer
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.storage import pathnames, urls
 from ckptool.storage.local import LOCAL
 from ckptool.storage.outputs.overwriting import refuse_overwriting
 from ckptool.storage.outputs.stream import translate_write_errors
+from ckptool.writers import npz as npz_writer
+from ckptool.writers import safetensors as safetensors_writer
 
 OutputFormat: TypeAlias = Literal["safetensors", "npz"]
 

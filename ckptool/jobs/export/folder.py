@@ -14,7 +14,6 @@ from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.quantized.mlx import require_transformers_layout
 from ckptool.assembly.side_files import ADAPTER_CONFIG_NAME, CONFIG_NAME
 from ckptool.errors import UsageError, join_abridged, short_path
-from ckptool.formats import safetensors_writer
 from ckptool.jobs.export import layouts
 from ckptool.jobs.export.destination import Destination
 from ckptool.jobs.export.layouts import FolderLayout, ModelFiles
@@ -27,6 +26,7 @@ from ckptool.reader.checkpoint import Checkpoint
 from ckptool.storage.files import File
 from ckptool.storage.local import LOCAL
 from ckptool.storage.sources import MemorySource
+from ckptool.writers import safetensors as safetensors_writer
 
 _DIFFUSERS_STEM = "diffusion_pytorch_model"
 _MAX_NAMES_IN_NOTE = 5

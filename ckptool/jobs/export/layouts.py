@@ -10,7 +10,6 @@ from typing import Annotated, Any, NamedTuple
 from msgspec import Meta
 from msgspec.structs import replace
 
-from ckptool.formats import npz_writer, safetensors_writer
 from ckptool.jobs.export.destination import Destination
 from ckptool.jobs.export.plan import PlannedTensor
 from ckptool.jobs.export.side_file_names import find_kind
@@ -24,6 +23,8 @@ from ckptool.storage.files import File
 from ckptool.storage.outputs.folder import FolderContents
 from ckptool.storage.sources import ByteSource, MemorySource
 from ckptool.tensors.dtypes import Array, raw_bytes, widen_to_numpy
+from ckptool.writers import npz as npz_writer
+from ckptool.writers import safetensors as safetensors_writer
 
 DEFAULT_MAX_SHARD_BYTES = 5 * 1000**3
 

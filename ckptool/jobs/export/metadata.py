@@ -9,9 +9,9 @@ import msgspec
 
 from ckptool import notes
 from ckptool.errors import UsageError, join_abridged
-from ckptool.formats.safetensors_writer import DEFAULT_METADATA, is_utf8
 from ckptool.jobs.export.destination import Destination
 from ckptool.reader.checkpoint import Checkpoint
+from ckptool.writers.safetensors import DEFAULT_METADATA, is_utf8
 
 _FORMATS_OF_TRANSFORMERS = ("pt", "tf", "flax", "mlx")
 _SHARDING_KEYS = ("DCP_SHARDING_INFO", "DCP_VERSION")

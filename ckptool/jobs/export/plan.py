@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from ckptool import notes
 from ckptool.errors import SelectionError, UsageError, join_abridged
-from ckptool.formats import npz_writer, safetensors_writer
 from ckptool.jobs.export.destination import Destination, OutputFormat
 from ckptool.jobs.export.model import ModelNames, find_model
 from ckptool.jobs.renaming import Renames
@@ -22,6 +21,8 @@ from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import Transposed
 from ckptool.tensors.dtypes import DTYPES, array_dtype, widen_to_numpy
 from ckptool.tensors.selection import Selection, Shape, parse_index, select, select_all
+from ckptool.writers import npz as npz_writer
+from ckptool.writers import safetensors as safetensors_writer
 
 _BITS = {"safetensors": safetensors_writer.BITS, "npz": npz_writer.BITS}
 _CAN_HOLD_NAME = {"safetensors": safetensors_writer.can_hold_name, "npz": npz_writer.can_hold_name}

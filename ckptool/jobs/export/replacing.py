@@ -18,7 +18,6 @@ from ckptool.assembly.side_files import ADAPTER_CONFIG_NAME, CONFIG_NAME, LANGUA
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.discovery.source import PIPELINE_INDEX_NAME
 from ckptool.errors import CorruptError, MissingError, UnsupportedError, UsageError
-from ckptool.formats.documents import encode_ascii_json, read_json
 from ckptool.jobs.export.plan import PlannedTensor
 from ckptool.jobs.export.side_file_names import (
     MODULES_NAME,
@@ -33,6 +32,7 @@ from ckptool.jobs.export.side_file_names import (
 from ckptool.jobs.export.side_file_search import read_object
 from ckptool.jobs.export.side_files import PlannedSideFile, fit_config
 from ckptool.reader.targets import Target
+from ckptool.storage.documents import encode_ascii_json, read_json
 from ckptool.storage.files import File
 from ckptool.storage.local import LOCAL
 from ckptool.tensors.selection import Shape

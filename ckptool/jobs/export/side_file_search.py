@@ -12,7 +12,6 @@ from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.side_files import CONFIG_NAME, list_side_folders
 from ckptool.discovery.source import PIPELINE_INDEX_NAME
 from ckptool.errors import CorruptError, MissingError, UnsupportedError
-from ckptool.formats.documents import read_json, read_settings
 from ckptool.jobs.export.side_file_names import (
     MODULES_NAME,
     ROUTER_NAME,
@@ -25,6 +24,7 @@ from ckptool.jobs.export.side_file_names import (
     list_named_folders,
 )
 from ckptool.reader.checkpoint import Checkpoint
+from ckptool.storage.documents import read_json, read_settings
 from ckptool.storage.files import File
 from ckptool.storage.sources import ByteSource
 from ckptool.storage.store import ALLOW_OUTSIDE, Store, is_within

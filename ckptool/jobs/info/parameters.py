@@ -10,11 +10,11 @@ from typing import TypeAlias
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.quantized.detection import as_values
 from ckptool.errors import CkptoolError
-from ckptool.formats.table import Entry
 from ckptool.jobs.info.settings import Settings
 from ckptool.jobs.info.ties import find_stored_ties
 from ckptool.jobs.model_copies import count_elements, find_model_copies
 from ckptool.reader.checkpoint import Checkpoint
+from ckptool.tables.table import Entry
 
 _Weights: TypeAlias = dict[str, Entry]
 

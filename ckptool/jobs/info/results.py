@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from ckptool.formats.pickle_globals import PickleReport
 from ckptool.jobs.ls import Totals
 from ckptool.jobs.notebook_display import Displayable
+from ckptool.tables.pickle_globals import PickleReport
 
 
 class OptimizerState(Totals):

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from ckptool.figures import format_count, format_number, format_percent, format_short_count, format_size
-from ckptool.formats.pickle_globals import PickleReport
 from ckptool.jobs.info import Adapter, Info, Model, OptimizerState, Totals, Training
 from ckptool.render.info.metadata import select_settings
+from ckptool.tables.pickle_globals import PickleReport
 
 _MAX_SETTINGS_CHARACTERS = 120
 _MAX_TARGETS = 8

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from ckptool.figures import format_count
-from ckptool.formats.pickle_globals import PickleReport
 from ckptool.jobs.info import Info, Totals
 from ckptool.render.info import summary
 from ckptool.render.info.metadata import abridge_metadata_value, count_unshown_keys, select_metadata
 from ckptool.render.tables import Column, Row, iter_table_lines
 from ckptool.render.terminal import Style, apply_style
 from ckptool.render.wrapping import get_screen_width, wrap_name, wrap_text
+from ckptool.tables.pickle_globals import PickleReport
 from ckptool.text import escape
 
 _LABEL_WIDTH = 12

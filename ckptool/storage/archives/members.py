@@ -10,9 +10,9 @@ from fastcrc import crc32
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError
 from ckptool.storage.archives.tree import Folder, Member, Tree
-from ckptool.storage.checksum_ledger import report_read
 from ckptool.storage.files import EnclosedReader, File, StoredCrc
 from ckptool.storage.identity import Identity
+from ckptool.storage.read_context import report_read
 from ckptool.storage.sources import ByteSource, checksum_error
 
 

@@ -1,12 +1,12 @@
 """A container is the file layout in which torch.save keeps a pickle and its storages: zip, or the legacy one."""
 
-from ckptool.formats.pickle_globals import PickleGlobals
 from ckptool.formats.torch.containers.base import Container
 from ckptool.formats.torch.containers.legacy import LegacyContainer
 from ckptool.formats.torch.containers.zip import ZipContainer
 from ckptool.formats.torch.signatures import ZIP_MAGIC
 from ckptool.storage.sources import ByteSource
 from ckptool.storage.zip_archive import ZipArchive
+from ckptool.tables.pickle_globals import PickleGlobals
 
 __all__ = ["Container", "open_container"]
 

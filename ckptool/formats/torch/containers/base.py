@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptool.errors import CkptoolError
-from ckptool.formats.checksums import Checksum
 from ckptool.formats.torch.storages import Storage
 from ckptool.formats.unpickling.unpickler import Unpickler
 from ckptool.storage.files import File
 from ckptool.storage.sources import ByteSource
+from ckptool.tables.checksums import Checksum
 
 
 class Container:

@@ -6,7 +6,6 @@ import os
 from functools import partial
 
 from ckptool import limits
-from ckptool.formats.pickle_globals import PickleGlobals
 from ckptool.formats.torch.containers.base import Container
 from ckptool.formats.torch.containers.zip import parse_byte_order, parse_script_classes
 from ckptool.formats.torch.storages import Storage, index_storage_ids
@@ -14,6 +13,7 @@ from ckptool.formats.unpickling.foreign_pickles import record_globals
 from ckptool.formats.unpickling.unpickler import Unpickler
 from ckptool.storage.files import File
 from ckptool.storage.sources import SubSource
+from ckptool.tables.pickle_globals import PickleGlobals
 
 
 class FolderContainer(Container):

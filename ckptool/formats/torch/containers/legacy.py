@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from ckptool.errors import CkptoolError, CorruptError, UnsupportedError
-from ckptool.formats.pickle_globals import PickleGlobals
-from ckptool.formats.table import translate_parser_errors
 from ckptool.formats.torch.containers.base import Container
 from ckptool.formats.torch.signatures import LEGACY_MAGIC
 from ckptool.formats.torch.sources import DeferredSource
 from ckptool.formats.torch.storages import Storage, StorageId, index_storage_ids
 from ckptool.formats.unpickling.unpickler import Unpickler
+from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.sources import ByteSource, SubSource
+from ckptool.tables.pickle_globals import PickleGlobals
 
 _COUNT_BYTES = 8
 """Each storage is preceded by the count of its values, in this many bytes."""

@@ -8,8 +8,6 @@ from contextlib import suppress
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, UnsupportedError
-from ckptool.formats.checksums import checksum_of
-from ckptool.formats.pickle_globals import PickleGlobals
 from ckptool.formats.torch.containers.base import Container
 from ckptool.formats.torch.signatures import PICKLE_MEMBER
 from ckptool.formats.torch.sources import MemberSource
@@ -19,6 +17,8 @@ from ckptool.formats.unpickling.unpickler import Unpickler, compute_pickle_limit
 from ckptool.storage.sources import SubSource, truncation_error
 from ckptool.storage.zip_archive import ZipArchive
 from ckptool.storage.zip_directory import Member
+from ckptool.tables.checksums import checksum_of
+from ckptool.tables.pickle_globals import PickleGlobals
 
 _MAX_CHECKED_ARRAY_BYTES = 32 * 1024
 """Opening checks the CRC of a pickle only if that means reading no more than this of the arrays in it."""

@@ -6,7 +6,7 @@ from typing import Annotated, TypeAlias, TypeVar
 
 import msgspec
 
-from ckptool.formats.table import translate_parser_errors
+from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.zip_archive import ZipArchive
 from ckptool.storage.zip_directory import Member
 

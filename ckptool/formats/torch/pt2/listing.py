@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from ckptool import limits
 from ckptool.errors import UnsupportedError
-from ckptool.formats.pickle_globals import PickleGlobals
-from ckptool.formats.table import Entry, Table, forget_unshared_storages
 from ckptool.formats.torch.listing import CLASSES_KEY
 from ckptool.formats.torch.pt2.config import read_compiled_weights, read_payloads
 from ckptool.formats.torch.pt2.members import MemberReader
 from ckptool.storage.files import File
 from ckptool.storage.zip_archive import ZipArchive
+from ckptool.tables.pickle_globals import PickleGlobals
+from ckptool.tables.table import Entry, Table, forget_unshared_storages
 from ckptool.tensors.names import number_duplicate_names
 
 _SAVED_DICT = re.compile(r"serialized_(state_dict|constants)\.(pt|json)|data/(weights|constants)/(?P<model>[^/]+)\.pt")

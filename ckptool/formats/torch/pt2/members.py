@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from ckptool.errors import CkptoolError, CorruptError, UnsupportedError
-from ckptool.formats.pickle_globals import PickleGlobals
-from ckptool.formats.table import Entry, count_values
 from ckptool.formats.torch.containers import Container, open_container
 from ckptool.formats.torch.containers.zip import compute_member_limit, is_big_endian, make_storage
 from ckptool.formats.torch.listing import list_problems
@@ -16,6 +14,8 @@ from ckptool.formats.torch.views import describe_view
 from ckptool.formats.torch.walk import walk_pickle
 from ckptool.formats.unpickling.foreign_pickles import record_globals
 from ckptool.storage.zip_archive import ZipArchive
+from ckptool.tables.pickle_globals import PickleGlobals
+from ckptool.tables.table import Entry, count_values
 from ckptool.tensors.selection import Shape
 
 

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from ckptool.errors import CkptoolError
-from ckptool.formats.checksums import Checksum, PartialCrc
-from ckptool.formats.table import Piece, translate_parser_errors
-from ckptool.storage.checksum_ledger import report_read
+from ckptool.storage.os_errors import translate_parser_errors
+from ckptool.storage.read_context import report_read
 from ckptool.storage.sources import ByteSource, SubSource
+from ckptool.tables.checksums import Checksum, PartialCrc
+from ckptool.tables.table import Piece
 from ckptool.tensors.dtypes import DTYPES, array_dtype, string_array
 from ckptool.tensors.selection import Region, Shape, region_shape
 from ckptool.tensors.tiling import divide_rounding_up
@@ -68,7 +69,7 @@ class EncodedPiece(Piece):
     def read(self, region: Region) -> Array:
         import numpy as np
 
-        from ckptool.formats.gather import gather
+        from ckptool.tables.gather import gather
 
         strides = c_strides(self.shape)
         first, length = locate_run(region, strides)
@@ -165,7 +166,7 @@ class StridedPiece(Piece):
         """Read a region whose values are not consecutive."""
         import numpy as np
 
-        from ckptool.formats.gather import gather
+        from ckptool.tables.gather import gather
 
         dtype = _item_dtype(self.dtype)
         width = dtype.itemsize

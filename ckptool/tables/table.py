@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import struct
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any, TypeAlias, final
 
@@ -14,17 +11,14 @@ from msgspec import Struct
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError
-from ckptool.formats.checksums import Checksum, PartialCrc
 from ckptool.storage.files import File
-from ckptool.storage.os_errors import is_system_failure, translate_os_error
 from ckptool.storage.read_ahead import Extent
+from ckptool.tables.checksums import Checksum, PartialCrc
 from ckptool.tensors.roles import SavedRole
 from ckptool.tensors.selection import Region, Shape
 
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
-
-_PARSER_ERRORS = (ValueError, LookupError, ArithmeticError, EOFError, RecursionError, struct.error)
 
 
 class Piece(Struct):
@@ -202,20 +196,6 @@ def count_values(shape: Shape, path: str, tensor: str | None = None) -> int:
     if (shape and min(shape) < 0) or count_without_empty_axes > limits.MAX_VALUES:
         raise CorruptError(f"impossible shape {list(shape)}", path=path, tensor=tensor)
     return count
-
-
-@contextmanager
-def translate_parser_errors(path: str, what: str, *others: type[Exception]) -> Iterator[None]:
-    """Turn whatever a parser raises over bad bytes into a `CorruptError`."""
-    caught: tuple[type[Exception], ...] = (*_PARSER_ERRORS, *others)
-    try:
-        yield
-    except CkptoolError:
-        raise
-    except caught as error:
-        if isinstance(error, OSError) and error.errno and is_system_failure(error.errno):
-            raise translate_os_error(OSError(error.errno, os.strerror(error.errno)), path) from error
-        raise CorruptError(f"damaged {what} ({error})", path=path) from error
 
 
 def forget_unshared_storages(entries: dict[str, Entry]) -> None:

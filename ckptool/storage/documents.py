@@ -11,7 +11,7 @@ import msgspec
 
 from ckptool import limits
 from ckptool.errors import CorruptError, UnsupportedError
-from ckptool.formats.table import translate_parser_errors
+from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.sources import ByteSource
 
 T = TypeVar("T")

@@ -5,10 +5,10 @@ from typing import Protocol
 
 import msgspec
 
-from ckptool.formats.documents import encode_ascii_json
 from ckptool.formats.output_names import find_model_suffix
 from ckptool.formats.safetensors import FORMAT, STORED_DTYPES
 from ckptool.formats.shard_names import ShardName
+from ckptool.storage.documents import encode_ascii_json
 from ckptool.tensors.selection import Shape
 
 DEFAULT_METADATA = {"format": "pt"}

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptool.formats.checksums import CRC32
-from ckptool.formats.safetensors_writer import is_utf8
+from ckptool.tables.checksums import CRC32
 from ckptool.tensors.dtypes import STRUCT_CODES
 from ckptool.tensors.selection import Shape
+from ckptool.writers.safetensors import is_utf8
 
 SUFFIX = ".npz"
 BITS = {dtype: 8 * np.dtype(dtype).itemsize for dtype in (*STRUCT_CODES, "complex64", "complex128")}

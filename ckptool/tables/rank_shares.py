@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from ckptool.errors import CkptoolError
-from ckptool.formats.table import Entry, RankShare
+from ckptool.tables.table import Entry, RankShare
 from ckptool.tensors.selection import Shape
 
 

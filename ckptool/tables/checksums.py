@@ -10,7 +10,7 @@ from fastcrc import crc32
 from msgspec import Struct
 
 from ckptool.errors import CorruptError
-from ckptool.storage.checksum_ledger import recall_finding, record_finding
+from ckptool.storage.read_context import recall_finding, record_finding
 from ckptool.storage.sources import ByteSource, checksum_error
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def _compute_shift_factor(nbytes: int, polynomial: int) -> int:
 class Checksum(Struct):
     """A stored CRC over `size` bytes of `source`. Pieces that lie under one CRC share one of these.
 
-    It never holds the result of a check. That belongs to a run, and is kept in the run's `ChecksumLedger`.
+    It never holds the result of a check. That belongs to a run, and is kept in the run's `ReadContext`.
     """
 
     source: ByteSource
