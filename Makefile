@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint torture fixtures bench
+.PHONY: setup demo test test-quick lint torture fixtures bench
 
 # Compiled here, since an editable install leaves that to the first run, which may not be allowed to write.
 setup: .venv/installed
@@ -29,6 +29,9 @@ demo: .venv/base-installed
 
 test: setup
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-quick: setup
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile -m "not slow"
 
 lint: setup
 	$(BIN)/ruff check .
@@ -62,7 +65,7 @@ $(BENCH)/awkward/done: SCRIPT = awkward_workloads
 $(BENCH)/quantized/done: SCRIPT = quantized_workloads
 $(BENCH)/zero3/done: SCRIPT = rank_workloads
 $(WORKLOADS): | .venv-frameworks/installed
-	.venv-frameworks/bin/python tests/benchmarks/$(SCRIPT).py $(BENCH)
+	.venv-frameworks/bin/python fixtures/benchmark/$(SCRIPT).py $(BENCH)
 
 bench: setup .venv-frameworks/installed $(WORKLOADS)
-	$(BIN)/python -m tests.benchmarks $(BENCH) --peer-python .venv-frameworks/bin/python
+	$(BIN)/python -m fixtures.benchmark $(BENCH) --peer-python .venv-frameworks/bin/python

@@ -1,1 +1,0 @@
-"""`make bench`. Nothing here is a test."""
