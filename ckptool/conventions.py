@@ -1,0 +1,109 @@
+"""The names by which trainers and libraries record a step, wrap a model, tie weights and call their side files.
+
+No format lays these down, so every layer looks them up here. `ls` imports this module, which must stay light.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+# Steps
+
+STEP_KEYS = (
+    "global_step",  # Lightning, TensorFlow, Hugging Face's Trainer
+    "global_steps",  # DeepSpeed
+    "iteration",  # Megatron, Detectron2
+    "iter_num",  # nanoGPT
+    "meta.iter",  # MMEngine
+    "completed_steps",
+    "num_updates",
+    "train_step",
+    "step",
+    "ss_steps",  # kohya's LoRA trainer
+)
+"""The keys of the count of training steps, the likeliest first. An epoch is no step."""
+VAGUE_STEP_KEYS = ("steps", "iter")
+"""Keys of that count too, unless they are among settings, where they give the length of the run."""
+
+# Wrappers: the parts of a tensor's name that the model itself does not know
+
+TORCH_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+"""What `torch.compile`, FSDP and activation checkpointing put around any module, however deep in the model."""
+MODULE_WRAPPERS = ("module", "_forward_module")
+"""What DistributedDataParallel, DeepSpeed and Lightning put around the whole model."""
+STATE_DICT_KEYS = (
+    *("state_dict", "model_state_dict", "net_state_dict", "network_state_dict"),
+    *("statedict", "model_statedict", "net_statedict", "network_statedict"),
+    *("model_state", "model_weights"),
+)
+"""The keys under which training scripts save a model, and nothing else."""
+MODEL_KEYS = ("model", "net", "network", "params", "weights")
+"""The keys of a whole model in some checkpoints, and of one of its modules in others."""
+WRAPPERS = frozenset((*TORCH_WRAPPERS, *MODULE_WRAPPERS, *STATE_DICT_KEYS, *MODEL_KEYS))
+
+
+def strip_wrappers(name: str, wrappers: frozenset[str] = WRAPPERS) -> str:
+    """Return a name without the parts at its start that may be wrappers, so that it can be compared with others."""
+    start = 0
+    for separator in re.finditer(r"[./]", name):
+        if name[start : separator.start()] not in wrappers:
+            break
+        start = separator.end()
+    return name[start:]
+
+
+# Side files: what libraries save beside the weights
+
+CONFIG_NAME = "config.json"
+ADAPTER_CONFIG_NAME = "adapter_config.json"
+PIPELINE_INDEX_NAME = "model_index.json"
+TRAINER_STATE_NAME = "trainer_state.json"
+METHOD_OF_QUANTIZER_FILE = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
+"""AutoGPTQ, AutoAWQ and ModelOpt each write a file of their own, which need not name the method."""
+LANGUAGE_MODEL_KEYS = ("text_config", "llm_config", "language_config")
+"""The keys under which the config of a multimodal model has the settings of its language model."""
+
+
+def list_sections(config: Mapping[str, Any], keys: tuple[str, ...] = LANGUAGE_MODEL_KEYS) -> list[dict[str, Any]]:
+    """Return the objects that a model's config has under any of `keys`: by default, that of its language model."""
+    return [config[key] for key in keys if isinstance(config.get(key), dict)]
+
+
+# Ties: the weights that transformers makes one parameter
+
+TIE_KEY = "tie_word_embeddings"
+_EMBEDDINGS = (
+    *("embed_tokens", "wte", "word_embedding", "word_embeddings", "shared", "embed_in", "tok_embeddings"),
+    *("tokens_embed", "embeddings", "transformer.w"),
+)
+_HEADS = (
+    *("lm_head", "lm_head.decoder", "lm_head.out_proj", "predictions.decoder", "mlm_score.decoder", "head.decoder"),
+    *("embed_out", "proj_out", "output_projection", "vocab_projector", "generator_lm_head", "lm_loss"),
+    "pred_layer.proj",
+)
+_EMBEDDING_ENDINGS = tuple(f".{module}.weight" for module in _EMBEDDINGS)
+_HEAD_ENDINGS = tuple(f".{module}.weight" for module in _HEADS)
+
+
+def is_embedding(name: str) -> bool:
+    """Return whether a tensor is named as the token embedding of one of transformers' models."""
+    return f".{name}".endswith(_EMBEDDING_ENDINGS)
+
+
+def is_head(name: str) -> bool:
+    """Return whether a tensor is named as an output layer that transformers may tie to the token embedding."""
+    return name == "decoder.weight" or f".{name}".endswith(_HEAD_ENDINGS)
+
+
+def is_head_tied(config: Mapping[str, Any]) -> bool | None:
+    """Return whether a model's config ties its head to its embedding, or None if only the weights can tell.
+
+    That is so if it is silent, and if its sections disagree, since models differ in which one they go by.
+    """
+    sections = [config, *list_sections(config, (*LANGUAGE_MODEL_KEYS, "decoder"))]
+    answers = {bool(section[TIE_KEY]) for section in sections if isinstance(section.get(TIE_KEY), int)}
+    return answers.pop() if len(answers) == 1 else None
