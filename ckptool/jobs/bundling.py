@@ -24,10 +24,6 @@ class BundleFold(Fold[list[ResultT], list[ResultT]]):
         """Return for each member of the group the result that it would have as a work unit of its own."""
         raise NotImplementedError
 
-    def is_possible_for_member(self, saved: ResultT) -> bool:
-        """Return whether a result from a state could be that of a member."""
-        return True
-
     def transform(self, records: list[Record]) -> Sequence[list[ResultT]]:
         return [self._transform_bundle(record.value) for record in records]
 
@@ -44,9 +40,6 @@ class BundleFold(Fold[list[ResultT], list[ResultT]]):
 
     def finish(self, work: int, partial: list[ResultT]) -> list[ResultT]:
         return partial
-
-    def is_possible(self, work: int, saved: list[ResultT], count: int) -> bool:
-        return len(saved) == MEMBERS and all(self.is_possible_for_member(result) for result in saved)
 
 
 def fold_with_bundles(

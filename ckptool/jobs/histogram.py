@@ -40,9 +40,6 @@ class HistogramFold(Fold[list[int], list[int]]):
     def finish(self, work: int, partial: list[int]) -> list[int]:
         return partial
 
-    def is_possible(self, work: int, saved: list[int], count: int) -> bool:
-        return len(saved) == len(self._edges[work]) - 1 and min(saved) >= 0
-
     def replay(self, records: Iterable[Record], works: Sequence[int]) -> list[list[int]]:
         """Return the results from records in memory. `works` gives the number that each unit has among them."""
         edges_of_work = dict(zip(works, self._edges, strict=True))

@@ -29,9 +29,6 @@ class SummaryFold(Fold[Summary, Summary]):
         self.saw_every_record = True
         """Whether this run began the fold, so that the cache has been given all the records."""
 
-    def is_possible(self, work: int, saved: Summary, count: int) -> bool:
-        return saved.is_possible(count)
-
     def resume(self, results: Sequence[Summary | CkptoolError], partial: Summary | None) -> None:
         self.saw_every_record = not results and partial is None
 
@@ -64,6 +61,3 @@ class BundleSummaryFold(BundleFold[Summary]):
 
     def transform_group(self, group: MemberGroup) -> Sequence[Summary]:
         return summarise_concatenated(group.values[0], group.shapes)
-
-    def is_possible_for_member(self, saved: Summary) -> bool:
-        return saved.is_possible(MAX_MEMBER_VALUES)

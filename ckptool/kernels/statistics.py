@@ -7,7 +7,6 @@ together, since the cost of calling NumPy for each would far exceed that of the 
 from __future__ import annotations
 
 import math
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -84,16 +83,6 @@ class Summary(Struct, frozen=True, gc=False):
         if self.min is None or self.max is None:
             return self.magnitudes.abs_max if self.magnitudes else None
         return max(abs(self.min), abs(self.max))
-
-    def is_possible(self, count: int) -> bool:
-        """Return whether this could be the summary of at most `count` values. One from a damaged state may not be."""
-        if not all(0 <= part <= count for part in (self.finite, self.zeros, self.nan, self.inf)):
-            return False
-        if self.first_nonfinite is not None and not 0 <= self.first_nonfinite < count:
-            return False
-        if self.min is None or self.max is None or self.moments is None:
-            return (self.finite, self.min, self.max, self.moments) == (0, None, None, None)
-        return self.finite > 0 and -sys.float_info.max <= self.min <= self.max <= sys.float_info.max
 
 
 def merge_summaries(a: Summary, b: Summary) -> Summary:

@@ -49,9 +49,5 @@ class Fold(Generic[PartialT, ResultT]):
         """Return the result of a unit whose last record has been merged."""
         raise NotImplementedError
 
-    def is_possible(self, work: int, saved: Any, count: int) -> bool:
-        """Return whether a result or partial result from a state could be that of a unit of `count` values."""
-        return True
-
     def resume(self, results: Sequence[Any], partial: PartialT | None) -> None:
         """Learn what earlier runs have done. This is called once, before any record."""

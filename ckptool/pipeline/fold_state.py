@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
@@ -13,7 +13,6 @@ from ckptool.pipeline.encoding import SavedError
 from ckptool.pipeline.fold import Fold
 from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.record_reader import Position, RecordReader
-from ckptool.pipeline.work_units import WorkUnit
 
 
 class Snapshot(Struct, frozen=True, gc=False):
@@ -50,7 +49,7 @@ class FoldState:
         self.snapshot = Snapshot(Position(), None, 0)
         self._saved_snapshot = self.snapshot
 
-    def restore(self, fold: Fold[Any, Any], units: Sequence[WorkUnit]) -> None:
+    def restore(self, fold: Fold[Any, Any], unit_count: int) -> None:
         """Take up the fold where earlier runs left it, move the reader there, and join the journal's saves."""
         saved = self._journal.load(f"{self._key}/mark", _SavedSnapshot)
         if saved:
@@ -60,7 +59,8 @@ class FoldState:
             except StateError as error:
                 raise self._journal.refusal_error(error.cause) from error
             self._load_results(fold)
-            self._require_plausible(fold, units, partial)
+            if len(self.results) + (partial is not None) > unit_count:
+                raise self._journal.damage_error("its counts do not match its job")
             self.snapshot = Snapshot(self._reader.position, partial, saved.done_bytes)
             self._saved_snapshot = self.snapshot
         self._journal.store_changes_on_every_save(self._key, self._collect_changes)
@@ -82,15 +82,6 @@ class FoldState:
             self.results += chunk
         if len(self.results) != self._reader.work_units_completed:
             raise self._journal.damage_error("its results do not match its counts")
-
-    def _require_plausible(self, fold: Fold[Any, Any], units: Sequence[WorkUnit], partial: Any) -> None:
-        values = self.results if partial is None else [*self.results, partial]
-        is_inside_a_unit = self._reader.position.work is not None
-        if len(values) > len(units) or is_inside_a_unit != (partial is not None):
-            raise self._journal.damage_error("its counts do not match its job")
-        for work, value in enumerate(values):
-            if not isinstance(value, CkptoolError) and not fold.is_possible(work, value, units[work].selection.size):
-                raise self._journal.damage_error("it holds a result that cannot be")
 
     def _collect_changes(self) -> tuple[dict[str, Any], Callable[[], None]]:
         """Return what is not saved yet. A failed unit is None among the results, and its error is saved beside them."""

@@ -97,18 +97,9 @@ class SharedChecks:
 
     def _load_spans(self, key: str) -> list[list[PartialCrc]] | None:
         all_spans = self._engine.journal.load(key, list[list[PartialCrc]])
-        if all_spans is None:
-            return None
-        if len(all_spans) != len(self._checksums):
+        if all_spans is not None and len(all_spans) != len(self._checksums):
             raise self._engine.journal.damage_error("its checksums do not match its job")
-        for shared, spans in zip(self._checksums, all_spans, strict=True):
-            if not all(_lies_within(span, shared.checksum) for span in spans):
-                raise self._engine.journal.damage_error("it holds a checksum that cannot be")
         return all_spans
-
-
-def _lies_within(span: PartialCrc, checksum: Checksum) -> bool:
-    return span.is_possible() and checksum.offset <= span.start and span.stop <= checksum.offset + checksum.size
 
 
 class _SpanCollector:
@@ -124,7 +115,7 @@ class _SpanCollector:
 
     def add_read(self, offset: int, data: Any) -> None:
         """Take the CRC of bytes that were read from the checksum's source."""
-        if not _lies_within(PartialCrc(offset, offset + len(data), 0), self._checksum):
+        if offset < self._checksum.offset or offset + len(data) > self._checksum.offset + self._checksum.size:
             return
         if self._checksum.source.sequential:
             self._add_stream_read(offset, data)
@@ -195,6 +186,3 @@ class _CrcFold(Fold[PartialCrc, PartialCrc]):
 
     def finish(self, work: int, partial: PartialCrc) -> PartialCrc:
         return partial
-
-    def is_possible(self, work: int, saved: PartialCrc, count: int) -> bool:
-        return _lies_within(saved, self._checksum_of_unit[work]) and saved.stop - saved.start <= count

@@ -120,8 +120,8 @@ def test_kills_change_no_result():
 
 
 def test_a_fuzzed_state_is_refused_or_runs():
-    outcomes = {(row, check()) for row, _, check in states.iter_trials(12, 12, 150)}
-    assert len(outcomes) == 3 * 2
+    outcomes = {(row, check()) for row, _, check in states.iter_trials(12, 150)}
+    assert len(outcomes) == 2 * 2
 
 
 def stopped(job, root, runs):
@@ -141,20 +141,15 @@ def assert_refused(scenario, words="damaged"):
 @pytest.mark.parametrize(
     ("job", "runs", "key", "change"),
     [
-        ("scan", 1, "work/0/0/mark", lambda mark: mark["partial"].update(min=None)),
-        ("scan", 1, "work/0/0/mark", lambda mark: mark["partial"].update(finite=-80)),
-        ("scan", 1, "work/0/0/mark", lambda mark: mark["partial"].update(max=10**400)),
-        ("scan", 1, "work/0/0/mark", lambda mark: mark.update(partial=None)),
+        ("scan", 1, "work/0/0/mark", lambda mark: mark["partial"].update(finite="80")),
         ("scan", 1, "work/0/0/mark", lambda mark: mark.update(reader="\ud800")),
         ("scan", 1, "inputs", lambda inputs: inputs[0].update(argument=1)),
         ("scan", 1, "inputs", lambda inputs: inputs[0]["source"].update(shards=[])),
-        ("scan --histogram", 5, "work/0/0.histogram/mark", lambda mark: mark["partial"].pop()),
-        ("diff", 1, "compare/mark", lambda mark: mark["partial"].update(where=-1)),
         ("read -o", 1, "read/mark", lambda mark: mark["partial"].update(nbytes=999)),
         ("export shards", 1, "export/mark", lambda mark: mark["partial"].update(nbytes=10**6)),
     ],
 )
-def test_a_value_that_cannot_be_is_refused_despite_its_crc(root, job, runs, key, change):
+def test_a_value_that_does_not_fit_the_job_is_refused_despite_its_crc(root, job, runs, key, change):
     scenario = stopped(job, root, runs)
     with closing(StateFile(str(scenario.state))) as file:
         change(value := encoding.decode(file.values[key], object))
@@ -173,15 +168,12 @@ def test_a_state_that_pins_a_path_which_no_file_can_have_is_refused(root, charac
         scenario.run()
 
 
-def test_a_saved_row_without_a_shape_gets_into_no_manifest(root):
-    scenario = Scenario.made_up("verify --save", root)
-    states.restore(scenario.work, list(states.iter_stops(scenario))[-1].items())
-    with closing(StateFile(str(scenario.state))) as file:
-        rows = json.loads(file.values["rows/0"])
-        del rows[0]["shape"]
-        file.commit({"rows/0": json.dumps(rows).encode()})
-    with pytest.raises(ckptool.StateError, match="damaged"):
-        scenario.run()
+def test_a_figure_that_has_changed_in_the_file_is_refused(root):
+    scenario = stopped("scan", root, 1)
+    saved = scenario.state.read_bytes()
+    assert b'"nan":0' in saved
+    scenario.state.write_bytes(saved.replace(b'"nan":0', b'"nan":7'))
+    assert_refused(scenario)
 
 
 @pytest.mark.parametrize("statement", states.STATEMENTS)

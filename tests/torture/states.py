@@ -1,6 +1,6 @@
-"""Fuzzes the saved state: damaged files, sound files that hold wrong values, and a record reader's own state.
+"""Fuzzes the saved state: damaged files, and a record reader's own state, which has no CRC.
 
-Run it with `python -m tests.torture.states`. `tests/test_faults.py` runs a sample.
+Run it with `python -m tests.torture.states`. `tests/pipeline/test_faults.py` runs a sample.
 """
 
 import copy
@@ -18,7 +18,6 @@ from functools import partial
 from itertools import islice
 
 import ckptool
-from ckptool.pipeline.state_file import StateFile
 from tests.support.cases import Case
 from tests.support.power_cuts import restore
 from tests.support.scenarios import JOBS, Scenario, scratch
@@ -32,8 +31,6 @@ _ODD_VALUES = (
     *(0.0, -0.5, 1e308, -1e308, 5e-324, math.inf, -math.inf, math.nan),
     *("", "x", "0", "é", "\0", "\ud800", "a" * 5000, "00" * 32, "raw", "hdf5", [], [0], [[]], [None], {}, {"x": 1}),
 )
-_WEIGHTS = {"job": 1, "token": 1, "a": 2, "b": 2, "input": 2, "inputs": 3, "output": 3, "output.whole": 3}
-"""Marks, results and rows have the most that can go wrong."""
 STATEMENTS = (
     "DELETE FROM entries WHERE rowid = (SELECT rowid FROM entries LIMIT 1 OFFSET {n} % (SELECT count(*) FROM entries))",
     "UPDATE entries SET key = key || 'x' WHERE rowid % 5 = {n} % 5",
@@ -154,22 +151,6 @@ def damage_file(scenario, stops, rng):
     return _resume(scenario, scenario.check_finished)
 
 
-def mutate_values(scenario, stops, rng):
-    """Nothing can tell a count that is wrong but possible, so a run that ends may have any result."""
-    restore(scenario.work, rng.choice(stops).items())
-    with closing(StateFile(str(scenario.state))) as file:
-        [key] = rng.choices(list(file.values), [_WEIGHTS.get(key, 10) for key in file.values])
-        if rng.random() < 0.03:
-            file.commit({}, [key])
-        else:
-            file.commit({key: json.dumps(mutate(json.loads(file.values[key]), rng)).encode()})
-    try:
-        scenario.run(save_every=math.inf)
-    except ckptool.CkptoolError:
-        return "Refused"
-    return "Ran"
-
-
 class _Readers:
     """Record readers of a tensor that has a checksum, and the state after each record."""
 
@@ -215,7 +196,7 @@ def restore_reader(readers, rng):
     return "Refused"
 
 
-def iter_trials(files, values, readers, jobs=JOBS):
+def iter_trials(files, readers, jobs=JOBS):
     """A row of the table, a description and a check. The counts are for each job, and each order of reading."""
     setups = [partial(Scenario.made_up, job) for job in jobs]
     setups += [partial(Scenario.of_fixture, job, name="tf2-run") for job in ("verify", "diff", "export")]
@@ -223,9 +204,9 @@ def iter_trials(files, values, readers, jobs=JOBS):
         with scratch() as root:
             scenario = setup(root)
             stops = list(iter_stops(scenario))
-            for row, check, count in (("Damaged files", damage_file, files), ("Wrong values", mutate_values, values)):
-                for seed in range(number * count, (number + 1) * count):
-                    yield row, f"{scenario.job}, seed {seed}", partial(check, scenario, stops, random.Random(seed))
+            for seed in range(number * files, (number + 1) * files):
+                check = partial(damage_file, scenario, stops, random.Random(seed))
+                yield "Damaged files", f"{scenario.job}, seed {seed}", check
     for order in ("c", "storage"):
         made = _Readers(order)
         for seed in range(readers):
@@ -249,11 +230,11 @@ def _time_limit():
         signal.alarm(0)
 
 
-def main(files=2500, values=1900, readers=15_000):
+def main(files=2500, readers=15_000):
     logging.disable()
     resource.setrlimit(resource.RLIMIT_AS, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
     counts, findings = defaultdict(Counter), Findings()
-    for row, description, check in iter_trials(files, values, readers):
+    for row, description, check in iter_trials(files, readers):
         with _time_limit():
             counts[row].update(["Inputs", findings.outcome(f"{row}: {description}", check)])
     print_table("State", ["Inputs", "Refused", "Ran", "Findings"], counts)

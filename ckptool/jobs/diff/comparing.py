@@ -173,9 +173,6 @@ class _CompareFold(Fold[Difference, Difference]):
     def finish(self, work: int, partial: Difference) -> Difference:
         return partial
 
-    def is_possible(self, work: int, saved: Difference, count: int) -> bool:
-        return _is_possible(saved, count)
-
 
 class _BundleCompareFold(BundleFold[Difference]):
     """Compares the two sides of each member of a bundle of small tensors."""
@@ -191,19 +188,9 @@ class _BundleCompareFold(BundleFold[Difference]):
         a, b = group.values
         return compare_concatenated(a, b, [prod(shape) for shape in group.shapes], atol=self._atol, rtol=self._rtol)
 
-    def is_possible_for_member(self, saved: Difference) -> bool:
-        return saved.norms is not None and _is_possible(saved, MAX_MEMBER_VALUES)
-
 
 def _is_small_pair_of_real_numbers(record: Record) -> bool:
     """Return whether the record is all of its work unit, and holds a few real numbers on either side."""
     a, b = record.value
     is_small = 0 < b.size <= _MAX_VALUES_OF_SMALL_PAIR and record.region == record.selection.region
     return is_small and a.dtype.kind not in "Oc" and b.dtype.kind not in "Oc"
-
-
-def _is_possible(saved: Difference, count: int) -> bool:
-    """Return whether a difference from a state could be that of at most `count` values."""
-    has_possible_place = saved.where is None or 0 <= saved.where < max(1, count)
-    has_possible_norms = saved.norms is None or (saved.norms.a >= 0 and saved.norms.b >= 0)
-    return has_possible_place and has_possible_norms and 0 <= saved.changed <= count

@@ -234,6 +234,4 @@ class Scanner(EachCheckpointJob[ScanRow]):
             self._journal.store(f"{key}.counts", all_counts)
         if all_counts is None:
             return self._engine.fold(f"{key}.histogram", fold, [make_work_unit(group[position]) for position in edges])
-        if len(all_counts) != len(edges):
-            raise self._journal.damage_error("its histograms do not match its results")
         return list(all_counts)

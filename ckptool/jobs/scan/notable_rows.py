@@ -72,10 +72,6 @@ class RowNormsFold(Fold[SummaryWithRows, SummaryWithRows]):
         self.verify = summary_fold.verify
         self.keeps_values = summary_fold.keeps_values
 
-    def is_possible(self, work: int, saved: SummaryWithRows, count: int) -> bool:
-        ranges = saved.norms.zero + saved.norms.nonfinite if saved.norms else ()
-        return saved.summary.is_possible(count) and all(0 <= start < stop <= count for start, stop in ranges)
-
     def resume(self, results: Sequence[SummaryWithRows | CkptoolError], partial: SummaryWithRows | None) -> None:
         summaries = [result if isinstance(result, CkptoolError) else result.summary for result in results]
         self._summary_fold.resume(summaries, partial.summary if partial else None)

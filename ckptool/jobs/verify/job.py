@@ -93,7 +93,7 @@ def verify(
         if save is not None and report.exit_code:
             notes.warn(f"{save} is not written, since it would vouch for a checkpoint that has not passed")
         elif save is not None:
-            save_manifest(engine, save, [_make_manifest_entry(engine, row) for row in report], force=force)
+            save_manifest(engine, save, [_make_manifest_entry(row) for row in report], force=force)
         return report
 
 
@@ -259,9 +259,8 @@ def _find_digested_dtype(dtype: str) -> str:
     return DTYPES[dtype].array_name if dtype in DTYPES and dtype != "string" else dtype
 
 
-def _make_manifest_entry(engine: Engine, row: VerifyRow) -> ManifestEntry:
-    if row.name is None or row.dtype is None or row.shape is None:  # Only a row from a state can lack one.
-        raise engine.journal.damage_error("a row does not describe its tensor")
+def _make_manifest_entry(row: VerifyRow) -> ManifestEntry:
+    assert row.name is not None and row.dtype is not None and row.shape is not None  # Only a failed row lacks them.
     return ManifestEntry(name=row.name, dtype=row.dtype, shape=row.shape, digest=row.digest, reads_as=row.reads_as)
 
 

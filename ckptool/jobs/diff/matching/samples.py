@@ -161,7 +161,3 @@ class _SampleFold(Fold[bytes, bytes]):
 
     def finish(self, work: int, partial: bytes) -> bytes:
         return partial
-
-    def is_possible(self, work: int, saved: bytes, count: int) -> bool:
-        value_count, stray_bytes = divmod(len(saved), _SAMPLE_DTYPE.itemsize)
-        return not stray_bytes and value_count <= len(self._picks[work])
