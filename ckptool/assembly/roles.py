@@ -27,12 +27,12 @@ _Clue: TypeAlias = Literal[
 ]
 """A name either shows a role, or shows a kind of tensor whose role depends on more than the name."""
 
-OPTIMIZER_BRANCH = re.compile(
+_OPTIMIZER_BRANCH = re.compile(
     r"(?:^|[./])(?:\w+_)?(?:optimizers?|optim|opt_state)(?:_states?|_state_dict|_weights|_[a-z0-9]?)?[./]|^opt[./]",
     re.IGNORECASE,
 )
 """Everything under this part of a name is the optimizer's."""
-TENSORFLOW_SLOT = "/.OPTIMIZER_SLOT/"
+_TENSORFLOW_SLOT = "/.OPTIMIZER_SLOT/"
 """TensorFlow 2 names the optimizer's state for a variable after the variable, with this in between."""
 
 # The patterns below see names without their digits, so `Adam_1` is `Adam_` and `layers.0.w` is `layers..w`.
@@ -129,7 +129,7 @@ def find_roles(entries: Mapping[str, Entry]) -> dict[str, Role]:
 def guess_role(name: str) -> Role:
     """Return the role of a tensor of which only the name is known, such as one in a lost shard."""
     clue = _find_clue(name.translate(_NO_DIGITS))
-    if clue == "branch" and OPTIMIZER_BRANCH.search(name.translate(_NO_DIGITS)) and _OPTIMIZER_WORD.search(name):
+    if clue == "branch" and _OPTIMIZER_BRANCH.search(name.translate(_NO_DIGITS)) and _OPTIMIZER_WORD.search(name):
         return "optimizer"
     return clue if clue in ("optimizer", "trainer", "buffer") else "weight"
 
@@ -151,9 +151,9 @@ def depends_on_other_tensors(name: str) -> bool:
 
 def _find_clue(stem: str) -> _Clue | None:
     stem = _TENSORFLOW_SUFFIX.sub("", stem)
-    if TENSORFLOW_SLOT in stem or _OPTIMIZER_SLOT.search(stem):
+    if _TENSORFLOW_SLOT in stem or _OPTIMIZER_SLOT.search(stem):
         return "optimizer"
-    if OPTIMIZER_BRANCH.search(stem):
+    if _OPTIMIZER_BRANCH.search(stem):
         return "branch"
     if _TRAINER_STATE.search(stem) and not _PARAMETER.search(stem):
         return "trainer"
@@ -194,14 +194,14 @@ def _decide_role(name: str, entries: Mapping[str, Entry], stem: str, clue: _Clue
 def _find_branch(name: str) -> str:
     """Return the start of a name, up to the part that may be an optimizer or a part of the trainer."""
     stem = name.translate(_NO_DIGITS)
-    match = OPTIMIZER_BRANCH.search(stem) or _TRAINER_BRANCH.match(stem)
+    match = _OPTIMIZER_BRANCH.search(stem) or _TRAINER_BRANCH.match(stem)
     parts = re.findall(r"[^./]*[./]?", name)
     return "".join(parts[: len(re.findall(r"[./]", stem[: match.end()])) or 1]) if match else name
 
 
 def _judge_branch(branch: str, names: Sequence[str], entries: Mapping[str, Entry]) -> Role | None:
     """Return the role of all the tensors in a branch, or None if it may as well be a module of the model."""
-    if OPTIMIZER_BRANCH.search(branch.translate(_NO_DIGITS)):
+    if _OPTIMIZER_BRANCH.search(branch.translate(_NO_DIGITS)):
         key_start = len(re.sub(r"[^./]*[./]$", "", branch))
         if any(_OPTIMIZER_WORD.search(name[key_start:]) for name in names):
             return "optimizer"

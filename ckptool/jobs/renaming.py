@@ -6,10 +6,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
+from ckptool.conventions import WRAPPERS, strip_wrappers
 from ckptool.errors import UsageError
 from ckptool.jobs.unused_options import report_unused
 
-_WRAPPERS = re.compile(r"((module|_orig_mod|state_dict|model_state_dict|model|net|network|params|ema)[./])*")
+_WRAPPERS = WRAPPERS | {"ema"}
 _PREFIX_END = re.compile(r"[./]")
 _MAX_PREFIX_PARTS = 4
 _MAX_PREFIXES_OF_REST = 8
@@ -64,7 +65,7 @@ def suggest_rename(only_a: Collection[str], only_b: Collection[str], paired: int
         count = votes[old, new]
         if count <= paired or 2 * count < min(len(only_a), len(only_b)):
             break
-        is_wrapper = not old or not new or (_WRAPPERS.fullmatch(old) and _WRAPPERS.fullmatch(new))
+        is_wrapper = not old or not new or not strip_wrappers(old + new, _WRAPPERS)
         can_be_typed = (old + new).isprintable() and "=" not in new and "\\" not in new
         if is_wrapper and can_be_typed:
             return f"^{re.escape(old)}={new}"

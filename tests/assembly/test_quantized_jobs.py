@@ -93,6 +93,23 @@ def test_a_url_whose_query_chooses_the_file_has_no_settings_beside_it(query):
         case.assert_close(values, case.arrays[name])
 
 
+@pytest.mark.parametrize("query", ["versionId=17", "file=a"])
+def test_no_job_looks_for_side_files_beside_a_url_whose_query_chooses_the_file(tmp_path, query):
+    save(tmp_path / "model.safetensors", {"w.weight": np.ones((2, 2), np.float32)})
+    with _ServerOfOneFile(tmp_path) as server:
+        url = f"{server.url}/model.safetensors?{query}"
+        assert ckptool.info(url).notes == []
+        ckptool.export(url, f"{tmp_path}/out/")
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["model.safetensors"]
+
+
+def test_a_signed_url_has_its_side_files(tmp_path):
+    save(tmp_path / "model.safetensors", {"w.weight": np.ones((2, 2), np.float32)})
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    with FileServer(tmp_path) as server:
+        assert ckptool.info(f"{server.url}/model.safetensors?key=1").model.architecture == "llama"
+
+
 def test_a_plain_model_imports_no_scheme_and_leaves_its_config_unread(tmp_path):
     save_model(tmp_path, {"quant_conv.weight": np.ones((2, 2)), "norm.scale": np.ones(2)}, {"quant_method": "fp8"})
     code = f"""

@@ -208,26 +208,26 @@ def test_info_gives_the_command_that_drops_the_optimizer(tmp_path):
     kept = {name for name in case.arrays if name.startswith("model_weights/")}
     assert state.nbytes == sum(values.nbytes for name, values in case.arrays.items() if name not in kept) > 0
     command(*shlex.split(state.command)[1:], cwd=tmp_path)
-    assert load_file(tmp_path / "weights.safetensors").keys() == kept
+    assert load_file(tmp_path / "weights.safetensors").keys() == {name.partition("/")[2] for name in kept}
     assert ckptool.info(RUN.path).optimizer is None
 
 
 @pytest.mark.parametrize(
-    ("name", "globs"),
+    ("name", "is_state"),
     [
-        ("optimizer_states.0.state.3.exp_avg", ["optimizer_states.*"]),
-        ("train.opt_state.0.mu.kernel", ["train.opt_state.*"]),
-        ("gen_optimizer.state.0.step", ["gen_optimizer.*"]),
-        ("net/w/.OPTIMIZER_SLOT/opt/m/.ATTRIBUTES/VARIABLE_VALUE", ["*/.OPTIMIZER_SLOT/*"]),
-        ("dense/kernel/Adam_1", ["*/Adam_1"]),
-        ("beta1_power", ["beta1_power"]),
-        ("opt.decoder.layers.0.weight", []),
-        ("optimized_conv.weight", []),
+        ("optimizer_states.0.state.3.exp_avg", True),
+        ("train.opt_state.0.mu.kernel", True),
+        ("gen_optimizer.state.0.step", True),
+        ("net/w/.OPTIMIZER_SLOT/opt/m/.ATTRIBUTES/VARIABLE_VALUE", True),
+        ("dense/kernel/Adam_1", True),
+        ("beta1_power", True),
+        ("opt.decoder.layers.0.weight", False),
+        ("optimized_conv.weight", False),
     ],
 )
-def test_optimizer_state_is_known_by_its_usual_names(name, globs):
+def test_optimizer_state_is_known_by_its_usual_names(name, is_state):
     state = ckptool.info({name: np.ones(2)}).optimizer
-    assert (state.exclude if state else []) == globs
+    assert (state.exclude if state else None) == ([name] if is_state else None)
 
 
 def read_metadata(path):

@@ -158,7 +158,7 @@ def test_the_command_that_drops_the_optimizer_has_the_flags_of_info(tmp_path):
 
 
 def test_a_training_checkpoint_is_pointed_to_the_export_of_its_model():
-    assert "use --model" in on_terminal("info", LIGHTNING)
+    assert "weights.safetensors --model" in on_terminal("info", LIGHTNING)
 
 
 def test_a_wrapped_file_name_does_not_look_like_two_files(monkeypatch):

@@ -18,8 +18,6 @@ T = TypeVar("T")
 _Rank = Annotated[int, Meta(ge=1, le=2**31)]
 _Row = Annotated[int, Meta(ge=0, le=2**62)]
 
-CONFIG_NAME = "adapter_config.json"
-
 _IGNORED_SETTINGS = frozenset(
     """
     astra_config auto_mapping base_model_name_or_path bias corda_config eva_config inference_mode loftq_config
@@ -50,7 +48,7 @@ _INITIALIZATIONS_THAT_CHANGE_THE_BASE = {
 }
 
 
-class _Settings(Struct, frozen=True):
+class _PeftFields(Struct, frozen=True):
     """The settings that decide the merged weights, with PEFT's names and defaults."""
 
     r: _Rank = 8
@@ -75,7 +73,7 @@ class _Settings(Struct, frozen=True):
     """PEFT has recorded its version since 0.18."""
 
 
-class LoraConfig(_Settings, frozen=True, kw_only=True):
+class LoraConfig(_PeftFields, frozen=True, kw_only=True):
     """An adapter's settings, and what they say of each module."""
 
     expressions: Expressions
@@ -166,14 +164,14 @@ class LoraConfig(_Settings, frozen=True, kw_only=True):
 
 def parse_config(side_file: SideFile) -> LoraConfig:
     """Return the settings in an adapter's config file, or raise if the adapter cannot be merged with them."""
-    path = side_file.file.path
-    if not side_file.file.is_regular:
+    path = side_file.path
+    if not side_file.exists:
         hint = "Name the folder that PEFT's `save_pretrained` wrote."
         raise MissingError("this file is missing, so the adapter's scale is not known", path=path, hint=hint)
     settings = {key: value for key, value in side_file.content.items() if value is not None}
     _refuse_other_methods(settings, path)
     try:
-        checked = msgspec.convert(settings, _Settings)
+        checked = msgspec.convert(settings, _PeftFields)
     except (msgspec.ValidationError, OverflowError) as error:
         raise CorruptError(f"a setting is not valid ({error})", path=path) from error
     config = LoraConfig(**msgspec.structs.asdict(checked), expressions=Expressions(path))
@@ -191,7 +189,7 @@ def _refuse_other_methods(settings: Mapping[str, Any], path: str) -> None:
     if settings["peft_type"] != "LORA":
         raise UnsupportedError(f"its peft_type is {settings['peft_type']}, and only LORA is merged", path=path)
     for key, value in settings.items():
-        if value and key not in _IGNORED_SETTINGS and key not in _Settings.__struct_fields__:
+        if value and key not in _IGNORED_SETTINGS and key not in _PeftFields.__struct_fields__:
             if key in _REFUSED_SETTINGS:
                 raise UnsupportedError(f"it sets {key}: {_REFUSED_SETTINGS[key]}", path=path)
             cause = f"it sets {key}: ckptool does not know how that changes the weights"

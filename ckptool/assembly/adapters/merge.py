@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from ckptool.assembly.adapters.config import CONFIG_NAME, LoraConfig, parse_config
+from ckptool.assembly.adapters.config import LoraConfig, parse_config
 from ckptool.assembly.adapters.contents import AdapterContents, LoraLayer, refuse_other_layouts, sort_tensors
 from ckptool.assembly.adapters.model import FLOAT_DTYPES, AdaptedModel
 from ckptool.assembly.adapters.model_config import list_config_changes
@@ -15,11 +15,11 @@ from ckptool.assembly.adapters.modules import merge_module
 from ckptool.assembly.adapters.orientation import Orientations
 from ckptool.assembly.adapters.parameters import find_parameters, merge_parameters
 from ckptool.assembly.adapters.pieces import TokenRowsPiece
-from ckptool.assembly.adapters.ties import HEAD
 from ckptool.assembly.adapters.update import make_factor_cache
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.derived import Operand
 from ckptool.assembly.side_files import read_side_file
+from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, is_head
 from ckptool.errors import CorruptError, UnsupportedError, join_abridged, short_path
 
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
@@ -31,12 +31,12 @@ def merge_adapter(base: Catalog, adapter: Catalog) -> Catalog:
         return base
     if damage := adapter.listing_error or next(iter(adapter.lost.values()), None):
         raise damage.for_tensor(None)
-    config_file = read_side_file(adapter, CONFIG_NAME)
-    refuse_other_layouts(adapter, has_config=config_file.file.is_regular)
+    config_file = read_side_file(adapter, ADAPTER_CONFIG_NAME)
+    refuse_other_layouts(adapter, has_config=config_file.exists)
     config = parse_config(config_file)
     contents = sort_tensors(adapter, config)
     _require_float_factors(contents, adapter.path)
-    model_config_file = read_side_file(base, "config.json")
+    model_config_file = read_side_file(base, CONFIG_NAME)
     model = AdaptedModel(base, model_config_file.content, config, contents)
 
     # PEFT loads the saved tensors first, and then merges module by module, from the embedding to the head.
@@ -54,14 +54,14 @@ def merge_adapter(base: Catalog, adapter: Catalog) -> Catalog:
         lost=model.lost,
         boxes={name: boxes for name, boxes in base.boxes.items() if name not in changed},
         problems=[*base.problems, *adapter.list_problems()],
-        side_files=[*base.side_files, config_file.file, model_config_file.file],
+        side_files=[*base.side_files, *config_file.files, *model_config_file.files],
         notes=[*base.notes, *dict.fromkeys(notes)],
         config_changes=list_config_changes(model),
     )
 
 
 def _is_head(module: str) -> bool:
-    return HEAD.search(f"{module}.weight") is not None
+    return is_head(f"{module}.weight")
 
 
 def _require_float_factors(contents: AdapterContents, path: str) -> None:
@@ -75,7 +75,7 @@ def _require_float_factors(contents: AdapterContents, path: str) -> None:
 
 def _load_saved_tensors(model: AdaptedModel, contents: AdapterContents) -> None:
     """Put the tensors that the adapter holds whole into the model."""
-    for name in sorted(contents.saved, key=lambda name: HEAD.search(name) is not None):
+    for name in sorted(contents.saved, key=is_head):
         # The original of a module that the base lacks, such as a new classifier, is dropped for its trained copy.
         if model.find(name) or name not in contents.copies:
             model.replace_with_saved(name, contents.saved[name])

@@ -21,6 +21,7 @@ from ckptool.assembly.adapters.names import BaseNames
 from ckptool.assembly.adapters.pieces import PaddedPiece, SavedPiece
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.derived import DerivedPiece, Operand
+from ckptool.conventions import is_embedding, is_head
 from ckptool.errors import CkptoolError, UnsupportedError, UsageError
 from ckptool.tables.table import Entry
 from ckptool.tensors.dtypes import DTYPES
@@ -53,7 +54,7 @@ class AdaptedModel:
             model_config,
             task_type=config.task_type,
             adapter_names=[*(f"{module}.weight" for module in modules), *contents.saved, *contents.copies],
-            is_complete=not base.listing_error and not any(ties.HEAD.search(name) for name in base.lost),
+            is_complete=not base.listing_error and not any(is_head(name) for name in base.lost),
         )
         self._tied_names = self._ties.groups
         self._tied_at_first = {name: set(names) for name, names in self._tied_names.items() if len(names) > 1}
@@ -195,10 +196,10 @@ class AdaptedModel:
         """Resize what transformers resizes with the embedding, but PEFT does not save: the biases of the logits."""
         for name, entry in self.base.entries.items():
             rows = self.entries[name].shape[:1]
-            if entry.shape[:1] == (old_size,) and rows != (size,) and ties.HEAD.search(name):
+            if entry.shape[:1] == (old_size,) and rows != (size,) and is_head(name):
                 raise self.misfit_error(name, f"it leaves the embedding with {size} rows, and the head with {rows[0]}")
         for name, entry in list(self.entries.items()) if size != old_size else ():
-            is_bias = name.endswith("final_logits_bias") or ties.HEAD.search(re.sub(r"bias$", "weight", name))
+            is_bias = name.endswith("final_logits_bias") or is_head(re.sub(r"bias$", "weight", name))
             if is_bias and name.endswith("bias") and entry.shape[-1:] == (old_size,) and entry.pieces:
                 shape = (*entry.shape[:-1], size)
                 piece = PaddedPiece(entry.pieces[0].file, (0,) * len(shape), shape, operands=[Operand(name, entry)])
@@ -227,7 +228,7 @@ class AdaptedModel:
 def _is_resized(name: str, stored: Sequence[int], saved: Sequence[int]) -> bool:
     """Return whether two shapes differ only in the number of tokens or labels."""
     as_weight = re.sub(r"bias$", "weight", name)
-    is_resizable = ties.EMBEDDING.search(name) or ties.HEAD.search(as_weight) or _RESIZABLE_HEAD.search(name)
+    is_resizable = is_embedding(name) or is_head(as_weight) or _RESIZABLE_HEAD.search(name)
     return bool(is_resizable) and len(stored) == len(saved) and stored[1:] == saved[1:] and saved[0] > 0
 
 

@@ -3,7 +3,8 @@
 import re
 
 from ckptool.assembly.adapters.model import AdaptedModel
-from ckptool.assembly.adapters.ties import EMBEDDING, T5_MODEL_TYPES
+from ckptool.assembly.adapters.ties import T5_MODEL_TYPES
+from ckptool.conventions import TIE_KEY, is_embedding, is_head_tied
 
 _CLASSIFIER = re.compile(r"(classifier|score)(\.out_proj)?\.weight")
 
@@ -15,7 +16,7 @@ def list_config_changes(model: AdaptedModel) -> dict[str, int]:
         before = model.base.entries.get(name)
         if len(entry.shape) != 2 or (before and before.shape == entry.shape):
             continue
-        if before and EMBEDDING.search(name):
+        if before and is_embedding(name):
             changes["vocab_size"] = entry.shape[0]
             if model.model_config.get("decoder_vocab_size") == before.shape[0]:  # Marian's head has this many rows.
                 changes["decoder_vocab_size"] = entry.shape[0]
@@ -28,11 +29,9 @@ def _list_changes_of_ties(model: AdaptedModel) -> dict[str, int]:
     """Return the settings that untie the embedding, and change nothing else that the model computes."""
     config = model.model_config
     if config.get("model_type") not in T5_MODEL_TYPES:
-        return {"tie_word_embeddings": False}
+        return {TIE_KEY: False}
     if config.get("model_type") == "switch_transformers":
         return {}  # Its only switch for the scaling is the tie, which transformers skips for tensors that differ.
-    is_scaled = config.get("scale_decoder_outputs", config.get("tie_word_embeddings") is not False)
+    is_scaled = config.get("scale_decoder_outputs", is_head_tied(config) is not False)
     # Without this key, `"tie_word_embeddings": false` would switch the scaling off. mT5 never scales.
-    return {"tie_word_embeddings": False} | (
-        {} if config["model_type"] == "mt5" else {"scale_decoder_outputs": is_scaled}
-    )
+    return {TIE_KEY: False} | ({} if config["model_type"] == "mt5" else {"scale_decoder_outputs": is_scaled})

@@ -6,19 +6,8 @@ import re
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-from ckptool.assembly.side_files import LANGUAGE_MODEL_KEYS
+from ckptool.conventions import is_embedding, is_head, is_head_tied, list_sections
 from ckptool.tables.table import Entry
-
-EMBEDDING = re.compile(
-    r"(^|\.)(embed_tokens|wte|word_embeddings?|shared|embed_in|tok_embeddings|tokens_embed|embeddings|transformer\.w)"
-    r"\.weight$"
-)
-"""The token embeddings of transformers' models have these names."""
-HEAD = re.compile(
-    r"((^|\.)(lm_head(\.decoder|\.out_proj)?|(predictions|mlm_score|head)\.decoder|embed_out|proj_out"
-    r"|output_projection|vocab_projector|generator_lm_head|lm_loss|pred_layer\.proj)|^decoder)\.weight$"
-)
-"""The output layers that transformers ties to a token embedding have these names."""
 
 T5_MODEL_TYPES = ("t5", "mt5", "umt5", "longt5", "pop2piano", "switch_transformers")
 """To these, `tie_word_embeddings` means that the decoder's output is scaled. A head that is stored is never tied."""
@@ -63,6 +52,7 @@ class Ties:
         self._config = model_config
         self._model_type = str(model_config.get("model_type"))
         self._is_complete = is_complete
+        self._is_tied = is_head_tied(model_config)
         self.groups = _group_by_storage(entries)
         """The set of tied names for each tensor. Tied tensors share one set, and the others have one each."""
         self.absent: dict[str, str] = {}
@@ -72,7 +62,7 @@ class Ties:
         """The one of the embedding's names under which the model gives it out."""
         if self.embedding:
             self._tie_encoder_and_decoder(self.embedding)
-            if self._read_setting("tie_word_embeddings") is not False:  # Older configs tie them by default.
+            if self._is_tied is not False:  # Older configs tie them by default.
                 self._tie_head(self.embedding, task_type, adapter_names)
 
     @property
@@ -82,8 +72,9 @@ class Ties:
         return not self._config.get("is_encoder_decoder") or self._model_type in known_types
 
     def _find_embedding(self) -> str | None:
-        names = [name for name, entry in self._entries.items() if EMBEDDING.search(name) and len(entry.shape) == 2]
-        vocabulary = self._read_setting("vocab_size")
+        names = [name for name, entry in self._entries.items() if is_embedding(name) and len(entry.shape) == 2]
+        sections = [self._config, *list_sections(self._config)]
+        vocabulary = next((section["vocab_size"] for section in sections if "vocab_size" in section), None)
         names = [name for name in names if self._entries[name].shape[0] == vocabulary] or names
         for module in ("shared", "decoder.embed_tokens", "model.embed_tokens"):
             names = [name for name in names if f".{name}".endswith(f".{module}.weight")] or names
@@ -96,7 +87,7 @@ class Ties:
             return
         module = "encoder.embed_tokens" if self._model_type == "marian" else "shared"
         self.input_embedding = f"{match[1]}{module}.weight"
-        are_stored_ones_tied = self._model_type in T5_MODEL_TYPES or self._config.get("tie_word_embeddings", True)
+        are_stored_ones_tied = self._model_type in T5_MODEL_TYPES or self._is_tied is not False
         for module in _SHARING_MODULES:
             name = f"{match[1]}{module}.weight"
             parent = f"{match[1]}{module.rpartition('.')[0]}"
@@ -106,12 +97,12 @@ class Ties:
 
     def _tie_head(self, embedding: str, task_type: str | None, adapter_names: Iterable[str]) -> None:
         shape = self._entries[embedding].shape
-        stored = [name for name, entry in self._entries.items() if HEAD.search(name) and entry.shape[:1] == shape[:1]]
+        stored = [name for name, entry in self._entries.items() if is_head(name) and entry.shape[:1] == shape[:1]]
         if stored:
-            is_set = self._read_setting("tie_word_embeddings") and self._model_type not in T5_MODEL_TYPES
+            is_set = self._is_tied and self._model_type not in T5_MODEL_TYPES
             head = stored[0] if is_set or stored[0] in self.groups[embedding] else None
         else:
-            named = (name for name in adapter_names if HEAD.search(name) and name not in self._entries)
+            named = (name for name in adapter_names if is_head(name) and name not in self._entries)
             head = self._name_head_by_bias(shape[0]) or next(named, None) or self._name_head_by_config(task_type)
             if head == "lm_head.weight" and embedding.startswith("language_model.model."):  # LLaVA's files and kin.
                 head = f"language_model.{head}"
@@ -129,7 +120,7 @@ class Ties:
             match = _PREDICTION_BIAS.fullmatch(name)
             if match and any(other.startswith(f"{match[1]}.") and other.endswith("weight") for other in self._entries):
                 return f"{match[1]}.decoder.weight"
-            if HEAD.search(weight := f"{name.removesuffix('bias')}weight"):
+            if is_head(weight := f"{name.removesuffix('bias')}weight"):
                 return weight
         return None
 
@@ -152,10 +143,6 @@ class Ties:
             self.groups[tied_name] = self.groups[stored]
             self.groups[stored].add(tied_name)
         return True
-
-    def _read_setting(self, key: str) -> Any:
-        sections = (self._config, *(self._config.get(name) for name in LANGUAGE_MODEL_KEYS))
-        return next((section[key] for section in sections if isinstance(section, dict) and key in section), None)
 
 
 def _group_by_storage(entries: Mapping[str, Entry]) -> dict[str, set[str]]:

@@ -9,16 +9,13 @@ from msgspec import Meta, Struct
 
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.quantized.known_settings import GENERAL_SETTINGS, AllowList, find_unknown_setting
-from ckptool.assembly.side_files import CONFIG_NAME, LANGUAGE_MODEL_KEYS, SideFile, read_side_file
+from ckptool.assembly.side_files import SideFile, read_side_file
+from ckptool.conventions import CONFIG_NAME, METHOD_OF_QUANTIZER_FILE, list_sections
 from ckptool.errors import CkptoolError, CorruptError, UnsupportedError
-from ckptool.storage import urls
 from ckptool.storage.files import File
 
 _Settings = TypeVar("_Settings", bound=Struct)
 PositiveInt = Annotated[int, Meta(ge=1)]
-
-_METHOD_OF_FILE = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
-"""AutoGPTQ, AutoAWQ and ModelOpt each write a file of their own, which need not name the method."""
 
 
 class QuantizationConfig(Struct, kw_only=True):
@@ -78,44 +75,31 @@ def read_config(catalog: Catalog) -> QuantizationConfig:
     for table in tables:
         if table.format == "safetensors":
             config.metadata |= table.read_metadata()
-    if _is_one_version(catalog.shards[0].file.path):  # No other file has that version.
-        return config
     model = _read_file(catalog, CONFIG_NAME, config)
     config.model_type = model.content.get("model_type")
     config.method, settings = _find_settings(model.content, catalog)
-    _add_settings(config, model.file, settings)
-    for file_name, file_method in _METHOD_OF_FILE.items():
+    _add_settings(config, model.path, settings)
+    for file_name, file_method in METHOD_OF_QUANTIZER_FILE.items():
         if config.method in (None, file_method) and (own := _read_file(catalog, file_name, config)).content:
-            _add_settings(config, own.file, own.content)
+            _add_settings(config, own.path, own.content)
             config.method = str(config.settings.get("quant_method") or file_method).lower()
     return config
 
 
 def _read_file(catalog: Catalog, name: str, config: QuantizationConfig) -> SideFile:
     """Return a side file, and note it in `config`. A damaged one is empty, since it may cost only quantized weights."""
-    weights = catalog.shards[0].file
-    try:
-        side_file = read_side_file(catalog, name)
-    except (CorruptError, UnsupportedError) as error:
-        side_file = SideFile(File(weights.store, error.path or name), {})
-        # Where a URL's query chooses the file, the server gives the weights under any name.
-        if not (urls.is_url(weights.path) and side_file.file.size == weights.size):
-            config.error = config.error or error
-    config.files.append(side_file.file)
+    side_file = read_side_file(catalog, name, tolerated=(CorruptError, UnsupportedError))
+    config.error = config.error or side_file.error
+    config.files += side_file.files
     return side_file
 
 
-def _is_one_version(path: str) -> bool:
-    """Return whether `path` names one version of a remote file, as `https://versionId=7@host/model.pt` does."""
-    return urls.is_url(path) and "=" in urls.split(path)[0]
-
-
-def _add_settings(config: QuantizationConfig, file: File, settings: dict[str, Any]) -> None:
+def _add_settings(config: QuantizationConfig, path: str, settings: dict[str, Any]) -> None:
     """Add the settings of one more file. Those of an earlier file prevail."""
     if isinstance(nested := settings.get("quantization"), dict):  # ModelOpt nests most of its settings.
         settings = {key: value for key, value in settings.items() if key != "quantization"} | nested
     if settings:
-        config.settings_of_file[file.path] = settings
+        config.settings_of_file[path] = settings
         config.settings = settings | config.settings
 
 
@@ -130,9 +114,7 @@ def _find_settings(model: dict[str, Any], catalog: Catalog) -> tuple[str | None,
         }
         return "mlx", {key: value for key, value in mlx_settings.items() if key not in usual_layers}
     places = [model.get("quantization_config"), model.get("compression_config")]
-    for key in LANGUAGE_MODEL_KEYS:
-        if isinstance(language_model := model.get(key), dict):
-            places.append(language_model.get("quantization_config"))
+    places += [section.get("quantization_config") for section in list_sections(model)]
     for settings in places:
         if not isinstance(settings, dict) or not settings:
             continue

@@ -9,10 +9,10 @@ from ckptool.assembly.catalog import Shard
 from ckptool.assembly.ranks.copies import are_known_to_differ
 from ckptool.assembly.ranks.rank_files import mixed_saves_error, require_one_save
 from ckptool.assembly.recorded_step import read_step
+from ckptool.conventions import STEP_KEYS
 from ckptool.errors import short_path
 
-_STEP_TENSOR = re.compile(r"(global_step|step|iteration)|(.*\.)?state\..*\.step")
-"""Matches the name of a trainer's or an optimizer's count of steps."""
+_OPTIMIZER_STEP = re.compile(r"(.*\.)?state\..*\.step")
 
 
 def require_one_step(path: str, shards: Sequence[Shard]) -> None:
@@ -21,7 +21,7 @@ def require_one_step(path: str, shards: Sequence[Shard]) -> None:
     require_one_save(path, "steps", {file: read_step(table) for file, table in tables.items()})
     first_file, first = next(iter(tables.items()))
     for name, entry in first.entries.items():
-        if entry.shape or not _STEP_TENSOR.fullmatch(name):
+        if entry.shape or not (name in STEP_KEYS or _OPTIMIZER_STEP.fullmatch(name)):
             continue
         for file, table in tables.items():
             if name in table.entries and are_known_to_differ([entry, table.entries[name]]):

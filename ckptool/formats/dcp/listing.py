@@ -12,13 +12,13 @@ from math import prod
 from typing import Any, TypeAlias
 
 from ckptool import limits
+from ckptool.conventions import STEP_KEYS
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, join_abridged, short_path
 from ckptool.formats.dcp.chunks import Chunk
 from ckptool.formats.dcp.folders import DATA_FILE, METADATA, RANK_METADATA, list_rank_files
 from ckptool.formats.dcp.metadata import ChunkMetadata, TensorMetadata, parse_metadata
 from ckptool.formats.dcp.ranges import ByteRange, RangeOpener
 from ckptool.formats.dcp.subclasses import flag_subclasses
-from ckptool.formats.recorded_steps import STEP_KEYS
 from ckptool.formats.replicas import MIXED_SAVES_HINT, CopiesDifferError, replicate
 from ckptool.formats.torch.listing import CLASSES_KEY, merge_metadata
 from ckptool.formats.torch.quantized import get_decoded_dtype

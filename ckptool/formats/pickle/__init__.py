@@ -1,7 +1,7 @@
 """A plain pickle holds its arrays inside itself. `pickle.dump`, joblib, Paddle and `numpy.save` of a dict write one."""
 
 from ckptool.formats.detection import Format, Probe
-from ckptool.formats.torch.steps import read_step
+from ckptool.formats.recorded_steps import read_step_from_metadata
 from ckptool.storage.files import File
 from ckptool.tables.table import Table
 
@@ -23,7 +23,7 @@ FORMAT = Format(
     "pickle",
     open=open_pickle,
     sniff=_sniff,
-    read_step=read_step,
+    read_step=read_step_from_metadata,
     suffixes=(".pkl", ".pickle", ".joblib", ".pdparams"),
     is_last_resort=True,
 )

@@ -1,7 +1,7 @@
 """A file of torch.save is a pickle, in which each tensor is a view of a storage that lies outside the pickle."""
 
 from ckptool.formats.detection import Format, Probe
-from ckptool.formats.torch.steps import read_step
+from ckptool.formats.recorded_steps import read_step_from_metadata
 from ckptool.formats.torch.unzipped import PICKLE_NAME, find_pickle, name_after_folder
 from ckptool.storage.files import File
 from ckptool.tables.table import Table
@@ -28,7 +28,7 @@ FORMAT = Format(
     find_entry_file=find_pickle,
     entry_file_name=PICKLE_NAME,
     display_name=name_after_folder,
-    read_step=read_step,
+    read_step=read_step_from_metadata,
     framework_prefixes=("pytorch_", "rust_"),
     generic_suffixes=(".bin",),
     likely_names=((), ("pytorch_model.bin.index.json",), ("pytorch_model.bin", PICKLE_NAME)),

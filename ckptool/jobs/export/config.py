@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 from ckptool.assembly.catalog import Catalog
-from ckptool.assembly.side_files import LANGUAGE_MODEL_KEYS
+from ckptool.conventions import list_sections
 
 Config: TypeAlias = dict[str, Any]
 
@@ -66,7 +66,7 @@ def _set_dtype(config: Config, dtype: str) -> list[str]:
 
 def _set_in_language_model(config: Config, key: str, value: object) -> list[str]:
     """Set a key at the top and in a multimodal model's section for text, since models differ in where they look."""
-    parts = [config[name] for name in LANGUAGE_MODEL_KEYS if isinstance(config.get(name), dict)]
+    parts = list_sections(config)
     sections = parts if parts and key == "vocab_size" and key not in config else [config, *parts]
     if all(section.get(key) == value for section in sections):
         return []

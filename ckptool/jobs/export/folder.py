@@ -12,14 +12,14 @@ from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.quantized.mlx import require_transformers_layout
-from ckptool.assembly.side_files import ADAPTER_CONFIG_NAME, CONFIG_NAME
+from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME
 from ckptool.errors import UsageError, join_abridged, short_path
 from ckptool.jobs.export import layouts
 from ckptool.jobs.export.destination import Destination
 from ckptool.jobs.export.layouts import FolderLayout, ModelFiles
 from ckptool.jobs.export.plan import PlannedTensor, split_into_shards
 from ckptool.jobs.export.replacing import Replacement, plan_replacement
-from ckptool.jobs.export.side_file_search import SideFiles, find_model_files, find_pipeline_files, read_object
+from ckptool.jobs.export.side_file_search import SideFiles, find_model_files, find_pipeline_files, read_content
 from ckptool.jobs.export.side_files import PlannedSideFile, prepare_side_files
 from ckptool.pipeline.journal import Journal
 from ckptool.reader.checkpoint import Checkpoint
@@ -164,7 +164,7 @@ def _choose_stem(
     if posixpath.join(folder, ADAPTER_CONFIG_NAME) in found:
         return "adapter_model"
     config = found.get(posixpath.join(folder, CONFIG_NAME))
-    if replacement.keeps_diffusers_config or (config and "_diffusers_version" in read_object(config)):
+    if replacement.keeps_diffusers_config or (config and "_diffusers_version" in read_content(config)):
         return _DIFFUSERS_STEM
     is_named_so = os.path.basename(model.catalog.shards[0].file.path).startswith(_DIFFUSERS_STEM)
     return _DIFFUSERS_STEM if is_named_so and not model.catalog.parts and not destination.keeps_old_plan else "model"

@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterable, Iterator
 from ckptool import notes
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.roles import has_ambiguous_name
+from ckptool.conventions import STEP_KEYS, VAGUE_STEP_KEYS
 from ckptool.errors import CkptoolError, StateError, UsageError, join_abridged
 from ckptool.jobs.export.wrappers import CheckpointStructure, drop_torch_wrappers, find_bookkeeping, find_wrapper_prefix
 from ckptool.jobs.model_copies import find_model_copies, is_named_as_copy
@@ -22,7 +23,8 @@ from ckptool.tensors.names import natural_order
 from ckptool.tensors.roles import Role
 from ckptool.text import quote_for_shell
 
-_COUNTER_KEYS = {"epoch", "step", "steps", "global_step", "global_steps", "iter", "iter_num", "iteration"}
+_COUNTER_KEYS = {"epoch", *STEP_KEYS, *VAGUE_STEP_KEYS}
+_COUNTER_KEYS_UNKNOWN_TO_OLD_PLANS = {"meta.iter", "completed_steps", "num_updates", "train_step", "ss_steps"}
 _SEPARATOR = re.compile(r"[./]")
 _MAX_GROUPS_IN_MESSAGE = 4
 
@@ -67,7 +69,8 @@ def find_model(checkpoint: Checkpoint, *, as_released: bool = False) -> ModelNam
     copies = find_model_copies({name: catalog.entries[name] for name in candidates if name in catalog.entries})
     copied = {name for copy in copies.values() for name in copy}
     unwrapped = {name: drop_torch_wrappers(name) for name in candidates if name not in copied}
-    structure = _describe_structure(checkpoint, has_other_tensors=len(unwrapped) < len(roles))
+    counter_keys = _COUNTER_KEYS - _COUNTER_KEYS_UNKNOWN_TO_OLD_PLANS if as_released else _COUNTER_KEYS
+    structure = _describe_structure(checkpoint, counter_keys, has_other_tensors=len(unwrapped) < len(roles))
     prefix = find_wrapper_prefix(unwrapped.values(), structure)
 
     inside = [name for name, plain in unwrapped.items() if plain.startswith(prefix)]
@@ -130,11 +133,13 @@ def _list_starts(name: str) -> list[str]:
     return ["", *(name[: separator.end()] for separator in _SEPARATOR.finditer(name))]
 
 
-def _describe_structure(checkpoint: Checkpoint, *, has_other_tensors: bool) -> CheckpointStructure:
+def _describe_structure(
+    checkpoint: Checkpoint, counter_keys: set[str], *, has_other_tensors: bool
+) -> CheckpointStructure:
     catalog = checkpoint.catalog()
     # The metadata of a safetensors file is only text about it, and says nothing of a dictionary around the model.
     keys = set() if checkpoint.format == "safetensors" else checkpoint.metadata.keys()
-    has_counters = not catalog.is_joined and not _COUNTER_KEYS.isdisjoint(keys)
+    has_counters = not catalog.is_joined and not counter_keys.isdisjoint(keys)
     return CheckpointStructure(
         state_dicts=catalog.tables[0].state_dicts,
         is_training_state=has_other_tensors or has_counters or checkpoint.format == "dcp",

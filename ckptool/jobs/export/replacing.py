@@ -14,9 +14,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog
-from ckptool.assembly.side_files import ADAPTER_CONFIG_NAME, CONFIG_NAME, LANGUAGE_MODEL_KEYS
+from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, LANGUAGE_MODEL_KEYS, PIPELINE_INDEX_NAME
 from ckptool.discovery.model_options import ModelOptions
-from ckptool.discovery.source import PIPELINE_INDEX_NAME
 from ckptool.errors import CorruptError, MissingError, UnsupportedError, UsageError
 from ckptool.jobs.export.plan import PlannedTensor
 from ckptool.jobs.export.side_file_names import (
@@ -29,7 +28,7 @@ from ckptool.jobs.export.side_file_names import (
     find_kind,
     list_named_folders,
 )
-from ckptool.jobs.export.side_file_search import read_object
+from ckptool.jobs.export.side_file_search import read_content
 from ckptool.jobs.export.side_files import PlannedSideFile, fit_config
 from ckptool.reader.targets import Target
 from ckptool.storage.documents import encode_ascii_json, read_json
@@ -85,12 +84,12 @@ def plan_replacement(
     catalog: Catalog,
 ) -> Replacement:
     """Return what to do to the folder `root`. What the source lacks stays, unless it is that of another model."""
-    contents = {file.name: file.content for file in side_files}
+    contents = {file.name: file.source for file in side_files if file.source}
     folders = {*map(posixpath.dirname, contents), *model_folders} - {""}
     old_config = _read_old(root, CONFIG_NAME)
     old_config = old_config if isinstance(old_config, dict) else {}
     if CONFIG_NAME in contents:
-        is_other_model = _are_of_other_models(old_config, read_object(contents[CONFIG_NAME]))
+        is_other_model = _are_of_other_models(old_config, read_content(contents[CONFIG_NAME]))
     elif "" not in model_folders:
         is_other_model = True
     else:

@@ -4,8 +4,7 @@ import posixpath
 import re
 from typing import Any, Literal, TypeAlias
 
-from ckptool.assembly.side_files import ADAPTER_CONFIG_NAME, CONFIG_NAME
-from ckptool.discovery.source import PIPELINE_INDEX_NAME
+from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, METHOD_OF_QUANTIZER_FILE, PIPELINE_INDEX_NAME
 
 Kind: TypeAlias = Literal["weights", "model", "tokenizer", "processor", "quantization", "adapter", "pipeline"]
 """The files of one kind fit only each other, so they come from one place and go together."""
@@ -73,9 +72,7 @@ _NAMES: dict[Kind, tuple[str, ...]] = {
         "alphabet.json",
     ),
     "quantization": (
-        "quantize_config.json",
-        "quant_config.json",
-        "hf_quant_config.json",
+        *METHOD_OF_QUANTIZER_FILE,
         "quantization_config.json",
         "quantization_map.json",
         "quanto_qmap.json",

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckptool.assembly.catalog import Catalog
-from ckptool.assembly.side_files import CONFIG_NAME, list_side_folders
-from ckptool.discovery.source import PIPELINE_INDEX_NAME
+from ckptool.assembly.side_files import SideFile, list_side_folders
+from ckptool.conventions import CONFIG_NAME, PIPELINE_INDEX_NAME
 from ckptool.errors import CorruptError, MissingError, UnsupportedError
 from ckptool.jobs.export.side_file_names import (
     MODULES_NAME,
@@ -26,7 +26,6 @@ from ckptool.jobs.export.side_file_names import (
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.storage.documents import read_json, read_settings
 from ckptool.storage.files import File
-from ckptool.storage.sources import ByteSource
 from ckptool.storage.store import ALLOW_OUTSIDE, Store, is_within
 
 SideFiles = dict[str, File]
@@ -44,12 +43,9 @@ _IN_A_STORE = re.compile(r"/blobs/[^/]+$|/\.dvc/cache/|/annex/objects/|/nix/stor
 _KEYS_OF_A_MODEL = ("model_type", "architectures", "architecture", "transformers_version", "_class_name")
 
 
-def read_object(file: ByteSource) -> dict[str, Any]:
-    """Return the JSON object in a file, which is empty if the file holds anything else."""
-    try:
-        return read_settings(file)
-    except CorruptError:
-        return {}
+def read_content(file: File) -> dict[str, Any]:
+    """Return the JSON object in a side file, which is empty if the file holds anything else."""
+    return SideFile.read(file, tolerated=(CorruptError,)).content
 
 
 def find_model_files(checkpoint: Checkpoint, catalog: Catalog, given_path: str) -> tuple[SideFiles, str]:
@@ -62,12 +58,14 @@ def find_model_files(checkpoint: Checkpoint, catalog: Catalog, given_path: str) 
         is_given_here = (store is checkpoint.store or store.archive_path) and store.is_folder(given_path)
         given_folder = store.absolute(given_path) if is_given_here else None
         folders = list_side_folders(catalog)
+        if not folders:
+            return {}, ""
         root, subfolder = _find_root_of_modules(store, folders[0], given_folder)
         places = [_find_beside_weights(store, folder, catalog) for folder in folders]
         if given_folder is not None and not subfolder and not checkpoint.catalog().parts:
             places.append(_find_beside_weights(store, given_folder, catalog))
             # Above a run's steps, a `config.json` may as well be the training script's.
-            if CONFIG_NAME in places[-1] and "model_type" not in read_object(places[-1][CONFIG_NAME]):
+            if CONFIG_NAME in places[-1] and "model_type" not in read_content(places[-1][CONFIG_NAME]):
                 del places[-1][CONFIG_NAME]
         files: SideFiles = {}
         for found in places:
@@ -203,12 +201,12 @@ def _iter_needed_names(file: File, name: str) -> Iterator[str]:
         for table in _VOCABULARY_TABLE.findall(code):
             yield from (value.decode() for value in _QUOTED_VALUE.findall(table))
     elif name == PIPELINE_INDEX_NAME:
-        for part, value in read_object(file).items():
+        for part, value in read_content(file).items():
             match value:
                 case [str(module), str(), *_] if module.isidentifier() and part.isidentifier():
                     yield f"{module}.py" if part == "_class_name" else f"{part}/{module}.py"
     elif _NAMES_WITH_CODE.fullmatch(name):
-        settings = {"types": read_json(file)} if name == MODULES_NAME else read_object(file)
+        settings = {"types": read_json(file)} if name == MODULES_NAME else read_content(file)
         for text in _iter_texts([settings.get(key) for key in ("auto_map", "custom_pipelines", "types")]):
             if reference := _CUSTOM_CLASS.fullmatch(text):
                 yield f"{reference[1]}.py"
@@ -241,7 +239,7 @@ def _require_copyable(file: File, path: str, catalog: Catalog) -> None:
     name = posixpath.basename(path)
     if name == CONFIG_NAME:  # Other programs keep their passwords in a `config.json`.
         is_of_same_module = path != name and target.endswith(f"/{path}")
-        is_models = is_of_same_module or not read_object(file).keys().isdisjoint(_KEYS_OF_A_MODEL)
+        is_models = is_of_same_module or not read_content(file).keys().isdisjoint(_KEYS_OF_A_MODEL)
     else:
         is_models = os.path.basename(target) == name and (find_kind(path) is not None or name.endswith(".py"))
     if not is_models:

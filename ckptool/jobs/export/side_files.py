@@ -10,8 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from ckptool.assembly.catalog import Catalog
-from ckptool.assembly.side_files import CONFIG_NAME
-from ckptool.discovery.source import PIPELINE_INDEX_NAME
+from ckptool.conventions import CONFIG_NAME, PIPELINE_INDEX_NAME
 from ckptool.jobs.export.config import update_config
 from ckptool.jobs.export.side_file_search import SideFiles
 from ckptool.storage.documents import encode_ascii_json, read_settings

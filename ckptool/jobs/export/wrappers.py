@@ -11,16 +11,12 @@ from collections.abc import Collection, Iterator
 
 from msgspec import Struct
 
+from ckptool.conventions import MODEL_KEYS, MODULE_WRAPPERS, STATE_DICT_KEYS, TORCH_WRAPPERS
+
 _FIRST_PART = re.compile(r"[^./]*[./]")
-_TORCH_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-"""torch puts these around any module, however deep in the model."""
-_MODULE_WRAPPERS = ("module", "_forward_module")
-"""DistributedDataParallel, DeepSpeed and Lightning put these around the whole model."""
-_STATE_DICT_KEY = re.compile(r"((model|net|network)_)?state_?dict|model_(state|weights)", re.IGNORECASE)
+_TORCH_WRAPPER = re.compile(rf"(?<![^.])({'|'.join(TORCH_WRAPPERS)})\.")
 _AVERAGE_KEY = re.compile(r"(\w+_)?(ema|swa)(_\w+)?", re.IGNORECASE)
 _TRAINING_STATE_KEYS = ("app", "state", "train_state")
-_MODEL_KEYS = ("model", "net", "network", "params", "weights")
-"""These name a whole model in some checkpoints, and one of its modules in others."""
 
 _BOOKKEEPING = re.compile(
     r"(\w+_)?(loss(es)?|criterion|metrics?|accs?|accuracy|history)(_\w+)?([./]|$)|(n_averaged|num_updates|decay)$"
@@ -97,16 +93,14 @@ def _group_by_first_part(names: Collection[str]) -> dict[str, list[str]]:
 
 
 def _is_state_dict(prefix: str, part: str, structure: CheckpointStructure) -> bool:
-    return prefix + part in structure.state_dicts or _STATE_DICT_KEY.fullmatch(_drop_separator(part)) is not None
+    return prefix + part in structure.state_dicts or _drop_separator(part).lower() in STATE_DICT_KEYS
 
 
 def _choose_state_dict(parts: list[str], groups: dict[str, list[str]], bookkeeping: set[str]) -> str | None:
     """Return the state dict that is named as the model, or else the only one. An encoder and a decoder give None."""
     for part in parts:
-        if _STATE_DICT_KEY.fullmatch(_drop_separator(part)) or _drop_separator(part) in (
-            *_MODEL_KEYS,
-            *_MODULE_WRAPPERS,
-        ):
+        word = _drop_separator(part)
+        if word.lower() in STATE_DICT_KEYS or word in (*MODEL_KEYS, *MODULE_WRAPPERS):
             return part
     if len(parts) == 1 and not _has_parameters_beside(parts[0], groups, bookkeeping):
         return parts[0]
@@ -120,7 +114,7 @@ def _find_sole_wrapper(groups: dict[str, list[str]], is_in_state_dict: bool) -> 
     [part] = groups
     word = _drop_separator(part)
     is_key = not is_in_state_dict and word in _TRAINING_STATE_KEYS
-    return part if word in _MODULE_WRAPPERS or is_key or _AVERAGE_KEY.fullmatch(word) else None
+    return part if word in MODULE_WRAPPERS or is_key or _AVERAGE_KEY.fullmatch(word) else None
 
 
 def _find_model_key(
@@ -133,12 +127,12 @@ def _find_model_key(
     """Return a part such as `model.` if the whole model lies under it, and it is not the model's own."""
     is_key = structure.is_training_state and not is_in_state_dict
     for part, rests in groups.items():
-        if _drop_separator(part) not in (*_MODEL_KEYS, *_MODULE_WRAPPERS):
+        if _drop_separator(part) not in (*MODEL_KEYS, *MODULE_WRAPPERS):
             continue
         is_alone = bookkeeping.issuperset(_iter_names_beside(part, groups))
         if not is_alone and (not is_key or _has_parameters_beside(part, groups, bookkeeping)):
             continue
-        if _drop_separator(part) in _MODULE_WRAPPERS or any(_WHOLE_MODEL.match(rest) for rest in rests):
+        if _drop_separator(part) in MODULE_WRAPPERS or any(_WHOLE_MODEL.match(rest) for rest in rests):
             return part
         if part == "model." and any(_TRANSFORMERS_BODY.match(rest) for rest in rests):
             continue

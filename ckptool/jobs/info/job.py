@@ -9,15 +9,15 @@ from collections.abc import Mapping
 from typing import get_args
 
 from ckptool import notes
-from ckptool.assembly.side_files import CONFIG_NAME
+from ckptool.conventions import CONFIG_NAME, PIPELINE_INDEX_NAME
 from ckptool.discovery.model_options import ModelOptions
-from ckptool.discovery.source import PIPELINE_INDEX_NAME
+from ckptool.jobs.command_lines import format_command
+from ckptool.jobs.damage import list_damage
+from ckptool.jobs.info.fields import Fields
 from ckptool.jobs.info.layers import warn_of_absent_layers
 from ckptool.jobs.info.model import describe_model
-from ckptool.jobs.info.optimizer_state import describe_optimizer_state
 from ckptool.jobs.info.parameters import count_parameters
-from ckptool.jobs.info.results import Info
-from ckptool.jobs.info.settings import Settings, read_settings
+from ckptool.jobs.info.results import Info, OptimizerState
 from ckptool.jobs.info.training import describe_training
 from ckptool.jobs.ls import LsRow, Totals, ls
 from ckptool.reader.checkpoint import Checkpoint
@@ -33,7 +33,7 @@ def info(
     dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
 ) -> Info:
-    """Describe a checkpoint. A damaged one is described as far as it can be: see `Checkpoint.problems`."""
+    """Describe a checkpoint. A damaged one is described as far as it can be, and `errors` says what is wrong."""
     opened = Target(checkpoint, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter)).open()
     rows = ls(opened)
     total = Totals.of(rows)
@@ -41,17 +41,17 @@ def info(
     catalog = opened.catalog()
     weights = [row.name for row in rows if row.role == "weight"]
     with opened.store.caching():
-        config = Settings({})
+        config = Fields({})
         model = None
         if weights:  # The settings beside a file of optimizer state or counters are not about that file.
-            config = read_settings(catalog, PIPELINE_INDEX_NAME if catalog.parts else CONFIG_NAME)
+            config = Fields.of_side_file(catalog, PIPELINE_INDEX_NAME if catalog.parts else CONFIG_NAME)
             model = describe_model(opened, weights, metadata, config)
         parameters, parameter_notes = count_parameters(opened, config)
         training, training_notes = describe_training(opened, metadata)
     is_adapter = model is not None and model.adapter is not None and opened.source.adapter is None
     if not is_adapter:
         warn_of_absent_layers(opened, weights, config)
-    return Info(
+    description = Info(
         format=opened.format,
         path=opened.path,
         files=_name_files(opened),
@@ -59,7 +59,7 @@ def info(
         elements=total.elements,
         nbytes=total.nbytes,
         dtypes=_total_by_dtype(rows),
-        optimizer=describe_optimizer_state(opened, rows),
+        optimizer=_describe_optimizer_state(opened, rows),
         metadata=metadata,
         pickle=opened.report_pickles(),
         model=model,
@@ -68,6 +68,8 @@ def info(
         training=training,
         notes=parameter_notes + training_notes,
     )
+    description.errors = list_damage(opened)
+    return description
 
 
 def _name_files(checkpoint: Checkpoint) -> list[str]:
@@ -81,6 +83,18 @@ def _name_files(checkpoint: Checkpoint) -> list[str]:
         posixpath.join(folder, file.removeprefix(real_prefix)) if file.startswith(real_prefix) else file
         for file in checkpoint.files
     ]
+
+
+def _describe_optimizer_state(checkpoint: Checkpoint, rows: list[LsRow]) -> OptimizerState | None:
+    state = [row for row in rows if row.role == "optimizer"]
+    if not state:
+        return None
+    total = Totals.of(state)
+    has_files = checkpoint.store.is_local or checkpoint.store.is_remote
+    command = None
+    if has_files and any(row.role == "weight" for row in rows):
+        command = format_command("export", checkpoint.source, ["weights.safetensors"], ["--model"])
+    return OptimizerState(total.tensors, total.elements, total.nbytes, [row.name for row in state], command)
 
 
 def _total_by_dtype(rows: list[LsRow]) -> dict[str, Totals]:

@@ -8,11 +8,11 @@ from collections import defaultdict
 from itertools import islice
 
 from ckptool import notes
-from ckptool.assembly.side_files import LANGUAGE_MODEL_KEYS
+from ckptool.conventions import LANGUAGE_MODEL_KEYS
 from ckptool.discovery.file_names import is_model_name
 from ckptool.discovery.rank_names import is_rank_name
 from ckptool.errors import short_path
-from ckptool.jobs.info.settings import Settings
+from ckptool.jobs.info.fields import Fields
 from ckptool.reader.checkpoint import Checkpoint
 
 _LAYER_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
@@ -24,11 +24,11 @@ _LAYER_NAME = re.compile(r"((?:^|.*?\.)(?:layers?|h|blocks?|transformer_blocks))
 _OTHER_MODALITY = re.compile(r"vision|visual|audio|image|qformer|resampler|projector")
 _PART_NAME = re.compile(r"\d[-_]of[-_]\d|(part|shard|layer|stage)[-_]?\d")
 _IRREGULAR_STACK_KEY = re.compile(r"(^|_)(loops|cycles|repeats|block_configs|backbone_config)$")
-"""Settings with such a key describe layers that are used twice, left empty, or counted by a detector's own rules."""
+"""Fields with such a key describe layers that are used twice, left empty, or counted by a detector's own rules."""
 _MAX_NAMED_LAYERS = 8
 
 
-def count_layers(config: Settings) -> int | None:
+def count_layers(config: Fields) -> int | None:
     """Return the number of layers of the model, of its language model, or of its encoder if it has a decoder too."""
     for section in (*(config.get_section(key) for key in LANGUAGE_MODEL_KEYS), config, config.get_section("encoder")):
         count = section.get_count(*_ENCODER_KEYS, *_LAYER_KEYS, *_DECODER_KEYS)
@@ -37,7 +37,7 @@ def count_layers(config: Settings) -> int | None:
     return None
 
 
-def warn_of_absent_layers(checkpoint: Checkpoint, weights: list[str], config: Settings) -> None:
+def warn_of_absent_layers(checkpoint: Checkpoint, weights: list[str], config: Fields) -> None:
     """Warn for each stack of layers that lacks one which `config` promises. Names of no known form get no warning."""
     if not config.path or not config or not _should_hold_whole_model(checkpoint):
         return
@@ -71,7 +71,7 @@ def _should_hold_whole_model(checkpoint: Checkpoint) -> bool:
     return not source.merged
 
 
-def _count_layers_by_stack(config: Settings) -> dict[str, int]:
+def _count_layers_by_stack(config: Fields) -> dict[str, int]:
     """Return the number of layers of the `encoder` and of the `decoder`, or under "" that of a model of one stack."""
     for key in LANGUAGE_MODEL_KEYS:
         if config.get_section(key):

@@ -12,10 +12,10 @@ import msgspec
 
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.quantized.detection import name_quantization
-from ckptool.assembly.side_files import ADAPTER_CONFIG_NAME
+from ckptool.conventions import ADAPTER_CONFIG_NAME
+from ckptool.jobs.info.fields import Fields
 from ckptool.jobs.info.layers import count_layers
 from ckptool.jobs.info.results import Adapter, Model
-from ckptool.jobs.info.settings import Settings, read_settings
 from ckptool.reader.cache import ReaderCache
 from ckptool.reader.checkpoint import Checkpoint
 
@@ -27,23 +27,23 @@ _MAX_TARGETS = 32
 
 
 def describe_model(
-    checkpoint: Checkpoint, weights: list[str], metadata: dict[str, Any], config: Settings
+    checkpoint: Checkpoint, weights: list[str], metadata: dict[str, Any], config: Fields
 ) -> Model | None:
     """Return what is known of the model whose `weights` are named, or None if nothing is."""
-    stored = Settings(metadata)
+    stored = Fields(metadata)
     model = _describe_gguf(stored) or _describe_keras(metadata) or _describe_configured(config)
     if model.architecture is None:
         model.architecture = stored.get_text("modelspec.architecture")
     model.quantization = _name_quantization(checkpoint.catalog(), weights)
     if checkpoint.source.adapter:
         merged = ReaderCache.shared().open_source(checkpoint.source.adapter)
-        model.adapter = _describe_adapter(merged, list(merged), Settings(merged.metadata))
+        model.adapter = _describe_adapter(merged, list(merged), Fields(merged.metadata))
     else:
         model.adapter = _describe_adapter(checkpoint, weights, stored)
     return None if model == Model() else model
 
 
-def _describe_gguf(stored: Settings) -> Model | None:
+def _describe_gguf(stored: Fields) -> Model | None:
     architecture = stored.get_text("general.architecture")
     return Model(architecture, layers=stored.get_count(f"{architecture}.block_count")) if architecture else None
 
@@ -65,7 +65,7 @@ def _describe_keras(metadata: dict[str, Any]) -> Model | None:
     return model
 
 
-def _describe_configured(config: Settings) -> Model:
+def _describe_configured(config: Fields) -> Model:
     """Read the `config.json` of transformers, timm or diffusers."""
     classes = config.get_names("architectures")
     architecture = classes[0] if classes else config.get_text("architecture", "_class_name", "model_type")
@@ -83,12 +83,12 @@ def _name_quantization(catalog: Catalog, weights: list[str]) -> str | None:
     return next((dtype for dtype, _ in nbytes_of_dtype.most_common() if _GGUF_BLOCK_DTYPE.fullmatch(dtype)), None)
 
 
-def _describe_adapter(checkpoint: Checkpoint, weights: list[str], stored: Settings) -> Adapter | None:
+def _describe_adapter(checkpoint: Checkpoint, weights: list[str], stored: Fields) -> Adapter | None:
     """Return the adapter that a checkpoint is or holds. PEFT's settings beside a plain model are not about it."""
     catalog = checkpoint.catalog()
     has_lora = any("lora" in name for name in weights)
     is_adapter = has_lora or os.path.basename(checkpoint.source.shards[0]).startswith("adapter")
-    if is_adapter and (config := read_settings(catalog, ADAPTER_CONFIG_NAME)):
+    if is_adapter and (config := Fields.of_side_file(catalog, ADAPTER_CONFIG_NAME)):
         return Adapter(
             base=config.get_text("base_model_name_or_path"),
             rank=config.get_count("r"),

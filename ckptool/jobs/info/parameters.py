@@ -10,7 +10,7 @@ from typing import TypeAlias
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.quantized.detection import as_values
 from ckptool.errors import CkptoolError
-from ckptool.jobs.info.settings import Settings
+from ckptool.jobs.info.fields import Fields
 from ckptool.jobs.info.ties import find_stored_ties
 from ckptool.jobs.model_copies import count_elements, find_model_copies
 from ckptool.reader.checkpoint import Checkpoint
@@ -22,7 +22,7 @@ _CLASS_WITHOUT_POOLER = re.compile(r"(Bert|(XLM)?Roberta|Camembert)For(MaskedLM|
 _PRETRAINING_HEAD = re.compile(r"(^|\.)(pooler\.dense|cls\.seq_relationship)\.")
 
 
-def count_parameters(checkpoint: Checkpoint, config: Settings) -> tuple[int | None, list[str]]:
+def count_parameters(checkpoint: Checkpoint, config: Fields) -> tuple[int | None, list[str]]:
     """Return the count, and a sentence for each thing that it leaves out. A count that would be too low is None."""
     catalog = as_values(checkpoint.catalog())
     weights = _list_weights(catalog)
@@ -49,7 +49,7 @@ def count_parameters(checkpoint: Checkpoint, config: Settings) -> tuple[int | No
     return count, notes + _note_unused_heads(distinct, count, config)
 
 
-def _note_unused_heads(weights: _Weights, count: int, config: Settings) -> list[str]:
+def _note_unused_heads(weights: _Weights, count: int, config: Fields) -> list[str]:
     """Return a sentence if the class that `config` names drops heads which BERT's pretraining left in the file."""
     classes = config.get_names("architectures")
     if not classes or not _CLASS_WITHOUT_POOLER.fullmatch(classes[0]):

@@ -6,6 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from ckptool import exit_codes
+from ckptool.errors import CkptoolError
 from ckptool.jobs.ls import Totals
 from ckptool.jobs.notebook_display import Displayable
 from ckptool.tables.pickle_globals import PickleReport
@@ -15,9 +17,9 @@ class OptimizerState(Totals):
     """The size of a checkpoint's optimizer state, and how to leave it out."""
 
     exclude: list[str]
-    """These globs match it."""
+    """The names of its tensors."""
     command: str | None
-    """This command exports the checkpoint without it. It is None if that would leave no weights, or has no file."""
+    """The command that exports the model alone. None if the checkpoint has no weights, or no file."""
 
 
 class Adapter(Struct):
@@ -51,7 +53,7 @@ class Training(Struct):
     learning_rate: float | None = None
 
 
-class Info(Struct, Displayable):
+class Info(Struct, Displayable, dict=True):
     """What `info` says of a checkpoint."""
 
     format: str
@@ -76,3 +78,12 @@ class Info(Struct, Displayable):
     """This is None if nothing is known of the training."""
     notes: list[str] = []
     """The job's notes and warnings, and last what `parameters` leaves out and which loss `training` gives."""
+
+    def __post_init__(self) -> None:
+        self.errors: list[CkptoolError] = []
+        """The damage that the listing shows. It is no field, and so no key of the JSON."""
+
+    @property
+    def exit_code(self) -> int:
+        """The code with which the command exits."""
+        return exit_codes.ERROR if self.errors else 0

@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from ckptool.assembly.adapters.ties import EMBEDDING, HEAD
-from ckptool.assembly.side_files import LANGUAGE_MODEL_KEYS
+from ckptool.conventions import is_embedding, is_head, is_head_tied
 from ckptool.errors import CkptoolError
-from ckptool.jobs.info.settings import Settings
+from ckptool.jobs.info.fields import Fields
 from ckptool.reader.checkpoint import Checkpoint
 
 _STACK_EMBEDDING = re.compile(r"(.*\.)?(?:en|de)coder\.embed_tokens\.weight")
@@ -17,28 +16,22 @@ _HEAD_BIAS = re.compile(r"(.*(?:predictions|lm_head)\.)decoder\.bias")
 """The heads of BERT and its kin keep their bias under this name, and again under the group's `bias`."""
 
 
-def find_stored_ties(checkpoint: Checkpoint, weights: Collection[str], config: Settings) -> list[str]:
+def find_stored_ties(checkpoint: Checkpoint, weights: Collection[str], config: Fields) -> list[str]:
     """Return those `weights` that are named as tied to another, and are equal to it, as transformers requires."""
-    embeddings = [] if _is_head_untied(config) else [name for name in weights if EMBEDDING.search(name)]
+    embeddings = [] if is_head_tied(config.content) is False else [name for name in weights if is_embedding(name)]
     tied = []
     for name in weights:
         if match := _STACK_EMBEDDING.fullmatch(name):
             originals = [f"{match[1] or ''}shared.weight"]
         elif match := _HEAD_BIAS.fullmatch(name):
             originals = [f"{match[1]}bias"]
-        elif HEAD.search(name):
+        elif is_head(name):
             originals = embeddings
         else:
             continue
         if any(original in weights and _have_equal_rows(checkpoint, name, original) for original in originals):
             tied.append(name)
     return tied
-
-
-def _is_head_untied(config: Settings) -> bool:
-    """Return whether the settings say that the head is a weight of its own, and nowhere say the opposite."""
-    sections = [config, *(config.get_section(key) for key in (*LANGUAGE_MODEL_KEYS, "decoder"))]
-    return {section.get_flag("tie_word_embeddings") for section in sections} - {None} == {False}
 
 
 def _have_equal_rows(checkpoint: Checkpoint, name_a: str, name_b: str) -> bool:

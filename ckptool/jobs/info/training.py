@@ -10,9 +10,10 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ckptool.assembly.recorded_step import read_step
+from ckptool.conventions import STEP_KEYS, TRAINER_STATE_NAME, VAGUE_STEP_KEYS
 from ckptool.errors import CkptoolError
+from ckptool.jobs.info.fields import Fields
 from ckptool.jobs.info.results import Training
-from ckptool.jobs.info.settings import Settings, read_settings
 from ckptool.reader.checkpoint import Checkpoint
 
 _SECTION = r"(?:(?:\w*state|trainer|training|meta|extra)[./])?"
@@ -21,8 +22,7 @@ _OPTIMIZER = r"(?:model[./])?optimizer(?:_weights)?/"
 
 # Each figure is the first number whose name matches, trying the patterns in their order.
 _STEP = (
-    rf"{_SECTION}global_steps?",
-    rf"{_SECTION}(?:iteration|iter_num|train_step|steps?|iter)",
+    *(_SECTION + re.escape(key) for key in (*STEP_KEYS, *VAGUE_STEP_KEYS)),
     rf"{_OPTIMIZER}(?:\w+/)*(?:_?iterations?|iter)",
     rf"{_OPTIMIZER}vars/0",  # Keras 3 numbers its optimizer's variables. The learning rate follows the step.
 )
@@ -76,7 +76,7 @@ class _Scalars:
         if name in self._tensor_names:
             with suppress(CkptoolError):  # Damage is for `verify` to report.
                 value = self._checkpoint[self._tensor_names[name]].read().item()
-        return Settings({name: value}).get_number(name)
+        return Fields({name: value}).get_number(name)
 
 
 def _may_name_figure(name: str) -> bool:
@@ -89,12 +89,12 @@ def describe_training(checkpoint: Checkpoint, metadata: dict[str, Any]) -> tuple
     scalars = _Scalars(checkpoint, metadata)
     step = read_step(checkpoint.catalog().tables[0])
     if step is None:
-        step = Settings({"step": scalars.find(*_STEP).value}).get_count("step")
+        step = Fields({"step": scalars.find(*_STEP).value}).get_count("step")
     loss, notes = _find_loss(scalars, metadata)
     epoch = scalars.find(*_EPOCH).value
     training = Training(step, epoch, loss, learning_rate=scalars.find(*_LEARNING_RATE).value)
 
-    state = read_settings(checkpoint.catalog(), "trainer_state.json")
+    state = Fields.of_side_file(checkpoint.catalog(), TRAINER_STATE_NAME)
     # A checkpoint that records another step is not the one that the state beside it was saved with.
     if state and step in (None, state.get_count("global_step")):
         notes += _add_trainer_state(training, state)
@@ -111,7 +111,7 @@ def _find_loss(scalars: _Scalars, metadata: dict[str, Any]) -> tuple[float | Non
     return loss, [] if name in (None, "loss") else [f'The loss is "{name}".']
 
 
-def _add_trainer_state(training: Training, state: Settings) -> list[str]:
+def _add_trainer_state(training: Training, state: Fields) -> list[str]:
     """Give `training` the figures that it lacks from the state of Hugging Face's Trainer. Return notes on them."""
     history = state.content.get("log_history")
     records = [record for record in history if isinstance(record, dict)] if isinstance(history, list) else []
@@ -132,7 +132,7 @@ def _add_trainer_state(training: Training, state: Settings) -> list[str]:
     return notes + _note_earlier_steps(record_of_figure, training.step)
 
 
-def _note_earlier_steps(record_of_figure: dict[str, Settings], step: int | None) -> list[str]:
+def _note_earlier_steps(record_of_figure: dict[str, Fields], step: int | None) -> list[str]:
     """Return a sentence for each other step than `step` at which some figure was logged."""
     figures_of_step = defaultdict(list)
     for figure, record in record_of_figure.items():
@@ -145,5 +145,5 @@ def _note_earlier_steps(record_of_figure: dict[str, Settings], step: int | None)
     ]
 
 
-def _find_last_record(records: list[dict[str, Any]], key: str, path: str | None) -> Settings:
-    return Settings(next((record for record in reversed(records) if key in record), {}), path)
+def _find_last_record(records: list[dict[str, Any]], key: str, path: str | None) -> Fields:
+    return Fields(next((record for record in reversed(records) if key in record), {}), path)

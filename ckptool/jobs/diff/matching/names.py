@@ -9,6 +9,8 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
+from ckptool import conventions
+
 Tokens: TypeAlias = tuple[str | int, ...]
 
 ANY_NUMBER = "#"
@@ -19,10 +21,8 @@ PARAMETER_KINDS = ("weight", "bias", "mean", "variance")
 _SUFFIX = re.compile(r"(:0|/\.ATTRIBUTES/VARIABLE_VALUE|[./]value)$")
 _SEPARATOR = re.compile(r"[./]")
 _TOKEN = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]{1,18}|[^\W\dA-Za-z_]+")
-_WRAPPERS = {
-    *("", "module", "_orig_mod", "state_dict", "model_state_dict", "model", "transformer"),
-    *("params", "batch_stats", "model_weights"),
-}
+_WRAPPERS = conventions.WRAPPERS - {"net", "network", "weights"} | {"", "transformer", "batch_stats"}
+"""A `net` may be a layer of the model, whose name helps to pair it. Some frameworks' names begin with the others."""
 _SYNONYMS = {
     "layer": "layers block blocks blk h",
     "attention": "attn self_attn self_attention",
@@ -82,10 +82,7 @@ def parse_names(names: Iterable[str]) -> dict[str, Name]:
 
 def strip_wrappers(name: str) -> list[str]:
     """Return the parts of a name, without those at its start that only wrap the model."""
-    parts = _SEPARATOR.split(name)
-    while len(parts) > 1 and parts[0] in _WRAPPERS:
-        del parts[0]
-    return parts
+    return _SEPARATOR.split(conventions.strip_wrappers(name, _WRAPPERS))
 
 
 def measure_similarity(a: Tokens, b: Tokens) -> float:

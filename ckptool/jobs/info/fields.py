@@ -1,4 +1,4 @@
-"""Looks up facts in the JSON settings of a checkpoint. A damaged file or an odd value is a warning, and no error."""
+"""Looks up facts in side files and metadata. A damaged file or an odd value is a warning, and no error."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ckptool.errors import CkptoolError, short_path
 _MAX_NUMBER = 2**63
 
 
-class Settings:
+class Fields:
     """The keys of a JSON object. Each lookup takes some keys, and returns the first value of its type, or None."""
 
     def __init__(self, content: Mapping[str, Any], path: str | None = None) -> None:
@@ -23,16 +23,24 @@ class Settings:
         self.content = content
         self.path = path
         self._keys_warned_of: set[str] = set()
-        self._sections: dict[str, Settings] = {}
+        self._sections: dict[str, Fields] = {}
+
+    @classmethod
+    def of_side_file(cls, catalog: Catalog, name: str) -> Fields:
+        """Return those of the file called `name` beside a checkpoint. There are none if it is absent or damaged."""
+        side_file = read_side_file(catalog, name, tolerated=(CkptoolError,))
+        if side_file.error:
+            notes.warn(f"{short_path(side_file.path)} is ignored: {side_file.error.cause}")
+        return cls(side_file.content, side_file.path)
 
     def __bool__(self) -> bool:
         return bool(self.content)
 
-    def get_section(self, key: str) -> Settings:
+    def get_section(self, key: str) -> Fields:
         """Return the object under `key`, which is empty if there is none."""
         if key not in self._sections:
             value = self.content.get(key)
-            self._sections[key] = Settings(value if isinstance(value, dict) else {}, self.path)
+            self._sections[key] = Fields(value if isinstance(value, dict) else {}, self.path)
         return self._sections[key]
 
     def get_text(self, *keys: str) -> str | None:
@@ -76,13 +84,3 @@ class Settings:
                 self._keys_warned_of.add(key)
                 notes.warn(f'{short_path(self.path)}: "{key}" is ignored, since it is not {description}')
         return None
-
-
-def read_settings(catalog: Catalog, name: str) -> Settings:
-    """Return the settings in the file called `name` beside a checkpoint. They are empty if it is absent or damaged."""
-    try:
-        side_file = read_side_file(catalog, name)
-    except CkptoolError as error:
-        notes.warn(f"{short_path(error.path or name)} is ignored: {error.cause}")
-        return Settings({})
-    return Settings(side_file.content, side_file.file.path)
