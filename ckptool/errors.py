@@ -148,6 +148,6 @@ def missing_extra_error(purpose: str, packages: str, extra: str, path: str | Non
     """Return the error for an optional package that is not installed, with the command that installs it."""
     hint = (
         f"Run `pip install {packages}` in ckptool's environment. "
-        f"With uv or pipx, install it again with its extra: `ckptool[{extra}] @ git+URL`."
+        f"With uv or pipx, install `ckptool[{extra}]` from its clone, as `'.[{extra}]'`."
     )
     return UnsupportedError(f"{purpose} needs a package that is missing", path=path, hint=hint)
