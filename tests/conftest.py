@@ -1,4 +1,6 @@
+import inspect
 import os
+from functools import cache
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -9,6 +11,45 @@ from ckptool.tables import checksums
 
 settings.register_profile("tests", deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 settings.load_profile("tests")
+
+SLOW_MODULES = ("subprocess", "multiprocessing", "distributed", "tracemalloc", "tests.torture")
+SLOW_MODULES += tuple(f"tests.support.{name}" for name in ("faults", "scenarios", "servers"))
+"""They start processes or servers, trace memory, or inject faults."""
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: starts processes or servers, or injects faults; `make test-quick` leaves it out")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark each test that uses one of the slow modules: itself, or through a helper or a fixture of ours."""
+    for item in items:
+        fixtures = [definitions[-1].func for definitions in item._fixtureinfo.name2fixturedefs.values()]
+        if any(map(is_slow, [item.function, *fixtures])):
+            item.add_marker(pytest.mark.slow)
+
+
+@cache
+def is_slow(function):
+    seen, pending = set(), [function]
+    while pending:
+        used = pending.pop()
+        module = used.__name__ if inspect.ismodule(used) else getattr(used, "__module__", None) or ""
+        if module.startswith(SLOW_MODULES):
+            return True
+        if module.startswith("tests.") and id(used) not in seen:
+            seen.add(id(used))
+            if inspect.isclass(used):
+                pending += filter(inspect.isfunction, vars(used).values())
+            elif inspect.isfunction(used := inspect.unwrap(used)):
+                pending += [used.__globals__[name] for name in names_in(used.__code__) if name in used.__globals__]
+    return False
+
+
+def names_in(code):
+    """The names that some code uses, in its lambdas and comprehensions too."""
+    return set(code.co_names).union(*map(names_in, filter(inspect.iscode, code.co_consts)))
 
 
 @pytest.fixture(autouse=True)
