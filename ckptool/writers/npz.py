@@ -1,4 +1,4 @@
-"""This module encodes the parts of an `.npz` file around its values: a zip archive of uncompressed `.npy` members.
+"""Writes `.npz` files, which are zip archives of uncompressed `.npy` members.
 
 The file is written from front to back. So each member's CRC follows its values, in a data descriptor, as it does when
 `numpy.savez` writes to a pipe. Sizes and offsets always use zip64. The records are those of PKWARE's APPNOTE, 4.3.
@@ -8,20 +8,17 @@ from __future__ import annotations
 
 import io
 import struct
-from collections.abc import Sequence
-from math import prod
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ckptool.tables.checksums import CRC32
 from ckptool.tensors.dtypes import STRUCT_CODES
-from ckptool.tensors.selection import Shape
-from ckptool.writers.safetensors import is_utf8
+from ckptool.writers.writer import OutputTensor, Writer
 
-SUFFIX = ".npz"
-BITS = {dtype: 8 * np.dtype(dtype).itemsize for dtype in (*STRUCT_CODES, "complex64", "complex128")}
-"""This gives the bits of one value, for each dtype that NumPy reads back without another package."""
+_BITS = {dtype: 8 * np.dtype(dtype).itemsize for dtype in (*STRUCT_CODES, "complex64", "complex128")}
+"""The dtypes that NumPy reads back without another package."""
 
 _MEMBER_SUFFIX = ".npy"
 _MAX_NAME_BYTES = 0xFFFF - len(_MEMBER_SUFFIX)
@@ -36,36 +33,51 @@ _COMMON_FIELDS = struct.pack("<5H", _ZIP64_VERSION, _HAS_DESCRIPTOR_AND_UTF8_NAM
 """A member's local header and its entry in the directory share these: version, flags, method, time and date."""
 
 
-def can_hold_name(name: str) -> bool:
-    """Return whether NumPy would read this name back, and unzipping it would stay within one folder."""
-    return is_utf8(name) and "\0" not in name and ".." not in name.split("/") and len(name.encode()) <= _MAX_NAME_BYTES
+class NpzWriter(Writer):
+    """A member for each tensor, and then the archive's directory."""
+
+    name = "npz"
+    suffixes = (".npz",)
+    bits = _BITS
+    holds_crcs = True
+
+    def __init__(self, tensors: Sequence[OutputTensor], metadata: Mapping[str, str]) -> None:
+        super().__init__(tensors, metadata)
+        self._members = [_Member.of(tensor) for tensor in tensors]
+
+    @classmethod
+    def can_hold_name(cls, name: str) -> bool:
+        """Return whether NumPy would read this name back, and unzipping it would stay within one folder."""
+        is_path = "\0" not in name and ".." not in name.split("/")
+        return super().can_hold_name(name) and is_path and len(name.encode()) <= _MAX_NAME_BYTES
+
+    def encode_header(self, position: int) -> bytes:
+        return self._members[position].encode_headers()
+
+    def begin_crc(self, position: int) -> int:
+        return CRC32.compute(self._members[position].npy_header)
+
+    def encode_trailer(self, position: int, crc: int) -> bytes:
+        return self._members[position].encode_descriptor(crc)
+
+    def encode_ending(self, crcs: Sequence[int]) -> bytes:
+        return _encode_directory(self._members, crcs)
 
 
-def extend_crc(crc: int, data: bytes | memoryview) -> int:
-    """Return the CRC of a member once `data` has followed the bytes whose CRC is `crc`."""
-    return CRC32.compute(data, crc) if len(data) else crc
-
-
-class Member(NamedTuple):
+class _Member(NamedTuple):
     """One array of the archive."""
 
     name: bytes
     npy_header: bytes
     nbytes: int
-    """This counts the `.npy` header and the values."""
+    """The size of the `.npy` header and the values."""
 
     @classmethod
-    def of(cls, name: str, dtype: str, shape: Shape) -> Member:
-        """Return the member for a tensor whose dtype is one of `BITS`."""
+    def of(cls, tensor: OutputTensor) -> _Member:
         header = io.BytesIO()
-        fields = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": tuple(shape)}
+        fields = {"descr": np.dtype(tensor.dtype).str, "fortran_order": False, "shape": tuple(tensor.shape)}
         np.lib.format.write_array_header_1_0(header, fields)
-        return cls((name + _MEMBER_SUFFIX).encode(), header.getvalue(), header.tell() + prod(shape) * BITS[dtype] // 8)
-
-    @property
-    def first_crc(self) -> int:
-        """The CRC of what the member holds before its values."""
-        return CRC32.compute(self.npy_header)
+        return cls((tensor.name + _MEMBER_SUFFIX).encode(), header.getvalue(), header.tell() + tensor.nbytes)
 
     def encode_headers(self) -> bytes:
         """Return what comes before the values."""
@@ -87,7 +99,7 @@ class Member(NamedTuple):
         return b"PK\x01\x02" + made_by + _COMMON_FIELDS + sizes + place + self.name + extra
 
 
-def encode_directory(members: Sequence[Member], crcs: Sequence[int]) -> bytes:
+def _encode_directory(members: Sequence[_Member], crcs: Sequence[int]) -> bytes:
     """Return the end of an archive in which `members` lie one after another from its start."""
     entries = []
     offset = 0

@@ -1,50 +1,48 @@
-"""This module encodes the header of a safetensors file, and the index of a Hugging Face folder of such files."""
+"""Writes safetensors files, and names and indexes those of a Hugging Face folder."""
 
-from collections.abc import Iterable, Mapping
-from typing import Protocol
+from collections.abc import Mapping
 
 import msgspec
 
-from ckptool.formats.output_names import find_model_suffix
 from ckptool.formats.safetensors import FORMAT, STORED_DTYPES
 from ckptool.formats.shard_names import ShardName
 from ckptool.storage.documents import encode_ascii_json
-from ckptool.tensors.selection import Shape
+from ckptool.writers.writer import Writer
 
-DEFAULT_METADATA = {"format": "pt"}
-"""`transformers` refuses a file whose metadata has no `format`."""
-RESERVED_NAME = "__metadata__"
-"""No tensor may have this name, since the header keeps its metadata under it."""
-
+_METADATA_KEY = "__metadata__"
 _STORED_NAMES = {dtype: name for name, (dtype, bits) in STORED_DTYPES.items() if bits != 6}
-BITS = {dtype: STORED_DTYPES[name][1] for dtype, name in _STORED_NAMES.items()}
-"""This gives the bits of one value, for each dtype that can be written."""
+_BITS = {dtype: STORED_DTYPES[name][1] for dtype, name in _STORED_NAMES.items()}
 
 
-class PlannedTensor(Protocol):
-    """A tensor that is to be written, with the name of the file that will hold it."""
+class SafetensorsWriter(Writer):
+    """One header that lists all the tensors, and then their values without gaps."""
 
-    name: str
-    dtype: str
-    shape: Shape
-    nbytes: int
-    file: str
+    name = "safetensors"
+    suffixes = FORMAT.suffixes
+    bits = _BITS
+    holds_metadata = True
 
+    @classmethod
+    def can_hold_name(cls, name: str) -> bool:
+        return super().can_hold_name(name) and name != _METADATA_KEY
 
-def find_misleading_suffix(path: str) -> str | None:
-    """Return the ending of `path` if it promises another format than safetensors."""
-    suffix = find_model_suffix(path, include_generic=True)
-    return None if suffix in FORMAT.suffixes else suffix
+    @classmethod
+    def sort_key(cls, dtype: str) -> int:
+        """Put the widest dtypes first, as the reference writer does, which aligns each tensor to its item size."""
+        return -_BITS[dtype]
 
-
-def is_utf8(text: str) -> bool:
-    """Return whether `text` can be encoded. It cannot if it stands for bytes that were no text."""
-    return text == text.encode(errors="replace").decode()
-
-
-def can_hold_name(name: str) -> bool:
-    """Return whether a tensor can have this name."""
-    return name != RESERVED_NAME and is_utf8(name)
+    def encode_header(self, position: int) -> bytes:
+        if position > 0:
+            return b""
+        header: dict[str, object] = {_METADATA_KEY: self.metadata}
+        offset = 0
+        for tensor in self.tensors:
+            offsets = [offset, offset + tensor.nbytes]
+            offset += tensor.nbytes
+            header[tensor.name] = {"dtype": _STORED_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
+        text = msgspec.json.encode(header)
+        text += b" " * (-len(text) % 8)  # The values must start at a multiple of 8 bytes.
+        return len(text).to_bytes(8, "little") + text
 
 
 def entry_names(stem: str) -> tuple[str, str]:
@@ -62,23 +60,6 @@ def shard_name(stem: str, number: int, count: int) -> str:
     return str(ShardName.numbered(stem, number, count, ".safetensors"))
 
 
-def encode_header(tensors: Iterable[PlannedTensor], metadata: Mapping[str, str]) -> bytes:
-    """Return the start of a file in which the values of `tensors` follow in the same order."""
-    header: dict[str, object] = {RESERVED_NAME: metadata}
-    offset = 0
-    for tensor in tensors:
-        offsets = [offset, offset + tensor.nbytes]
-        offset += tensor.nbytes
-        header[tensor.name] = {"dtype": _STORED_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
-    text = msgspec.json.encode(header)
-    text += b" " * (-len(text) % 8)  # The values must start at a multiple of 8 bytes.
-    return len(text).to_bytes(8, "little") + text
-
-
-def encode_index(tensors: list[PlannedTensor]) -> bytes:
-    """Return the content of the index, which says which file holds each tensor."""
-    index = {
-        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors)},
-        "weight_map": {tensor.name: tensor.file for tensor in tensors},
-    }
-    return encode_ascii_json(index)
+def encode_index(file_of_tensor: Mapping[str, str], total_bytes: int) -> bytes:
+    """Return the content of the index of some shards."""
+    return encode_ascii_json({"metadata": {"total_size": total_bytes}, "weight_map": file_of_tensor})

@@ -12,7 +12,7 @@ import safetensors
 from safetensors.numpy import load_file
 
 import ckptool
-from ckptool.jobs.export import job as export_job
+from ckptool.jobs.export import old_plans
 from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.migrations import FIRST_VERSION_KEY
 from tests.support.cases import CASES, Case, assert_same, flip_bit
@@ -290,7 +290,7 @@ def test_a_job_that_version_1_began_ends_with_the_bytes_of_that_version(tmp_path
     path = save(tmp_path / "in/model.safetensors", tensors, {"words": "a cat"})
     (tmp_path / "in/config.json").write_text("{}")
     ckptool.export(tensors, tmp_path / "expected", **options)
-    adapt_to_state = export_job._adapt_to_old_state
+    adapt_to_state = old_plans.adapt_request
 
     def begin_as_version_1(engine, request):
         engine.journal.store(FIRST_VERSION_KEY, 1)
@@ -299,7 +299,7 @@ def test_a_job_that_version_1_began_ends_with_the_bytes_of_that_version(tmp_path
 
     options = options | {"dequantize": False}
     with (
-        mock.patch.object(export_job, "_adapt_to_old_state", begin_as_version_1),
+        mock.patch.object(old_plans, "adapt_request", begin_as_version_1),
         pytest.raises(ckptool.StoppedError),
     ):
         ckptool.export(path, tmp_path / name, run=ckptool.Run(tmp_path / "s", max_bytes=1, block_bytes=500), **options)

@@ -11,8 +11,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import ckptool
-from ckptool.assembly.adapters.ties import EMBEDDING
-from ckptool.jobs.export import layouts
+from ckptool.conventions import is_embedding
+from ckptool.jobs.export import folder as folder_planning
 from tests.support.adapters import AdapterCase
 from tests.support.cases import Case, assert_same
 from tests.support.files import save
@@ -101,7 +101,7 @@ def test_a_dry_run_names_the_files_and_writes_nothing(source, out, caplog):
 
 def test_a_large_model_is_sharded_and_force_leaves_no_shard_behind(source, out, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(layouts, "DEFAULT_MAX_SHARD_BYTES", 2000)
+        patch.setattr(folder_planning, "DEFAULT_MAX_SHARD_BYTES", 2000)
         ckptool.export(source, f"{out}/")
     shards = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
     assert sorted(path.name for path in out.glob("model*")) == [*shards, "model.safetensors.index.json"]
@@ -201,7 +201,7 @@ def test_the_config_fits_what_peft_has_merged(tmp_path, out, name):
     ckptool.export(case.base, f"{out}/", adapter=case.adapter)
     case.check(ckptool.open(out))
     config = read_config(out)
-    [embedding] = [values for key, values in case.merged.items() if EMBEDDING.search(key)]
+    [embedding] = [values for key, values in case.merged.items() if is_embedding(key)]
     assert config["vocab_size"] == len(embedding)
     if "lm_head.weight" in case.merged:
         assert config["tie_word_embeddings"] == np.array_equal(case.merged["lm_head.weight"], embedding)

@@ -1,16 +1,67 @@
-"""Tells whether an export may copy the stored codes of quantized weights, which mean nothing without their settings."""
+"""Decides whether an export writes quantized weights as values, or copies their stored codes.
+
+Codes mean nothing without their settings. So unless the user asks for them, they go only into a folder, which gets the
+settings too, and only whole and under their own names.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from ckptool.assembly.catalog import Catalog
-from ckptool.assembly.quantized.detection import find_quantized_tensors
-from ckptool.jobs.export.plan import PlannedTensor, TensorOptions
+from ckptool.assembly.quantized.detection import as_values, find_quantized_tensors
+from ckptool.errors import NotFoundError, UsageError
+from ckptool.jobs.export.plan import PlannedTensor, plan_tensors
+from ckptool.jobs.export.request import Request
 from ckptool.jobs.export.wrappers import drop_torch_wrappers
+from ckptool.reader.checkpoint import Checkpoint
 
 
-def explain_misfit(catalog: Catalog, plan: Sequence[PlannedTensor], *, keeps_metadata: bool) -> str | None:
+def may_copy_codes(request: Request) -> bool:
+    """Return whether the arguments leave a chance for that. If so, the checkpoint is first opened as it is stored."""
+    changes_values = request.dtype or request.transpose or request.selectors.index or request.target.options.adapter
+    return request.destination.is_folder and not changes_values and not request.renames.rules
+
+
+def plan_codes_or_values(checkpoint: Checkpoint, request: Request) -> tuple[Checkpoint, list[PlannedTensor]]:
+    """Return the checkpoint as it is written, which is opened anew if its codes will not do, and the plan for it."""
+    if checkpoint.source.shows_values or request.keeps_old_plan:
+        return checkpoint, plan_tensors(checkpoint, request)
+    values = as_values(checkpoint.catalog())
+    if not values.quantization:
+        return checkpoint, plan_tensors(checkpoint, request)
+    if request.dequantize is False:
+        return checkpoint, _plan_demanded_codes(checkpoint, values, request)
+    if plan := _plan_codes_if_they_fit(checkpoint, values, request):
+        return checkpoint, plan
+    source = replace(checkpoint.source, dequantize=True)
+    dequantized = request.target.open_source(request.target.new_store(), source)
+    return dequantized, plan_tensors(dequantized, request)
+
+
+def _plan_demanded_codes(stored: Checkpoint, values: Catalog, request: Request) -> list[PlannedTensor]:
+    if request.dtype:
+        cause = "`dtype=` would cast its codes and scales as if they were weights"
+        raise UsageError(cause, path=stored.path, hint="Leave out `dequantize=False`, or `dtype=`.")
+    plan = plan_tensors(stored, request)
+    if request.destination.is_folder and (misfit := _explain_misfit(values, plan, request)):
+        hint = "Leave out `dequantize=False` to write values, or write the codes to a file."
+        raise UsageError(f"the folder's codes and settings would not fit: {misfit}", path=stored.path, hint=hint)
+    return plan
+
+
+def _plan_codes_if_they_fit(stored: Checkpoint, values: Catalog, request: Request) -> list[PlannedTensor] | None:
+    try:
+        plan = plan_tensors(stored, request)
+    except (NotFoundError, UsageError):  # The selection may name weights that are stored under other names.
+        return None
+    fits = not _explain_misfit(values, plan, request) and _takes_the_selected_weights(values, plan, request)
+    return plan if fits else None
+
+
+def _explain_misfit(catalog: Catalog, plan: Sequence[PlannedTensor], request: Request) -> str | None:
     """Return why the planned codes would no longer fit their settings, or None if they would.
 
     `catalog` shows the checkpoint as values, and `plan` is of the stored tensors.
@@ -25,7 +76,7 @@ def explain_misfit(catalog: Catalog, plan: Sequence[PlannedTensor], *, keeps_met
     if method in ("gguf", "onnx") or (method == "torchao" and not tables):
         return "the settings of its codes are part of its file"
     keys = [key for table in tables for key in table.read_metadata()]
-    if not keeps_metadata and (method == "torchao" or any("quantization" in key for key in keys)):
+    if not request.keeps_metadata and (method == "torchao" or any("quantization" in key for key in keys)):
         return "the settings of its codes are in its metadata"
     for name, weight in weight_of_name.items():
         if weight in taken_weights and name not in taken and name in catalog.stored_parts:
@@ -39,20 +90,20 @@ def explain_misfit(catalog: Catalog, plan: Sequence[PlannedTensor], *, keeps_met
     return None
 
 
-def takes_the_selected_weights(catalog: Catalog, plan: Sequence[PlannedTensor], options: TensorOptions) -> bool:
+def _takes_the_selected_weights(catalog: Catalog, plan: Sequence[PlannedTensor], request: Request) -> bool:
     """Return whether the plan has codes, and those of just the weights that the selection means by their own names.
 
     It need not: `*.weight` matches none of GPTQ's stored names.
     """
     weight_of_name = _find_weights(catalog)
     taken = {weight_of_name.get(tensor.selected.tensor.name) for tensor in plan} - {None}
-    prefix = drop_torch_wrappers(plan[0].selected.tensor.name).removesuffix(plan[0].name) if options.model else ""
+    prefix = drop_torch_wrappers(plan[0].selected.tensor.name).removesuffix(plan[0].name) if request.model else ""
     weights = {}
     for weight in set(weight_of_name.values()):
-        name = drop_torch_wrappers(weight) if options.model else weight
+        name = drop_torch_wrappers(weight) if request.model else weight
         if name.startswith(prefix):
             weights[name.removeprefix(prefix)] = weight
-    return bool(taken) and taken == {weights[name] for name in options.selectors.would_match(catalog, weights)}
+    return bool(taken) and taken == {weights[name] for name in request.selectors.would_match(catalog, weights)}
 
 
 def _find_weights(catalog: Catalog) -> dict[str, str]:

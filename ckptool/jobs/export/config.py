@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
-from ckptool.assembly.catalog import Catalog
 from ckptool.conventions import list_sections
 
 Config: TypeAlias = dict[str, Any]
@@ -17,18 +16,23 @@ _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "_pre_quantiz
 _ABSENT = object()
 
 
-def update_config(config: Config, catalog: Catalog, dtype: str | None) -> list[str]:
-    """Change `config` in place to fit `catalog` cast to `dtype`, and return a phrase for each change."""
+def fit_config(config: Config, *, has_values: bool, dtype: str | None, new_settings: Mapping[str, int]) -> list[str]:
+    """Change `config` in place to fit the exported weights, and return a phrase for each change.
+
+    If the output `has_values`, it has no codes for settings of quantization. `new_settings` come from an adapter.
+    """
     changes = []
-    if catalog.quantization:
+    if has_values:
         changes += _remove_quantization(config)
     if dtype in _MODEL_DTYPES:
         changes += _set_dtype(config, dtype)
-    for key, value in catalog.config_changes.items():
+    for key, value in new_settings.items():
         if key == "num_labels":
             changes += _set_label_count(config, value)
         else:
             changes += _set_in_language_model(config, key, value)
+    if config.pop("transformers_weights", None):  # It names the source's file, which is not the exported one.
+        changes.append("transformers_weights is removed")
     return list(dict.fromkeys(changes))
 
 

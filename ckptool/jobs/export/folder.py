@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Collection, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,32 +14,28 @@ from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.quantized.mlx import require_transformers_layout
 from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME
 from ckptool.errors import UsageError, join_abridged, short_path
-from ckptool.jobs.export import layouts
-from ckptool.jobs.export.destination import Destination
-from ckptool.jobs.export.layouts import FolderLayout, ModelFiles
-from ckptool.jobs.export.plan import PlannedTensor, split_into_shards
+from ckptool.jobs.export import old_plans
+from ckptool.jobs.export.layout import Layout
+from ckptool.jobs.export.plan import PlannedTensor
 from ckptool.jobs.export.replacing import Replacement, plan_replacement
+from ckptool.jobs.export.request import Destination, Request
+from ckptool.jobs.export.side_file_names import find_kind
 from ckptool.jobs.export.side_file_search import SideFiles, find_model_files, find_pipeline_files, read_content
-from ckptool.jobs.export.side_files import PlannedSideFile, prepare_side_files
+from ckptool.jobs.export.side_files import PlannedSideFile, iter_chunks, prepare_side_files
 from ckptool.pipeline.journal import Journal
+from ckptool.pipeline.output import JournaledOutput, open_folder_output
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.storage.files import File
 from ckptool.storage.local import LOCAL
-from ckptool.storage.sources import MemorySource
+from ckptool.storage.outputs.folder import FolderContents
+from ckptool.storage.sources import ByteSource, MemorySource
 from ckptool.writers import safetensors as safetensors_writer
 
+DEFAULT_MAX_SHARD_BYTES = 5 * 1000**3
+
+_ADAPTER_STEM = "adapter_model"
 _DIFFUSERS_STEM = "diffusion_pytorch_model"
 _MAX_NAMES_IN_NOTE = 5
-
-
-class _PinnedFolder(Struct):
-    """The side files and the output's folder, as the job's first run found them."""
-
-    fingerprints: dict[str, str]
-    """The fingerprint of each side file's source, by its path."""
-    written_names: list[str]
-    replacement: Replacement | None = None
-    """None if an earlier version began the job. It wrote only the side files that the folder lacked."""
 
 
 class _Model(Struct):
@@ -47,137 +43,213 @@ class _Model(Struct):
 
     catalog: Catalog
     tensors: list[PlannedTensor]
-    prefix: str = ""
-    """The part's name before those of its tensors, which its files leave out."""
+
+
+class _PinnedFolder(Struct):
+    """The side files and the output's folder, as the job's first run found them. States save these fields."""
+
+    fingerprints: dict[str, str]
+    """The fingerprint of each side file's source, by its path."""
+    written_names: list[str]
+    replacement: Replacement | None = None
+    """None in an old plan, which leaves the folder's own side files alone."""
+
+
+class _SideFilePlan(Struct):
+    """What becomes of the side files, both the source's and the folder's own."""
+
+    found: SideFiles
+    written: list[PlannedSideFile]
+    """Those found that the folder lacks as they are, and its own config if that must change."""
+    replacement: Replacement
+
+    def list_removed(self, root: str) -> list[str]:
+        """Return the files that `root` has now, and that would contradict the export."""
+        staying = self.found.keys() - {file.name for file in self.written}
+        return [name for name in self.replacement.iter_contradicting(root) if name not in staying]
+
+
+class FolderLayout(Layout):
+    """A Hugging Face folder: the files of the weights, and then their indexes and the side files."""
+
+    def __init__(
+        self,
+        destination: Destination,
+        plan: Sequence[PlannedTensor],
+        metadata: Mapping[str, str],
+        indexes: Mapping[str, ByteSource],
+        side_files: _SideFilePlan,
+    ) -> None:
+        super().__init__(destination, plan, metadata)
+        self.side_file_sources = list(side_files.found.values())
+        self._other_files = {**indexes, **{file.name: file.content for file in side_files.written}}
+        self.file_sizes = self.measure_files() | {name: content.size for name, content in self._other_files.items()}
+        self._contents = FolderContents(self.file_sizes, _is_entry, lambda: side_files.list_removed(destination.path))
+
+    def open(self, journal: Journal) -> JournaledOutput:
+        return open_folder_output(self._destination.path, journal, self._contents, force=self._destination.force)
+
+    def iter_ending(self, results: Sequence[Any]) -> Iterator[bytes]:
+        for content in self._other_files.values():
+            yield from iter_chunks(content)
+
+
+def _is_entry(path: str) -> bool:
+    """Return whether a loader looks for the weights under this name, as it does for an index but not for a shard."""
+    return find_kind(path) == "weights" and not safetensors_writer.is_shard_name(path)
 
 
 def lay_out_folder(
-    checkpoint: Checkpoint,
-    given_path: str,
-    destination: Destination,
-    plan: list[PlannedTensor],
-    metadata: Mapping[str, str],
-    dtype: str | None,
-    journal: Journal,
+    checkpoint: Checkpoint, request: Request, plan: list[PlannedTensor], metadata: Mapping[str, str], journal: Journal
 ) -> FolderLayout:
     """Return the layout of the folder, which is the same in every run of the job."""
     catalog = checkpoint.catalog()
-    if catalog.quantization == "mlx" and not destination.keeps_old_plan:
+    destination = request.destination
+    if catalog.quantization == "mlx" and not request.keeps_old_plan:
         require_transformers_layout(catalog)
+    models, found = _find_models(checkpoint, request, plan)
+    side_files = _plan_side_files(catalog, request, models, found, journal)
+    indexes: dict[str, ByteSource] = {}
+    for folder, model in models.items():
+        indexes |= _assign_files(folder, model, _choose_stem(folder, model, side_files, request), request)
+    tensors = [tensor for model in models.values() for tensor in model.tensors]
+    layout = FolderLayout(destination, tensors, metadata, indexes, side_files)
+
+    removed = side_files.list_removed(destination.path)
+    inputs = [*checkpoint.iter_files(), *layout.side_file_sources]
+    _refuse_losing_inputs(destination, [*layout.file_sizes, *removed], inputs)
+    lost = [name for name in removed if name not in layout.file_sizes and not name.endswith("/")]
+    layout.notes = _describe(destination.path, side_files.written, lost)
+    return layout
+
+
+def _find_models(
+    checkpoint: Checkpoint, request: Request, plan: list[PlannedTensor]
+) -> tuple[dict[str, _Model], SideFiles]:
+    """Return the model for each subfolder, and the side files that lie beside them in the source."""
+    catalog = checkpoint.catalog()
+    # A pipeline stays one while each name begins with that of its part.
+    is_pipeline = catalog.parts and all(tensor.name.startswith(f"{_name_part(tensor)}.") for tensor in plan)
+    if is_pipeline and not request.keeps_old_plan:
+        models: dict[str, _Model] = {}
+        for tensor in plan:
+            part = _name_part(tensor)
+            tensor.prefix = f"{part}."
+            models.setdefault(part, _Model(catalog.parts[part], [])).tensors.append(tensor)
+        return models, find_pipeline_files(catalog, list(models))
+    model = _find_sole_model(catalog, plan)
+    if model is None:  # The side files of any one would not fit the others.
+        return {"": _Model(catalog, plan)}, {}
+    found, subfolder = find_model_files(checkpoint, model, request.target.name)
+    if request.keeps_old_plan:
+        return {"": _Model(model, plan)}, {name.removeprefix(f"{subfolder}/"): file for name, file in found.items()}
+    return {subfolder: _Model(model, plan)}, found
+
+
+def _name_part(tensor: PlannedTensor) -> str:
+    return tensor.selected.tensor.name.partition(".")[0]
+
+
+def _find_sole_model(catalog: Catalog, plan: Sequence[PlannedTensor]) -> Catalog | None:
+    """Return the model that the planned tensors are of, or None if they are of several parts or folders."""
+    if catalog.parts:
+        parts = {_name_part(tensor) for tensor in plan}
+        return catalog.parts[parts.pop()] if len(parts) == 1 else None
+    if catalog.is_joined or len({os.path.dirname(shard.file.path) for shard in catalog.shards}) == 1:
+        return catalog
+    # A pattern has matched the models of several folders.
+    folders = {os.path.dirname(piece.file) for tensor in plan for piece in tensor.selected.tensor.entry.pieces}
+    shards = [shard for shard in catalog.shards if {os.path.dirname(shard.file.path)} == folders]
+    return replace(catalog, shards=shards) if shards else None
+
+
+def _plan_side_files(
+    catalog: Catalog, request: Request, models: Mapping[str, _Model], found: SideFiles, journal: Journal
+) -> _SideFilePlan:
+    """Return what the job's first run decided. A later one may find the folder half replaced, and must not look."""
+    root = request.destination.path
     pinned = journal.load("side_files", _PinnedFolder)
-    if pinned is None and destination.keeps_old_plan:  # Version 1 copied no side files.
+    if pinned is None and request.keeps_old_plan:  # Version 1 copied no side files.
         pinned = _PinnedFolder({}, [])
-    models, found = _find_models(checkpoint, given_path, plan, is_flat=destination.keeps_old_plan)
     if pinned is not None:  # A file that has appeared since then is no part of this job.
         found = {name: file for name, file in found.items() if file.path in pinned.fingerprints}
-    side_files = prepare_side_files(found, catalog, {folder: model.catalog for folder, model in models.items()}, dtype)
-
+    catalogs = {folder: model.catalog for folder, model in models.items()}
+    prepared = prepare_side_files(found, catalog, catalogs, request.dtype)
     fingerprints = {file.path: file.fingerprint() for file in found.values()} if journal.file else {}
+
     if pinned is None:
         # A side file may lie in the output already, as the tokenizer above a run's steps does.
-        written_names = [file.name for file in side_files if not _is_in_place(file, destination.path)]
-        pinned = _PinnedFolder(
-            fingerprints, written_names, plan_replacement(destination.path, plan, models, side_files, catalog)
-        )
+        written_names = [file.name for file in prepared if not _is_in_place(file, root)]
+        tensors = [tensor for model in models.values() for tensor in model.tensors]
+        pinned = _PinnedFolder(fingerprints, written_names, plan_replacement(root, tensors, models, prepared, catalog))
         journal.store("side_files", pinned)
     for path, fingerprint in pinned.fingerprints.items():
         if fingerprints.get(path) != fingerprint:
             raise journal.refusal_error(f"{short_path(path)} has changed since this job began")
 
     replacement = pinned.replacement or Replacement(kept_kinds=["model", "tokenizer", "processor"])
-    written = [file for file in side_files if file.name in pinned.written_names]
+    written = [file for file in prepared if file.name in pinned.written_names]
     if replacement.config is not None:
         content = MemorySource(CONFIG_NAME, replacement.config.encode())
         written.append(PlannedSideFile(CONFIG_NAME, None, content, replacement.config_changes))
-    model_files = [
-        _name_files(folder, model, _choose_stem(folder, model, found, replacement, destination), destination)
-        for folder, model in models.items()
-    ]
-    staying = found.keys() - pinned.written_names
-    list_removed = partial(_list_removed, destination.path, replacement, staying)
-    layout = FolderLayout(destination, model_files, metadata, written, list_removed)
-    layout.side_file_sources = list(found.values())
-    removed = list_removed()
-    inputs = [*checkpoint.iter_files(), *found.values()]
-    _refuse_losing_inputs(destination, [*layout.file_names, *removed], inputs)
-    lost = [name for name in removed if name not in layout.file_names and not name.endswith("/")]
-    layout.notes = _describe(destination.path, written, lost)
-    return layout
+    return _SideFilePlan(found, written, replacement)
 
 
-def _find_models(
-    checkpoint: Checkpoint, given_path: str, plan: list[PlannedTensor], *, is_flat: bool
-) -> tuple[dict[str, _Model], SideFiles]:
-    """Return the model for each subfolder, and the side files. A pipeline stays one while its names say so."""
-    catalog = checkpoint.catalog()
-    model = catalog
-    if catalog.parts:
-        parts: dict[str, _Model] = {}
-        for tensor in plan:
-            name = tensor.selected.tensor.name.partition(".")[0]
-            parts.setdefault(name, _Model(catalog.parts[name], [], f"{name}.")).tensors.append(tensor)
-        if not is_flat and all(
-            tensor.name.startswith(part.prefix) for part in parts.values() for tensor in part.tensors
-        ):
-            return parts, find_pipeline_files(catalog, list(parts))
-        if len(parts) > 1:
-            return {"": _Model(catalog, plan)}, {}
-        [model] = [part.catalog for part in parts.values()]
-    elif not catalog.is_joined and len({os.path.dirname(shard.file.path) for shard in catalog.shards}) > 1:
-        # A pattern has matched the models of several folders, of which only one can have its side files.
-        folders = {os.path.dirname(piece.file) for tensor in plan for piece in tensor.selected.tensor.entry.pieces}
-        shards = [shard for shard in catalog.shards if {os.path.dirname(shard.file.path)} == folders]
-        if not shards:
-            return {"": _Model(catalog, plan)}, {}
-        model = replace(catalog, shards=shards)
-    found, subfolder = find_model_files(checkpoint, model, given_path)
-    if is_flat and subfolder:
-        found = {name.removeprefix(f"{subfolder}/"): file for name, file in found.items()}
-        subfolder = ""
-    return {subfolder: _Model(model, plan)}, found
+def _choose_stem(folder: str, model: _Model, side_files: _SideFilePlan, request: Request) -> str:
+    """Return how the weights' names begin. PEFT and diffusers do not look for those of transformers."""
+    config = side_files.found.get(posixpath.join(folder, CONFIG_NAME))
+    stem = None
+    if posixpath.join(folder, ADAPTER_CONFIG_NAME) in side_files.found:
+        stem = _ADAPTER_STEM
+    elif side_files.replacement.keeps_diffusers_config or (config and "_diffusers_version" in read_content(config)):
+        stem = _DIFFUSERS_STEM
+    if request.keeps_old_plan:
+        return old_plans.name_stem(stem, request.destination.max_shard_size)
+    is_named_so = os.path.basename(model.catalog.shards[0].file.path).startswith(_DIFFUSERS_STEM)
+    return stem or (_DIFFUSERS_STEM if is_named_so and not model.catalog.parts else "model")
 
 
-def _name_files(folder: str, model: _Model, stem: str, destination: Destination) -> ModelFiles:
-    """Give each of the model's tensors a file, named as its library expects."""
-    max_shard_size = destination.max_shard_size
-    shards = split_into_shards(model.tensors, max_shard_size or layouts.DEFAULT_MAX_SHARD_BYTES)
+def _assign_files(folder: str, model: _Model, stem: str, request: Request) -> dict[str, ByteSource]:
+    """Give each of the model's tensors a file. If those are shards, return their index under its path."""
+    max_shard_size = request.destination.max_shard_size
+    shards = _split_into_shards(model.tensors, max_shard_size or DEFAULT_MAX_SHARD_BYTES)
     is_sharded = len(shards) > 1 or max_shard_size is not None
-    if stem == "adapter_model" and not destination.keeps_old_plan:
+    if stem == _ADAPTER_STEM and not request.keeps_old_plan:
         if len(shards) > 1 and max_shard_size:
             hint = "Leave out `max_shard_size=`, and end the name with /."
-            raise UsageError("PEFT cannot load an adapter from shards", path=destination.path, hint=hint)
-        shards, is_sharded = [model.tensors], False
+            raise UsageError("PEFT cannot load an adapter from shards", path=request.destination.path, hint=hint)
+        is_sharded = False
     whole_name, index_name = safetensors_writer.entry_names(stem)
+    file_of_tensor = {}
     for number, shard in enumerate(shards, 1):
         name = safetensors_writer.shard_name(stem, number, len(shards)) if is_sharded else whole_name
         for tensor in shard:
             tensor.file = posixpath.join(folder, name)
-    return ModelFiles(model.tensors, model.prefix, posixpath.join(folder, index_name) if is_sharded else None)
+            file_of_tensor[tensor.as_written().name] = name
+    if not is_sharded:
+        return {}
+    path = posixpath.join(folder, index_name)
+    total_bytes = sum(tensor.nbytes for tensor in model.tensors)
+    return {path: MemorySource(path, safetensors_writer.encode_index(file_of_tensor, total_bytes))}
 
 
-def _choose_stem(
-    folder: str, model: _Model, found: SideFiles, replacement: Replacement, destination: Destination
-) -> str:
-    """Return how the weights' names begin. PEFT and diffusers do not look for those of transformers."""
-    if destination.keeps_old_plan and destination.max_shard_size:
-        return "model"
-    if posixpath.join(folder, ADAPTER_CONFIG_NAME) in found:
-        return "adapter_model"
-    config = found.get(posixpath.join(folder, CONFIG_NAME))
-    if replacement.keeps_diffusers_config or (config and "_diffusers_version" in read_content(config)):
-        return _DIFFUSERS_STEM
-    is_named_so = os.path.basename(model.catalog.shards[0].file.path).startswith(_DIFFUSERS_STEM)
-    return _DIFFUSERS_STEM if is_named_so and not model.catalog.parts and not destination.keeps_old_plan else "model"
+def _split_into_shards(tensors: Sequence[PlannedTensor], max_shard_size: int) -> list[list[PlannedTensor]]:
+    """Return the tensors of each shard. A tensor is never split, so one larger than a shard gets one to itself."""
+    shards: list[list[PlannedTensor]] = [[]]
+    shard_bytes = 0
+    for tensor in tensors:
+        if shard_bytes and shard_bytes + tensor.nbytes > max_shard_size:
+            shards.append([])
+            shard_bytes = 0
+        shards[-1].append(tensor)
+        shard_bytes += tensor.nbytes
+    return shards
 
 
 def _is_in_place(file: PlannedSideFile, root: str) -> bool:
     source = file.source
     is_unchanged = source is not None and source.store.is_local and not file.changes
     return is_unchanged and LOCAL.normalise(file.content.path) == posixpath.join(LOCAL.real_path(root), file.name)
-
-
-def _list_removed(root: str, replacement: Replacement, staying: Collection[str]) -> list[str]:
-    return [name for name in replacement.iter_contradicting(root) if name not in staying]
 
 
 def _refuse_losing_inputs(destination: Destination, names: Sequence[str], inputs: Sequence[File]) -> None:

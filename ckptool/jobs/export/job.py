@@ -1,4 +1,8 @@
-"""The job `export`: it plans the output, and writes it as one resumable stream."""
+"""The job `export`: it plans the output, and writes it as one resumable stream.
+
+The arguments become a `Request`. `plan` gives each tensor its name, dtype and shape, once `codes` has chosen how
+quantized weights are shown. `layout`, or `folder` for a folder, puts them into files, and `_write` writes those.
+"""
 
 from __future__ import annotations
 
@@ -6,21 +10,19 @@ import os
 from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from ckptool import notes
 from ckptool.assembly.derived import DerivedPiece
-from ckptool.assembly.quantized.detection import as_values
 from ckptool.discovery.model_options import ModelOptions
-from ckptool.errors import NotFoundError, UsageError
 from ckptool.figures import format_count, format_size
-from ckptool.jobs.damage import counting_lost_tensors, warn_of_damage
-from ckptool.jobs.export.codes import explain_misfit, takes_the_selected_weights
-from ckptool.jobs.export.destination import Destination
+from ckptool.jobs.damage import warn_of_damage
+from ckptool.jobs.export import old_plans
+from ckptool.jobs.export.codes import may_copy_codes, plan_codes_or_values
 from ckptool.jobs.export.folder import lay_out_folder
-from ckptool.jobs.export.layouts import OutputLayout, lay_out_file
+from ckptool.jobs.export.layout import Layout
 from ckptool.jobs.export.metadata import check_metadata, plan_metadata
-from ckptool.jobs.export.plan import PlannedTensor, TensorOptions, plan_tensors
+from ckptool.jobs.export.plan import PlannedTensor
+from ckptool.jobs.export.request import Destination, Request
 from ckptool.jobs.renaming import Renames
 from ckptool.jobs.report import Report, Verdict
 from ckptool.jobs.selections import estimate_bytes
@@ -28,7 +30,6 @@ from ckptool.kernels.casting import parse_target_dtype
 from ckptool.pipeline import inputs
 from ckptool.pipeline.engine import Engine, start_job
 from ckptool.pipeline.journal import Journal
-from ckptool.pipeline.migrations import FIRST_VERSION_WITH_VALUES
 from ckptool.pipeline.run import Run
 from ckptool.pipeline.shared_checks import SharedChecks
 from ckptool.pipeline.work_units import WorkUnit
@@ -37,7 +38,6 @@ from ckptool.reader.selectors import Selected, Selectors
 from ckptool.reader.shared_checksums import SharedChecksum, choose_shared_checksums, list_table_checksums
 from ckptool.reader.targets import CheckpointLike, Target
 from ckptool.reader.views import Flattened
-from ckptool.storage import pathnames
 from ckptool.storage.urls import name_output
 from ckptool.tensors.selection import Shape
 
@@ -54,35 +54,12 @@ class ExportRow(Struct, gc=False):
     file: str
 
 
-class _Request(Struct, kw_only=True):
-    """What the user has asked of an export."""
-
-    target: Target
-    destination: Destination
-    options: TensorOptions
-    metadata: dict[str, str]
-    keeps_metadata: bool
-
-    def describe(self) -> dict[str, object]:
-        """Return how a state records the job. What version 1 lacked is left out unless it is used."""
-        options = self.options
-        job = {
-            "command": "export",
-            "checkpoint": self.target,
-            "output": pathnames.absolute(self.destination.path),
-            "selection": options.selectors,
-            "rename": options.renames.rules,
-            "dtype": options.dtype,
-            "shards": self.destination.max_shard_size,
-        }
-        newer = {
-            "folder": self.destination.is_folder and self.destination.max_shard_size is None,
-            "model": options.model,
-            "transpose": options.transpose,
-            "metadata": list(self.metadata.items()),
-            "no_metadata": not self.keeps_metadata,
-        }
-        return job | {key: value for key, value in newer.items() if value}
+class _Plan(Struct):
+    checkpoint: Checkpoint
+    """The checkpoint with its quantized weights shown as they are written."""
+    tensors: list[PlannedTensor]
+    """The tensors in the order of the report."""
+    layout: Layout
 
 
 @notes.kept_in_result
@@ -118,116 +95,49 @@ def export(
     """
     state = run.state if run else None
     destination = Destination.of(name_output(output), max_shard_size, force=force, state=state)
-    request = _Request(
-        options=TensorOptions(
-            model=model,
-            selectors=Selectors.of(select, exclude, index, role),
-            renames=Renames(rename),
-            transpose=[transpose] if isinstance(transpose, str) else list(transpose),
-            dtype=parse_target_dtype(dtype) if dtype else None,
-        ),
-        target=Target(checkpoint, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter)),
-        destination=destination,
+    target = Target(checkpoint, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter))
+    request = Request(
+        target=target,
+        dequantize=target.options.dequantize,  # An open checkpoint may bring the choice along.
+        model=model,
+        selectors=Selectors.of(select, exclude, index, role),
+        renames=Renames(rename),
+        transpose=[transpose] if isinstance(transpose, str) else list(transpose),
+        dtype=parse_target_dtype(dtype) if dtype else None,
         metadata=check_metadata(metadata, destination),
         keeps_metadata=not no_metadata,
+        destination=destination,
     )
-    dequantize = request.target.options.dequantize  # An open checkpoint may bring the choice along.
     if dry_run:
-        _choose_first_view(request)
-        _, plan, layout = _plan(request.target.open(), request, Journal(None), dequantize)
-        return _make_report(plan, layout, destination, verb="Would write")
-
+        return _make_report(_plan(request, Journal(None)), destination, verb="Would write")
     with start_job(run, request.describe()) as engine:
-        _adapt_to_old_state(engine, request)
-        _choose_first_view(request)
-        opened = inputs.open_pinned(engine.journal, "input", request.target)
-        opened, plan, layout = _plan(opened, request, engine.journal, dequantize)
-        _write(engine, opened, layout)
-        return _make_report(plan, layout, destination, verb="Wrote")
+        old_plans.adapt_request(engine, request)
+        plan = _plan(request, engine.journal)
+        _write(engine, plan.checkpoint, plan.layout)
+        return _make_report(plan, destination, verb="Wrote")
 
 
-def _adapt_to_old_state(engine: Engine, request: _Request) -> None:
-    """Have a job that an earlier version began end as that would have ended it, since its first bytes are written."""
-    request.destination.keeps_old_plan = engine.journal.first_version < FIRST_VERSION_WITH_VALUES
-    if not engine.is_resumed:
-        engine.journal.store("format", request.destination.format)
-    elif engine.journal.load("format", str) is None:
-        request.destination.format = "safetensors"
-        request.keeps_metadata = False
-    if request.destination.keeps_old_plan:
-        notes.warn("an earlier ckptool began this export, and its plan is kept. For a new one, add `restart=True`.")
-
-
-def _choose_first_view(request: _Request) -> None:
-    """Begin with the stored codes of quantized weights if a folder may take them as they are."""
-    options = request.options
-    changes_values = options.dtype or options.transpose or options.selectors.index or request.target.options.adapter
-    if request.destination.is_folder and not changes_values and not options.renames.rules:
-        request.target.default_to_stored()
-
-
-def _plan(
-    checkpoint: Checkpoint, request: _Request, journal: Journal, dequantize: bool | None
-) -> tuple[Checkpoint, list[PlannedTensor], OutputLayout]:
-    """Return the checkpoint in the view that is written, the tensors in the order of the report, and the layout."""
+def _plan(request: Request, journal: Journal) -> _Plan:
+    """Open the checkpoint, and decide every byte but the values. A resumed job comes to the same plan."""
     destination = request.destination
+    if may_copy_codes(request):
+        request.target.default_to_stored()
+    checkpoint = inputs.open_pinned(journal, "input", request.target)
     destination.require_writable(checkpoint)
-    plan = _plan_as_opened(checkpoint, request, dequantize)
-    if plan is None:
-        source = replace(checkpoint.source, dequantize=True)
-        checkpoint = request.target.open_source(request.target.new_store(), source)
-        plan = _plan_tensors(checkpoint, request)
+    if not request.keeps_old_plan:
+        destination.require_fitting_suffix()
+    checkpoint, tensors = plan_codes_or_values(checkpoint, request)
     warn_of_damage(checkpoint)
-    metadata = plan_metadata(
-        checkpoint,
-        destination,
-        request.metadata,
-        keeps_source=request.keeps_metadata,
-        keeps_hashes=destination.keeps_old_plan,
-    )
-    if not destination.is_folder:
-        return checkpoint, plan, lay_out_file(destination, plan, metadata)
-    layout = lay_out_folder(
-        checkpoint, request.target.name, destination, plan, metadata, request.options.dtype, journal
-    )
-    return checkpoint, plan, layout
+    metadata = plan_metadata(checkpoint, request)
+    if destination.is_folder:
+        return _Plan(checkpoint, tensors, lay_out_folder(checkpoint, request, tensors, metadata, journal))
+    for tensor in tensors:
+        tensor.file = os.path.basename(destination.path)
+    return _Plan(checkpoint, tensors, Layout(destination, tensors, metadata))
 
 
-def _plan_tensors(checkpoint: Checkpoint, request: _Request) -> list[PlannedTensor]:
-    with counting_lost_tensors(checkpoint):
-        return plan_tensors(checkpoint, request.options, request.destination)
-
-
-def _plan_as_opened(checkpoint: Checkpoint, request: _Request, dequantize: bool | None) -> list[PlannedTensor] | None:
-    """Return the plan for the checkpoint as it was opened, or None if values must be written in place of its codes."""
-    if checkpoint.source.shows_values or request.destination.keeps_old_plan:
-        return _plan_tensors(checkpoint, request)
-    catalog = as_values(checkpoint.catalog())
-    if not catalog.quantization:
-        return _plan_tensors(checkpoint, request)
-    if dequantize is None:
-        try:
-            plan = _plan_tensors(checkpoint, request)
-        except (NotFoundError, UsageError):  # The selection may name weights that are stored under other names.
-            return None
-        misfit = explain_misfit(catalog, plan, keeps_metadata=request.keeps_metadata)
-        return plan if not misfit and takes_the_selected_weights(catalog, plan, request.options) else None
-    if request.options.dtype:
-        cause = "`dtype=` would cast its codes and scales as if they were weights"
-        raise UsageError(cause, path=checkpoint.path, hint="Leave out `dequantize=False`, or `dtype=`.")
-    plan = _plan_tensors(checkpoint, request)
-    if request.destination.is_folder and (
-        misfit := explain_misfit(catalog, plan, keeps_metadata=request.keeps_metadata)
-    ):
-        hint = "Leave out `dequantize=False` to write values, or write the codes to a file."
-        raise UsageError(f"the folder's codes and settings would not fit: {misfit}", path=checkpoint.path, hint=hint)
-    return plan
-
-
-def _make_report(
-    plan: list[PlannedTensor], layout: OutputLayout, destination: Destination, *, verb: str
-) -> Report[ExportRow]:
-    for note in layout.notes:
+def _make_report(plan: _Plan, destination: Destination, *, verb: str) -> Report[ExportRow]:
+    for note in plan.layout.notes:
         notes.note(note)
     report = Report(
         ExportRow(
@@ -238,7 +148,7 @@ def _make_report(
             nbytes=tensor.nbytes,
             file=tensor.file,
         )
-        for tensor in plan
+        for tensor in plan.tensors
     )
     size = format_size(sum(row.nbytes for row in report))
     text = f"{verb} {format_count(len(report), 'tensor')}, {size}, to {destination.path}"
@@ -248,7 +158,7 @@ def _make_report(
     return report
 
 
-def _write(engine: Engine, checkpoint: Checkpoint, layout: OutputLayout) -> None:
+def _write(engine: Engine, checkpoint: Checkpoint, layout: Layout) -> None:
     selections = [tensor.selected for tensor in layout.tensors]
     engine.progress.total_bytes = estimate_bytes(selections)
     with layout.open(engine.journal) as output:

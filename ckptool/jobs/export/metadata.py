@@ -9,10 +9,12 @@ import msgspec
 
 from ckptool import notes
 from ckptool.errors import UsageError, join_abridged
-from ckptool.jobs.export.destination import Destination
+from ckptool.jobs.export.request import Destination, Request
 from ckptool.reader.checkpoint import Checkpoint
-from ckptool.writers.safetensors import DEFAULT_METADATA, is_utf8
+from ckptool.writers.writer import is_utf8
 
+_DEFAULT_METADATA = {"format": "pt"}
+"""`transformers` refuses a file whose metadata has no `format`."""
 _FORMATS_OF_TRANSFORMERS = ("pt", "tf", "flax", "mlx")
 _SHARDING_KEYS = ("DCP_SHARDING_INFO", "DCP_VERSION")
 """These say which part of each tensor a rank's file holds, so a reader would misplace the exported ones."""
@@ -31,30 +33,23 @@ _MAX_KEYS_IN_MESSAGE = 4
 def check_metadata(metadata: Mapping[str, str] | None, destination: Destination) -> dict[str, str]:
     """Return the keys that the user sets, or raise if the output cannot hold them."""
     checked = dict(metadata or {})
-    if checked and destination.format == "npz":
-        raise UsageError("npz cannot hold metadata", hint="Leave out `metadata=`, or write safetensors.")
+    if checked and not destination.writer.holds_metadata:
+        hint = "Leave out `metadata=`, or write safetensors."
+        raise UsageError(f"{destination.writer.name} cannot hold metadata", hint=hint)
     for key, value in checked.items():
         if not all(isinstance(text, str) and is_utf8(text) for text in (key, value)):
             raise UsageError(f"`metadata=` takes only text as keys and values, and not {key!r}: {value!r}")
     return checked
 
 
-def plan_metadata(
-    checkpoint: Checkpoint,
-    destination: Destination,
-    given: Mapping[str, str],
-    *,
-    keeps_source: bool,
-    keeps_hashes: bool = False,
-) -> dict[str, str]:
-    """Return the metadata for each of the output's files.
-
-    `keeps_hashes` is for an export that an earlier version began, whose headers must keep their length.
-    """
-    kept = _read_source_metadata(checkpoint) if keeps_source else {}
-    if destination.format == "npz":
-        if keys := [f'"{key}"' for key in kept if key not in DEFAULT_METADATA]:
-            notes.note(f"npz cannot hold metadata, so this is left out: {join_abridged(keys, _MAX_KEYS_IN_MESSAGE)}")
+def plan_metadata(checkpoint: Checkpoint, request: Request) -> dict[str, str]:
+    """Return the metadata for each of the output's files."""
+    destination = request.destination
+    kept = _read_source_metadata(checkpoint) if request.keeps_metadata else {}
+    if not destination.writer.holds_metadata:
+        if keys := [f'"{key}"' for key in kept if key not in _DEFAULT_METADATA]:
+            listed = join_abridged(keys, _MAX_KEYS_IN_MESSAGE)
+            notes.note(f"{destination.writer.name} cannot hold metadata, so this is left out: {listed}")
         return {}
     if checkpoint.catalog().quantization:
         kept = {key: value for key, value in kept.items() if key not in _QUANTIZATION_KEYS}
@@ -62,9 +57,9 @@ def plan_metadata(
             del kept["format"]
     if destination.is_folder and kept.get("format") not in _FORMATS_OF_TRANSFORMERS:
         kept.pop("format", None)
-    if not keeps_hashes:  # Even a plain export lays the bytes out anew.
+    if not request.keeps_old_plan:  # Even a plain export lays the bytes out anew.
         kept = {key: value for key, value in kept.items() if not _HASH_KEY.fullmatch(key)}
-    return {**DEFAULT_METADATA, **kept, **given}
+    return {**_DEFAULT_METADATA, **kept, **request.metadata}
 
 
 def _read_source_metadata(checkpoint: Checkpoint) -> dict[str, str]:

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from ckptool import notes
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.roles import has_ambiguous_name
 from ckptool.conventions import STEP_KEYS, VAGUE_STEP_KEYS
-from ckptool.errors import CkptoolError, StateError, UsageError, join_abridged
+from ckptool.errors import CkptoolError, UsageError, join_abridged
+from ckptool.jobs.export import old_plans
 from ckptool.jobs.export.wrappers import CheckpointStructure, drop_torch_wrappers, find_bookkeeping, find_wrapper_prefix
 from ckptool.jobs.model_copies import find_model_copies, is_named_as_copy
 from ckptool.reader.checkpoint import Checkpoint
@@ -24,7 +25,6 @@ from ckptool.tensors.roles import Role
 from ckptool.text import quote_for_shell
 
 _COUNTER_KEYS = {"epoch", *STEP_KEYS, *VAGUE_STEP_KEYS}
-_COUNTER_KEYS_UNKNOWN_TO_OLD_PLANS = {"meta.iter", "completed_steps", "num_updates", "train_step", "ss_steps"}
 _SEPARATOR = re.compile(r"[./]")
 _MAX_GROUPS_IN_MESSAGE = 4
 
@@ -55,11 +55,8 @@ class ModelNames:
         return iter(natural_order(name for name in self._stored_names if name not in self.lost))
 
 
-def find_model(checkpoint: Checkpoint, *, as_released: bool = False) -> ModelNames:
-    """Return the model's tensors, without the trainer's, without an averaged copy and without the wrappers' prefix.
-
-    `as_released` says that an earlier version began the export, which cannot go on if it chose other tensors.
-    """
+def find_model(checkpoint: Checkpoint, *, keeps_old_plan: bool) -> ModelNames:
+    """Return the model's tensors, without the trainer's, without an averaged copy and without the wrappers' prefix."""
     catalog = checkpoint.catalog()
     roles = {name: catalog.role_of(name) for name in (*catalog.entries, *catalog.lost)}
     candidates = [name for name, role in roles.items() if role in ("weight", "buffer")]
@@ -69,7 +66,7 @@ def find_model(checkpoint: Checkpoint, *, as_released: bool = False) -> ModelNam
     copies = find_model_copies({name: catalog.entries[name] for name in candidates if name in catalog.entries})
     copied = {name for copy in copies.values() for name in copy}
     unwrapped = {name: drop_torch_wrappers(name) for name in candidates if name not in copied}
-    counter_keys = _COUNTER_KEYS - _COUNTER_KEYS_UNKNOWN_TO_OLD_PLANS if as_released else _COUNTER_KEYS
+    counter_keys = old_plans.COUNTER_KEYS if keeps_old_plan else _COUNTER_KEYS
     structure = _describe_structure(checkpoint, counter_keys, has_other_tensors=len(unwrapped) < len(roles))
     prefix = find_wrapper_prefix(unwrapped.values(), structure)
 
@@ -78,9 +75,8 @@ def find_model(checkpoint: Checkpoint, *, as_released: bool = False) -> ModelNam
     new_names = {name: drop_torch_wrappers(name).removeprefix(prefix) for name in inside}
     outside = {name: plain for name, plain in unwrapped.items() if name not in new_names}
     beside = _name_other_weights(outside, prefix, structure)
-    if as_released and (beside or any(is_named_as_copy(name) or has_ambiguous_name(name) for name in inside)):
-        cause = "an earlier ckptool began this export, and may have left weights out of the model"
-        raise StateError(cause, path=checkpoint.path, hint="Start again with `restart=True`.")
+    if keeps_old_plan:
+        old_plans.require_same_model(checkpoint.path, inside, beside)
 
     stored_names: dict[str, str] = {}
     for stored_name, name in (new_names | beside).items():
@@ -90,10 +86,7 @@ def find_model(checkpoint: Checkpoint, *, as_released: bool = False) -> ModelNam
 
     left_out = Counter(role for name, role in roles.items() if name not in new_names)
     notes.note(_describe_choice({name: stored for stored, name in new_names.items()}, left_out))
-    for glob, copy in copies.items():
-        message = f'"{glob}" is a second copy of the model, such as an EMA, and is left out'
-        options = _suggest_copy(glob, copy, set(new_names.values()))
-        notes.note(f"{message}. For that one, use {options}" if options else message)
+    _note_copies(copies, set(new_names.values()))
     if figures := [name for name in outside if name not in beside]:
         notes.note(f"these figures of losses and metrics are left out: {_list_groups(figures, prefix)}")
     if beside:
@@ -185,7 +178,7 @@ def _list_groups(names: Iterable[str], prefix: str) -> str:
 
 
 def _note_several_models(catalog: Catalog, structure: CheckpointStructure) -> None:
-    """Log a note if the checkpoint has several state dicts, of which none is named as the model."""
+    """Give a note if the checkpoint has several state dicts, of which none is named as the model."""
     prefixes = [prefix for prefix in structure.state_dicts if prefix and not is_named_as_copy(prefix)]
     if len(prefixes) > 1:
         globs = join_abridged([f'"{prefix}*"' for prefix in prefixes], _MAX_GROUPS_IN_MESSAGE)
@@ -196,6 +189,13 @@ def _note_several_models(catalog: Catalog, structure: CheckpointStructure) -> No
             prefix += "_orig_mod."
         options = _format_options(f"{prefix}*", f"^{re.escape(prefix)}")
         notes.note(f"it holds several modules, and all are taken: {globs}. For one alone, use {options}")
+
+
+def _note_copies(copies: Mapping[str, Collection[str]], model: set[str]) -> None:
+    for glob, copy in copies.items():
+        message = f'"{glob}" is a second copy of the model, such as an EMA, and is left out'
+        options = _suggest_copy(glob, copy, model)
+        notes.note(f"{message}. For that one, use {options}" if options else message)
 
 
 def _suggest_copy(glob: str, copy: Collection[str], model: set[str]) -> str | None:

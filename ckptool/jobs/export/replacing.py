@@ -11,12 +11,12 @@ from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog
 from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, LANGUAGE_MODEL_KEYS, PIPELINE_INDEX_NAME
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import CorruptError, MissingError, UnsupportedError, UsageError
+from ckptool.jobs.export.config import fit_config
 from ckptool.jobs.export.plan import PlannedTensor
 from ckptool.jobs.export.side_file_names import (
     MODULES_NAME,
@@ -29,7 +29,7 @@ from ckptool.jobs.export.side_file_names import (
     list_named_folders,
 )
 from ckptool.jobs.export.side_file_search import read_content
-from ckptool.jobs.export.side_files import PlannedSideFile, fit_config
+from ckptool.jobs.export.side_files import PlannedSideFile
 from ckptool.reader.targets import Target
 from ckptool.storage.documents import encode_ascii_json, read_json
 from ckptool.storage.files import File
@@ -108,10 +108,10 @@ def plan_replacement(
     replacement = Replacement(sorted(kept), sorted(folders))
     if "model" in kept and old_config:
         replacement.keeps_diffusers_config = "_diffusers_version" in old_config
-        [(dtype, _)] = Counter(tensor.dtype for tensor in plan).most_common(1)
         names_a_dtype = not old_config.keys().isdisjoint(("dtype", "torch_dtype"))
+        dtype = Counter(tensor.dtype for tensor in plan).most_common(1)[0][0] if names_a_dtype else None
         # Whatever quantized the old weights says nothing of the new ones.
-        if changes := fit_config(old_config, replace(catalog, quantization="any"), dtype if names_a_dtype else None):
+        if changes := fit_config(old_config, has_values=True, dtype=dtype, new_settings=catalog.config_changes):
             replacement.config = encode_ascii_json(old_config).decode()
             replacement.config_changes = changes
     return replacement

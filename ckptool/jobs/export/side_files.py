@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from ckptool.assembly.catalog import Catalog
 from ckptool.conventions import CONFIG_NAME, PIPELINE_INDEX_NAME
-from ckptool.jobs.export.config import update_config
+from ckptool.jobs.export.config import fit_config
 from ckptool.jobs.export.side_file_search import SideFiles
 from ckptool.storage.documents import encode_ascii_json, read_settings
 from ckptool.storage.files import File
@@ -44,7 +44,9 @@ def prepare_side_files(
         changes = []
         if base_name == CONFIG_NAME and folder in models:
             settings = read_settings(file)
-            changes = fit_config(settings, models[folder], dtype)
+            model = models[folder]
+            is_dequantized = bool(model.quantization)
+            changes = fit_config(settings, has_values=is_dequantized, dtype=dtype, new_settings=model.config_changes)
         elif name == PIPELINE_INDEX_NAME:
             settings = read_settings(file)
             for part in catalog.parts:
@@ -64,14 +66,6 @@ def _check_crc(file: File) -> None:
             crc = zlib.crc32(chunk, crc)
         if crc != file.stored_crc.crc:
             raise checksum_error(file.path)
-
-
-def fit_config(config: dict[str, Any], catalog: Catalog, dtype: str | None) -> list[str]:
-    """Change `config` in place to fit the exported weights, and return a phrase for each change."""
-    changes = update_config(config, catalog, dtype)
-    if config.pop("transformers_weights", None):  # It names the source's file, which is not the exported one.
-        changes.append("transformers_weights is removed")
-    return changes
 
 
 def iter_chunks(content: ByteSource) -> Iterator[bytes]:

@@ -1,0 +1,49 @@
+"""Lets an export that ckptool 0.2 or earlier began end as it would have then, since its first bytes are written.
+
+Under `Request.keeps_old_plan`, an export differs from a new one in these ways:
+
+- What has come to be refused is not: an unused option, a misleading suffix, complex128 (which is left out), codes that
+  do not fit their settings, MLX's own layouts, and an adapter in shards.
+- The metadata keeps the source's hashes, since the headers must keep their length.
+- A folder has no subfolders, its shards are all called `model`, and it gets only the side files that it lacked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from ckptool import notes
+from ckptool.assembly.roles import has_ambiguous_name
+from ckptool.errors import StateError
+from ckptool.jobs.export.request import Request
+from ckptool.jobs.model_copies import is_named_as_copy
+from ckptool.pipeline.engine import Engine
+from ckptool.pipeline.migrations import FIRST_VERSION_WITH_VALUES
+from ckptool.writers.safetensors import SafetensorsWriter
+
+COUNTER_KEYS = {"epoch", "step", "steps", "global_step", "global_steps", "iter", "iter_num", "iteration"}
+"""The only keys by which those versions knew a training checkpoint, whose wrappers `model=True` strips."""
+
+
+def adapt_request(engine: Engine, request: Request) -> None:
+    """Change the request of a resumed job into what it meant to the version that began it."""
+    request.keeps_old_plan = engine.journal.first_version < FIRST_VERSION_WITH_VALUES
+    if not engine.is_resumed:
+        engine.journal.store("format", request.destination.writer.name)
+    elif engine.journal.load("format", str) is None:  # Version 1 wrote only safetensors, and without metadata.
+        request.destination.writer = SafetensorsWriter
+        request.keeps_metadata = False
+    if request.keeps_old_plan:
+        notes.warn("an earlier ckptool began this export, and its plan is kept. For a new one, add `restart=True`.")
+
+
+def require_same_model(path: str, inside: Collection[str], beside: Collection[str]) -> None:
+    """Raise if `model=True` takes tensors, `inside` the model or `beside` it, that those versions may have left out."""
+    if beside or any(is_named_as_copy(name) or has_ambiguous_name(name) for name in inside):
+        cause = "an earlier ckptool began this export, and may have left weights out of the model"
+        raise StateError(cause, path=path, hint="Start again with `restart=True`.")
+
+
+def name_stem(stem_by_config: str | None, max_shard_size: int | None) -> str:
+    """Return how those versions began the names of a folder's weights."""
+    return stem_by_config if stem_by_config and not max_shard_size else "model"
