@@ -7,17 +7,19 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from ckptool.assembly.piece_reads import read_part, read_whole
-from ckptool.errors import CkptoolError, MissingError, UnsupportedError
+from ckptool.assembly.piece_reads import Hit, count_absent, join_hits, read_part, read_whole
+from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError
 from ckptool.storage.locks import cached_property
+from ckptool.storage.read_context import get_read_context
 from ckptool.tables.checksums import PartialCrc
+from ckptool.tables.pieces import RearrangedPiece
 from ckptool.tables.table import Entry, Piece
 from ckptool.tensors.boxes import BoxIndex, subregion
-from ckptool.tensors.dtypes import DTYPES, array_dtype
+from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.selection import Region, Shape, region_shape, select_all
 
 if TYPE_CHECKING:
@@ -30,7 +32,7 @@ _MAX_WASTED_VALUES = 64 * 1024
 
 
 class Operand(Struct, dict=True):
-    """An operand is a tensor from which a derived piece is computed. It may be a derived tensor itself."""
+    """A named entry, of which views and derived pieces are made. It may be a view or a derived tensor itself."""
 
     name: str
     entry: Entry
@@ -46,24 +48,21 @@ class Operand(Struct, dict=True):
 
     def read(self, box: Region | None = None) -> Array:
         """Return its values in `box`, or all of them. A piece that is read whole has its checksum checked."""
-        import numpy as np
-
         region = select_all(self.shape).region if box is None else box
+        pieces = self.entry.pieces
+        if len(pieces) == 1 and pieces[0].shape == self.shape and all(region) and not self._refusal():
+            return _read_piece(pieces[0], region)
+        hits = self.find_hits(region)
+        return join_hits(region, hits, self.dtype, lambda piece, at: _read_piece(piece, subregion(region, at)))
+
+    def find_hits(self, region: Region) -> list[Hit]:
+        """Return the pieces that hold `region`, or raise if they do not hold all of it."""
         if error := self._refusal():
             raise error
-        pieces = self.entry.pieces
-        if len(pieces) == 1 and pieces[0].shape == self.shape and all(region):
-            return _read_piece(pieces[0], region)
         hits = list(self._boxes.iter_hits(region))
-        parts = [(piece, subregion(region, positions), positions) for piece, positions in hits]
-        if sum(prod(region_shape(part)) for _, part, _ in parts) < prod(region_shape(region)):
+        if count_absent(region, hits):
             raise MissingError(f'it is computed from "{self.name}", whose stored slices leave a gap')
-        if len(parts) == 1:
-            return _read_piece(parts[0][0], parts[0][1])
-        values = np.empty(region_shape(region), array_dtype(self.dtype))
-        for piece, part, positions in parts:
-            values[positions] = _read_piece(piece, part)
-        return values
+        return hits
 
     def damage(self) -> CkptoolError | None:
         """Return why it cannot be read whole, if that is known without reading it."""
@@ -84,9 +83,28 @@ class Operand(Struct, dict=True):
         return BoxIndex(self.entry.pieces)
 
 
+def require_shape(operand: Operand, shape: Shape) -> Operand:
+    """Return `operand`, or raise if it has another shape."""
+    if operand.shape != shape:
+        raise misfit_error(operand, shape)
+    return operand
+
+
+def misfit_error(operand: Operand, expected: Shape) -> CorruptError:
+    """Return the error for a part of a weight whose shape disagrees with the other parts or with the settings."""
+    return CorruptError(f'"{operand.name}" does not fit: its shape is {list(operand.shape)}, not {list(expected)}')
+
+
+def _unwrap(piece: Piece) -> Piece:
+    """Return the piece that a view shows."""
+    while isinstance(piece, RearrangedPiece):
+        piece = piece.stored
+    return piece
+
+
 def _read_piece(piece: Piece, part: Region) -> Array:
     # A derived piece checks its own operands as it reads them.
-    if region_shape(part) == piece.shape and not isinstance(piece, DerivedPiece):
+    if region_shape(part) == piece.shape and not isinstance(_unwrap(piece), DerivedPiece):
         return read_whole(piece, verify=False)
     return read_part(piece, part, with_crc=False)[0]
 
@@ -120,11 +138,15 @@ class DerivedPiece(Piece):
         return (1,) * len(self.shape)
 
     def read(self, region: Region) -> Array:
-        import numpy as np
-
         box = self._enclosing_box(region)
         if box == region and prod(region_shape(box)) <= _MAX_BOX_VALUES:
             return self.compute(box)
+        with get_read_context().in_use():  # The boxes share their bands, outside a run too.
+            return self._compute_in_boxes(region)
+
+    def _compute_in_boxes(self, region: Region) -> Array:
+        import numpy as np
+
         values = None
         for positions in self._split(region, tuple(slice(0, len(axis)) for axis in region)):
             part = subregion(region, positions)
@@ -191,4 +213,22 @@ class DerivedPiece(Piece):
 
     @property
     def _stored_pieces(self) -> list[Piece]:
-        return [piece for operand in self.operands for piece in operand.entry.pieces]
+        return [_unwrap(piece) for operand in self.operands for piece in operand.entry.pieces]
+
+
+def derive(piece_type: type[DerivedPiece], operands: list[Operand], shape: Shape, dtype: str, **fields: Any) -> Operand:
+    """Return the operand that a piece of `piece_type` computes. It keeps the name of the first of `operands`."""
+    main = operands[0]
+    file = main.entry.pieces[0].file if main.entry.pieces else ""
+    piece = piece_type(file, (0,) * len(shape), shape, operands, **fields)
+    return Operand(main.name, Entry(dtype, shape, [piece]))
+
+
+def as_derived(view: Operand) -> Operand:
+    """Return a view of a derived tensor as one derived piece, whose blocks are in C order as those of any other are."""
+    return derive(_CopiedPiece, [view], view.shape, view.dtype)
+
+
+class _CopiedPiece(DerivedPiece):
+    def compute(self, box: Region) -> Array:
+        return self.operands[0].read(box)

@@ -1,20 +1,41 @@
-"""Reads the part of one piece that a selection takes. Regions here count from the start of the whole tensor."""
+"""Reads and joins the parts of pieces that a selection takes. Regions here count from the start of the whole tensor."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from math import prod
 from typing import TYPE_CHECKING, TypeAlias
 
 from ckptool.errors import InternalError
 from ckptool.tables.checksums import PartialCrc
 from ckptool.tables.table import Piece
-from ckptool.tensors.boxes import positions_within
+from ckptool.tensors.boxes import count_positions, positions_within
+from ckptool.tensors.dtypes import array_dtype
 from ckptool.tensors.selection import Region, Shape, region_shape, select_all
 
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
 
-Hit: TypeAlias = tuple[Piece, tuple[slice, ...]]
+Positions: TypeAlias = tuple[slice, ...]
+Hit: TypeAlias = tuple[Piece, Positions]
 """A hit is a piece that holds some of a region, and the positions within the region that it holds."""
+
+
+def count_absent(region: Region, hits: Sequence[Hit]) -> int:
+    """Return how many values of `region` none of the hits holds."""
+    return prod(region_shape(region)) - sum([prod(count_positions(positions)) for _, positions in hits])
+
+
+def join_hits(region: Region, hits: Sequence[Hit], dtype: str, read_hit: Callable[[Piece, Positions], Array]) -> Array:
+    """Return the values in `region`, which the hits fill. Those of a single hit are handed on without a copy."""
+    import numpy as np
+
+    if len(hits) == 1:
+        return read_hit(*hits[0])
+    values = np.empty(region_shape(region), array_dtype(dtype))
+    for piece, positions in hits:
+        values[positions] = read_hit(piece, positions)
+    return values
 
 
 def read_whole(piece: Piece, verify: bool) -> Array:

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ckptool.errors import CkptoolError, CorruptError, short_path
-from ckptool.storage.read_ahead import Extent
-from ckptool.tables.checksums import Checksum, PartialCrc
+from ckptool.errors import CorruptError, short_path
+from ckptool.tables.pieces import WrappedPiece
 from ckptool.tables.table import Piece
 from ckptool.tensors.boxes import find_index
 from ckptool.tensors.selection import Region, region_shape
@@ -28,10 +27,9 @@ class CopiesDifferError(CorruptError):
     """The ranks have different values, shapes or dtypes under one name."""
 
 
-class ReplicatedPiece(Piece):
-    """A piece that reads as `original`, and only where the `copies` on other ranks have the very same bits."""
+class ReplicatedPiece(WrappedPiece):
+    """A piece that reads as `stored`, and only where the `copies` on other ranks have the very same bits."""
 
-    original: Piece
     copies: Sequence[Piece]
     hint: str
     """What the user can do if the copies differ."""
@@ -41,19 +39,13 @@ class ReplicatedPiece(Piece):
     def for_verifying(self) -> Piece:
         return replace(self, trusts_equal_crcs=False)
 
-    def read(self, region: Region) -> Array:
-        values = self.original.read(region)
+    def convert(self, values: Array, region: Region) -> Array:
         self._compare_copies(values, region)
         return values
 
-    def read_with_crc(self, region: Region) -> tuple[Array, PartialCrc | None]:
-        values, crc = self.original.read_with_crc(region)
-        self._compare_copies(values, region)
-        return values, crc
-
     def find_known_difference(self) -> CopiesDifferError | None:
         """Return an error if the stored CRCs show that a copy differs. No value is read."""
-        crc = self.original.crc_of_values()
+        crc = self.stored.crc_of_values()
         for copy in self.copies:
             if crc is not None and copy.crc_of_values() not in (None, crc):
                 return self._difference_error(copy)
@@ -62,55 +54,19 @@ class ReplicatedPiece(Piece):
     def _compare_copies(self, values: Array, region: Region) -> None:
         if error := self.find_known_difference():
             raise error
-        has_crc = self.original.crc_of_values() is not None
+        has_crc = self.stored.crc_of_values() is not None
         for copy in self.copies:
             if self.trusts_equal_crcs and has_crc and copy.crc_of_values() is not None:
                 continue
             if not _holds(copy, region, values):
                 # A damaged copy is the better explanation, where a checksum shows one.
-                self.original.check(())
+                self.stored.check(())
                 copy.check(())
                 raise self._difference_error(copy)
 
     def _difference_error(self, copy: Piece) -> CopiesDifferError:
         cause = f"its copies differ between {short_path(self.file)} and {short_path(copy.file)}"
         return CopiesDifferError(cause, hint=self.hint)
-
-    def check(self, spans: Sequence[PartialCrc]) -> None:
-        self.original.check(spans)
-
-    def checksum(self) -> Checksum | None:
-        return self.original.checksum()
-
-    def damage(self) -> CkptoolError | None:
-        return self.original.damage()
-
-    def locate(self, nbytes: int) -> Sequence[Extent]:
-        return self.original.locate(nbytes)
-
-    @property
-    def has_checksum(self) -> bool:
-        return self.original.has_checksum
-
-    @property
-    def checked_on_read(self) -> bool:
-        return self.original.checked_on_read
-
-    @property
-    def is_cheap_to_check(self) -> bool:
-        return self.original.is_cheap_to_check
-
-    @property
-    def position(self) -> int:
-        return self.original.position
-
-    @property
-    def axes(self) -> Sequence[int]:
-        return self.original.axes
-
-    @property
-    def sequential(self) -> bool:
-        return self.original.sequential
 
 
 def _holds(piece: Piece, region: Region, values: Array) -> bool:
@@ -135,4 +91,4 @@ def replicate(copies: Sequence[Piece], *, hint: str = MIXED_SAVES_HINT) -> Piece
     original, *others = [copy for copy in copies if copy.damage() is None] or copies[:1]
     if not others:
         return original
-    return ReplicatedPiece(original.file, original.start, original.shape, original=original, copies=others, hint=hint)
+    return ReplicatedPiece(original.file, original.start, original.shape, stored=original, copies=others, hint=hint)

@@ -16,7 +16,7 @@ from ckptool.pipeline.fold import Fold
 from ckptool.pipeline.records import Record
 from ckptool.pipeline.work_units import WorkUnit
 from ckptool.reader.shared_checksums import SharedChecksum
-from ckptool.storage.read_context import recall_finding
+from ckptool.storage.read_context import get_read_context
 from ckptool.tables.checksums import Checksum, PartialCrc
 from ckptool.tensors.selection import select
 
@@ -149,7 +149,7 @@ class _SpanCollector:
     def get_spans(self) -> list[PartialCrc]:
         """Return all that is known, in the fewest spans. It is everything if a piece has found the checksum to hold."""
         checksum = self._checksum
-        if recall_finding(checksum):
+        if get_read_context().checksum_matches.get(checksum):
             return [PartialCrc(checksum.offset, checksum.offset + checksum.size, checksum.expected)]
         with self._lock:
             self._join()

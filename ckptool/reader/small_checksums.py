@@ -9,14 +9,21 @@ from ckptool.assembly.catalog import Catalog
 from ckptool.storage.read_context import ReadContext
 from ckptool.tables.checksums import Checksum
 
+_MAX_IDLE_BANDS = 2
+"""A loop over the rows of a quantized weight shares its bands too. Threads may work on both sides of a band's edge."""
+
 
 class SmallChecksums:
     """What the slices of one open checkpoint have found to hold. No job, and no `verify=True`, relies on it."""
 
     def __init__(self) -> None:
-        self.read_context = ReadContext()
+        self.forget()
         self._index: tuple[Catalog, dict[str, list[Checksum]]] | None = None
         """The small checksums of a catalog's tables, by the files whose tensors they cover."""
+
+    def forget(self) -> None:
+        """Start anew, so that each checksum is checked again."""
+        self.read_context = ReadContext(_MAX_IDLE_BANDS)
 
     def list_covering(self, catalog: Catalog, files: Iterable[str]) -> list[Checksum]:
         """Return the small checksums that cover all of one of these files, such as that of a zip archive's member."""

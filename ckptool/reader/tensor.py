@@ -11,9 +11,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.piece_reads import (
     Hit,
+    Positions,
+    count_absent,
     ends_selection,
     is_checked,
     is_covered,
+    join_hits,
     read_part,
     read_whole,
     require_shape,
@@ -21,17 +24,16 @@ from ckptool.assembly.piece_reads import (
 )
 from ckptool.assembly.roles import depends_on_other_tensors
 from ckptool.errors import CkptoolError, MissingError, UnsupportedError
-from ckptool.reader.band_plan import Traversal, plan_band_parts
 from ckptool.reader.block_plan import iter_block_regions
 from ckptool.reader.blocks import Block, ChecksumProgress, Order
 from ckptool.reader.small_checksums import get_small_checksums
 from ckptool.storage.read_ahead import Extent
-from ckptool.storage.read_context import ReadContext, get_context_in_use
+from ckptool.storage.read_context import get_read_context
 from ckptool.storage.store import Store
 from ckptool.tables.checksums import PartialCrc
 from ckptool.tables.table import Piece
 from ckptool.tensors.boxes import count_positions, subregion
-from ckptool.tensors.dtypes import DTYPES, array_dtype
+from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.roles import Role
 from ckptool.tensors.selection import Region, Selection, Shape, region_shape, select, select_all
 
@@ -137,7 +139,7 @@ class Tensor:
         selection = self.select(index)
         self.require_values(selection)
         small = get_small_checksums(self._checkpoint)
-        read_context = get_context_in_use() or (ReadContext() if verify else small.read_context)
+        read_context = get_read_context(default=None if verify else small.read_context)
         pieces = self.entry.pieces
         # Only a loop over rows, or over the views of one storage, would check the same bytes again and again.
         shares_checks = selection.size < self.size or not all(piece.checked_on_read for piece in pieces)
@@ -149,7 +151,7 @@ class Tensor:
                     if not checksum.matches():
                         raise self._name_error(checksum.mismatch_error())
         except CkptoolError:
-            small.read_context = ReadContext()  # The fault may pass, so it is not remembered.
+            small.forget()  # The fault may pass, so it is not remembered.
             raise
         return values.reshape(selection.shape)
 
@@ -213,17 +215,16 @@ class Tensor:
         return extents
 
     def read_block(
-        self, selection: Selection, region: Region, verify: bool, *, axes: Sequence[int] = (), side: int = 0
+        self, selection: Selection, region: Region, verify: bool, *, side: int = 0
     ) -> tuple[Any, Sequence[ChecksumProgress]]:
         """Return the values in `region`, or None if they cannot be decoded. Checksums are checked either way.
 
-        Two hints say which blocks share their reads. `axes` is the order in which a view takes the axes, if that is
-        not their own. `side` tells apart the two tensors of a pair, which may be the same one.
+        `side` tells apart the two tensors of a pair, which may be the same one, so that each has its own bands.
         """
         try:
             if self.single_piece and region == select_all(self.entry.shape).region:
                 return read_whole(self.single_piece, verify), ()
-            return self._read_block(selection.region, region, verify, axes, side)
+            return self._read_block(selection.region, region, verify, side)
         except CkptoolError as error:
             raise self._name_error(error) from error.__cause__
 
@@ -239,7 +240,7 @@ class Tensor:
         return checksum.join(progress.spans) if checksum else ()
 
     def _read_block(
-        self, selected: Region, region: Region, verify: bool, axes: Sequence[int], side: int
+        self, selected: Region, region: Region, verify: bool, side: int
     ) -> tuple[Array | None, list[ChecksumProgress]]:
         dtype, hits = self.value_dtype, self._find_pieces(region)
         if dtype is None:
@@ -248,15 +249,14 @@ class Tensor:
             return None, []
         if region == selected or dtype == "string":
             return self._read_pieces(selected, region, hits, verify)
-        is_remote = any(store.is_remote for store in self.stores)
-        traversal = Traversal(selected, tuple(axes or range(self.ndim)), DTYPES[dtype].item_bytes, is_remote)
-        parts = plan_band_parts(traversal, region, [piece for piece, _ in hits])
-        if not parts:
-            return self._read_pieces(selected, region, hits, verify)
-        from ckptool.reader.band_reader import BandReader
+        from ckptool.assembly.bands import BandReader, Traversal
 
-        reader = BandReader(traversal, self._find_pieces, entry=self.entry, side=side, verify=verify)
-        values, crcs = reader.read(region, parts, array_dtype(dtype))
+        is_remote = any(store.is_remote for store in self.stores)
+        traversal = Traversal(selected, dtype, is_remote, verify, takes_crcs=True, side=side)
+        from_bands = BandReader(self.entry, self._find_pieces, traversal).read(region, hits)
+        if from_bands is None:
+            return self._read_pieces(selected, region, hits, verify)
+        values, crcs = from_bands
         progress = []
         for piece, positions in hits:
             # Most blocks of a band add nothing to a piece's check. The last block of a piece always ends a tile.
@@ -268,27 +268,21 @@ class Tensor:
         self, selected: Region, region: Region, hits: Sequence[Hit], verify: bool
     ) -> tuple[Array | None, list[ChecksumProgress]]:
         """Read a block straight from the pieces that hold it."""
-        import numpy as np
+        progress: list[ChecksumProgress] = []
+        # A tensor that many ranks saved has many small pieces, and they need no working out of their parts.
+        takes_whole_pieces = len(hits) > 1 and all(axis.step > 0 for axis in region)
 
-        # The values of a single piece are handed on as they are, which saves a copy.
-        values = None if len(hits) == 1 else np.empty(region_shape(region), array_dtype(str(self.value_dtype)))
-        progress = []
-        is_ascending = all(axis.step > 0 for axis in region)
-        for piece, positions in hits:
-            # A tensor that many ranks saved has many small pieces, and they need no working out of their parts.
-            if values is not None and is_ascending and count_positions(positions) == piece.shape:
-                values[positions] = require_shape(piece, read_whole(piece, verify), piece.shape)
-                continue
+        def read_hit(piece: Piece, positions: Positions) -> Array:
+            if takes_whole_pieces and count_positions(positions) == piece.shape:
+                return require_shape(piece, read_whole(piece, verify), piece.shape)
             part = subregion(region, positions)
             with_crc = is_checked(piece, selected, verify)
-            part_values, crc = read_part(piece.for_verifying() if verify else piece, part, with_crc=with_crc)
-            if values is None:
-                values = part_values
-            else:
-                values[positions] = part_values
+            values, crc = read_part(piece.for_verifying() if verify else piece, part, with_crc=with_crc)
             if with_crc:
-                progress += _check_or_defer(piece, part, selected, [crc] if crc else [])
-        return values, progress
+                progress.extend(_check_or_defer(piece, part, selected, [crc] if crc else []))
+            return values
+
+        return join_hits(region, hits, str(self.value_dtype), read_hit), progress
 
     def _find_pieces(self, region: Region) -> list[Hit]:
         """Return the pieces that hold `region`, or raise if they do not hold all of it."""
@@ -298,17 +292,22 @@ class Tensor:
         if boxes is None:
             return [(self.entry.pieces[0], tuple(slice(0, len(axis)) for axis in region))] if all(region) else []
         hits = list(boxes.iter_hits(region))
-        present = sum([prod(count_positions(positions)) for _, positions in hits])
-        absent = prod(region_shape(region)) - present
+        absent = count_absent(region, hits)
         if not absent or (self.entry.error and not self.entry.pieces):
             return hits
-        catalog = self._checkpoint.catalog()
-        if catalog is not self._catalog:  # Only a preferred shard was open, and the others may hold the rest.
-            self._catalog = catalog
-            self.entry = catalog.entries[self.name]
+        if self._open_other_shards():
             return self._find_pieces(region)
         gap = MissingError(f"its stored slices leave a gap: {absent} of the selected values are missing")
         raise self._name_error(self._catalog.listing_error or gap)
+
+    def _open_other_shards(self) -> bool:
+        """Return whether only a preferred shard was open. The entry then gains the pieces that the others hold."""
+        catalog = self._checkpoint.catalog()
+        if catalog is self._catalog:
+            return False
+        self._catalog = catalog
+        self.entry = catalog.entries[self.name]
+        return True
 
     def _find_intact_pieces(self, region: Region) -> list[Hit]:
         """Return the pieces that hold `region`, or raise if one that it takes whole is known to be damaged.

@@ -1,74 +1,95 @@
-"""Lets the record reader see a tensor transposed or as one flat row, or two tensors side by side in any layout."""
+"""Lets a job read a view of tensors, a tensor as one flat row, or two tensors side by side in any layout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
-from typing import Any, TypeVar
+from typing import Any
 
+from msgspec.structs import replace
+
+from ckptool.assembly.derived import Operand
+from ckptool.assembly.views import swap_last_two, transpose
 from ckptool.reader.blocks import Block, ChecksumProgress, Order
 from ckptool.reader.tensor import Tensor
 from ckptool.storage.read_ahead import Extent
 from ckptool.storage.store import Store
 from ckptool.tables.checksums import PartialCrc
+from ckptool.tensors.boxes import BoxIndex
 from ckptool.tensors.dtypes import Array
 from ckptool.tensors.layouts import Layout, find_smallest_tile, grow_tile, join_factors
+from ckptool.tensors.roles import Role
 from ckptool.tensors.selection import Region, Selection, Shape, region_shape, select_all
 from ckptool.tensors.tiling import c_order_tile, count_tiles, iter_flat_parts, iter_tiles
-
-T = TypeVar("T")
 
 _BLOCKS_PER_TILE = 4
 """A tile of reordered values is larger than a block, since each of its rows may take a read of its own."""
 
 
-class Transposed:
-    """This reads a tensor with its last two axes swapped. Its selections and regions count along the new axes."""
+class TensorView(Tensor):
+    """The tensor that `make_view` makes of some tensors of one checkpoint, with the views of `assembly/views.py`.
+
+    `make_view` is given an operand for each. It must be picklable for the tensor to be.
+    """
+
+    def __init__(self, make_view: Callable[..., Operand], *tensors: Tensor) -> None:
+        self._make_view = make_view
+        self._tensors = tensors
+        for tensor in tensors:
+            if tensor.name in tensor._catalog.boxes:
+                tensor._open_other_shards()
+        view = make_view(*(Operand(tensor.name, tensor.entry) for tensor in tensors))
+        pieces = view.entry.pieces
+        boxes = {} if len(pieces) == 1 and pieces[0].shape == view.shape else {view.name: BoxIndex(pieces)}
+        catalog = replace(tensors[0]._catalog, entries={view.name: view.entry}, boxes=boxes)
+        super().__init__(tensors[0]._checkpoint, view.name, catalog)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorView, (self._make_view, *self._tensors)
+
+    @property
+    def role(self) -> Role:
+        return self._tensors[0].role
+
+    def _open_other_shards(self) -> bool:
+        return False  # Its inputs have done so.
+
+
+class Transposed(TensorView):
+    """A tensor with its last two axes swapped, in the blocks that states of `export` count."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
-        self.name = tensor.name
-        self.shape = _swap_last_two(tensor.shape)
+        super().__init__(transpose, tensor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Transposed, self._tensors
 
     @staticmethod
     def stored_selection(selection: Selection) -> Selection:
         """Return what a selection takes of the tensor as it is stored."""
-        region = _swap_last_two(selection.region)
+        region = swap_last_two(selection.region)
         return Selection(region, region_shape(region))
-
-    @property
-    def stores(self) -> Sequence[Store]:
-        return self._tensor.stores
-
-    def estimate_bytes(self, count: int) -> int:
-        return self._tensor.estimate_bytes(count)
 
     def iter_blocks(self, selection: Selection, order: Order, block_bytes: int, first: int = 0) -> Iterator[Block]:
         if not selection.size:
             yield Block(selection.region, nbytes=0, last=True)
             return
-        sequential = any(piece.sequential for piece in self._tensor.entry.pieces)
+        sequential = any(piece.sequential for piece in self.entry.pieces)
         max_values = max(1, _BLOCKS_PER_TILE * block_bytes // self.estimate_bytes(1))
         tile = c_order_tile(region_shape(selection.region), max_values)
         last_number = count_tiles(selection.region, tile) - 1
         for number, region in enumerate(iter_tiles(selection.region, tile, range(len(tile)), first), first):
             yield Block(region, self.estimate_bytes(prod(region_shape(region))), number == last_number, sequential)
 
-    def locate(self, region: Region) -> Sequence[Extent]:
-        return self._tensor.locate(_swap_last_two(region))
-
-    def read_block(self, selection: Selection, region: Region, verify: bool) -> tuple[Any, Sequence[ChecksumProgress]]:
+    def read_block(
+        self, selection: Selection, region: Region, verify: bool, *, side: int = 0
+    ) -> tuple[Any, Sequence[ChecksumProgress]]:
         from ckptool.kernels.reordering import make_contiguous
 
-        stored = self.stored_selection(selection)
-        axes = _swap_last_two(tuple(range(len(region))))
-        values, progress = self._tensor.read_block(stored, _swap_last_two(region), verify, axes=axes)
-        return make_contiguous(values.swapaxes(-1, -2)), progress
+        values, progress = super().read_block(selection, region, verify, side=side)
+        # States know a piece by its start in the stored tensor.
+        return make_contiguous(values), [step._replace(piece=swap_last_two(step.piece)) for step in progress]
 
     def advance_checksum(self, progress: ChecksumProgress) -> Sequence[PartialCrc]:
-        return self._tensor.advance_checksum(progress)
-
-
-def _swap_last_two(axes: tuple[T, ...]) -> tuple[T, ...]:
-    return (*axes[:-2], axes[-1], axes[-2])
+        return self._tensors[0].advance_checksum(progress)
 
 
 class Flattened:
@@ -77,7 +98,7 @@ class Flattened:
     A block's value is a list of arrays, which hold its values one after another.
     """
 
-    def __init__(self, tensor: Tensor | Transposed, selection: Selection, block_values: int) -> None:
+    def __init__(self, tensor: Tensor, selection: Selection, block_values: int) -> None:
         self._tensor = tensor
         self._inner = selection
         self._block_values = block_values

@@ -10,7 +10,7 @@ from fastcrc import crc32
 from msgspec import Struct
 
 from ckptool.errors import CorruptError
-from ckptool.storage.read_context import recall_finding, record_finding
+from ckptool.storage.read_context import get_read_context
 from ckptool.storage.sources import ByteSource, checksum_error
 
 if TYPE_CHECKING:
@@ -121,11 +121,11 @@ class Checksum(Struct):
         """Return whether the bytes have the stored CRC. Those that `spans` leave out are read, once in a run."""
         if len(spans) == 1 and spans[0].stop - spans[0].start == self.size:
             return spans[0].crc == self.expected
-        verdict: bool | None = recall_finding(self)
-        if verdict is None:
-            verdict = self._compute_crc(spans) == self.expected
-            record_finding(self, verdict)
-        return verdict
+        checksum_matches = get_read_context().checksum_matches
+        matches = checksum_matches.get(self)
+        if matches is None:
+            matches = checksum_matches[self] = self._compute_crc(spans) == self.expected
+        return matches
 
     def check(self, spans: Sequence[PartialCrc] = ()) -> None:
         """Raise unless the bytes have the stored CRC."""

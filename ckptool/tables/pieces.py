@@ -1,8 +1,8 @@
-"""This module has the kinds of piece that most formats are made of: raw values at an offset, and encoded values."""
+"""The kinds of piece that most tensors are made of: raw values, encoded values, and those that wrap another piece."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from ckptool.errors import CkptoolError
 from ckptool.storage.os_errors import translate_parser_errors
+from ckptool.storage.read_ahead import Extent
 from ckptool.storage.read_context import report_read
 from ckptool.storage.sources import ByteSource, SubSource
 from ckptool.tables.checksums import Checksum, PartialCrc
@@ -240,12 +241,128 @@ class PackedPiece(EncodedPiece):
         codes = decode_bit_stream(data, self.bits, np.arange(2**self.bits, dtype=np.uint8))
         return codes[skipped : skipped + stop - start].view(array_dtype(self.dtype))
 
+    def checksum(self) -> Checksum | None:
+        return self.packed.checksum()
+
     def damage(self) -> CkptoolError | None:
         return self.packed.damage()
 
     @property
     def position(self) -> int:
         return self.packed.position
+
+
+class WrappedPiece(Piece):
+    """A piece that reads the piece `stored`, and is checked and placed as that is. A subclass defines `convert`."""
+
+    stored: Piece
+
+    def find_stored(self, region: Region) -> Region:
+        """Return the region of `stored` that holds `region`."""
+        return region
+
+    def convert(self, values: Array, region: Region) -> Array:
+        """Return this piece's values in `region`, given the stored values that hold them."""
+        raise NotImplementedError
+
+    def read(self, region: Region) -> Array:
+        return self.convert(self.stored.read(self.find_stored(region)), region)
+
+    def read_with_crc(self, region: Region) -> tuple[Array, PartialCrc | None]:
+        values, crc = self.stored.read_with_crc(self.find_stored(region))
+        return self.convert(values, region), crc
+
+    def for_verifying(self) -> Piece:
+        stored = self.stored.for_verifying()
+        return self if stored is self.stored else replace(self, stored=stored)
+
+    def check(self, spans: Sequence[PartialCrc]) -> None:
+        self.stored.check(spans)
+
+    def checksum(self) -> Checksum | None:
+        return self.stored.checksum()
+
+    def damage(self) -> CkptoolError | None:
+        return self.stored.damage()
+
+    def is_under_checksums(self, covered_files: Collection[str]) -> bool:
+        return self.stored.is_under_checksums(covered_files)
+
+    def locate(self, nbytes: int) -> Sequence[Extent]:
+        return self.stored.locate(nbytes)
+
+    @property
+    def has_checksum(self) -> bool:
+        return self.stored.has_checksum
+
+    @property
+    def checked_on_read(self) -> bool:
+        return self.stored.checked_on_read
+
+    @property
+    def is_cheap_to_check(self) -> bool:
+        return self.stored.is_cheap_to_check
+
+    @property
+    def position(self) -> int:
+        return self.stored.position
+
+    @property
+    def axes(self) -> Sequence[int]:
+        return self.stored.axes
+
+    @property
+    def sequential(self) -> bool:
+        return self.stored.sequential
+
+
+class RearrangedPiece(WrappedPiece):
+    """A box of another piece, with its axes in any order. `assembly/views.py` makes these."""
+
+    stored_axes: tuple[int | None, ...]
+    """The axis of `stored` that each axis is, or None for a new one. Of any other axis, one index is taken."""
+    origin: Shape
+    """The index in `stored` of the first value."""
+    skipped_bytes: int = 0
+    """How far that value lies from the first of `stored`, where that is known."""
+
+    def find_stored(self, region: Region) -> Region:
+        stored_region = [range(first, first + 1) for first in self.origin]
+        for indices, axis in zip(region, self.stored_axes, strict=True):
+            if axis is not None:
+                first = self.origin[axis]
+                stored_region[axis] = range(first + indices.start, first + indices.stop, indices.step)
+        return tuple(stored_region)
+
+    def convert(self, values: Array, region: Region) -> Array:
+        kept = [axis for axis in self.stored_axes if axis is not None]
+        dropped = [axis for axis in range(values.ndim) if axis not in kept]
+        return values.transpose(dropped + kept).reshape(region_shape(region))
+
+    @property
+    def _is_whole(self) -> bool:
+        return prod(self.shape) == prod(self.stored.shape)
+
+    def locate(self, nbytes: int) -> Sequence[Extent]:
+        return self.stored.locate(nbytes) if self._is_whole else Piece.locate(self, nbytes)
+
+    @property
+    def checked_on_read(self) -> bool:
+        return self._is_whole and self.stored.checked_on_read
+
+    @property
+    def position(self) -> int:
+        return self.stored.position + self.skipped_bytes
+
+    @property
+    def axes(self) -> Sequence[int]:
+        new_axes = [axis for axis, stored_axis in enumerate(self.stored_axes) if stored_axis is None]
+        return new_axes + [self.stored_axes.index(axis) for axis in self.stored.axes if axis in self.stored_axes]
+
+    @property
+    def chunk(self) -> Shape | None:
+        chunk = self.stored.chunk
+        return chunk and tuple(1 if axis is None else chunk[axis] for axis in self.stored_axes)
 
 
 def join_neighbours(pieces: Iterable[Piece]) -> list[Piece]:

@@ -1,5 +1,6 @@
 """Dequantized weights have the values that their libraries compute, and slices read only what they need."""
 
+import gc
 import json
 import random
 
@@ -10,7 +11,8 @@ import pytest
 
 import ckptool
 from ckptool.assembly import derived
-from ckptool.assembly.quantized import transposition
+from ckptool.assembly.bands import Band
+from ckptool.assembly.quantized import codes as packed_codes
 from tests.formats.test_contract import random_index
 from tests.support.cases import assert_same
 from tests.support.files import save
@@ -329,10 +331,22 @@ def test_a_listing_and_a_slice_read_few_bytes(tmp_path, reads, scheme):
 
 @pytest.mark.parametrize("scheme", ["gptq", "awq"])
 def test_transposed_codes_are_not_read_again_for_each_block(tmp_path, reads, monkeypatch, scheme):
-    monkeypatch.setattr(transposition, "_STRIP_BYTES", 1_100_000)
-    monkeypatch.setattr(transposition, "_MIN_BLOCK_BYTES", 20_000)
+    monkeypatch.setattr(packed_codes, "_MIN_BLOCK_BYTES", 20_000)
     checkpoint = ckptool.open(save_model(tmp_path, *LARGE[scheme]))
     data = read_bytes(checkpoint, "weight", run=ckptool.Run(threads=1, block_bytes=500_000))
     assert sum(reads) < 4 * checkpoint["weight"].nbytes
-    monkeypatch.setattr(transposition, "_MIN_BLOCK_BYTES", 2**40)
+    reads.clear()
     assert data == checkpoint["weight"][...].tobytes()
+    assert sum(reads) < 3 * checkpoint["weight"].nbytes
+    monkeypatch.setattr(packed_codes, "_MIN_BLOCK_BYTES", 2**40)
+    assert data == checkpoint["weight"][...].tobytes()
+
+
+def test_a_band_of_codes_is_read_once_and_freed_though_blocks_share_its_words(tmp_path, reads, monkeypatch):
+    monkeypatch.setattr(packed_codes, "_MIN_BLOCK_BYTES", 20_000)
+    tensor = ckptool.open(save_model(tmp_path, *LARGE["awq"]))["weight"]
+    reads.clear()
+    for start in range(0, 4096, 407):  # Eight rows share a word, and the last block is too small for a band.
+        tensor[start : start + 407]
+    assert sum(reads) < 4 * tensor.nbytes
+    assert not [item for item in gc.get_objects() if type(item) is Band and item._region[0] == range(512)]

@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import ckptool
+from ckptool.assembly import bands
 from ckptool.formats.dcp import ranges
-from ckptool.reader import band, band_plan, band_reader
+from ckptool.storage.read_context import BandCache
 from ckptool.storage.temporary_files import TemporaryFile
 from tests.support import pickles
 from tests.support.cases import Case, assert_same, flip_bit
@@ -34,9 +35,9 @@ BLOCK_BYTES = 16_000
 @pytest.fixture(params=["memory", "disk"])
 def place(request, monkeypatch):
     """Keep the bands in memory or in a temporary file, in several tiles."""
-    monkeypatch.setattr(band, "_MIN_TILE_BYTES", 100_000)
+    monkeypatch.setattr(bands, "_MIN_TILE_BYTES", 100_000)
     if request.param == "disk":
-        monkeypatch.setattr(band, "MAX_MEMORY_BYTES", 0)
+        monkeypatch.setattr(bands, "_MAX_MEMORY_BYTES", 0)
 
 
 def save_hdf5(path, values=VALUES, chunks=(600, 8)):
@@ -65,11 +66,11 @@ def test_any_selection_of_any_layout_reads_as_in_numpy(data):
     index = data.draw(st.one_of(st.just(()), st.tuples(*(st.slices(size) for size in shape))))
     run = ckptool.Run(threads=data.draw(st.integers(1, 3)), block_bytes=data.draw(st.sampled_from([16, 60, 200])))
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(band, "MAX_MEMORY_BYTES", data.draw(st.sampled_from([0, 10**6])))
-        patch.setattr(band, "_MIN_TILE_BYTES", data.draw(st.sampled_from([40, 400])))
-        patch.setattr(band_plan, "_MIN_READ_BYTES", data.draw(st.sampled_from([16, 64, 4096])))
-        patch.setattr(band_plan, "_MIN_NARROW_PIECES", 2)
-        patch.setattr(band_plan, "_NARROW_READ_BYTES", data.draw(st.sampled_from([16, 100])))
+        patch.setattr(bands, "_MAX_MEMORY_BYTES", data.draw(st.sampled_from([0, 10**6])))
+        patch.setattr(bands, "_MIN_TILE_BYTES", data.draw(st.sampled_from([40, 400])))
+        patch.setattr(bands, "_MIN_READ_BYTES", data.draw(st.sampled_from([16, 64, 4096])))
+        patch.setattr(bands, "_MIN_NARROW_PIECES", 2)
+        patch.setattr(bands, "_NARROW_READ_BYTES", data.draw(st.sampled_from([16, 100])))
         layout = data.draw(st.sampled_from(["chunks", "view", "shards"]))
         if layout == "chunks":
             chunks = data.draw(st.tuples(*(st.integers(1, size) for size in shape)))
@@ -129,15 +130,15 @@ def test_a_transposed_view_is_read_once_and_in_long_runs(tmp_path, reads, place)
 
 
 def test_a_band_that_needs_a_file_anyway_takes_longer_reads(tmp_path, monkeypatch, reads):
-    monkeypatch.setattr(band_plan, "_MIN_READ_BYTES", 400)
-    monkeypatch.setattr(band_plan, "MAX_MEMORY_BYTES", 100_000)
+    monkeypatch.setattr(bands, "_MIN_READ_BYTES", 400)
+    monkeypatch.setattr(bands, "_MAX_MEMORY_BYTES", 100_000)
     assert read_bytes(save_view(tmp_path / "w.pt", VALUES, (1, 0)), "w", run=make_run()) == VALUES.tobytes()
     assert sum(reads) < 1.3 * VALUES.nbytes
 
 
 @pytest.mark.parametrize("min_read_bytes", [400, 4096])
 def test_a_transposed_view_has_its_crc_checked(tmp_path, monkeypatch, place, min_read_bytes):
-    monkeypatch.setattr(band_plan, "_MIN_READ_BYTES", min_read_bytes)
+    monkeypatch.setattr(bands, "_MIN_READ_BYTES", min_read_bytes)
     path = save_view(tmp_path / "w.pt", VALUES, (1, 0))
     flip_bit(path, 300_000)
     with pytest.raises(ckptool.CorruptError, match="checksum"):
@@ -197,8 +198,8 @@ def test_a_full_temporary_folder_costs_only_time(tmp_path, monkeypatch, caplog):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(TemporaryFile, "append", refuse)
-    monkeypatch.setattr(band, "_MIN_TILE_BYTES", 100_000)
-    monkeypatch.setattr(band, "MAX_MEMORY_BYTES", 0)
+    monkeypatch.setattr(bands, "_MIN_TILE_BYTES", 100_000)
+    monkeypatch.setattr(bands, "_MAX_MEMORY_BYTES", 0)
     with caplog.at_level(logging.WARNING):
         assert read_bytes(save_hdf5(tmp_path / "w.h5"), "w", run=make_run()) == VALUES.tobytes()
     assert ["No space left" in message and "TMPDIR" in message for message in caplog.messages] == [True]
@@ -207,14 +208,14 @@ def test_a_full_temporary_folder_costs_only_time(tmp_path, monkeypatch, caplog):
 def test_a_band_is_freed_once_it_has_served_its_blocks(tmp_path, monkeypatch, place):
     living = weakref.WeakSet()
     counts = []
-    read_into = band.Band.read_into
+    read_into = bands.Band.read_into
 
     def count_bands(self, *arguments):
         living.add(self)
         counts.append(len(living))
         return read_into(self, *arguments)
 
-    monkeypatch.setattr(band.Band, "read_into", count_bands)
+    monkeypatch.setattr(bands.Band, "read_into", count_bands)
     read_bytes(save_hdf5(tmp_path / "w.h5", chunks=(150, 8)), "w", run=make_run(threads=1))
     assert set(counts) == {1}
     assert not living
@@ -238,18 +239,18 @@ def save_columns(path):
     return save_v2(path, {"w": VALUES}, {"w": boxes})
 
 
-@pytest.mark.parametrize("bands", [1, 3])
-def test_many_shards_side_by_side_are_read_once_for_each_band(tmp_path, monkeypatch, reads, place, bands):
-    monkeypatch.setattr(band_plan, "_NARROW_READ_BYTES", 9600 // bands)
+@pytest.mark.parametrize("band_count", [1, 3])
+def test_many_shards_side_by_side_are_read_once_for_each_band(tmp_path, monkeypatch, reads, place, band_count):
+    monkeypatch.setattr(bands, "_NARROW_READ_BYTES", 9600 // band_count)
     checkpoint = ckptool.open(save_columns(tmp_path / "w"))
     reads.clear()
     assert read_bytes(checkpoint, "w", run=make_run()) == VALUES.tobytes()
-    assert (len(reads), sum(reads)) == (64 * bands, VALUES.nbytes)
+    assert (len(reads), sum(reads)) == (64 * band_count, VALUES.nbytes)
 
 
 @pytest.mark.parametrize("selector", ["w", "w[::-1]", "w[:, ::-1]"])
 def test_shards_that_are_read_in_bands_have_their_crcs_checked(tmp_path, monkeypatch, selector):
-    monkeypatch.setattr(band_plan, "_NARROW_READ_BYTES", 3200)
+    monkeypatch.setattr(bands, "_NARROW_READ_BYTES", 3200)
     path = save_columns(tmp_path / "w")
     flip_bit(next(tmp_path.glob("*.data-*")), 300_000)
     with pytest.raises(ckptool.CorruptError, match="checksum"):
@@ -257,14 +258,13 @@ def test_shards_that_are_read_in_bands_have_their_crcs_checked(tmp_path, monkeyp
 
 
 def test_a_band_in_use_outlasts_any_number_of_newer_ones():
-    def make_band():
-        return SimpleNamespace(unserved_values=2, disk_error=None)
+    def borrow(key):
+        with cache.borrow(key, lambda: SimpleNamespace(is_used_up=False)) as band:
+            return band
 
-    cache = band_reader._BandCache()
-    in_use = cache.borrow("in use", None, make_band)
-    abandoned = [cache.borrow(number, None, make_band) for number in range(10)]
-    for number, unfinished in enumerate(abandoned):
-        cache.give_back(number, unfinished, 1)
-    assert cache.borrow("in use", None, make_band) is in_use
-    assert cache.borrow(9, None, make_band) is abandoned[9]
-    assert cache.borrow(0, None, make_band) is not abandoned[0]
+    cache = BandCache(max_idle=4)
+    with cache.borrow("in use", lambda: SimpleNamespace(is_used_up=False)) as in_use:
+        abandoned = [borrow(number) for number in range(10)]
+        assert borrow("in use") is in_use
+        assert borrow(9) is abandoned[9]
+        assert borrow(0) is not abandoned[0]

@@ -2,5 +2,5 @@
 
 `step.py` lets a plain model pass. For another, `groups.py` finds the groups by their names, and `decoding.py` gives
 each to its scheme from `registry.py`. A scheme has an allow-list in `known_settings.py`, and describes the weight with
-`codes.py`, `scaling.py`, `views.py` and `transposition.py`, which compute only what is read.
+`codes.py`, `scaling.py` and the views of `assembly/views.py`, which compute only what is read.
 """

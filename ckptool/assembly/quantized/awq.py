@@ -6,12 +6,12 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from ckptool.assembly.quantized.codes import unpack_integers, unpack_rows
+from ckptool.assembly.derived import require_shape
+from ckptool.assembly.quantized.codes import transpose_codes, unpack_integers, unpack_rows
 from ckptool.assembly.quantized.known_settings import INTEGER_SETTINGS
 from ckptool.assembly.quantized.scaling import choose_group_size, scale_blocks
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight
-from ckptool.assembly.quantized.transposition import transpose, transpose_codes
-from ckptool.assembly.quantized.views import crop_columns, require_shape
+from ckptool.assembly.views import slice_axis, transpose
 from ckptool.errors import UnsupportedError
 from ckptool.tensors.tiling import divide_rounding_up
 
@@ -65,8 +65,8 @@ def _decode_gemv(layer: Layer, group_size: int) -> Weight:
     if group_size < 1:
         group_size = codes.shape[1]
     group_count = divide_rounding_up(codes.shape[1], group_size)
-    scales = crop_columns(padded_scales, group_count)
-    zero_points = crop_columns(padded_zero_points, group_count)
+    scales = slice_axis(padded_scales, -1, 0, group_count)
+    zero_points = slice_axis(padded_zero_points, -1, 0, group_count)
     return Weight("awq_int4", layer.orient(scale_blocks(codes, scales, (group_size,), zero_points=zero_points)))
 
 

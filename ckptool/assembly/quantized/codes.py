@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from math import lcm
+from math import lcm, prod
 from typing import TYPE_CHECKING
 
-from ckptool.assembly.derived import DerivedPiece, Operand
-from ckptool.assembly.quantized.views import derive, misfit_error, require_shape
+from ckptool.assembly.derived import DerivedPiece, Operand, derive, misfit_error, require_shape
+from ckptool.assembly.views import transpose
+from ckptool.storage.urls import is_url
 from ckptool.tensors.dtypes import DTYPES, array_dtype
-from ckptool.tensors.selection import Region, Shape
+from ckptool.tensors.selection import Region, Shape, region_shape, select_all
 from ckptool.tensors.tiling import divide_rounding_up
 
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
+
+_MIN_BLOCK_BYTES = 64 * 1024
+"""A read of fewer stored bytes is a slice and no block of a job, and takes only what it needs."""
 
 
 def word_bits(words: Operand) -> int:
@@ -46,6 +50,12 @@ def unpack_rows(words: Operand, order: tuple[int, ...]) -> Operand:
     """
     shape = (*words.shape[:-2], words.shape[-2] * len(order), words.shape[-1])
     return derive(_UnpackedRowsPiece, [words], shape, "uint8", order=order)
+
+
+def transpose_codes(words: Operand) -> Operand:
+    """Return `words` transposed, and read in bands, since each block of its rows needs a little of every stored row."""
+    transposed = transpose(words)
+    return derive(_BandedPiece, [transposed], transposed.shape, words.dtype)
 
 
 def _unpack(operands: list[Operand], bits: int, count: int | None, **fields: object) -> Operand:
@@ -108,3 +118,25 @@ class _UnpackedRowsPiece(DerivedPiece):
 
         word_rows = range(box[-2].start // len(self.order), box[-2].stop // len(self.order))
         return split_nibbles_into_rows(self.operands[0].read((*box[:-2], word_rows, box[-1])), self.order)
+
+
+class _BandedPiece(DerivedPiece):
+    """Its operand, read in bands. Being far below the selection, it takes a second large read as a sign of more."""
+
+    has_served_block: bool = False
+
+    def compute(self, box: Region) -> Array:
+        words = self.operands[0]
+        if len(box[-1]) < self.shape[-1] or region_shape(box) == self.shape:
+            return words.read(box)
+        from ckptool.assembly.bands import BandReader, Traversal
+
+        traversal = Traversal(select_all(self.shape).region, words.dtype, is_url(self.file))
+        bands = BandReader(words.entry, words.find_hits, traversal)
+        is_block = prod(region_shape(box)) * traversal.item_bytes >= _MIN_BLOCK_BYTES
+        if is_block and self.has_served_block:
+            from_bands = bands.read(box, words.find_hits(box))
+            return from_bands[0] if from_bands else words.read(box)
+        self.has_served_block |= is_block
+        bands.pass_over(box, words.find_hits(box))
+        return words.read(box)

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from ckptool.assembly.derived import DerivedPiece, Operand
+from ckptool.assembly.derived import DerivedPiece, Operand, derive, require_shape
 from ckptool.assembly.quantized import awq
-from ckptool.assembly.quantized.codes import unpack_integers, word_bits
+from ckptool.assembly.quantized.codes import transpose_codes, unpack_integers, word_bits
 from ckptool.assembly.quantized.known_settings import INTEGER_SETTINGS
 from ckptool.assembly.quantized.scaling import choose_group_size, scale_blocks
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight
-from ckptool.assembly.quantized.transposition import transpose, transpose_codes
-from ckptool.assembly.quantized.views import derive, require_shape
+from ckptool.assembly.views import transpose
 from ckptool.errors import CorruptError, UnsupportedError
 from ckptool.tensors.selection import Region
 from ckptool.tensors.tiling import divide_rounding_up

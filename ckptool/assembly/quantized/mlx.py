@@ -9,13 +9,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog
-from ckptool.assembly.derived import Operand
+from ckptool.assembly.derived import Operand, as_derived
 from ckptool.assembly.quantized.codes import unpack_floats, unpack_integers
 from ckptool.assembly.quantized.config import read_config
 from ckptool.assembly.quantized.known_settings import MLX_SETTINGS
 from ckptool.assembly.quantized.scaling import scale_blocks
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight
-from ckptool.assembly.quantized.views import reinterpret, take_matrix
+from ckptool.assembly.views import reinterpret, unstack
 from ckptool.errors import UnsupportedError
 from ckptool.tables.table import Entry
 
@@ -96,8 +96,8 @@ def unstack_experts(entries: dict[str, Entry], model_type: object) -> dict[str, 
             unstacked[name] = entry
             continue
         count = entry.shape[0]
-        for expert in range(count):
-            matrix = take_matrix(Operand(name, entry), expert).entry
+        for expert, view in enumerate(unstack(Operand(name, entry))):
+            matrix = as_derived(view).entry
             unstacked[f"{match[1]}.experts.{expert}.{projections[match[2]]}.weight"] = replace(
                 entry, shape=matrix.shape, pieces=matrix.pieces, nbytes=entry.nbytes and entry.nbytes // count
             )

@@ -10,7 +10,7 @@ from ckptool.assembly.quantized.fp8 import scale_by_shape
 from ckptool.assembly.quantized.known_settings import MODELOPT_SETTINGS
 from ckptool.assembly.quantized.scaling import apply_scalar, count_blocks, decode_exponents, scale_blocks
 from ckptool.assembly.quantized.scheme import FLOATS, SCALES, Layer, Scheme, Weight
-from ckptool.assembly.quantized.views import reshape
+from ckptool.assembly.views import reshape
 from ckptool.errors import UnsupportedError
 
 _FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ckptool.assembly.quantized.codes import unpack_floats, unpack_rows
+from ckptool.assembly.derived import require_shape
+from ckptool.assembly.quantized.codes import transpose_codes, unpack_floats, unpack_rows
 from ckptool.assembly.quantized.scaling import decode_exponents, scale_blocks
 from ckptool.assembly.quantized.scheme import Layer, Scheme, Weight
-from ckptool.assembly.quantized.transposition import transpose, transpose_codes
-from ckptool.assembly.quantized.views import reinterpret, require_shape, reshape
+from ckptool.assembly.views import reinterpret, reshape, transpose
 
 _BLOCK_BYTES = 16
 _BLOCK_VALUES = 32

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from math import prod
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from ckptool.assembly.derived import DerivedPiece, Operand
+from ckptool.assembly.derived import DerivedPiece, Operand, derive, require_shape
 from ckptool.assembly.quantized.codes import UnpackedPiece
-from ckptool.assembly.quantized.views import derive, reinterpret, require_shape, reshape
+from ckptool.assembly.views import reinterpret, reshape
 from ckptool.errors import CorruptError
 from ckptool.tensors.selection import Region, Shape
 from ckptool.tensors.tiling import divide_rounding_up

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from ckptool.assembly.conv1d import CONV1D_MODEL_TYPES, has_conv1d_name
-from ckptool.assembly.derived import Operand
+from ckptool.assembly.derived import Operand, as_derived
 from ckptool.assembly.quantized.config import QuantizationConfig
 from ckptool.assembly.quantized.known_settings import AllowList
-from ckptool.assembly.quantized.transposition import transpose
+from ckptool.assembly.views import transpose
 from ckptool.errors import CorruptError, MissingError, UnsupportedError
 from ckptool.tables.pieces import StridedPiece
 from ckptool.tensors.dtypes import DTYPES, STRUCT_CODES
@@ -62,7 +62,7 @@ class Layer(Struct):
         Models like GPT-2 keep their weights as [inputs, outputs], and quantizers turn those into linear layers.
         """
         if self.config.model_type in CONV1D_MODEL_TYPES and has_conv1d_name(self.name.removesuffix(".weight")):
-            return transpose(linear_weight)
+            return as_derived(transpose(linear_weight))
         return linear_weight
 
 

@@ -80,7 +80,7 @@ def _find_known_difference(entry: Entry) -> CopiesDifferError | None:
 
 
 def _keep_lowest_copy(entry: Entry) -> Entry:
-    pieces = [piece.original if type(piece) is ReplicatedPiece else piece for piece in entry.pieces]
+    pieces = [piece.stored if type(piece) is ReplicatedPiece else piece for piece in entry.pieces]
     return replace(entry, pieces=pieces, error=None if isinstance(entry.error, CopiesDifferError) else entry.error)
 
 

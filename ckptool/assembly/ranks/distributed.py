@@ -10,11 +10,12 @@ from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog, Shard
 from ckptool.assembly.ranks.copies import refuse_mixed_saves, settle_copies
+from ckptool.assembly.ranks.joined_pieces import make_broken_piece, make_joined_entry
 from ckptool.assembly.ranks.layouts import Runs, list_shards, measure_shard
 from ckptool.assembly.ranks.plain_tensors import PlainTensorJoiner, find_disagreement, identify_storage
 from ckptool.assembly.ranks.rank_files import lost_rank_error, make_catalog, mixed_saves_error, require_one_save
 from ckptool.assembly.ranks.training_steps import require_one_step
-from ckptool.assembly.ranks.views import make_broken_piece, make_joined_entry, view_box
+from ckptool.assembly.views import slice_piece
 from ckptool.discovery.source import Source
 from ckptool.errors import (
     CkptoolError,
@@ -28,7 +29,7 @@ from ckptool.errors import (
 from ckptool.formats.replicas import replicate
 from ckptool.tables.rank_shares import DistributedTensors, ListedLayout, MeshLayout
 from ckptool.tables.table import Entry, Piece, Table
-from ckptool.tensors.selection import Region, Shape
+from ckptool.tensors.selection import Region, Shape, region_shape
 
 
 class _Rank(NamedTuple):
@@ -167,7 +168,15 @@ class _DistributedJoiner:
             if error:
                 yield make_broken_piece(error, start, tuple(len(axis) for axis in box))
             else:
-                yield replicate([view_box(copy, box, start) for copy in copies])
+                yield replicate([_place_box(copy, box, start) for copy in copies])
+
+
+def _place_box(shard: Entry, box: Region, start: Shape) -> Piece:
+    """Return a box of a stored shard as a piece that lies at `start`."""
+    if len(shard.pieces) == 1 and not shard.error:
+        return slice_piece(shard.pieces[0], box, start=start)
+    error = shard.error or UnsupportedError("a rank's share of it is stored in slices", path=shard.pieces[0].file)
+    return make_broken_piece(error, start, region_shape(box))
 
 
 def _list_fitting_shards(

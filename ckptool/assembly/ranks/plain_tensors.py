@@ -7,12 +7,13 @@ from collections.abc import Hashable, Mapping, Sequence
 from msgspec.structs import replace
 
 from ckptool import notes
+from ckptool.assembly.derived import Operand
+from ckptool.assembly.views import concatenate, with_axis
 from ckptool.discovery.source import JoinRule, Source
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UsageError, short_path
 from ckptool.formats.replicas import CopiesDifferError, replicate
-from ckptool.tables.table import Entry, Piece
+from ckptool.tables.table import Entry
 from ckptool.tensors.names import glob_matcher
-from ckptool.tensors.selection import Shape
 
 _NO_RULE_HINT = "If the ranks each hold a part of it, give its axis with `join=`. If not, they are not of one step."
 
@@ -84,26 +85,8 @@ class PlainTensorJoiner:
             error = MissingError("it is missing from this rank's file", path=absent)
         if error:
             return replace(first, pieces=(), error=error, storage=None)
-
-        pieces: list[Piece] = []
-        length = 0
-        for part in parts.values():
-            for piece in part.pieces:
-                pieces.append(replace(piece, start=_with_axis(piece.start, axis, piece.start[axis] + length)))
-            length += part.shape[axis]
-        sizes = [part.nbytes for part in parts.values() if part.nbytes is not None]
-        return replace(
-            first,
-            shape=_with_axis(first.shape, axis, length),
-            pieces=pieces,
-            nbytes=sum(sizes) if len(sizes) == len(parts) else None,
-            error=next((part.error for part in parts.values() if part.error), None),
-            storage=identify_storage(list(parts.values())),
-        )
-
-
-def _with_axis(shape: Shape, axis: int, value: int) -> Shape:
-    return (*shape[:axis], value, *shape[axis + 1 :])
+        joined = concatenate([Operand(name, part) for part in parts.values()], axis)
+        return replace(joined.entry, storage=identify_storage(list(parts.values())))
 
 
 def join_copies(parts: Mapping[str, Entry], *, hint: str) -> Entry:
@@ -128,7 +111,7 @@ def find_disagreement(parts: Mapping[str, Entry], *, free_axis: int | None = Non
     for file, part in parts.items():
         shape = part.shape
         if free_axis is not None and len(shape) == len(first.shape):
-            shape = _with_axis(shape, free_axis, first.shape[free_axis])
+            shape = with_axis(shape, free_axis, first.shape[free_axis])
         if (part.dtype, shape) != (first.dtype, first.shape):
             cause = (
                 f"the ranks disagree: it is {first.dtype} {list(first.shape)} in {short_path(first_file)}, "

@@ -12,7 +12,7 @@ from itertools import accumulate
 from math import prod
 from typing import TypeAlias
 
-from ckptool.assembly.ranks.views import make_joined_entry, view_flat_run
+from ckptool.assembly.ranks.joined_pieces import make_joined_entry, view_flat_run
 from ckptool.assembly.ranks.zero_files import ZeroFiles
 from ckptool.errors import CkptoolError, CorruptError
 from ckptool.tables.rank_shares import ZeroPartition

@@ -14,7 +14,7 @@ from ckptool.formats.protobuf.wire import LENGTH_PREFIXED, Field, FieldReader
 from ckptool.formats.tensorflow import messages
 from ckptool.formats.tensorflow.sstable import Block
 from ckptool.storage.os_errors import translate_parser_errors
-from ckptool.storage.read_context import recall_finding, record_finding
+from ckptool.storage.read_context import get_read_context
 from ckptool.storage.sources import MemorySource, SubSource
 from ckptool.tables.checksums import PartialCrc
 from ckptool.tables.pieces import StridedPiece
@@ -90,8 +90,11 @@ class _CheckedVarintPiece(VarintPiece, kw_only=True):
     def check(self, spans: Sequence[PartialCrc]) -> None:
         self.load_index()
         # Building the index read all the values, but their CRC counts only in the run that did so.
-        span = recall_finding(self)
-        self.block.checksum.check([span] if span and not self.block.is_compressed else [])
+        crc = get_read_context().index_crcs.get(self)
+        if crc is None or self.block.is_compressed:
+            self.block.checksum.check()
+        else:
+            self.block.checksum.check([PartialCrc(self.offset_bytes, self.offset_bytes + self.nbytes, crc)])
 
     def build_index(self) -> VarintIndex:
         crc = 0
@@ -106,5 +109,5 @@ class _CheckedVarintPiece(VarintPiece, kw_only=True):
         if index.value_count != prod(self.shape):
             self.block.checksum.check()  # A failed checksum is the clearer message.
         require_count(index.value_count, prod(self.shape), self.file)
-        record_finding(self, PartialCrc(self.offset_bytes, self.offset_bytes + self.nbytes, crc))
+        get_read_context().index_crcs[self] = crc
         return index

@@ -13,7 +13,7 @@ from ckptool.errors import CorruptError
 from ckptool.formats.protobuf.wire import read_varint
 from ckptool.formats.tensorflow.sstable import mask
 from ckptool.storage.os_errors import translate_parser_errors
-from ckptool.storage.read_context import recall_finding, record_finding
+from ckptool.storage.read_context import get_read_context
 from ckptool.storage.sources import SubSource
 from ckptool.tables.checksums import CRC32C, Checksum, PartialCrc
 from ckptool.tables.pieces import BytesPiece
@@ -90,12 +90,13 @@ class StringPiece(_CustomChecksumPiece):
     index: _StringIndex | None = None
 
     def check(self, spans: Sequence[PartialCrc]) -> None:
-        if recall_finding(self):
+        checksum_matches = get_read_context().checksum_matches
+        if checksum_matches.get(self):
             return
         index = self._load_index()
         if self._extend_crc(index.lengths_crc, index.lengths_end, self.nbytes) != self.stored_checksum.expected:
             raise self.stored_checksum.mismatch_error()
-        record_finding(self, True)
+        checksum_matches[self] = True
 
     def read_run(self, start: int, stop: int) -> Array:
         import numpy as np

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from math import prod
 from typing import TYPE_CHECKING
 
 from ckptool import limits
 from ckptool.errors import CkptoolError
 from ckptool.tables.checksums import Checksum, PartialCrc
-from ckptool.tables.pieces import EncodedPiece, StridedPiece
+from ckptool.tables.pieces import StridedPiece, WrappedPiece
 from ckptool.tables.table import Piece
 from ckptool.tensors.dtypes import DTYPES, array_dtype
 from ckptool.tensors.selection import Region
@@ -38,46 +38,7 @@ class ViewPiece(StridedPiece):
         return self.covers_storage
 
 
-class ConvertedPiece(Piece):
-    """This piece computes its values from those of a stored piece of the same shape. A subclass defines `convert`."""
-
-    stored: Piece
-
-    def convert(self, values: Array, region: Region) -> Array:
-        """Return this piece's values in `region`, given the stored values there."""
-        raise NotImplementedError
-
-    def read(self, region: Region) -> Array:
-        return self.convert(self.stored.read(region), region)
-
-    def read_with_crc(self, region: Region) -> tuple[Array, PartialCrc | None]:
-        values, partial_crc = self.stored.read_with_crc(region)
-        return self.convert(values, region), partial_crc
-
-    def checksum(self) -> Checksum | None:
-        return self.stored.checksum()
-
-    def damage(self) -> CkptoolError | None:
-        return self.stored.damage()
-
-    @property
-    def checked_on_read(self) -> bool:
-        return self.stored.checked_on_read
-
-    @property
-    def position(self) -> int:
-        return self.stored.position
-
-    @property
-    def axes(self) -> Sequence[int]:
-        return self.stored.axes
-
-    @property
-    def sequential(self) -> bool:
-        return self.stored.sequential
-
-
-class FlaggedPiece(ConvertedPiece):
+class FlaggedPiece(WrappedPiece):
     """This piece conjugates or negates the stored values. torch does both lazily, and saves only a flag."""
 
     conjugate: bool
@@ -93,7 +54,7 @@ class FlaggedPiece(ConvertedPiece):
         return values
 
 
-class CastPiece(ConvertedPiece):
+class CastPiece(WrappedPiece):
     """This piece casts the stored values to another dtype."""
 
     dtype: str
@@ -105,7 +66,7 @@ class CastPiece(ConvertedPiece):
             return values.astype(array_dtype(self.dtype))
 
 
-class QuantizedPiece(ConvertedPiece):
+class QuantizedPiece(WrappedPiece):
     """This piece computes `(stored - zero_point) * scale`, and rounds as `Tensor.dequantize` does."""
 
     scale: float | Piece
@@ -140,36 +101,7 @@ class QuantizedPiece(ConvertedPiece):
         return parameter.read((region[self.axis],)).reshape(-1, *later_axes)
 
 
-class PackedPiece(EncodedPiece):
-    """This piece unpacks unsigned values that are narrower than a byte. The first of a byte is in its low bits."""
-
-    data: ViewPiece
-    """This is a flat view of the bytes."""
-    bits: int
-
-    def checksum(self) -> Checksum | None:
-        return self.data.checksum()
-
-    def damage(self) -> CkptoolError | None:
-        return self.data.damage()
-
-    @property
-    def position(self) -> int:
-        return self.data.position
-
-    def read_run(self, start: int, stop: int) -> Array:
-        import numpy as np
-
-        per_byte = 8 // self.bits
-        first_byte, skipped = divmod(start, per_byte)
-        end_byte = (stop + per_byte - 1) // per_byte
-        data = self.data.read((range(first_byte, end_byte),))
-        shifts = np.arange(0, 8, self.bits, dtype=np.uint8)
-        values: Array = (data[:, None] >> shifts) & (2**self.bits - 1)
-        return values.reshape(-1)[skipped : skipped + stop - start]
-
-
-class PickledArrayPiece(ConvertedPiece):
+class PickledArrayPiece(WrappedPiece):
     """This piece is a NumPy array that only the CRC of the whole pickle covers.
 
     The stored piece does not get that CRC itself, because its offsets are not those of the pickle.
@@ -184,6 +116,20 @@ class PickledArrayPiece(ConvertedPiece):
 
     def checksum(self) -> Checksum:
         return self.pickle_checksum
+
+    def check(self, spans: Sequence[PartialCrc]) -> None:
+        self.pickle_checksum.check(spans)
+
+    def is_under_checksums(self, covered_files: Collection[str]) -> bool:
+        return True
+
+    @property
+    def has_checksum(self) -> bool:
+        return True
+
+    @property
+    def is_cheap_to_check(self) -> bool:
+        return self.pickle_checksum.is_small
 
     @property
     def checked_on_read(self) -> bool:

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from ckptool.formats.torch.arguments import parse_shape
 from ckptool.formats.torch.containers import Container
-from ckptool.formats.torch.pieces import PackedPiece, QuantizedPiece, ViewPiece
+from ckptool.formats.torch.pieces import QuantizedPiece, ViewPiece
 from ckptool.formats.torch.storages import PACKED_DTYPE_BITS, StorageId
 from ckptool.formats.torch.unsupported import make_unsupported_entry
 from ckptool.formats.torch.views import describe_pickled_view
 from ckptool.formats.unpickling.pickle_objects import PickledObject
-from ckptool.tables.pieces import c_strides
+from ckptool.tables.pieces import PackedPiece, c_strides
 from ckptool.tables.table import Entry, Piece, count_values
 from ckptool.tensors.dtypes import DTYPES
 
@@ -71,7 +71,7 @@ def _describe_codes(container: Container, tensor: PickledObject) -> Entry:
     entry = describe_pickled_view(container, (reference, 0, (nbytes,), (1,)), dtype="uint8")
     # An empty or damaged tensor has no view to unpack.
     if entry.pieces and isinstance(entry.pieces[0], ViewPiece):
-        entry.pieces = (PackedPiece(path, (0,) * len(shape), shape, data=entry.pieces[0], bits=bits),)
+        entry.pieces = (PackedPiece(path, (0,) * len(shape), shape, packed=entry.pieces[0], dtype="uint8", bits=bits),)
     return replace(entry, dtype=dtype, shape=shape)
 
 

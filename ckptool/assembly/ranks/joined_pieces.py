@@ -1,4 +1,4 @@
-"""Places stored values in a joined tensor. Each piece stays a plain view of the stored bytes."""
+"""Makes the pieces of a joined tensor that no view gives: runs of a flat buffer, and boxes that are lost."""
 
 from __future__ import annotations
 
@@ -8,32 +8,19 @@ from math import prod
 from msgspec.structs import replace
 
 from ckptool.errors import CkptoolError, UnsupportedError
-from ckptool.tables.pieces import StridedPiece, c_strides
+from ckptool.tables.pieces import StridedPiece
 from ckptool.tables.table import BrokenPiece, Entry, Piece
 from ckptool.tensors.dtypes import DTYPES
-from ckptool.tensors.selection import Region, Shape, region_shape, select_all
+from ckptool.tensors.selection import Shape, region_shape, select_all
 from ckptool.tensors.tiling import iter_flat_parts
 
 
-class PartialView(StridedPiece):
-    """This piece is a part of a stored tensor, whose checksum covers the rest of that tensor too."""
+class _BufferPart(StridedPiece):
+    """A part of a flat buffer, whose checksum covers the rest of the buffer too."""
 
     @property
     def checked_on_read(self) -> bool:
         return False
-
-
-def view_box(stored: Entry, box: Region, start: Shape) -> Piece:
-    """Return a box of a stored tensor as a piece that lies at `start`."""
-    shape = region_shape(box)
-    if shape == stored.shape and len(stored.pieces) == 1 and not stored.error:
-        return replace(stored.pieces[0], start=start)
-    piece = _find_viewable_piece(stored)
-    if isinstance(piece, CkptoolError):
-        return make_broken_piece(piece, start, shape)
-    strides = piece.strides or c_strides(piece.shape)
-    first_value = sum(axis.start * stride for axis, stride in zip(box, strides, strict=True))
-    return _make_view(piece, first_value=first_value, start=start, shape=shape, strides=strides)
 
 
 def view_flat_run(stored: Entry | CkptoolError, *, offset: int, shape: Shape, run: range) -> Iterator[Piece]:
@@ -54,7 +41,17 @@ def view_flat_run(stored: Entry | CkptoolError, *, offset: int, shape: Shape, ru
         elif prod(box_shape) == prod(piece.shape):
             yield replace(piece, start=start, shape=box_shape)
         else:
-            yield _make_view(piece, first_value=offset, start=start, shape=box_shape, strides=None)
+            yield _BufferPart(
+                piece.file,
+                start,
+                box_shape,
+                source=piece.source,
+                offset_bytes=piece.offset_bytes + offset * DTYPES[piece.dtype].item_bytes,
+                dtype=piece.dtype,
+                big_endian=piece.big_endian,
+                stored_checksum=piece.stored_checksum,
+                source_position=piece.source_position,
+            )
         offset += prod(box_shape)
 
 
@@ -79,18 +76,3 @@ def _find_viewable_piece(stored: Entry) -> StridedPiece | CkptoolError:
     if len(stored.pieces) == 1 and isinstance(piece, StridedPiece) and piece.dtype in DTYPES:
         return piece
     return UnsupportedError("a rank's share of it is not stored as plain values", path=piece.file)
-
-
-def _make_view(piece: StridedPiece, *, first_value: int, start: Shape, shape: Shape, strides: Shape | None) -> Piece:
-    return PartialView(
-        piece.file,
-        start,
-        shape,
-        source=piece.source,
-        offset_bytes=piece.offset_bytes + first_value * DTYPES[piece.dtype].item_bytes,
-        dtype=piece.dtype,
-        strides=None if strides == c_strides(shape) else strides,
-        big_endian=piece.big_endian,
-        stored_checksum=piece.stored_checksum,
-        source_position=piece.source_position,
-    )

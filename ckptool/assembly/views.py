@@ -1,0 +1,189 @@
+"""Shows tensors transposed, sliced, concatenated, stacked, reshaped or as another dtype, without reading them.
+
+A view takes operands and gives one, so views can be chained, computed with, listed in a catalog, or read by a job
+(`TensorView`). Reading a box of it reads the boxes of its inputs that hold those values. The first four only
+rearrange the pieces of their inputs, which keep their checksums and their order of storage.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import lcm, prod
+from typing import TYPE_CHECKING, TypeVar
+
+from msgspec.structs import replace
+
+from ckptool.assembly.derived import DerivedPiece, Operand, derive, misfit_error, require_shape
+from ckptool.errors import CorruptError
+from ckptool.tables.pieces import RearrangedPiece, StridedPiece, c_strides
+from ckptool.tables.table import Entry, Piece
+from ckptool.tensors.boxes import intersect, subregion
+from ckptool.tensors.dtypes import DTYPES, array_dtype
+from ckptool.tensors.selection import Region, Shape, region_shape, select_all
+
+if TYPE_CHECKING:
+    from ckptool.tensors.dtypes import Array
+
+T = TypeVar("T")
+
+
+def transpose(operand: Operand) -> Operand:
+    """Return `operand` with its last two axes swapped."""
+    return _arrange_axes(operand, swap_last_two(tuple(range(len(operand.shape)))))
+
+
+def swap_last_two(axes: tuple[T, ...]) -> tuple[T, ...]:
+    """Return a shape, a start or a region as it is in the transposed tensor."""
+    return (*axes[:-2], axes[-1], axes[-2])
+
+
+def slice_axis(operand: Operand, axis: int, start: int, stop: int) -> Operand:
+    """Return the indices from `start` up to `stop` along one axis, or as many of them as it has."""
+    box = select_all(operand.shape).region
+    box = with_axis(box, axis, box[axis][start:stop])
+    pieces = []
+    for piece in operand.entry.pieces:
+        if (positions := intersect(box, piece)) is not None:
+            held = zip(subregion(box, positions), piece.start, strict=True)
+            piece_box = tuple(range(indices.start - first, indices.stop - first) for indices, first in held)
+            pieces.append(slice_piece(piece, piece_box, start=tuple(within.start for within in positions)))
+    return _make_view(operand, region_shape(box), pieces)
+
+
+def slice_piece(piece: Piece, box: Region, *, start: Shape) -> Piece:
+    """Return a box of a piece, counted from the piece's own start, as a piece that lies at `start`."""
+    shape = region_shape(box)
+    if shape == piece.shape:
+        return replace(piece, start=start)
+    origin = tuple(indices.start for indices in box)
+    skipped_bytes = 0
+    if isinstance(piece, StridedPiece) and piece.dtype in DTYPES:
+        strides = piece.strides or c_strides(piece.shape)
+        skipped_values = sum(index * stride for index, stride in zip(origin, strides, strict=True))
+        skipped_bytes = skipped_values * DTYPES[piece.dtype].item_bytes
+    return RearrangedPiece(piece.file, start, shape, piece, tuple(range(len(box))), origin, skipped_bytes)
+
+
+def concatenate(operands: Sequence[Operand], axis: int) -> Operand:
+    """Return `operands` end to end along an axis, under the name of the first. Raise if they do not fit together."""
+    first = operands[0]
+    pieces: list[Piece] = []
+    length = 0
+    for operand in operands:
+        if operand.dtype != first.dtype and not (operand.entry.error or first.entry.error):
+            raise CorruptError(f'"{operand.name}" does not fit: its dtype is {operand.dtype}, not {first.dtype}')
+        if len(operand.shape) != len(first.shape):
+            raise misfit_error(operand, first.shape)
+        require_shape(operand, with_axis(first.shape, axis, operand.shape[axis]))
+        for piece in operand.entry.pieces:
+            pieces.append(replace(piece, start=with_axis(piece.start, axis, piece.start[axis] + length)))
+        length += operand.shape[axis]
+    joined = _make_view(first, with_axis(first.shape, axis, length), pieces)
+    sizes = [operand.entry.nbytes for operand in operands if operand.entry.nbytes is not None]
+    joined.entry.nbytes = sum(sizes) if len(sizes) == len(operands) else None
+    joined.entry.error = next((operand.entry.error for operand in operands if operand.entry.error), None)
+    return joined
+
+
+def stack(operands: Sequence[Operand]) -> Operand:
+    """Return `operands` along a new first axis."""
+    return concatenate([_arrange_axes(operand, (None, *range(len(operand.shape)))) for operand in operands], 0)
+
+
+def unstack(operand: Operand) -> list[Operand]:
+    """Return what lies at each index of the first axis."""
+    later_axes = tuple(range(1, len(operand.shape)))
+    return [_arrange_axes(slice_axis(operand, 0, index, index + 1), later_axes) for index in range(operand.shape[0])]
+
+
+def reshape(operand: Operand, shape: Shape) -> Operand:
+    """Return the values of `operand`, in C order, with another shape."""
+    if shape == operand.shape:
+        return operand
+    if prod(shape) != prod(operand.shape):
+        raise misfit_error(operand, shape)
+    return derive(_ReshapedPiece, [operand], shape, operand.dtype)
+
+
+def reinterpret(operand: Operand, dtype: str) -> Operand:
+    """Return the bits of `operand` as another dtype of the same size."""
+    return derive(_ReinterpretedPiece, [operand], operand.shape, dtype, dtype_name=dtype)
+
+
+def with_axis(items: tuple[T, ...], axis: int, item: T) -> tuple[T, ...]:
+    """Return a shape, a start or a region with another item for one axis."""
+    changed = list(items)
+    changed[axis] = item
+    return tuple(changed)
+
+
+def _arrange_axes(operand: Operand, axes: tuple[int | None, ...]) -> Operand:
+    """Return `operand` with these of its axes. None makes one of length 1, and only such a one may be left out."""
+
+    def arrange(items: Shape, new_item: int) -> Shape:
+        return tuple([new_item if axis is None else items[axis] for axis in axes])
+
+    origin = (0,) * len(operand.shape)
+    pieces = [
+        RearrangedPiece(piece.file, arrange(piece.start, 0), arrange(piece.shape, 1), piece, axes, origin)
+        for piece in operand.entry.pieces
+    ]
+    return _make_view(operand, arrange(operand.shape, 1), pieces)
+
+
+def _make_view(operand: Operand, shape: Shape, pieces: Sequence[Piece]) -> Operand:
+    """Return an operand like this one, with its share of the stored size."""
+    entry = operand.entry
+    nbytes = entry.nbytes and entry.nbytes * prod(shape) // max(1, prod(entry.shape))
+    view = Entry(entry.dtype, shape, pieces, nbytes, reads_as=entry.reads_as, error=entry.error, role=entry.role)
+    return Operand(operand.name, view)
+
+
+class _ReinterpretedPiece(DerivedPiece):
+    dtype_name: str
+
+    def compute(self, box: Region) -> Array:
+        return self.operands[0].read(box).view(array_dtype(self.dtype_name))
+
+
+class _ReshapedPiece(DerivedPiece):
+    """Axes of length 1 are ignored, and leading axes that both shapes share map to each other.
+
+    The remaining axes hold one run of values in both shapes, which is cut only along the first of them.
+    """
+
+    def _match_axes(self) -> tuple[list[tuple[int, int]], list[int], list[int]]:
+        """Return the pairs of shared axes, then the remaining axes of this piece and those of the operand."""
+        stored_shape = self.operands[0].shape
+        own_axes = [axis for axis, size in enumerate(self.shape) if size != 1]
+        stored_axes = [axis for axis, size in enumerate(stored_shape) if size != 1]
+        shared = []
+        while own_axes and self.shape[own_axes[0]] == stored_shape[stored_axes[0]]:
+            shared.append((own_axes.pop(0), stored_axes.pop(0)))
+        return shared, own_axes, stored_axes
+
+    @property
+    def alignment(self) -> Shape:
+        _, own_axes, stored_axes = self._match_axes()
+        alignment = [1] * len(self.shape)
+        if own_axes:
+            own_stride = prod(self.shape[own_axes[0] + 1 :])
+            stored_stride = prod(self.operands[0].shape[stored_axes[0] + 1 :])
+            alignment[own_axes[0]] = lcm(own_stride, stored_stride) // own_stride
+            for axis in own_axes[1:]:
+                alignment[axis] = self.shape[axis]
+        return tuple(alignment)
+
+    def compute(self, box: Region) -> Array:
+        stored = self.operands[0]
+        shared, own_axes, stored_axes = self._match_axes()
+        stored_box = [range(size) for size in stored.shape]
+        for own_axis, stored_axis in shared:
+            stored_box[stored_axis] = box[own_axis]
+        if own_axes:
+            own_stride = prod(self.shape[own_axes[0] + 1 :])
+            stored_stride = prod(stored.shape[stored_axes[0] + 1 :])
+            run = box[own_axes[0]]
+            start = run.start * own_stride // stored_stride
+            stored_box[stored_axes[0]] = range(start, run.stop * own_stride // stored_stride)
+        return stored.read(tuple(stored_box)).reshape(region_shape(box))
