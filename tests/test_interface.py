@@ -7,9 +7,8 @@ import pytest
 import typer
 
 import ckptool
-from ckptool.cli.ls import Sort
-from ckptool.cli.main import app
-from ckptool.cli.read import Format
+from ckptool.cli.commands import Format, Sort
+from ckptool.cli.main import make_app
 from tests.support.files import save
 from tests.support.jobs import command, json_lines
 
@@ -119,7 +118,7 @@ def test_the_members_of_a_report():
 def test_flags():
     found = {
         name: {flag for option in each.params for flag in option.opts + option.secondary_opts if flag.startswith("-")}
-        for name, each in typer.main.get_command(app).commands.items()
+        for name, each in typer.main.get_command(make_app()).commands.items()
     }
     assert found == {
         name: {*flags.split(), "--debug", "--join", "--dequantize", "--no-dequantize", "--adapter"}

@@ -8,6 +8,7 @@ from typing import ClassVar
 from textual.app import App
 from textual.binding import BindingType
 
+from ckptool import exit_codes
 from ckptool.browse.background import Background
 from ckptool.browse.bar_view import BarView
 from ckptool.browse.help_text import iter_help_lines
@@ -42,8 +43,14 @@ class BrowseApp(App[None]):
         self.copied_commands: list[str] = []
         """These are to be printed once the terminal is as it was."""
         self.stop_signal: int | None = None
-        """This is the signal that ended the app, if one did."""
+        """The signal that ended the app, if one did."""
         self._checkpoints = checkpoints
+
+    @property
+    def exit_code(self) -> int:
+        if self.stop_signal is not None:
+            return exit_codes.from_signal(self.stop_signal)
+        return exit_codes.ERROR if self.return_code else 0
 
     def get_default_screen(self) -> TreeScreen:
         return TreeScreen(self._checkpoints, self.background)

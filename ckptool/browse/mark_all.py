@@ -1,17 +1,13 @@
 """Scan or compare every tensor, to mark them all in the tree. This runs in the background."""
 
-from collections import Counter
 from typing import NamedTuple
 
 from ckptool.browse import marks
 from ckptool.browse.background import Task
 from ckptool.browse.open_checkpoints import OpenCheckpoints
-from ckptool.figures import format_count
 from ckptool.jobs.diff import diff
 from ckptool.jobs.scan import scan
-from ckptool.render.messages import describe_error
-
-_WORDS_FOR_MARK = {marks.ERROR: "unreadable", marks.NAN: "with NaN", marks.INF: "with infinity", marks.ZERO: "all zero"}
+from ckptool.render.messages import describe_error, format_message
 
 
 class AllMarks(NamedTuple):
@@ -39,10 +35,5 @@ def scan_all(checkpoints: OpenCheckpoints, task: Task) -> AllMarks:
     for row in rows:
         if row.name is not None:
             mark_of_name[row.name] = marks.ERROR if row.error else marks.mark_values(row)
-    counts = Counter(mark_of_name.values())
-    findings = [f"{counts[mark]:,} {words}" for mark, words in _WORDS_FOR_MARK.items() if counts[mark]]
-    if undecoded_count := sum(row.nan is None and not row.error for row in rows):
-        findings.append(f"{undecoded_count:,} not decoded")
-    findings += [describe_error(error) for error in rows.errors if error.tensor is None]
-    summary = ", ".join(findings) or "no NaN, no infinity, none all zero"
-    return AllMarks(mark_of_name, f"Scanned {format_count(len(mark_of_name), 'tensor')}: {summary}")
+    unmarked_errors = [describe_error(error) for error in rows.errors if error.tensor is None]
+    return AllMarks(mark_of_name, "; ".join([format_message(rows.verdict), *unmarked_errors]))

@@ -1,36 +1,25 @@
 """The `ckptool` program starts here. It runs one command, and turns the way that it ended into an exit code."""
 
+import functools
 import gc
+import inspect
 import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn, get_args
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 import ckptool
 from ckptool import exit_codes
-from ckptool.cli import browse, diff, export, info, ls, options, read, scan, show, signals, trend, verify
-from ckptool.cli.selector_hints import CommandWithSelectorHints
-from ckptool.errors import CkptoolError, StoppedError, redact
-from ckptool.render.messages import install_log_handler, print_message
+from ckptool.cli import options, signals
+from ckptool.cli.commands import COMMANDS
+from ckptool.errors import StoppedError, redact
+from ckptool.render.messages import describe_error, install_log_handler, is_expected, print_message
 from ckptool.storage import standard_streams
-
-_COMMANDS = (
-    ls.ls,
-    info.info,
-    read.read,
-    scan.scan,
-    trend.trend,
-    verify.verify,
-    diff.diff,
-    show.show,
-    browse.browse,
-    export.export,
-)
 
 
 def _print_version_and_exit(is_requested: bool) -> None:
@@ -86,9 +75,62 @@ class _ProgramWithoutSecrets(TyperGroup):
             return super().invoke(ctx)
 
 
-def _make_app(commands: Iterable[Callable[..., None]]) -> typer.Typer:
+class _CommandWithSelectorHints(TyperCommand):
+    """Some commands take selectors as arguments and others after `--select`, so it is easy to use the wrong form."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Parse as usual, but explain an extra argument or an unknown `--select`."""
+        if ctx.resilient_parsing:  # The shell is completing a word.
+            return super().parse_args(ctx, args)
+        has_select_option = any("--select" in parameter.opts for parameter in self.params)
+        has_selector_argument = any(str(parameter.name).startswith("selector") for parameter in self.params)
+        if has_selector_argument and "--select" in args and "--" not in args:
+            ctx.fail(f"{self.name} has no --select. Put the name or glob right after the checkpoint.")
+        if not has_select_option:
+            return super().parse_args(ctx, args)
+        ctx.allow_extra_args = True
+        extra = super().parse_args(ctx, args)
+        if extra and "://" in extra[0]:
+            ctx.fail(f"The argument {extra[0]} is one too many.")
+        if extra:
+            from ckptool.text import quote_for_shell
+
+            word = quote_for_shell(extra[0])
+            ctx.fail(f"The argument {word} is one too many. To choose tensors, use --select {word}.")
+        return extra
+
+
+def _adapt_to_typer(command: Callable[..., int]) -> Callable[..., None]:
+    """Return a command as typer needs it: with a parameter for each option of its groups, and raising its exit code."""
+    parameters = []
+    groups = {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        _, declaration = get_args(parameter.annotation)
+        if isinstance(declaration, options.Group):
+            groups[name] = declaration
+            parameters += declaration.list_parameters()
+        else:
+            parameters.append(parameter)
+    parameters.append(inspect.signature(_declare_global_options).parameters["debug"])
+
+    @functools.wraps(command)
+    def run_command(debug: bool, **arguments: Any) -> None:
+        for name, group in groups.items():
+            arguments[name] = group.combine(**{each.name: arguments.pop(each.name) for each in group.list_parameters()})
+        try:
+            exit_code = command(**arguments)
+        except BrokenPipeError:
+            raise signals.ClosedPipe from None
+        raise typer.Exit(exit_code)
+
+    signature = inspect.Signature([parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters])
+    run_command.__signature__ = signature  # type: ignore[attr-defined]
+    return run_command
+
+
+def make_app(commands: Iterable[Callable[..., int]] = COMMANDS) -> typer.Typer:
     """Return the program with these commands."""
-    new_app = typer.Typer(
+    app = typer.Typer(
         cls=_ProgramWithoutSecrets,
         callback=_declare_global_options,
         no_args_is_help=True,
@@ -99,11 +141,8 @@ def _make_app(commands: Iterable[Callable[..., None]]) -> typer.Typer:
     for command in commands:
         # Unless it is given, the summary in the list of commands is cut to fit one line.
         summary = (command.__doc__ or "").partition("\n\n")[0]
-        new_app.command(cls=CommandWithSelectorHints, short_help=summary)(signals.translate_broken_pipe(command))
-    return new_app
-
-
-app = _make_app(_COMMANDS)
+        app.command(cls=_CommandWithSelectorHints, short_help=summary)(_adapt_to_typer(command))
+    return app
 
 
 def main() -> NoReturn:
@@ -128,8 +167,8 @@ def main() -> NoReturn:
 def _run_command() -> int:
     """Run the command, and return its exit code."""
     # Typer prepares the options of every command that it is given, which would add a tenth to a short run.
-    named_commands = [command for command in _COMMANDS if command.__name__ in sys.argv[1:2]]
-    program = _make_app(named_commands) if named_commands else app
+    named_commands = [command for command in COMMANDS if command.__name__ in sys.argv[1:2]]
+    program = make_app(named_commands or COMMANDS)
     try:
         try:
             # On Windows, typer would expand wildcards and variables in every argument, selectors among them.
@@ -157,8 +196,6 @@ def _report_exception(exception: BaseException) -> int:
         import traceback
 
         print(_redact_arguments("".join(traceback.format_exception(exception))), end="", file=sys.stderr)
-    elif isinstance(exception, CkptoolError | OSError):
-        print_message("error", str(exception))
     else:
-        print_message("error", f"unexpected {type(exception).__name__}: {exception}. --debug shows where.")
+        print_message("error", describe_error(exception) + ("" if is_expected(exception) else ". --debug shows where."))
     return exit_codes.ERROR

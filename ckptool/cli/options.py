@@ -1,17 +1,44 @@
-"""Declare the arguments and options that several commands share. A command uses one as the type of a parameter."""
+"""The arguments and options that several commands share. A command uses one as the type of a parameter.
 
+Options that go together are a `Group`, which a command takes as one parameter.
+"""
+
+import inspect
+import logging
+import os
 import re
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import typer
 
-from ckptool.cli.completion import complete_names
-from ckptool.errors import UsageError
+import ckptool
+from ckptool.errors import CkptoolError, UsageError
+from ckptool.render import terminal
 
-DEFAULT_SAVE_EVERY_SECONDS = 1.0
+Keywords: TypeAlias = dict[str, Any]
+"""Keyword arguments for the library."""
+
+_MAX_NAMES = 1000
+_SHELL_SAFE_NAME = re.compile(r"\w[\w./:@%+=,-]*")
+"""Only such names are offered. They come from a stranger's file, and some shells evaluate what a completer prints."""
+_CHECKPOINT_PARAMETERS = ("ckpt", "ckpts", "a", "b")
+"""The names that the commands give to their checkpoint arguments."""
 
 is_debugging = False
-"""This is true once `--debug` has been seen, whether before or after the command's name."""
+"""Whether `--debug` has been seen, before or after the command's name."""
+
+
+class Group(NamedTuple):
+    """Options that are declared as the parameters of a function. A command gets what that function makes of them."""
+
+    combine: Callable[..., object]
+    without: tuple[str, ...] = ()
+    """The parameters that this command does not offer."""
+
+    def list_parameters(self) -> list[inspect.Parameter]:
+        parameters = inspect.signature(self.combine).parameters.values()
+        return [parameter for parameter in parameters if parameter.name not in self.without]
 
 
 def _record_debug_flag(is_given: bool) -> None:
@@ -31,7 +58,7 @@ def parse_size(text: str) -> int:
     return int(float(match["number"]) * base**power)
 
 
-def parse_join_rules(rules: list[str] | None) -> dict[str, int]:
+def _parse_join_rules(rules: list[str] | None) -> dict[str, int]:
     """Return the axis for each glob in rules such as `wq.*=0`. Of two rules with one glob, the first counts."""
     axis_of_glob: dict[str, int] = {}
     for rule in rules or ():
@@ -42,13 +69,27 @@ def parse_join_rules(rules: list[str] | None) -> dict[str, int]:
     return axis_of_glob
 
 
-def require_one_format(*, json: bool, csv: bool) -> None:
-    """Refuse `--json` together with `--csv`."""
-    if json and csv:
-        raise UsageError("--csv contradicts --json; give one of them")
+def complete_names(ctx: typer.Context, incomplete: str) -> list[str]:
+    """Return the names that start with `incomplete`, of the tensors in the first checkpoint on the command line."""
+    logging.disable()  # A note would be printed into the line that the user is typing.
+    try:
+        checkpoint = ckptool.open(os.path.expanduser(_find_first_checkpoint(ctx)))
+    except CkptoolError:
+        return []
+    names = [name for name in checkpoint if name.startswith(incomplete) and _SHELL_SAFE_NAME.fullmatch(name)]
+    return names[:_MAX_NAMES]
 
 
-# These say which checkpoints and tensors to work on.
+def _find_first_checkpoint(ctx: typer.Context) -> str:
+    """Return the first checkpoint that the user has typed, or an empty string if there is none."""
+    for parameter in _CHECKPOINT_PARAMETERS:
+        paths: str | list[str] | None = ctx.params.get(parameter)
+        if paths:
+            return paths if isinstance(paths, str) else paths[0]
+    # While an option still lacks its value, the arguments are left unparsed.
+    return ctx.args[0] if ctx.args else ""
+
+
 Ckpt = Annotated[
     str,
     typer.Argument(
@@ -62,60 +103,10 @@ Ckpts = Annotated[
         help="The checkpoints: files, TensorFlow prefixes, folders, URLs or patterns. All matches are used.",
     ),
 ]
-Select = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--select",
-        metavar="SELECTOR",
-        autocompletion=complete_names,
-        help="Use only the tensors with this name or glob, which may end in a NumPy [index]. May repeat.",
-    ),
-]
-Exclude = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--exclude",
-        metavar="GLOB",
-        autocompletion=complete_names,
-        help="Leave out the tensors that match this glob. May repeat.",
-    ),
-]
-Role = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--role",
-        metavar="ROLE",
-        help="Use only the tensors of this role: weight, buffer, optimizer or trainer. May repeat.",
-    ),
-]
 Index = Annotated[
     str | None,
     typer.Option("--slice", metavar="INDEX", help="Apply a NumPy index, such as '100:104', to every selected tensor."),
 ]
-
-# These say how the stored tensors make up the model.
-Join = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--join",
-        metavar="GLOB=AXIS",
-        help="Join the ranks' shares of these tensors along this axis, as in 'wq.*=0'. May repeat.",
-    ),
-]
-Dequantize = Annotated[
-    bool | None,
-    typer.Option(
-        "--dequantize/--no-dequantize",
-        show_default=False,
-        help="Take quantized weights as their values, or as the stored codes and scales. The default is values, "
-        "but for verify and for an export that copies a model to a folder.",
-    ),
-]
-Adapter = Annotated[
-    str | None, typer.Option("--adapter", metavar="PATH", help="Add this PEFT LoRA or DoRA adapter to the weights.")
-]
-
-# These say how to treat the tensors.
 Dtype = Annotated[
     str | None,
     typer.Option("--dtype", metavar="DTYPE", help="Convert floating-point tensors to a dtype such as bfloat16."),
@@ -131,11 +122,7 @@ Rename = Annotated[
 Verify = Annotated[
     bool, typer.Option("--verify", help="Check a checksum even when only part of the data that it covers is selected.")
 ]
-
-# These say what to print.
 Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
-Csv = Annotated[bool, typer.Option("--csv", help="Print CSV, with the keys of --json as its columns.")]
 SortKey = Annotated[
     str | None,
     typer.Option("--sort", metavar="KEY", help="Sort by a numeric key of --json, with the largest first."),
@@ -144,40 +131,136 @@ Top = Annotated[
     int | None,
     typer.Option("--top", metavar="N", help="Print only the first N rows. The summary and exit code still cover all."),
 ]
-Debug = Annotated[bool, typer.Option("--debug", callback=_record_debug_flag, help="Show the traceback of an error.")]
-"""A command declares this and does not use it: the callback records the flag for `main`, which prints errors."""
-
-# These say how to run a job. A command passes them to `running.open_run`.
-State = Annotated[
-    str | None,
-    typer.Option(
-        "--state",
-        metavar="FILE",
-        help="Save progress in this file, so that the same command continues where it stopped.",
-    ),
-]
-Restart = Annotated[bool, typer.Option("--restart", help="Discard the saved state and begin again.")]
-SaveEvery = Annotated[
-    float,
-    typer.Option(
-        "--save-every", metavar="SECONDS", help="Save the state this often. With 0, save as often as possible."
-    ),
-]
-MaxBytes = Annotated[
-    int | None,
-    typer.Option(
-        "--max-bytes",
-        metavar="SIZE",
-        parser=parse_size,
-        help="Stop after reading about this much, save the state, and exit with 75. Needs --state.",
-    ),
-]
 Threads = Annotated[
     int | None, typer.Option("--threads", metavar="N", help="Use this many threads. The default is one for each core.")
 ]
-Scheduler = Annotated[
-    str | None,
-    typer.Option(
-        "--scheduler", metavar="ADDRESS", help="Run on the Dask cluster at an address such as tcp://head:8786."
-    ),
-]
+Debug = Annotated[bool, typer.Option("--debug", callback=_record_debug_flag, help="Show the traceback of an error.")]
+"""Every command has this, and none uses it: the callback records the flag for `main`, which prints errors."""
+
+
+def _choose_tensors(
+    select: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--select",
+            metavar="SELECTOR",
+            autocompletion=complete_names,
+            help="Use only the tensors with this name or glob, which may end in a NumPy [index]. May repeat.",
+        ),
+    ] = None,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--exclude",
+            metavar="GLOB",
+            autocompletion=complete_names,
+            help="Leave out the tensors that match this glob. May repeat.",
+        ),
+    ] = None,
+    role: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--role",
+            metavar="ROLE",
+            help="Use only the tensors of this role: weight, buffer, optimizer or trainer. May repeat.",
+        ),
+    ] = None,
+    index: Index = None,
+) -> Keywords:
+    """Return only what was given, since not every job has all four."""
+    keywords = {"select": select, "exclude": exclude, "role": role, "index": index}
+    return {keyword: value for keyword, value in keywords.items() if value is not None}
+
+
+def _choose_model(
+    join: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--join",
+            metavar="GLOB=AXIS",
+            help="Join the ranks' shares of these tensors along this axis, as in 'wq.*=0'. May repeat.",
+        ),
+    ] = None,
+    dequantize: Annotated[
+        bool | None,
+        typer.Option(
+            "--dequantize/--no-dequantize",
+            show_default=False,
+            help="Take quantized weights as their values, or as the stored codes and scales. The default is values, "
+            "but for verify and for an export that copies a model to a folder.",
+        ),
+    ] = None,
+    adapter: Annotated[
+        str | None, typer.Option("--adapter", metavar="PATH", help="Add this PEFT LoRA or DoRA adapter to the weights.")
+    ] = None,
+) -> Keywords:
+    return {"join": _parse_join_rules(join), "dequantize": dequantize, "adapter": adapter}
+
+
+def _choose_form(
+    json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
+    csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with the keys of --json as its columns.")] = False,
+) -> terminal.Form:
+    if json and csv:
+        raise UsageError("--csv contradicts --json; give one of them")
+    if json or csv:
+        return "json" if json else "csv"
+    return "table" if terminal.is_terminal() else "pipe"
+
+
+def _choose_run(
+    state: Annotated[
+        str | None,
+        typer.Option(
+            "--state",
+            metavar="FILE",
+            help="Save progress in this file, so that the same command continues where it stopped.",
+        ),
+    ] = None,
+    restart: Annotated[bool, typer.Option("--restart", help="Discard the saved state and begin again.")] = False,
+    save_every: Annotated[
+        float,
+        typer.Option(
+            "--save-every", metavar="SECONDS", help="Save the state this often. With 0, save as often as possible."
+        ),
+    ] = 1.0,
+    max_bytes: Annotated[
+        int | None,
+        typer.Option(
+            "--max-bytes",
+            metavar="SIZE",
+            parser=parse_size,
+            help="Stop after reading about this much, save the state, and exit with 75. Needs --state.",
+        ),
+    ] = None,
+    threads: Threads = None,
+    scheduler: Annotated[
+        str | None,
+        typer.Option(
+            "--scheduler", metavar="ADDRESS", help="Run on the Dask cluster at an address such as tcp://head:8786."
+        ),
+    ] = None,
+) -> Keywords:
+    if scheduler is not None and not is_debugging:
+        # Dask would log each failure with a traceback, beside our one message.
+        os.environ.setdefault("DASK_LOGGING__DISTRIBUTED", "critical")
+    return {
+        "state": state,
+        "restart": restart,
+        "save_every": save_every,
+        "max_bytes": max_bytes,
+        "threads": threads,
+        "scheduler": scheduler,
+    }
+
+
+Selection = Annotated[Keywords, Group(_choose_tensors)]
+WholeTensors = Annotated[Keywords, Group(_choose_tensors, without=("index",))]
+Narrowing = Annotated[Keywords, Group(_choose_tensors, without=("select",))]
+"""The selection of a command that takes its selectors as arguments."""
+Model = Annotated[Keywords, Group(_choose_model)]
+"""How the stored tensors make up the model."""
+Output = Annotated[terminal.Form, Group(_choose_form)]
+OutputWithoutCsv = Annotated[terminal.Form, Group(_choose_form, without=("csv",))]
+Running = Annotated[Keywords, Group(_choose_run)]
+RunningLocally = Annotated[Keywords, Group(_choose_run, without=("scheduler",))]

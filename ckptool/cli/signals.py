@@ -1,11 +1,9 @@
 """Turn the signals to stop, and a closed pipe, into exceptions, which let a job save its state on the way out."""
 
-import functools
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 from ckptool.storage.system import STOP_SIGNALS, signal_own_process
@@ -59,16 +57,3 @@ def _resend_lost_signal(unraisable: Any) -> None:
         return
     _grace_end_time = None
     threading.Timer(_RESEND_DELAY_SECONDS, signal_own_process, (first_stop_signal,)).start()
-
-
-def translate_broken_pipe(command: Callable[..., None]) -> Callable[..., None]:
-    """Wrap a command so that it raises `ClosedPipe` in place of `BrokenPipeError`."""
-
-    @functools.wraps(command)
-    def run_command(**arguments: Any) -> None:
-        try:
-            command(**arguments)
-        except BrokenPipeError:
-            raise ClosedPipe from None
-
-    return run_command

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from typing import Any, Generic, NamedTuple, Protocol, SupportsIndex, TypeVar, overload
 
@@ -11,6 +11,7 @@ import msgspec
 from ckptool import exit_codes
 from ckptool.errors import CkptoolError, UnsupportedError
 from ckptool.jobs.notebook_display import Displayable
+from ckptool.notes import Note
 
 
 class _Row(Protocol):
@@ -37,6 +38,8 @@ class Verdict(NamedTuple):
     exit_code: int
     is_clean: bool
     """Whether all was examined and nothing was found. A job that does not check exits with 0 even if not."""
+    parts: Mapping[str, Verdict] = {}
+    """The verdict on each series, where a trend has several."""
 
     @classmethod
     def of(
@@ -60,6 +63,8 @@ class Report(list[AnyRowT], Displayable):
         """The error of each row that failed, in the order in which the job gave the rows."""
         self.notes: list[str] = []
         """What the command prints as notes and warnings."""
+        self.row_notes: list[Note] = []
+        """Those of the notes that put into words what the rows hold."""
         self.outcome = Verdict.of("")
         """The verdict, which the job sets once it has all its rows."""
         for row in rows:
@@ -69,6 +74,10 @@ class Report(list[AnyRowT], Displayable):
                 self.errors.append(row.error)
             else:
                 self.append(row)
+
+    def add_row_notes(self, row_notes: Sequence[Note]) -> None:
+        self.row_notes += row_notes
+        self.notes += [note.text for note in row_notes]
 
     @property
     def verdict(self) -> str:
@@ -92,6 +101,7 @@ class Report(list[AnyRowT], Displayable):
             return super().__getitem__(index)
         part = Report(super().__getitem__(index))
         part.notes = self.notes
+        part.row_notes = self.row_notes
         part.outcome = self.outcome
         messages = {getattr(row, "error", None) for row in part}
         part.errors = [error for error in self.errors if str(error) in messages]

@@ -1,24 +1,46 @@
-"""Print notes, warnings and errors to stderr, and end a command's output with its verdict."""
+"""Print notes, warnings and errors to stderr, and end a command's output with its verdict.
+
+The library writes an option as Python would take it, in backticks: `exclude=`, `force=True` or `format="json"`. That is
+plain text, so it survives a log record, a saved state and the way back from a cluster. Here it becomes a flag.
+"""
 
 from __future__ import annotations
 
 import logging
+import re
 import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
 from ckptool.error_groups import group_errors
 from ckptool.errors import CkptoolError, redact
-from ckptool.render.flags import replace_keywords_with_flags
-from ckptool.render.terminal import STDERR, STDOUT, apply_style, is_terminal, write_lines
-from ckptool.render.wrapping import wrap_text
+from ckptool.render.terminal import STDERR, STDOUT, Form, apply_style, is_terminal, write_lines
 
 if TYPE_CHECKING:
     from ckptool.jobs.report import Report, Verdict
 
+# The first alternative matches a quoted name, so that text from a checkpoint is passed over.
+_QUOTED_NAME_OR_KEYWORD = re.compile(r'"[^"]*"|`(?P<keyword>[a-z_]+)=(?P<value>[^`]*)`')
+_IRREGULAR_FLAGS = {"index": "--slice"}
 _MAX_PRINTED_ERRORS = 10
 
 _printed_notes: set[str] = set()
+
+
+def replace_keywords_with_flags(message: str) -> str:
+    """Return `message` as the command line shows it, with `--exclude`, `--force` and `--format json`."""
+    return _QUOTED_NAME_OR_KEYWORD.sub(_format_flag, message)
+
+
+def _format_flag(match: re.Match[str]) -> str:
+    keyword = match["keyword"]
+    if keyword is None:
+        return match[0]
+    flag = _IRREGULAR_FLAGS.get(keyword, "--" + keyword.replace("_", "-"))
+    value = match["value"].strip('"')
+    if value == "False":
+        return f"--no-{flag.removeprefix('--')}"
+    return flag if value in ("", "True") else f"{flag} {value}"
 
 
 def format_message(message: str) -> str:
@@ -29,10 +51,23 @@ def format_message(message: str) -> str:
     return escape(redact(replace_keywords_with_flags(message)))
 
 
+def is_expected(error: BaseException) -> bool:
+    """Return whether an error comes from the input or the system, and not from a bug of ours."""
+    return isinstance(error, CkptoolError | OSError)
+
+
 def describe_error(error: BaseException) -> str:
     """Return an error as one harmless line."""
-    is_expected = isinstance(error, CkptoolError | OSError)
-    return format_message(str(error) if is_expected else f"unexpected {type(error).__name__}: {error}")
+    return format_message(str(error) if is_expected(error) else f"unexpected {type(error).__name__}: {error}")
+
+
+def _fit_to_stream(text: str, descriptor: int) -> list[str]:
+    """Return text broken between words for a terminal, and on one line for a pipe."""
+    if not is_terminal(descriptor):
+        return [text]
+    from ckptool.render.wrapping import wrap_text
+
+    return wrap_text(text)
 
 
 def print_message(kind: Literal["note", "warning", "error"], message: str) -> None:
@@ -42,9 +77,7 @@ def print_message(kind: Literal["note", "warning", "error"], message: str) -> No
     broken between words, and a pipe on one line.
     """
     label = f"{kind}:"
-    text = f"{label} {format_message(message)}"
-    if is_terminal(STDERR):
-        text = "\n".join(wrap_text(text))
+    text = "\n".join(_fit_to_stream(f"{label} {format_message(message)}", STDERR))
     print(apply_style(label, kind, STDERR) + text.removeprefix(label), file=sys.stderr, flush=True)
 
 
@@ -62,18 +95,25 @@ def drop_printed(notes: Iterable[str]) -> list[str]:
     return [note for note in notes if note not in _printed_notes]
 
 
-def print_errors_and_notes(report: Report[Any]) -> None:
-    """Print what a report has to say between its rows and its verdict."""
+def print_errors_and_notes(report: Report[Any], form: Form) -> None:
+    """Print what a report has to say between its rows and its verdict.
+
+    A table shows what the row notes say, and so do JSON and CSV. Only a warning is worth repeating beside those two.
+    """
     print_errors(report.errors)
-    for note in drop_printed(report.notes):
-        print_message("note", note)
+    row_notes = {note.text for note in report.row_notes}
+    for text in drop_printed(report.notes):
+        if text not in row_notes:
+            print_message("note", text)
+    for note in report.row_notes:
+        if form == "pipe" or (note.is_warning and form != "table"):
+            print_message("warning" if note.is_warning else "note", note.text)
 
 
 def print_verdict(verdict: Verdict, *, after_table: bool) -> None:
     """Print a verdict under the table on a terminal, and otherwise to stderr, out of the way of a program."""
     descriptor = STDOUT if after_table else STDERR
-    text = format_message(verdict.text)
-    lines = wrap_text(text) if is_terminal(descriptor) else [text]
+    lines = _fit_to_stream(format_message(verdict.text), descriptor)
     lines = [apply_style(line, "good" if verdict.is_clean else "error", descriptor) for line in lines]
     if after_table:
         write_lines(lines)

@@ -1,8 +1,9 @@
 """Lay out tables to fit the width of a terminal. The tables of rich would take seconds over 100,000 rows."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+from ckptool.render.columns import Column, Row
 from ckptool.render.name_groups import ELLIPSIS, INDENT, find_shared_ending, group_names
 from ckptool.render.terminal import Style, apply_style
 from ckptool.render.wrapping import get_screen_width, measure_text, wrap_name, wrap_text
@@ -15,39 +16,28 @@ _TOLERATED_HEADINGS_PER_ROW = 0.25
 _EXTRA_LINES_PER_ROW_WORTH_A_COLUMN = 0.08
 
 
-class Column(NamedTuple):
-    """A column of a table has a title, an alignment, and a rule for when a narrow terminal leaves it out."""
-
-    title: str
-    align_right: bool = False
-    drop_priority: int = 0
-    """A narrow terminal leaves out the columns with the highest priority first.
-
-    A column of 0 always stays. One of 1 goes only if the table cannot fit otherwise. A higher one also goes if that
-    spares many headings, or lets many more names and remarks share a line with their cells.
-    """
-
-
-class Row(NamedTuple):
-    """A row of a table holds text that is already escaped."""
-
-    cells: Sequence[str]
-    """The first cell is the row's name. There may be fewer cells than columns."""
-    style: Style | None = None
-    remark: str = ""
-    """The remark follows the last cell, or takes the next line if it does not fit."""
-    details: Sequence[str] = ()
-    """These lines stand under the row."""
-
-
 class _Layout(NamedTuple):
-    """This holds where the cells of every row go."""
+    """Where the cells of every row go."""
 
     columns: Sequence[Column]
     widths: list[int]
     shown_positions: list[int]
-    """These are the columns that follow the names."""
+    """The columns that follow the names."""
     screen_width: int
+
+
+def iter_report_table(
+    rows: Sequence[Any], columns: Sequence[Column], annotate: Callable[[Any, Sequence[str]], Row], *, omitted: int = 0
+) -> Iterator[str]:
+    """Yield the table of a report's rows, and a count of the `omitted` ones, which `--top` has left out.
+
+    `annotate` gets each row with its cells. It may add a style and remarks, and drop cells that do not apply.
+    """
+    cells = [map(column.cell, column.list_values(rows)) for column in columns if column.cell]
+    table_rows = list(map(annotate, rows, zip(*cells, strict=True)))
+    yield from iter_table_lines([column for column in columns if column.cell], table_rows)
+    if omitted:
+        yield apply_style(f"... and {omitted:,} more", "dim")
 
 
 def iter_table_lines(columns: Sequence[Column], rows: Sequence[Row]) -> Iterator[str]:
@@ -66,12 +56,6 @@ def iter_table_lines(columns: Sequence[Column], rows: Sequence[Row]) -> Iterator
     yield from _iter_grouped_lines(_choose_columns(layout, rows), header, rows)
     if ending:
         yield from iter_paragraph_lines(f"{ELLIPSIS} stands for {ending}", "dim")
-
-
-def iter_omission_line(omitted_rows: int) -> Iterator[str]:
-    """Yield the line that ends a table which `--top` has cut short, or nothing if no row was left out."""
-    if omitted_rows:
-        yield apply_style(f"... and {omitted_rows:,} more", "dim")
 
 
 def iter_paragraph_lines(text: str, style: Style | None = None, *, indent: str = "") -> Iterator[str]:

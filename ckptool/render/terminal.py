@@ -10,10 +10,13 @@ from ckptool.storage import standard_streams
 
 T = TypeVar("T")
 
+STDIN = 0
 STDOUT = 1
 STDERR = 2
 LINES_PER_WRITE = 4096
 
+Form: TypeAlias = Literal["table", "pipe", "json", "csv"]
+"""How a command prints its result. A table is for a terminal."""
 Style: TypeAlias = Literal["bold", "dim", "error", "warning", "note", "good", "accent", "selected"]
 
 # The escape sequences are spelt out here, since importing rich would slow down the start of every command.

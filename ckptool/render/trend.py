@@ -7,63 +7,53 @@ from typing import get_args
 import msgspec
 
 from ckptool.figures import SPARKLINE_BARS, format_count, format_number, format_pipe_line
+from ckptool.jobs.report import Verdict
 from ckptool.jobs.trend.rows import Alert, TrendRow, TrendStep
 from ckptool.jobs.trend.verdict import (
     TensorRows,
     describe_finding,
     find_first,
     find_movers,
-    judge_trend,
     name_run,
     name_step,
     split_into_runs,
     summarise_step,
 )
-from ckptool.render.csv_rows import write_csv, write_csv_lines
-from ckptool.render.flags import replace_keywords_in_rows
-from ckptool.render.json_lines import write_json_lines
+from ckptool.render.columns import Column, Row, reword_errors, write_rows
+from ckptool.render.csv_rows import write_csv_lines
 from ckptool.render.messages import print_errors, print_message, print_verdict
-from ckptool.render.tables import Column, Row, iter_paragraph_lines, iter_table_lines
-from ckptool.render.terminal import Style, apply_style, is_terminal, write_lines
-from ckptool.text import to_json_types
+from ckptool.render.tables import iter_paragraph_lines, iter_report_table
+from ckptool.render.terminal import Form, Style, apply_style, write_lines
 
 _SHOWN_TENSORS = 5
 _MAX_SPARKLINE_WIDTH = 24
 _STEP_TITLES = ("step", "L2", "max |x|", "growth")
 _STEP_COLUMN_WIDTH = 10
 """The columns of the steps have a fixed width, since a live run's lines are printed one by one."""
-_MOVER_COLUMNS = [
-    Column("moved most"),
-    Column("L2 by step"),
-    Column("first", align_right=True),
-    Column("last", align_right=True),
-]
 
 
 class TrendPrinter:
     """Collects the steps of `trend`, and prints them."""
 
-    def __init__(self, *, as_json: bool, as_csv: bool, is_live: bool, check: bool) -> None:
-        self._check = check
-        self._as_json = as_json
-        self._as_csv = as_csv
-        self._is_for_person = not as_json and not as_csv and is_terminal()
+    def __init__(self, form: Form, *, is_live: bool) -> None:
+        self._form = form
+        self._is_for_person = form == "table"
         self._is_live = is_live
-        self._steps: list[TrendStep] = []
+        self.steps: list[TrendStep] = []
         self._announced: set[tuple[str, Alert]] = set()
 
     def add_step(self, step: TrendStep) -> None:
         """Take the next step. That of a live run is printed at once."""
-        replace_keywords_in_rows(step.rows)
-        previous = self._steps[-1] if self._steps else None
-        self._steps.append(step)
+        reword_errors(step.rows)
+        previous = self.steps[-1] if self.steps else None
+        self.steps.append(step)
         if not self._is_live:
             return
         if self._is_for_person:
             if previous and previous.series != step.series:
                 write_lines(iter_paragraph_lines(name_run([step]), "accent"))
             write_lines(_iter_step_lines([step], with_header=previous is None))
-        elif self._as_csv:
+        elif self._form == "csv":
             # The header cannot wait to see which keys the rows will use.
             if previous is None:
                 write_csv_lines([TrendRow.__struct_fields__])
@@ -73,13 +63,13 @@ class TrendPrinter:
         print_errors(step.errors)
         self._announce_first_alerts(step)
 
-    def finish(self) -> None:
+    def finish(self, verdict: Verdict) -> None:
         """Print what has not been printed yet, and last the verdict."""
-        runs = split_into_runs(self._steps)
+        runs = split_into_runs(self.steps)
         if not self._is_live:
-            print_errors(error for step in self._steps for error in step.errors)
+            print_errors(error for step in self.steps for error in step.errors)
             if not self._is_for_person:
-                self._write_for_program(self._steps)
+                self._write_for_program(self.steps)
         for number, steps in enumerate(runs):
             title = name_run(steps) if len(runs) > 1 else None
             if self._is_for_person:
@@ -87,20 +77,16 @@ class TrendPrinter:
                     write_lines([""])
                 write_lines(_iter_run_lines(steps, title, with_steps=not self._is_live))
             if title:
-                verdict = judge_trend(steps, check=self._check)
-                print_verdict(verdict._replace(text=f"{title}: {verdict.text}"), after_table=self._is_for_person)
+                print_verdict(verdict.parts[steps[0].series], after_table=self._is_for_person)
                 if self._is_for_person:
                     write_lines([""])
-        print_verdict(judge_trend(self._steps, check=self._check), after_table=self._is_for_person)
+        print_verdict(verdict, after_table=self._is_for_person)
 
     def _write_for_program(self, steps: Sequence[TrendStep]) -> None:
-        rows = [row for step in steps for row in step.rows]
-        if self._as_json:
-            write_json_lines([to_json_types(row) if row.l2 == math.inf else row for row in rows])
-        elif self._as_csv:
-            write_csv(rows, TrendRow)
-        else:
+        if self._form == "pipe":
             write_lines(_format_pipe_line(step) for step in steps)
+        else:
+            write_rows([row for step in steps for row in step.rows], TrendRow, (), self._form)
 
     def _announce_first_alerts(self, step: TrendStep) -> None:
         """Name the tensor as soon as a live run has its first alert of a kind."""
@@ -108,7 +94,7 @@ class TrendPrinter:
             if (step.series, alert) in self._announced or all(row.alert != alert for row in step.rows):
                 continue
             self._announced.add((step.series, alert))
-            finding = find_first([earlier for earlier in self._steps if earlier.series == step.series], alert)
+            finding = find_first([earlier for earlier in self.steps if earlier.series == step.series], alert)
             assert finding
             if self._is_for_person:
                 write_lines(iter_paragraph_lines(describe_finding(finding), "error"))
@@ -132,7 +118,7 @@ def _iter_run_lines(steps: list[TrendStep], title: str | None, *, with_steps: bo
         yield ""
     movers = find_movers(steps, _SHOWN_TENSORS) if len(steps) > 1 else []
     if movers:
-        yield from iter_table_lines(_MOVER_COLUMNS, [_make_mover_row(tensor) for tensor in movers])
+        yield from iter_report_table(movers, _MOVER_COLUMNS, _annotate_mover)
         yield ""
 
 
@@ -171,18 +157,18 @@ def _align_cells(cells: Sequence[str]) -> str:
     return " ".join(cell.rjust(_STEP_COLUMN_WIDTH) for cell in cells)
 
 
-def _make_mover_row(tensor: TensorRows) -> Row:
-    rows = [row for row in tensor.rows if row]
-    alerts = {row.alert for row in rows}
+def _annotate_mover(tensor: TensorRows, cells: Sequence[str]) -> Row:
+    alerts = {row.alert for row in tensor.rows if row}
     style: Style | None = None
     if "growth" in alerts:
         style = "warning"
     elif "nonfinite" in alerts:
         style = "error"
-    return Row([tensor.label, _format_sparkline(tensor), _format_norm(rows[0]), _format_norm(rows[-1])], style=style)
+    return Row(cells, style=style)
 
 
-def _format_norm(row: TrendRow) -> str:
+def _format_first_norm(rows: Sequence[TrendRow | None]) -> str:
+    row = next(row for row in rows if row)
     if row.alert == "nonfinite":
         return "NaN" if row.nan else "inf"
     return format_number(row.l2)
@@ -207,3 +193,11 @@ def _format_sparkline(tensor: TensorRows) -> str:
             height = min(1.0, (math.log(norm) - lowest) / span) if norm else 0.0
             bars += SPARKLINE_BARS[round(height * (len(SPARKLINE_BARS) - 1))]
     return bars
+
+
+_MOVER_COLUMNS = [
+    Column("moved most", "label", cell=str),
+    Column("L2 by step", _format_sparkline, cell=str),
+    Column("first", "rows", cell=_format_first_norm, align_right=True),
+    Column("last", "rows", cell=lambda rows: _format_first_norm(rows[::-1]), align_right=True),
+]

@@ -5,44 +5,30 @@ from itertools import groupby
 
 from ckptool.error_groups import group_errors
 from ckptool.errors import CkptoolError
-from ckptool.figures import format_pipe_field
 from ckptool.jobs.report import Report
 from ckptool.jobs.verify.rows import VerifyRow, count_statuses
-from ckptool.render.csv_rows import write_csv
-from ckptool.render.flags import replace_keywords_in_rows, replace_keywords_with_flags
-from ckptool.render.json_lines import write_json_lines
-from ckptool.render.messages import print_errors, print_verdict
+from ckptool.render.columns import Column, format_names, write_rows
+from ckptool.render.messages import describe_error, print_errors_and_notes, print_verdict
 from ckptool.render.tables import iter_paragraph_lines
-from ckptool.render.terminal import Style, apply_style, is_terminal, write_lines
+from ckptool.render.terminal import Form, Style, apply_style, write_lines
 from ckptool.render.wrapping import get_screen_width, measure_text, wrap_text
 from ckptool.text import escape
 
+_COLUMNS = [Column(key, pipe=format_names) for key in ("checkpoint", "name", "status")]
 _STATUS_WIDTH = 8
 _MANIFEST_ADVICE = "To check every value, --save a manifest of a copy that you trust, and verify --against it."
 
 
-def print_report(rows: Report[VerifyRow], *, as_json: bool, as_csv: bool, has_manifest: bool) -> None:
+def print_report(rows: Report[VerifyRow], form: Form, *, has_manifest: bool) -> None:
     """Print the faults and the verdict on a terminal. Otherwise those go to stderr, and the rows to stdout."""
-    replace_keywords_in_rows(rows)
-    as_table = is_terminal() and not as_json and not as_csv
-    if as_table:
+    if form == "table":
         write_lines(_iter_terminal_lines(rows))
         if not has_manifest and any(row.status == "unchecked" for row in rows):
             write_lines(iter_paragraph_lines(_MANIFEST_ADVICE, "dim"))
     else:
-        if as_json:
-            write_json_lines(rows)
-        elif as_csv:
-            write_csv(rows, VerifyRow)
-        else:
-            write_lines(_format_line_for_pipe(row) for row in rows)
-        print_errors(rows.errors)
-    print_verdict(rows.outcome, after_table=as_table)
-
-
-def _format_line_for_pipe(row: VerifyRow) -> str:
-    line = f"{escape(row.checkpoint)}\t{format_pipe_field(row.name)}\t{row.status}"
-    return line if row.error is None else f"{line}\t{escape(row.error)}"
+        write_rows(rows, VerifyRow, _COLUMNS, form)
+        print_errors_and_notes(rows, form)
+    print_verdict(rows.outcome, after_table=form == "table")
 
 
 def _iter_terminal_lines(rows: Report[VerifyRow]) -> Iterator[str]:
@@ -75,7 +61,7 @@ def _iter_summary_lines(checkpoint: str, rows: list[VerifyRow]) -> Iterator[str]
 
 def _iter_fault_lines(status: str, error: CkptoolError) -> Iterator[str]:
     label = status.ljust(_STATUS_WIDTH)
-    first_line, *other_lines = wrap_text(f"{label} {escape(replace_keywords_with_flags(str(error)))}")
+    first_line, *other_lines = wrap_text(f"{label} {describe_error(error)}")
     yield apply_style(status, "error") + first_line.removeprefix(status)
     yield from other_lines
 

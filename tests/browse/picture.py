@@ -74,7 +74,7 @@ async def main():
     async with browsing("llama", size=(COLUMNS, LINES)) as user:
         await user.select("1.mlp.up_proj")
         await user.press("escape", "s")
-        await user.see(r"Histogram[\s\S]*Scanned")
+        await user.see(r"Histogram[\s\S]*no NaN")
         (FIXTURES.parent / "docs/browse.svg").write_text(draw_svg(user.strips), encoding="utf-8")
 
 

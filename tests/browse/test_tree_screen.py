@@ -62,7 +62,7 @@ async def test_filter_narrows_the_tree_as_it_is_typed(model, arrays):
 async def test_scan_marks_every_finding_and_a_key_goes_to_each(model):
     async with browsing(model) as user:
         await user.press("s")
-        await user.see("Scanned 7 tensors: 1 with NaN, 1 with infinity, 1 all zero")
+        await user.see('7 tensors, 33.1k elements: NaN or infinity in 2, first in "layers.1.weight"')
         assert user.tree[1][:2] == ["layers.{0..2}.", "NaN"]
         for key, name in (("n", "0.bias"), ("n", "2.bias"), ("n", "1.weight"), ("N", "2.bias")):
             await user.press(key)

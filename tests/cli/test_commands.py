@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import ckptool
-from ckptool.cli.main import app
+from ckptool.cli.main import make_app
 from tests.support.cases import Case, cut, flip_bit
 from tests.support.files import save
 from tests.support.jobs import command, json_lines
 
 RUN = Case("tf2-run")
 SHARDED = Case("safetensors-sharded")
-COMMANDS = [each.callback.__name__ for each in app.registered_commands]
+COMMANDS = [each.callback.__name__ for each in make_app().registered_commands]
 
 
 def test_version():

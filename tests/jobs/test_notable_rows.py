@@ -130,7 +130,9 @@ def test_each_output_of_the_command(tmp_path):
     assert on_terminal("scan", path, "--rows", "--top", "1", columns=80).splitlines()[-3] == verdict
     piped = command("scan", path, "--rows")
     assert piped.stdout == command("scan", path).stdout
-    assert verdict in piped.stderr.decode()
+    [note] = ckptool.scan(path, rows=True).notes
+    assert note == f'"model.embed_tokens.weight": {verdict}'
+    assert piped.stderr.decode().count(f"note: {note}\n") == 1
     objects = json_lines(command("scan", path, "--rows", "--json").stdout)
     assert objects[0]["rows"]["largest"] == [[0, "Infinity"]]
     assert objects[-1]["rows"]["zero"] == [[0, 1], [30, 31], [50, 60]]

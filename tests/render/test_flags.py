@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ckptool
-from ckptool.render.flags import replace_keywords_with_flags
+from ckptool.render.messages import replace_keywords_with_flags
 from tests.support.files import save
 from tests.support.jobs import command, json_lines
 

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckptool.render.tables import Column, Row, iter_table_lines
+from ckptool.render.columns import Column, Row
+from ckptool.render.tables import iter_table_lines
 from ckptool.render.wrapping import measure_text, split_name, wrap_name, wrap_text
 
 COLUMNS = [Column("name"), Column("dtype", drop_priority=2), Column("shape"), Column("figures", drop_priority=1)]

@@ -16,7 +16,7 @@ from ckptool.jobs.diff.lining_up import Pair, RowOrFailure, fail_row, line_up
 from ckptool.jobs.diff.pairing import PairedNames
 from ckptool.jobs.diff.row import DiffRow as DiffRow
 from ckptool.jobs.diff.row import fill_in_figures
-from ckptool.jobs.diff.verdict import judge_diff
+from ckptool.jobs.diff.verdict import describe_odd_layouts, judge_diff
 from ckptool.jobs.renaming import Renames
 from ckptool.jobs.report import FailedRow, Report, list_errors
 from ckptool.jobs.row_order import RowOrder
@@ -108,6 +108,7 @@ def diff(
             warn_of_damage(checkpoint, reported=list_errors(rows))
         report: Report[DiffRow] = Report(rows)
         report.outcome = judge_diff(report, has_tolerance=bool(atol or rtol), is_matched=match)
+        report.add_row_notes(describe_odd_layouts(report))
         if not match:
             report.notes += suggest_pairing(report)
         return order.apply(report)

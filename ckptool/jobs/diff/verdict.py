@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ckptool.figures import format_count
 from ckptool.jobs.diff.row import DiffRow
 from ckptool.jobs.report import Verdict
+from ckptool.notes import Note
 
 WORDS_FOR_STATUS = {
     "changed": "changed",
@@ -32,6 +33,12 @@ def judge_diff(rows: Sequence[DiffRow], *, has_tolerance: bool, is_matched: bool
         counts = {words: statuses[status] for status, words in WORDS_FOR_STATUS.items()}
         text = f"{'Different' if is_different else 'Undecided'}: {_list_counts(counts)}"
     return Verdict.of(text, has_error=bool(statuses["error"]), has_finding=is_different)
+
+
+def describe_odd_layouts(rows: Sequence[DiffRow]) -> list[Note]:
+    """Return a warning for each matched tensor whose layout departs from that of its like."""
+    odd_rows = [row for row in rows if row.odd_layout]
+    return [Note(f'"{row.name}" has an odd layout in B: {row.odd_layout}', is_warning=True) for row in odd_rows]
 
 
 def _describe_conversion(rows: Sequence[DiffRow], statuses: Counter[str]) -> str:

@@ -19,6 +19,7 @@ from ckptool.jobs.scan.migration import fill_in_complex_figures
 from ckptool.jobs.scan.notable_rows import RowNormsFold
 from ckptool.jobs.scan.row import ScanRow as ScanRow
 from ckptool.jobs.scan.row import make_row, make_row_without_figures
+from ckptool.jobs.scan.untrained import describe_notable_rows
 from ckptool.jobs.scan.verdict import judge_scan
 from ckptool.jobs.selections import (
     estimate_bytes,
@@ -90,6 +91,8 @@ def scan(
         if engine.is_resumed:
             fill_in_complex_figures(engine, targets, report)
         report.outcome = judge_scan(report, check=check)
+        if rows:
+            report.add_row_notes(describe_notable_rows(report))
         return order.apply(report)
 
 

@@ -148,7 +148,15 @@ def judge_trend(steps: Sequence[TrendStep], *, check: bool) -> Verdict:
     if unread_steps := sum(bool(step.errors or step.undecoded) or not _is_measured(step) for step in steps):
         sentences.append(f"{unread_steps:,} of {format_count(len(steps), 'step')} could not be examined in full")
     text = ". ".join(sentences)
-    return Verdict.of(text, has_error=has_error, has_gap=has_gap, has_finding=bool(alerted_runs), check=check)
+    verdict = Verdict.of(text, has_error=has_error, has_gap=has_gap, has_finding=bool(alerted_runs), check=check)
+    if len(runs) <= 1:
+        return verdict
+    return verdict._replace(parts={run[0].series: _judge_one_of_several(run, check=check) for run in runs})
+
+
+def _judge_one_of_several(run: Sequence[TrendStep], *, check: bool) -> Verdict:
+    verdict = judge_trend(run, check=check)
+    return verdict._replace(text=f"{name_run(run)}: {verdict.text}")
 
 
 def _is_measured(step: TrendStep) -> bool:

@@ -4,15 +4,17 @@ from msgspec.structs import replace
 
 from ckptool.jobs.info import Info
 from ckptool.render.info import pipe, terminal
-from ckptool.render.messages import drop_printed
-from ckptool.render.terminal import is_terminal, write_bytes, write_lines
+from ckptool.render.messages import drop_printed, print_errors
+from ckptool.render.terminal import Form, write_bytes, write_lines
 from ckptool.text import to_json
 
 
-def print_report(info: Info, *, as_json: bool) -> None:
-    """Print the description of a checkpoint as one JSON object, for a terminal or for a pipe."""
-    if as_json:
+def print_report(info: Info, form: Form) -> None:
+    """Print the description of a checkpoint as one JSON object, for a terminal or for a pipe, and then its damage."""
+    if form == "json":
         write_bytes(to_json(info) + b"\n")
-        return
-    info = replace(info, notes=drop_printed(info.notes))
-    write_lines(terminal.iter_lines(info) if is_terminal() else pipe.iter_lines(info))
+    elif form == "table":
+        write_lines(terminal.iter_lines(replace(info, notes=drop_printed(info.notes))))
+    else:
+        write_lines(pipe.iter_lines(info))
+    print_errors(info.errors)

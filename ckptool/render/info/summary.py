@@ -45,7 +45,7 @@ def describe_optimizer_state(optimizer: OptimizerState, info: Info) -> str:
     share = format_percent(optimizer.nbytes, info.nbytes)
     sentence = f"Optimizer state is {size} ({share}) in {format_count(optimizer.tensors, 'tensor')}."
     if optimizer.command:
-        return f"{sentence} To drop it:"
+        return f"{sentence} To export the model alone:"
     return sentence if "weight" in (info.roles or {}) else f"{sentence} This checkpoint holds no model weights."
 
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from ckptool.figures import format_count
 from ckptool.jobs.info import Info, Totals
+from ckptool.render.columns import Column, Row
 from ckptool.render.info import summary
 from ckptool.render.info.metadata import abridge_metadata_value, count_unshown_keys, select_metadata
-from ckptool.render.tables import Column, Row, iter_table_lines
+from ckptool.render.tables import iter_table_lines
 from ckptool.render.terminal import Style, apply_style
 from ckptool.render.wrapping import get_screen_width, wrap_name, wrap_text
 from ckptool.tables.pickle_globals import PickleReport
@@ -17,7 +18,6 @@ _MAX_FILE_LINES = 8
 _MAX_METADATA_LINES = 60
 _MIN_VALUE_WIDTH = 20
 _TOTAL_COLUMNS = [Column(title, align_right=True) for title in ("tensors", "elements", "size")]
-_MODEL_ADVICE = "For the model alone, under its own names, use --model in place of --exclude."
 
 
 def iter_lines(info: Info) -> Iterator[str]:
@@ -39,7 +39,6 @@ def iter_lines(info: Info) -> Iterator[str]:
         yield from wrap_text(summary.describe_optimizer_state(info.optimizer, info))
         if info.optimizer.command:
             yield apply_style(f"  {info.optimizer.command}", "accent")
-            yield from wrap_text(_MODEL_ADVICE, hanging_indent="")
     if info.pickle:
         yield ""
         yield from _iter_pickle_lines(info.pickle)
