@@ -18,7 +18,7 @@ SLOW_MODULES += tuple(f"tests.support.{name}" for name in ("faults", "scenarios"
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: starts processes or servers, or injects faults; `make test-quick` leaves it out")
+    config.addinivalue_line("markers", "slow: starts processes or servers, or injects faults")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -6,14 +6,17 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from ckptool.assembly.derived import require_shape
+from ckptool.assembly.derived import Operand, require_shape
 from ckptool.assembly.quantized.codes import transpose_codes, unpack_integers, unpack_rows
 from ckptool.assembly.quantized.known_settings import INTEGER_SETTINGS
 from ckptool.assembly.quantized.scaling import choose_group_size, scale_blocks
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight
-from ckptool.assembly.views import slice_axis, transpose
+from ckptool.assembly.views import reshape, slice_axis, transpose
 from ckptool.errors import UnsupportedError
 from ckptool.tensors.tiling import divide_rounding_up
+
+ACTIVATION_DIVISOR = "act.scales"
+"""AutoAWQ divides an activation such as GELU by this vector, and the part belongs to the layer that comes next."""
 
 _GEMM_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 """A word of the GEMM layout holds eight outputs. This has the nibble of each."""
@@ -54,7 +57,7 @@ def decode_gemm(layer: Layer, group_sizes: Iterable[int]) -> Weight:
     codes = unpack_rows(transpose_codes(words), _GEMM_ORDER)
     zero_points = unpack_rows(transpose(zero_words), _GEMM_ORDER)
     block = (choose_group_size(inputs, group_count, group_sizes),)
-    return Weight("awq_int4", layer.orient(scale_blocks(codes, transpose(scales), block, zero_points=zero_points)))
+    return _finish(layer, scale_blocks(codes, transpose(scales), block, zero_points=zero_points))
 
 
 def _decode_gemv(layer: Layer, group_size: int) -> Weight:
@@ -67,14 +70,22 @@ def _decode_gemv(layer: Layer, group_size: int) -> Weight:
     group_count = divide_rounding_up(codes.shape[1], group_size)
     scales = slice_axis(padded_scales, -1, 0, group_count)
     zero_points = slice_axis(padded_zero_points, -1, 0, group_count)
-    return Weight("awq_int4", layer.orient(scale_blocks(codes, scales, (group_size,), zero_points=zero_points)))
+    return _finish(layer, scale_blocks(codes, scales, (group_size,), zero_points=zero_points))
+
+
+def _finish(layer: Layer, values: Operand) -> Weight:
+    """Return the weight as the plain model has it. Dividing a layer's inputs is the same as dividing its columns."""
+    if divisors := layer.find(ACTIVATION_DIVISOR, FLOATS):
+        rows, columns = values.shape
+        values = scale_blocks(values, reshape(divisors, (1, columns)), (rows, 1), divides=True)
+    return Weight("awq_int4", layer.orient(values))
 
 
 SCHEME = Scheme(
     name="awq",
-    methods=("awq",),
+    methods=("awq", "awq_marlin"),
     codes=("qweight",),
-    parts=("qzeros", "scales"),
+    parts=("qzeros", "scales", ACTIVATION_DIVISOR),
     settings=INTEGER_SETTINGS,
     decode=_decode,
 )

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from msgspec import Struct
 
 from ckptool.assembly.catalog import Catalog
-from ckptool.assembly.quantized import compressed_tensors
+from ckptool.assembly.quantized import awq, compressed_tensors
 from ckptool.assembly.quantized.code_dtypes import BYTE_CODES, CODE_DTYPES, FLOAT8
 from ckptool.assembly.quantized.config import QuantizationConfig
 from ckptool.assembly.quantized.registry import SCHEMES, is_unknown_method
@@ -42,6 +42,10 @@ _CODES_OF_ANY_DTYPE = (
 _SCALES_OF_CAST_CODES = ("weight_scale", "weight_scale_inv", "comfy_quant", "SCB")
 """Wide floats beside one of these parts may be codes that were cast, and never scaled."""
 _WEIGHT_NAME = re.compile(r"(weight|kernel|embeddings?|proj|(^|[._/])w\d?)$")
+_SCALED_ACTIVATIONS = ("act", "act_fn", "gelu_impl")
+_LAYERS_AFTER_ACTIVATION = ("c_proj", "down_proj", "dense_4h_to_h", "fc_out", "fc2")
+_OTHER_SCALE_WORDS = re.compile(r"input|output|act|logit|^(q|k|v|kv|prob)_|scaled_fp8")
+"""A scale with one of these in its name is not that of a weight."""
 _ENDING_LENGTH = 3
 
 
@@ -73,6 +77,7 @@ def find_candidates(catalog: Catalog) -> list[Group]:
         return []
     names = catalog.entries.keys() | catalog.lost.keys()
     parts = _list_possible_parts(names)
+    other_scales = _find_other_scales(catalog)
     groups = []
     for weight in dict.fromkeys(_iter_possible_weights(catalog, parts)):
         stored_names = {}
@@ -80,6 +85,10 @@ def find_candidates(catalog: Catalog) -> list[Group]:
             is_possible = part.startswith("weight") or _has_leaf(weight, "weight")
             if is_possible and (name := stored_name(weight, part)) in names:
                 stored_names[part] = name
+        if stored_names == {"weight": weight}:  # No scheme knows these, so its codes are refused and not shown.
+            stored_names |= other_scales.get(weight, {})
+        if "qweight" in stored_names:
+            stored_names |= _find_activation_divisor(weight, names)
         code_parts = [part for part in stored_names if part in CODE_PARTS]
         # Some libraries keep a `weight` of floats, or an empty one, beside their codes.
         group = Group(weight, stored_names, min(code_parts, key=lambda part: part == "weight", default=None))
@@ -136,6 +145,30 @@ def find_stray_codes(catalog: Catalog, groups: list[Group], method: str | None) 
         if is_unknown or (len(entry.shape) > 1 and (is_named_so or entry.dtype in FLOAT8)):
             stray.append(Group(name, {"weight": name}, "weight", is_stray=True))
     return stray
+
+
+def _find_other_scales(catalog: Catalog) -> dict[str, dict[str, str]]:
+    """Return for each matrix of byte codes the wide floats in its module that are named as scales, by their parts."""
+    scales_of_weight: dict[str, dict[str, str]] = {}
+    for name, entry in catalog.entries.items():
+        if "scale" in name and entry.dtype not in CODE_DTYPES and "scale" in (leaf := name.rpartition(".")[2]):
+            module = name.removesuffix(leaf).removesuffix("weight.")
+            part = name.removeprefix(module)
+            codes = catalog.entries.get(f"{module}weight")
+            if codes and codes.dtype in BYTE_CODES and len(codes.shape) > 1 and not _OTHER_SCALE_WORDS.search(part):
+                scales_of_weight.setdefault(f"{module}weight", {})[part] = name
+    return scales_of_weight
+
+
+def _find_activation_divisor(weight: str, names: Collection[str]) -> dict[str, str]:
+    """Return the part by which AutoAWQ divides the inputs of a weight, if there is one."""
+    block, dot, layer = weight.removesuffix(".weight").rpartition(".")
+    if layer not in _LAYERS_AFTER_ACTIVATION:
+        return {}
+    for activation in _SCALED_ACTIVATIONS:
+        if (name := f"{block}{dot}{activation}.scales") in names:
+            return {awq.ACTIVATION_DIVISOR: name}
+    return {}
 
 
 def _find_scaled_gguf_weights(catalog: Catalog) -> list[Group]:

@@ -28,7 +28,7 @@ def find_unknown_setting(section: dict[str, Any], allowed: AllowList, prefix: st
         if key not in allowed and "*" not in allowed:
             return f'"{prefix}{key}"'
         rule = allowed[key] if key in allowed else allowed["*"]
-        if isinstance(rule, tuple) and not (isinstance(value, str) and value.lower() in rule):
+        if isinstance(rule, tuple) and str(value).lower() not in rule:
             return f'"{prefix}{key}": {msgspec.json.encode(value).decode():.60}'
         if isinstance(rule, Mapping):
             for inner in value if isinstance(value, list) else [value]:
@@ -115,6 +115,9 @@ FP8_SETTINGS: AllowList = {
     "scale_fmt": ("float", "float32", "fp32", "ue8m0"),
     "expert_dtype": ("fp8", "fp4", "mxfp4"),
     "store_dtype": ("fp8", "fp4", "mxfp4"),
+    "mxfp4_block_size": ("32",),
+    # NVIDIA's copies of an FP8 model have NVFP4 experts. Their parts fit no FP8 weight, so they are refused alone.
+    **_allow("quant_algo moe_quant_algo config_groups quantized_layers producer"),
     "dynamic": {"*": {**_LAYER, **_FP8_SCALES}},
     "extra_config": {"*": _LAYER},
 }
