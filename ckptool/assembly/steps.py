@@ -1,6 +1,6 @@
 """The steps of assembly, in their order. Each takes a catalog and returns the next."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ckptool.assembly.catalog import Catalog, Shard
 from ckptool.assembly.coverage import check_coverage
@@ -11,21 +11,21 @@ from ckptool.formats.shard_index import ShardIndex
 
 
 def assemble(
-    source: Source, shards: Sequence[Shard], indexes: Sequence[ShardIndex], adapter: Catalog | None = None
+    source: Source, shards: Sequence[Shard], indexes: Sequence[ShardIndex], inputs: Mapping[str, Catalog]
 ) -> Catalog:
     """Return the tensors that a user sees in `shards`, which are all the shards of `source` or some of them.
 
-    `adapter` is the catalog of `source.adapter`. All the shards are needed unless `source.can_spare_shards`.
+    `inputs` has the catalogs of `source.inputs`. All the shards are needed unless `source.can_spare_shards`.
     """
     catalog = _assemble_parts(source, shards, indexes) if source.parts else _assemble_files(source, shards, indexes)
     if source.shows_values:
         from ckptool.assembly.quantized.step import dequantize
 
         catalog = dequantize(catalog)
-    if adapter is not None:
+    if "adapter" in inputs:
         from ckptool.assembly.adapters.merge import merge_adapter
 
-        catalog = merge_adapter(catalog, adapter)
+        catalog = merge_adapter(catalog, inputs["adapter"])
     return catalog
 
 

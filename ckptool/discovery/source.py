@@ -65,9 +65,17 @@ class Source(Struct, frozen=True):
         return self.dequantize is not False
 
     @property
+    def inputs(self) -> dict[str, Source]:
+        """The other checkpoints from which its tensors are computed, by the names that assembly knows them by.
+
+        Each is opened, pinned, watched for changes and sent to a cluster along with it.
+        """
+        return {"adapter": self.adapter} if self.adapter else {}
+
+    @property
     def can_spare_shards(self) -> bool:
         """Whether a shard can be opened without the others, provided that it holds nothing to dequantize."""
-        return not (self.parts or self.has_ranks or self.join or self.adapter)
+        return not (self.parts or self.has_ranks or self.join or self.inputs)
 
     @property
     def has_own_index(self) -> bool:
@@ -78,7 +86,8 @@ class Source(Struct, frozen=True):
     def key(self) -> Hashable:
         """This is equal for all the ways of naming the same tensors."""
         files = (self.shards, self.indexes, tuple(part.name for part in self.parts))
-        return *files, self.has_ranks, self.join, self.dequantize, self.adapter and self.adapter.key
+        input_keys = [(name, source.key) for name, source in self.inputs.items()]
+        return *files, self.has_ranks, self.join, self.dequantize, tuple(input_keys)
 
     def find_part(self, path: str) -> Part | None:
         """Return the part that a shard or an index belongs to, or None if the checkpoint has no parts."""

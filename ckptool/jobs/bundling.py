@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 from ckptool.errors import CkptoolError
 from ckptool.pipeline.engine import Engine
 from ckptool.pipeline.fold import Fold
-from ckptool.pipeline.fold_state import has_saved_progress
+from ckptool.pipeline.migrations.begun_work import find_old_bundles
 from ckptool.pipeline.records import Record
 from ckptool.pipeline.work_units import WorkUnit
-from ckptool.reader.bundles import MEMBERS, Bundle, MemberGroup, plan_bundles
+from ckptool.reader.bundles import MEMBERS, MemberGroup, plan_bundles
 from ckptool.reader.tensor import Tensor
 
 ResultT = TypeVar("ResultT")
@@ -54,7 +54,9 @@ def fold_with_bundles(
     `fold_singly` gets the positions that are left over, and must fold them under `key`. The members of a bundle that
     fails are among those, so that each has a result or an error of its own.
     """
-    bundles_key, bundles = _plan_as_begun(engine, key, sides)
+    max_bytes = engine.run.block_bytes
+    old_plan = find_old_bundles(engine.journal, key, sides, max_bytes)
+    bundles_key, bundles = old_plan or (f"{key}.bundled", plan_bundles(sides, max_bytes))
     results: list[Any] = [None] * len(sides[0])
     bundle_results = engine.fold(bundles_key, bundle_fold, [WorkUnit(bundle) for _, bundle in bundles])
     for (positions, _), member_results in zip(bundles, bundle_results, strict=True):
@@ -65,20 +67,3 @@ def fold_with_bundles(
     for position, result_or_error in zip(remaining, fold_singly(remaining), strict=True):
         results[position] = result_or_error
     return results
-
-
-def _plan_as_begun(
-    engine: Engine, key: str, sides: Sequence[Sequence[Tensor | None]]
-) -> tuple[str, list[tuple[list[int], Bundle]]]:
-    """Return the key of the bundles' fold, and the bundles.
-
-    A state counts the work units that are left over, so work that it has begun must go on with the same bundles.
-    Before version 3 of the state, `scan` had bundles of one dtype under another key, and other jobs had none.
-    """
-    bundles_key = f"{key}.bundled"
-    one_dtype_key = f"{key}.bundles"
-    if has_saved_progress(engine.journal, one_dtype_key):
-        return one_dtype_key, plan_bundles(sides, engine.run.block_bytes, as_version_2=True)
-    if has_saved_progress(engine.journal, key) and not has_saved_progress(engine.journal, bundles_key):
-        return bundles_key, []
-    return bundles_key, plan_bundles(sides, engine.run.block_bytes)

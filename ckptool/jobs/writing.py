@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptool.assembly.adapters.pieces import MergedPiece
@@ -27,11 +28,8 @@ Encode: TypeAlias = Callable[[Record, Array], Sequence[bytes | memoryview]]
 """A function that returns the bytes for one record, given its values. They may depend on no earlier record."""
 
 
-class Written(KindChanges, frozen=True, gc=False):
-    """How many bytes of one work unit have been written. States save these fields.
-
-    Only the state of an earlier version counts changes of kind, since one now ends the job.
-    """
+class Written(Struct, frozen=True, gc=False):
+    """How many bytes of one work unit have been written. States save these fields."""
 
     nbytes: Count = 0
 
@@ -62,10 +60,10 @@ class Conversion:
             wide = values.astype(np.float64)
             result, changes = cast_floats(np.where(np.isfinite(wide) & (wide < lowest), lowest, wide), self._cast_to)
         if changes:
-            self.require_same_kinds(changes)
+            self._require_same_kinds(changes)
         return result
 
-    def require_same_kinds(self, changes: KindChanges) -> None:
+    def _require_same_kinds(self, changes: KindChanges) -> None:
         """Raise if the cast has made any value finite, infinite or NaN that was not."""
         hint = "Choose a wider `dtype=`, or leave the tensor out."
         if changes.overflowed and self._cast_to:
@@ -105,8 +103,6 @@ class WritingFold(Fold[Written, Written]):
     def resume(self, results: Sequence[Written], partial: Written | None) -> None:
         begun = [*results, partial] if partial else results
         self._position = sum(written.nbytes for written in begun)
-        for conversion, written in zip(self._conversions, begun, strict=False):
-            conversion.require_same_kinds(written)
 
     def transform(self, records: list[Record]) -> list[Sequence[bytes | memoryview]]:
         encoded = []

@@ -41,7 +41,7 @@ def parse_target_dtype(name: str) -> str:
 
 
 class KindChanges(Struct, frozen=True, gc=False):
-    """Counts the values whose kind a cast has changed: finite, infinite or NaN. States save these fields."""
+    """Counts the values whose kind a cast has changed: finite, infinite or NaN."""
 
     overflowed: int = 0
     """So many finite values became infinite or NaN."""

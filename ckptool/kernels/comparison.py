@@ -34,7 +34,7 @@ class Difference(Struct, frozen=True, gc=False):
     distance: float = 0.0
     """This is the L2 norm of the differences."""
     norms: Norms | None = None
-    """These are the norms of the two sides. A state of version 1 has none."""
+    """The norms of the two sides, if they are known."""
     magnitude: float = 0.0
     """This is the larger magnitude of the two values at `where`, which says how much rounding may have moved them."""
 

@@ -58,7 +58,7 @@ class Summary(Struct, frozen=True, gc=False):
     first_nonfinite: int | None = None
     """This is the position of the first NaN or infinity in the selection, in C order."""
     magnitudes: Magnitudes | None = None
-    """This covers the finite complex values. It is None for other dtypes, and if a state of version 1 gave a part."""
+    """The figures of the finite complex values. It is None for other dtypes, and if it is unknown for any part."""
 
     @property
     def mean(self) -> float | None:

@@ -184,4 +184,6 @@ def _export_secrets(checkpoint: Checkpoint) -> dict[str, str]:
     source = checkpoint.source
     other_paths = [source.name, *(file.path for file in checkpoint.iter_files())]
     secrets = urls.export_secrets([*source.shards, *source.indexes], other_paths)
-    return secrets if checkpoint.adapter is None else secrets | _export_secrets(checkpoint.adapter)
+    for other in checkpoint.inputs.values():
+        secrets |= _export_secrets(other)
+    return secrets

@@ -27,7 +27,7 @@ def encode(value: Any) -> bytes:
 def _to_plain_data(item: msgspec.Struct | bytes) -> dict[str, Any] | str:
     if isinstance(item, bytes):
         return base64.b64encode(item).decode()
-    return {name: value for name, value in msgspec.structs.asdict(item).items() if value is not msgspec.UNSET}
+    return msgspec.structs.asdict(item)
 
 
 def decode(data: bytes, type: type[T]) -> T:

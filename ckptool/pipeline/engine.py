@@ -13,7 +13,7 @@ from ckptool.pipeline import encoding
 from ckptool.pipeline.fold import Fold
 from ckptool.pipeline.fold_state import FoldState, Snapshot
 from ckptool.pipeline.journal import Journal
-from ckptool.pipeline.migrations import FIRST_VERSION_WITH_VALUES, is_same_argument
+from ckptool.pipeline.migrations.values import is_same_argument, take_up_state, without_unused_options
 from ckptool.pipeline.progress import Progress
 from ckptool.pipeline.record_reader import RecordReader
 from ckptool.pipeline.run import Run
@@ -108,10 +108,7 @@ class Engine:
         """Take up the state, which must be of `job`, and connect to the cluster."""
         if self.run.state is not None:
             self.journal = Journal(StateFile(self.run.state, restart=self.run.restart))
-            self.journal.migrate()
-            if self.journal.first_version < FIRST_VERSION_WITH_VALUES:
-                for target in _iter_targets(job):
-                    target.default_to_stored()
+            take_up_state(self.journal, _iter_targets(job))
             self._require_same_job(_describe_job(job) | {"block_bytes": self.run.block_bytes})
         if self.run.scheduler is not None:
             from ckptool.pipeline.cluster import Cluster
@@ -187,7 +184,7 @@ class Engine:
             notes.note(f"stopped before anything was read; {self.run.state} is as it was")
 
     def _require_same_job(self, job: dict[str, Any]) -> None:
-        job = encoding.decode(encoding.encode(job), dict[str, Any])
+        job = without_unused_options(encoding.decode(encoding.encode(job), dict[str, Any]))
         saved_job = self.journal.load("job", dict[str, Any])
         if saved_job is None:
             self.journal.store("job", job)

@@ -11,7 +11,7 @@ from ckptool.errors import short_path
 from ckptool.formats.shard_index import WantedNames
 from ckptool.pipeline.encoding import Count
 from ckptool.pipeline.journal import Journal
-from ckptool.pipeline.migrations import FIRST_VERSION_WITH_VALUES
+from ckptool.pipeline.migrations.refusals import require_continuable
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.targets import Target
 from ckptool.storage.files import File
@@ -53,6 +53,7 @@ def open_pinned(journal: Journal, key: str, target: Target, wanted_names: Wanted
                 pinned.fingerprints = take_fingerprints(target.open_source(store, source, wanted_names), wanted_names)
             journal.store(key, pinned)
         checkpoint = reopen_pinned(journal, store, target, pinned, wanted_names)
+    require_continuable(journal, checkpoint)
     checkpoint.tell_notes()
     return checkpoint
 
@@ -72,9 +73,6 @@ def reopen_pinned(
         finally:
             # This comes after the opening, so that no other version can slip in between the two.
             require_pinned_files(journal, store, pinned)
-    is_untied = "tie_word_embeddings" in checkpoint.open_catalog.config_changes
-    if is_untied and journal.first_version < FIRST_VERSION_WITH_VALUES:
-        raise journal.refusal_error("an earlier ckptool began this job, and merged adapters into tied weights wrongly")
     if journal.file:
         # A cached checkpoint may have more shards open than this job reads.
         known_paths = pinned_paths.union(pinned.source.shards) if wanted_names else pinned_paths

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from ckptool.errors import StateError
 from ckptool.pipeline import encoding
-from ckptool.pipeline.migrations import FIRST_VERSION_KEY, migrate
 from ckptool.pipeline.state_file import STATE_VERSION, StateFile
 
 T = TypeVar("T")
+
+FIRST_VERSION_KEY = "first_version"
 
 CollectChanges = Callable[[], tuple[dict[str, Any], Callable[[], None]]]
 """A function that returns some unsaved values by key, and a function to call once they have been saved."""
@@ -37,8 +38,8 @@ class Journal:
         """The version of the state when its job began, whose view and plan the job keeps to its end."""
         return self.load(FIRST_VERSION_KEY, int) or STATE_VERSION
 
-    def migrate(self) -> None:
-        """Read a state of an earlier version as one of the present version. The file changes at the next commit."""
+    def migrate(self, migrate: Callable[[Mapping[str, bytes], int], dict[str, bytes]]) -> None:
+        """Add what `migrate` makes of the file's values and version. The file changes at the next commit."""
         if self.file is None:
             return
         try:

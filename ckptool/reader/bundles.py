@@ -150,34 +150,30 @@ class _Side:
         return piece_bytes
 
 
-def plan_bundles(
-    sides: Sequence[Sequence[Tensor | None]], max_bytes: int, *, as_version_2: bool = False
-) -> list[tuple[list[int], Bundle]]:
+def can_be_member(tensor: Tensor) -> bool:
+    """Return whether a tensor may be in a bundle, if it is small enough."""
+    return tensor.single_piece is not None and tensor.value_dtype in _MEMBER_DTYPES
+
+
+def plan_bundles(sides: Sequence[Sequence[Tensor | None]], max_bytes: int) -> list[tuple[list[int], Bundle]]:
     """Return the bundles that small neighbours can form, each after the positions of its members.
 
     The tensors come in the order of storage. None stands for one that is not wanted whole and as it is.
     A bundle never reaches across such a tensor or a large one, so that its reads stay close together. It passes over
     small ones that cannot be members: strings, complex numbers, and those that are empty, damaged or in several pieces.
-
-    With `as_version_2`, the bundles are those that the states of versions 1 and 2 count: those small ones end a bundle
-    too, and so does another dtype, and a compressed stream is no exception.
     """
     unfit_positions = set()
     for tensors in sides:
         for position, tensor in enumerate(tensors):
-            if tensor is None or tensor.single_piece is None or tensor.value_dtype not in _MEMBER_DTYPES:
+            if tensor is None or not can_be_member(tensor):
                 unfit_positions.add(position)
 
     bundles = []
     members: list[int] = []
-    last_dtype = None
     for position, tensor in enumerate(sides[0]):
         if tensor is None or prod(tensor.entry.shape) > MAX_MEMBER_VALUES:
             members = []
             continue
-        if as_version_2 and (position in unfit_positions or tensor.value_dtype != last_dtype):
-            members = []
-            last_dtype = tensor.value_dtype
         if position not in unfit_positions:
             members.append(position)
         if len(members) == MEMBERS:
@@ -186,7 +182,7 @@ def plan_bundles(
             if bundle.nbytes <= max_bytes:
                 bundles.append((members, bundle))
             members = []
-    return bundles if as_version_2 else _drop_costly_bundles_in_streams(bundles, sides)
+    return _drop_costly_bundles_in_streams(bundles, sides)
 
 
 def _drop_costly_bundles_in_streams(

@@ -61,9 +61,8 @@ class Checkpoint(Mapping[str, Tensor]):
         self._source = replace(source, name=self.store.absolute(source.name))
         self._lock = ProcessLock()
         self._dangerous_globals: list[str] = []
-        self._adapter = None
-        if source.adapter:
-            self._adapter = Checkpoint(source.adapter, default_open_function(source.adapter))
+        self.inputs = {name: Checkpoint(other, default_open_function(other)) for name, other in source.inputs.items()}
+        """The other checkpoints from which its tensors are computed, such as its `adapter`."""
         first_paths = list(dict.fromkeys(self._find_wanted(wanted_names).values()))
         if preferred_shard is not None and 0 <= preferred_shard < len(source.shards) and source.can_spare_shards:
             first_paths = [source.shards[preferred_shard]]
@@ -114,12 +113,12 @@ class Checkpoint(Mapping[str, Tensor]):
     @property
     def stores(self) -> Sequence[Store]:
         """The stores that its values are read from."""
-        return (self.store, self._adapter.store) if self._adapter is not None else (self.store,)
+        return (self.store, *(other.store for other in self.inputs.values()))
 
     @property
     def adapter(self) -> Checkpoint | None:
         """The adapter that is merged into it, if there is one."""
-        return self._adapter
+        return self.inputs.get("adapter")
 
     @property
     def format(self) -> str:
@@ -205,8 +204,8 @@ class Checkpoint(Mapping[str, Tensor]):
         """Log one warning if the pickles of the shards that are open name anything dangerous."""
         if dangers := list_dangerous_globals(*_list_pickle_globals(self._catalog.shards)):
             warn_of_dangerous_globals(self.path, dangers)
-        if self._adapter is not None:
-            self._adapter.warn_of_dangerous_pickles()
+        for other in self.inputs.values():
+            other.warn_of_dangerous_pickles()
 
     def get_prefix(self, path: str) -> str:
         """Return what comes before the names in a shard or an index: `unet.` in a pipeline, and otherwise nothing."""
@@ -243,8 +242,8 @@ class Checkpoint(Mapping[str, Tensor]):
         """
         files = [index.file for index in self.indexes]
         files += (catalog or self._catalog).iter_files()
-        if self._adapter is not None:
-            files += self._adapter.iter_files()
+        for other in self.inputs.values():
+            files += other.iter_files()
         if catalog is None:
             files += self._local_shard_files.values()
         first_seen: dict[str, File] = {}
@@ -297,8 +296,8 @@ class Checkpoint(Mapping[str, Tensor]):
         if dangerous != self._dangerous_globals:
             self._dangerous_globals = dangerous
             warn_of_dangerous_globals(self.path, dangerous)
-        adapter = None if self._adapter is None else self._adapter.catalog()
-        return assemble(self._source, shards, self.indexes, adapter)
+        inputs = {name: other.catalog() for name, other in self.inputs.items()}
+        return assemble(self._source, shards, self.indexes, inputs)
 
     def _open_more_shards(self, paths: Iterable[str]) -> None:
         with self._lock:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TypeAlias, get_args
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import Struct
 
 from ckptool.errors import NotFoundError, SelectionError, UsageError
 from ckptool.formats.shard_index import WantedNames
@@ -36,8 +36,8 @@ class Selectors(Struct, frozen=True):
     exclude: tuple[str, ...] = ()
     index: str | None = None
     """This index applies to every match."""
-    roles: tuple[str, ...] | UnsetType = UNSET
-    """Only tensors of these roles are selected. With no roles, the field stays out of a state."""
+    roles: tuple[str, ...] = ()
+    """If there are any, only tensors of these roles are selected."""
 
     @classmethod
     def of(
@@ -52,7 +52,7 @@ class Selectors(Struct, frozen=True):
             index = index.strip().removeprefix("[").removesuffix("]")
             parse_index(index)
         roles = tuple(sorted(set(map(_parse_role, _as_tuple(role)))))
-        return cls(_as_tuple(include), _as_tuple(exclude), index, roles or UNSET)
+        return cls(_as_tuple(include), _as_tuple(exclude), index, roles)
 
     @property
     def wanted_names(self) -> WantedNames:

@@ -12,6 +12,7 @@ from blake3 import blake3
 
 import ckptool
 from ckptool.jobs import bundling
+from ckptool.pipeline.migrations.begun_work import plan_bundles_of_one_dtype
 from ckptool.reader.bundles import MAX_MEMBER_VALUES, MEMBERS, plan_bundles
 from tests.support.cases import cut, flip_bit
 from tests.support.files import many_small, save
@@ -213,12 +214,12 @@ def test_a_state_that_was_saved_without_bundles_continues_without(job, tmp_path)
 @pytest.mark.parametrize("job", ["scan"], indirect=True)
 @pytest.mark.parametrize("max_bytes", [1, 20_000])
 def test_a_scan_that_began_with_bundles_of_one_dtype_keeps_them(job, tmp_path, max_bytes):
-    def plan_as_version_2(engine, key, sides):
-        bundles = plan_bundles(sides, engine.run.block_bytes, as_version_2=True)
+    def plan_as_version_2(journal, key, sides, block_bytes):
+        bundles = plan_bundles_of_one_dtype(sides[0], block_bytes)
         assert [positions[0] for positions, _ in bundles] == [0, MEMBERS, len(ARRAYS)]
         return f"{key}.bundles", bundles
 
-    with mock.patch.object(bundling, "_plan_as_begun", plan_as_version_2), suppress(ckptool.StoppedError):
+    with mock.patch.object(bundling, "find_old_bundles", plan_as_version_2), suppress(ckptool.StoppedError):
         job(run=ckptool.Run(tmp_path / "state", max_bytes=max_bytes))
     assert (tmp_path / "state").exists()
     assert job(run=ckptool.Run(tmp_path / "state")) == job()

@@ -20,6 +20,7 @@ from ckptool.jobs.trend.readings import StepReader
 from ckptool.pipeline.engine import Engine
 from ckptool.pipeline.watcher import Watcher
 from ckptool.reader.selectors import Selectors
+from ckptool.reader.targets import Target
 from ckptool.storage.registry import open_store
 from tests.support.files import save
 from tests.support.jobs import COMMAND
@@ -32,7 +33,7 @@ class Following:
     def __init__(self, folder):
         self.history = History()
         self._now = time.time()
-        self._reader = StepReader(Engine(ckptool.Run()), Selectors(), ModelOptions(), output=None)
+        self._reader = StepReader(Engine(ckptool.Run()), Selectors(), [Target(folder, ModelOptions())], output=None)
         self._follower = Follower(self._reader, self.history)
         self._watcher = Watcher(lambda: list_run_steps(open_store(str(folder)), [str(folder)]).steps)
         self._watcher.look(self._now)

@@ -18,6 +18,7 @@ from ckptool.kernels.comparison import Difference, compare_blocks, merge_differe
 from ckptool.kernels.concatenated import compare_concatenated
 from ckptool.pipeline.engine import Engine
 from ckptool.pipeline.fold import Fold
+from ckptool.pipeline.migrations.begun_work import fill_in_norms
 from ckptool.pipeline.records import Record
 from ckptool.pipeline.work_units import WorkUnit
 from ckptool.reader.bundles import MAX_MEMBER_VALUES, MemberGroup
@@ -114,14 +115,7 @@ def _compare_singly(
     """Make a work unit of each comparison, and return its result."""
     units = [comparison.make_work_unit() for comparison in comparisons]
     results = engine.fold(key, fold, units)
-
-    # A state of version 1 holds no norms, so the tensors that it had begun are compared once more.
-    incomplete = [work for work, result in enumerate(results) if isinstance(result, Difference) and not result.norms]
-    if incomplete:
-        engine.progress.total_bytes += sum(comparisons[work].estimate_bytes() for work in incomplete)
-        repeated = engine.fold(f"{key}_again", fold, [units[work] for work in incomplete])
-        for work, result in zip(incomplete, repeated, strict=True):
-            results[work] = result
+    fill_in_norms(engine, key, fold, units, results, lambda work: comparisons[work].estimate_bytes())
     return results
 
 

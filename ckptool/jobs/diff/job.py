@@ -63,6 +63,7 @@ def diff(
     target_a = Target(a, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter).for_one_side())
     target_b = Target(b, ModelOptions.of(join=join, dequantize=dequantize).for_one_side())
     renames = Renames(rename)
+    transposes = [transpose] if isinstance(transpose, str) else list(transpose)
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
         raise UsageError("`atol=` and `rtol=` must be finite and at least 0")
     job = {
@@ -72,12 +73,9 @@ def diff(
         "rename": renames.rules,
         "atol": float(atol),
         "rtol": float(rtol),
+        "transpose": transposes,
+        "match": bool(match),
     }
-    transposes = [transpose] if isinstance(transpose, str) else list(transpose)
-    if transposes:  # A state of version 1 has no such key.
-        job["transpose"] = transposes
-    if match:
-        job["match"] = True
     with start_job(run, job, may_use_cluster=True) as engine:
         checkpoints = (
             inputs.open_pinned(engine.journal, "a", target_a),

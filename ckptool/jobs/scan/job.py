@@ -11,11 +11,10 @@ from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import CkptoolError
 from ckptool.jobs.bundling import fold_with_bundles
 from ckptool.jobs.damage import drop_reported, explain_undecoded, list_damage, warn_of_damage, warn_of_errors
-from ckptool.jobs.each_checkpoint import EachCheckpointJob
+from ckptool.jobs.driver import Driver, Examiner
 from ckptool.jobs.histogram import BINS, Histogram, HistogramFold
 from ckptool.jobs.report import FailedRow, Report, list_errors
 from ckptool.jobs.row_order import RowOrder
-from ckptool.jobs.scan.migration import fill_in_complex_figures
 from ckptool.jobs.scan.notable_rows import RowNormsFold
 from ckptool.jobs.scan.row import ScanRow as ScanRow
 from ckptool.jobs.scan.row import make_row, make_row_without_figures
@@ -35,6 +34,7 @@ from ckptool.kernels.statistics import Summary
 from ckptool.pipeline.engine import Engine, start_job
 from ckptool.pipeline.fold import Fold
 from ckptool.pipeline.memory_cache import MemoryCache
+from ckptool.pipeline.migrations.begun_work import fill_in_complex_figures
 from ckptool.pipeline.run import Run
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selected, Selectors
@@ -82,22 +82,21 @@ def scan(
         "selection": selectors,
         "histogram": histogram,
         "verify": verify,
+        "rows": bool(rows),
     }
-    if rows:
-        job["rows"] = True  # Otherwise the key is absent, as in the states of version 1.
     with start_job(run, job, may_use_cluster=True) as engine:
         scanner = Scanner(engine, selectors, check=check, histogram=histogram, rows=rows, verify=verify)
-        report = scanner.examine_all(targets)
-        if engine.is_resumed:
-            fill_in_complex_figures(engine, targets, report)
+        driver = Driver(scanner, targets)
+        report = driver.examine_all()
+        fill_in_complex_figures(engine, report, SummaryFold(), driver.reopen)
         report.outcome = judge_scan(report, check=check)
         if rows:
             report.add_row_notes(describe_notable_rows(report))
         return order.apply(report)
 
 
-class Scanner(EachCheckpointJob[ScanRow]):
-    """Scans one checkpoint after another."""
+class Scanner(Examiner[ScanRow]):
+    """Scans one checkpoint."""
 
     row_type = ScanRow
     needs_every_shard = False
@@ -128,15 +127,15 @@ class Scanner(EachCheckpointJob[ScanRow]):
 
     def examine(self, key: str, label: str, checkpoint: Checkpoint) -> list[_Row]:
         selections = self.select(checkpoint)
-        checks = start_shared_checks(self._engine, f"{key}checksums", checkpoint, selections, verify=self._verify)
+        checks = start_shared_checks(self.engine, f"{key}checksums", checkpoint, selections, verify=self._verify)
         order = order_by_storage([selected.tensor for selected in selections])
         stored_rows = self._scan(key, label, [selections[position] for position in order])
         rows = restore_order(stored_rows, order)
         self._report_undecoded(rows, selections, checkpoint)
-        rows += [self.make_failed_row(label, error, name) for name, error in iter_losses(checkpoint, self._selectors)]
+        rows += [self.make_failed_row(label, error, name) for name, error in iter_losses(checkpoint, self.selectors)]
         tensor_errors = list_errors(rows)
         file_faults = []
-        if not self._selectors.include and not tensor_errors:
+        if not self.selectors.include and not tensor_errors:
             file_faults = [problem for problem in list_damage(checkpoint) if problem.tensor is None]
         file_faults += drop_reported([error for _, error in checks.finish()], tensor_errors + file_faults)
         rows += [self.make_failed_row(label, fault) for fault in file_faults]
@@ -174,7 +173,7 @@ class Scanner(EachCheckpointJob[ScanRow]):
         """Make a work unit of each selection, and measure its rows in the same pass if those are wanted."""
         units = [make_work_unit(selected) for selected in selections]
         whole_fold: Fold[Any, Any] = RowNormsFold(fold) if self._measures_rows else fold
-        results = self._engine.fold(key, whole_fold, units)
+        results = self.engine.fold(key, whole_fold, units)
         return [make_row(label, *pair) for pair in zip(selections, results, strict=True)]
 
     def _summarise_with_bundles(self, key: str, selections: list[Selected]) -> list[Summary | CkptoolError]:
@@ -182,10 +181,10 @@ class Scanner(EachCheckpointJob[ScanRow]):
 
         def summarise_singly(positions: list[int]) -> list[Summary | CkptoolError]:
             units = [make_work_unit(selections[position]) for position in positions]
-            return self._engine.fold(key, SummaryFold(self._verify), units)
+            return self.engine.fold(key, SummaryFold(self._verify), units)
 
         tensors = [selected.tensor if selected.index is None else None for selected in selections]
-        return fold_with_bundles(self._engine, key, [tensors], BundleSummaryFold(self._verify), summarise_singly)
+        return fold_with_bundles(self.engine, key, [tensors], BundleSummaryFold(self._verify), summarise_singly)
 
     def _iter_groups_that_fit_the_cache(self, selections: list[Selected]) -> Iterator[list[Selected]]:
         """Yield runs of as many tensors as the memory cache holds. A larger tensor is a group by itself."""
@@ -204,7 +203,7 @@ class Scanner(EachCheckpointJob[ScanRow]):
     def _scan_with_histograms(self, key: str, label: str, group: list[Selected]) -> list[_Row]:
         """Find each tensor's range in a first pass, and count its values into bins in a second."""
         self._cache.reset()
-        fits_the_cache = estimate_bytes(group) <= self._cache.max_bytes and self._engine.run.scheduler is None
+        fits_the_cache = estimate_bytes(group) <= self._cache.max_bytes and self.engine.run.scheduler is None
         fold = SummaryFold(self._verify, self._cache if fits_the_cache else None)
         rows = self._scan_one_by_one(key, label, group, fold)
         if fits_the_cache and fold.saw_every_record:
@@ -216,9 +215,9 @@ class Scanner(EachCheckpointJob[ScanRow]):
             if isinstance(row, ScanRow) and row.min is not None and row.max is not None:
                 rows_with_range[position] = row
                 edges[position] = compute_bin_edges(row.min, row.max, BINS)
-        first_pass_bytes = self._engine.progress.finished_bytes
+        first_pass_bytes = self.engine.progress.finished_bytes
         all_counts = self._count_in_bins(key, group, edges)
-        self._engine.progress.finished_bytes = first_pass_bytes + estimate_bytes(group)
+        self.engine.progress.finished_bytes = first_pass_bytes + estimate_bytes(group)
         for (position, row), counts in zip(rows_with_range.items(), all_counts, strict=True):
             if isinstance(counts, CkptoolError):
                 rows[position] = FailedRow(row, counts)
@@ -231,10 +230,10 @@ class Scanner(EachCheckpointJob[ScanRow]):
     ) -> list[list[int] | CkptoolError]:
         """Return the counts for each position of `group` that has `edges`: saved, from the cache, or read again."""
         fold = HistogramFold(list(edges.values()))
-        all_counts = self._journal.load(f"{key}.counts", list[list[int]])
+        all_counts = self.engine.journal.load(f"{key}.counts", list[list[int]])
         if all_counts is None and self._cache.is_completed:
             all_counts = fold.replay(self._cache, list(edges))
-            self._journal.store(f"{key}.counts", all_counts)
+            self.engine.journal.store(f"{key}.counts", all_counts)
         if all_counts is None:
-            return self._engine.fold(f"{key}.histogram", fold, [make_work_unit(group[position]) for position in edges])
+            return self.engine.fold(f"{key}.histogram", fold, [make_work_unit(group[position]) for position in edges])
         return list(all_counts)

@@ -11,6 +11,7 @@ from ckptool.discovery.locate import locate_each
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.discovery.run_steps import RunListing, RunStep, list_run_steps
 from ckptool.errors import NotFoundError, UsageError, join_abridged
+from ckptool.jobs.driver import QUEUED_CHECKPOINTS
 from ckptool.jobs.report import Report
 from ckptool.jobs.trend.follower import Follower
 from ckptool.jobs.trend.history import History
@@ -18,6 +19,7 @@ from ckptool.jobs.trend.plot import Plot
 from ckptool.jobs.trend.readings import OpenedStep, Reading, StepReader
 from ckptool.jobs.trend.rows import TrendRow, TrendStep
 from ckptool.pipeline.engine import Engine, start_job
+from ckptool.pipeline.migrations.begun_work import move_old_readings
 from ckptool.pipeline.producer import produce_in_background
 from ckptool.pipeline.run import Run
 from ckptool.pipeline.watcher import Watcher, read_stamp
@@ -115,8 +117,10 @@ class TrendJob:
     def _make_reader(self, engine: Engine) -> StepReader:
         if self._plot:
             self._plot.claim(engine.journal)
-        options = self._targets[0].options
-        return StepReader(engine, self._selectors, options, self._plot.path if self._plot else None)
+        reader = StepReader(engine, self._selectors, self._targets, self._plot.path if self._plot else None)
+        if not any(target.is_open for target in self._targets):
+            move_old_readings(engine.journal, reader.saved, lambda: self._list_steps().steps)
+        return reader
 
     def _list_steps(self) -> RunListing:
         names = [target.name for target in self._targets]
@@ -157,7 +161,7 @@ class TrendJob:
             self._require_steps(listing)
         _log_listing_notes(listing)
         steps = _choose_unread_steps(listing.steps, reader.saved)
-        with produce_in_background(map(reader.open, steps), OpenedStep, capacity=1) as opened_steps:
+        with produce_in_background(map(reader.open, steps), OpenedStep, capacity=QUEUED_CHECKPOINTS) as opened_steps:
             for number, opened in enumerate(opened_steps, 1):
                 reading = reader.read(opened, steps_to_come=len(steps) - number)
                 if reading.errors and all(step.path != opened.step.path for step in self._list_steps().steps):
@@ -185,7 +189,7 @@ def _choose_unread_steps(steps: list[RunStep], saved: Sequence[Reading]) -> list
 
 def _sort_readings(readings: Sequence[Reading]) -> Iterator[Reading]:
     """Yield one series after another, each in order. Of two readings of one step, the later counts."""
-    all_series: dict[str, dict[tuple[int, ...], Reading]] = {}
+    all_series: dict[str, dict[tuple[float, ...], Reading]] = {}
     for number, reading in enumerate(readings):
         all_series.setdefault(reading.series, {})[reading.position or (number,)] = reading
     for series in all_series.values():

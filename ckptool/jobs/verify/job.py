@@ -11,7 +11,7 @@ from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, UsageError
 from ckptool.jobs.bundling import fold_with_bundles
 from ckptool.jobs.damage import drop_reported, explain_undecoded, warn_of_damage
-from ckptool.jobs.each_checkpoint import EachCheckpointJob
+from ckptool.jobs.driver import Driver, Examiner
 from ckptool.jobs.report import FailedRow, Report, list_errors
 from ckptool.jobs.selections import estimate_bytes, iter_losses, order_by_storage, restore_order, start_shared_checks
 from ckptool.jobs.verify import manifest
@@ -20,6 +20,7 @@ from ckptool.jobs.verify.manifest import ManifestEntry
 from ckptool.jobs.verify.manifest_saving import require_savable, save_manifest
 from ckptool.jobs.verify.rows import Status, VerifyRow, judge_verify
 from ckptool.pipeline.engine import Engine, start_job
+from ckptool.pipeline.migrations.values import is_tensor_in_manifest
 from ckptool.pipeline.output import refuse_existing_output
 from ckptool.pipeline.run import Run
 from ckptool.pipeline.shared_checks import SharedChecks
@@ -87,8 +88,10 @@ def verify(
         if save is not None:
             refuse_existing_output(save, engine.journal, force=force)
         with_digests = save is not None or expected is not None
+        if expected is not None:
+            expected = {name: entry for name, entry in expected.items() if is_tensor_in_manifest(entry.dtype)}
         verifier = _Verifier(engine, selectors, expected=expected, with_digests=with_digests)
-        report = verifier.examine_all(targets)
+        report = Driver(verifier, targets).examine_all()
         report.outcome = judge_verify(report)
         if save is not None and report.exit_code:
             notes.warn(f"{save} is not written, since it would vouch for a checkpoint that has not passed")
@@ -97,8 +100,8 @@ def verify(
         return report
 
 
-class _Verifier(EachCheckpointJob[VerifyRow]):
-    """Verifies one checkpoint after another."""
+class _Verifier(Examiner[VerifyRow]):
+    """Verifies one checkpoint."""
 
     row_type = VerifyRow
 
@@ -125,7 +128,7 @@ class _Verifier(EachCheckpointJob[VerifyRow]):
 
     def examine(self, key: str, label: str, checkpoint: Checkpoint) -> list[_Row]:
         selections = self.select(checkpoint)
-        checks = start_shared_checks(self._engine, f"{key}checksums", checkpoint, selections, verify=True)
+        checks = start_shared_checks(self.engine, f"{key}checksums", checkpoint, selections, verify=True)
         digests = self._read_tensors(f"{key}check", selections)
         covered_files, file_faults = self._check_files(checkpoint, checks)
         has_checksums = _has_any_checksum(checkpoint, covered_files)
@@ -148,10 +151,10 @@ class _Verifier(EachCheckpointJob[VerifyRow]):
                 row.status = "extra"
                 error = unindexed[tensor.name]
             rows.append(FailedRow(row, error) if error else row)
-        rows += [self.make_failed_row(label, error, name) for name, error in iter_losses(checkpoint, self._selectors)]
+        rows += [self.make_failed_row(label, error, name) for name, error in iter_losses(checkpoint, self.selectors)]
         rows += self._iter_rows_of_absent_tensors(label, checkpoint)
 
-        if not self._selectors.include:
+        if not self.selectors.include:
             file_faults = [problem for problem in checkpoint.problems if problem.tensor is None] + file_faults
         # A short or missing file needs no row of its own once its tensors have theirs.
         rows += [self.make_failed_row(label, fault) for fault in drop_reported(file_faults, list_errors(rows))]
@@ -172,7 +175,7 @@ class _Verifier(EachCheckpointJob[VerifyRow]):
         order = order_by_storage([selected.tensor for selected in selections])
         stored = [selections[position] for position in order]
         results = fold_with_bundles(
-            self._engine,
+            self.engine,
             key,
             [[selected.tensor for selected in stored]],
             BundleCheckFold(self._with_digests),
@@ -185,7 +188,7 @@ class _Verifier(EachCheckpointJob[VerifyRow]):
         if self._with_digests:
             dtypes = [selected.tensor.value_dtype for selected in selections]
             fold = DigestFold({work for work, dtype in enumerate(dtypes) if dtype == "string"})
-        return self._engine.fold(key, fold, [fold.make_unit(selected) for selected in selections])
+        return self.engine.fold(key, fold, [fold.make_unit(selected) for selected in selections])
 
     def _check_files(self, checkpoint: Checkpoint, checks: SharedChecks) -> tuple[set[str], list[CkptoolError]]:
         """Return the files whose every tensor lies under a checksum that holds, and the faults outside any tensor."""
@@ -206,7 +209,7 @@ class _Verifier(EachCheckpointJob[VerifyRow]):
             try:
                 table.read_metadata()
             except CkptoolError as error:
-                self._engine.raise_if_fatal(error)
+                self.engine.raise_if_fatal(error)
                 faults.append(error)
         return covered_files, faults
 
@@ -227,10 +230,8 @@ class _Verifier(EachCheckpointJob[VerifyRow]):
         """Yield a row for each selected tensor that only the manifest knows."""
         if self._expected is None:
             return
-        # Manifests of ckptool 0.2 and before list the Python objects in an npz file, which are no tensors.
-        listed = [name for name, entry in self._expected.items() if entry.dtype != "object"]
-        absent = [name for name in listed if name not in checkpoint and name not in checkpoint.lost]
-        for name in self._selectors.would_match(checkpoint, absent):
+        absent = [name for name in self._expected if name not in checkpoint and name not in checkpoint.lost]
+        for name in self.selectors.would_match(checkpoint, absent):
             error = MissingError("the manifest lists it, but it is missing", path=label, tensor=name)
             yield self.make_failed_row(label, error, name)
 

@@ -1,25 +1,29 @@
 """Brings the values of a state that an earlier ckptool saved up to the present version."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 
 from ckptool.assembly.roles import find_roles
+from ckptool.errors import StateError
 from ckptool.kernels.moments import derive_l2_norm
 from ckptool.pipeline import encoding
 from ckptool.pipeline.encoding import Count, SavedError
+from ckptool.pipeline.journal import FIRST_VERSION_KEY, Journal
+from ckptool.pipeline.migrations import FIRST_VERSION_WITH_VALUES
+from ckptool.reader.targets import Target
 from ckptool.storage import urls
 from ckptool.tables.table import Entry
 from ckptool.tensors.selection import Shape
 
-FIRST_VERSION_WITH_VALUES = 4
-"""A job that began with an earlier version takes quantized weights as stored, unless it had `dequantize=True`."""
-FIRST_VERSION_KEY = "first_version"
-
+_NEWER_OPTIONS = ("roles", "rows", "transpose", "match", "folder", "model", "metadata", "no_metadata")
+"""The keys that a job's description or its selection has gained since the command was first released."""
 _INPUT_KEYS = ("checkpoint", "checkpoints", "runs")
 _RESULTS_KEY = re.compile(r"(?P<fold>.*)/results/(?P<first>\d+)")
+_WRITTEN_KEY = re.compile(r"(read|export)/(mark|results/\d+)")
+_KIND_CHANGES = ("overflowed", "infinities_made_nan", "nonfinite_made_finite")
 _ROWS_KEY = re.compile(r"rows/(?P<number>\d+)")
 _ERROR_KIND_OF_STATUS = {"corrupt": "CorruptError", "missing": "MissingError"}
 
@@ -36,17 +40,38 @@ class _ScanFigures(msgspec.Struct):
     std: float
 
 
-def migrate(values: Mapping[str, bytes], version: int) -> dict[str, bytes]:
-    """Return the values to add to a state of `version`, or to replace in it, that make it one of the present version.
+def take_up_state(journal: Journal, targets: Iterable[Target]) -> None:
+    """Have the journal read its state as one of the present version, and give `targets` the view that they had."""
+    journal.migrate(_migrate)
+    if journal.first_version < FIRST_VERSION_WITH_VALUES:
+        for target in targets:
+            target.default_to_stored()
 
-    The values of version 2 are valid in version 3. Its bundles differ, which `jobs/bundling.py` tells by their keys.
-    """
+
+def is_tensor_in_manifest(dtype: str) -> bool:
+    """Return False for the Python objects of an npz file, which the manifests of ckptool 0.2 and before list."""
+    return dtype != "object"
+
+
+def _migrate(values: Mapping[str, bytes], version: int) -> dict[str, bytes]:
+    """Return the values to add to a state of `version`, or to replace in it, that make it one of the present one."""
     changed = _migrate_from_version_1(values) if version == 1 else {}
     if version < FIRST_VERSION_WITH_VALUES and "job" in values:
+        _refuse_changed_kinds(values)
         job = encoding.decode(values["job"], dict[str, Any])
         job |= {key: _name_stored_view(job[key]) for key in _INPUT_KEYS if key in job}
         changed |= {"job": encoding.encode(job), FIRST_VERSION_KEY: encoding.encode(version)}
     return changed
+
+
+def _refuse_changed_kinds(values: Mapping[str, bytes]) -> None:
+    """Raise if a cast has already written values that are wrong. Earlier versions only counted those, and went on."""
+    for key, data in values.items():
+        if _WRITTEN_KEY.fullmatch(key):
+            saved: Any = encoding.decode(data, object)
+            all_written = saved if isinstance(saved, list) else [saved["partial"] or {}]
+            if any(written.get(change) for written in all_written for change in _KIND_CHANGES):
+                raise StateError("an earlier ckptool began this job, and wrote values that its `dtype=` cannot hold")
 
 
 def _name_stored_view(inputs: Any) -> Any:
@@ -123,6 +148,14 @@ def _find_error(fold_key: str, result: Any) -> SavedError | None:
 
 def _error_from_message(message: Any, status: Any) -> SavedError:
     return SavedError(_ERROR_KIND_OF_STATUS.get(str(status), "CkptoolError"), str(message))
+
+
+def without_unused_options(job: dict[str, Any]) -> dict[str, Any]:
+    """Return a job's description without the newer options that it does not use, since older states lack those."""
+    job = {key: value for key, value in job.items() if value or key not in _NEWER_OPTIONS}
+    if "selection" in job:
+        job["selection"] = without_unused_options(job["selection"])
+    return job
 
 
 def is_same_argument(saved: Any, given: Any) -> bool:

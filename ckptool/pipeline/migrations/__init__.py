@@ -1,0 +1,15 @@
+"""All that is known about the states and manifests of earlier versions, so that other modules know only today's.
+
+- Version 2 of the state saves errors whole, the roles and norms of tensors, and the figures of complex values.
+- Version 3 has bundles of mixed dtypes, for `verify` and `diff` too.
+- Version 4 shows quantized weights as values by default, and tells more roles. It plans exports in another way,
+  which `jobs/export/old_plans.py` knows.
+
+`values` rewrites what a state holds when it is opened. `begun_work` finishes what cannot be rewritten, and `refusals`
+knows the jobs that would end wrong.
+"""
+
+from ckptool.pipeline.journal import FIRST_VERSION_KEY as FIRST_VERSION_KEY
+
+FIRST_VERSION_WITH_VALUES = 4
+"""A job that began with an earlier version takes quantized weights as stored, unless it had `dequantize=True`."""

@@ -1,0 +1,77 @@
+"""Refuses to continue a job whose first part, by an earlier version, would not fit its rest."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from ckptool.assembly.roles import find_roles
+from ckptool.conventions import TIE_KEY
+from ckptool.pipeline.journal import Journal
+from ckptool.pipeline.migrations import FIRST_VERSION_WITH_VALUES
+from ckptool.reader.checkpoint import Checkpoint
+from ckptool.reader.selectors import Selectors
+from ckptool.tensors.roles import Role
+
+_NEWER_ROLE_WORD = re.compile(
+    r"""^(opt|callbacks|loops|extra_state|metrics|(train_|val_)?data_?loader|(data_)?sampler|scaler|scheduler|rngs?
+      |state\.rng)(?=\d*([./]|$))
+    | rng_tracker_states | (torch|cpu|cuda|numpy|np|python)_rng(?!_state|_key) | (?<!seed_)generator(?=_state)
+    | amax_history | tokens_per_expert
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+"""Version 4 has rules for these words that earlier versions lacked."""
+_OLD_OPTIMIZER_BRANCH = re.compile(
+    r"(^|[./])(\w+_)?(optimizers?|optim|opt_state)(_states?|_state_dict|_weights|_[a-z]?)?[./]", re.IGNORECASE
+)
+_OLD_TRAINER_BRANCH = re.compile(
+    r"""((callbacks|loops|extra_state|metrics|(train_|val_)?data_?loader|scaler)[./] | (scheduler|rngs?)([./]|$))
+    (?!(.*[./])?(weight|bias|kernel)$)
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+"""Earlier versions gave a role to all that lies under these two, without asking for evidence."""
+
+
+def require_continuable(journal: Journal, checkpoint: Checkpoint) -> None:
+    """Refuse the state if the version that began its job saw other tensors in this input, or other values."""
+    if journal.first_version >= FIRST_VERSION_WITH_VALUES:
+        return
+    if TIE_KEY in checkpoint.open_catalog.config_changes:
+        raise journal.refusal_error("an earlier ckptool began this job, and merged adapters into tied weights wrongly")
+    job = journal.load("job", dict[str, Any]) or {}
+    selectors = msgspec.convert(job.get("selection", {}), Selectors)
+    if not selectors.roles:
+        return
+    changed_names = [
+        name
+        for name, old_role in _find_old_roles(checkpoint).items()
+        if (old_role in selectors.roles) != (checkpoint.role_of(name) in selectors.roles)
+    ]
+    if not any(job.get(key) for key in ("rename", "match", "model")):  # With these, selectors see other names.
+        changed_names = replace(selectors, roles=()).would_match(checkpoint, changed_names)
+    if changed_names:
+        cause = f'an earlier ckptool began this job, and chose its tensors by another role for "{changed_names[0]}"'
+        raise journal.refusal_error(cause)
+
+
+def _find_old_roles(checkpoint: Checkpoint) -> dict[str, Role]:
+    """Return the role that each tensor had before version 4."""
+    entries = checkpoint.catalog().entries
+    # With the newer words made unrecognisable, today's rules give what the old ones did, but for the two branches.
+    disguised = {name: _NEWER_ROLE_WORD.sub(r"x\g<0>x", name) for name in entries}
+    roles = find_roles({disguised[name]: entry for name, entry in entries.items()})
+    old_roles: dict[str, Role] = {}
+    for name, entry in entries.items():
+        role = roles.get(disguised[name], "weight")
+        stem = re.sub(r"\d", "", name)
+        if entry.role is None and _OLD_OPTIMIZER_BRANCH.search(stem):
+            role = "optimizer"
+        elif entry.role is None and role != "optimizer" and _OLD_TRAINER_BRANCH.match(stem):
+            role = "trainer"
+        old_roles[name] = role
+    return old_roles
