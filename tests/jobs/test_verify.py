@@ -9,6 +9,7 @@ from hypothesis import given, settings
 
 import ckptool
 from ckptool.kernels import digests
+from tests.support import pickles
 from tests.support.cases import CASES, Case, cut, flip_bit
 from tests.support.files import save
 from tests.support.jobs import command, in_steps, json_lines
@@ -202,3 +203,20 @@ def test_a_check_that_was_not_made_never_looks_like_a_pass():
     for text in (on_terminal("verify", path), command("verify", path).stderr.decode()):
         assert "no checksum covers the values. 5 tensors: 5 unchecked" in text
     assert "--against" in on_terminal("verify", path)
+
+
+def test_a_tensor_subclass_is_examined_through_its_inner_tensors(tmp_path):
+    def save_subclass(name, codes):
+        kind = pickles.Named("torchao.Tensor")
+        rebuild = pickles.Named("torch._utils._rebuild_wrapper_subclass")
+        arguments = (kind, pickles.Named("torch.float32"), (3, 4), (4, 1), 0)
+        inner = {"qdata": pickles.tensor(codes)}
+        weight = pickles.Call("torch._tensor._rebuild_from_type_v2", rebuild, kind, arguments, inner)
+        return pickles.save(tmp_path / name, {"fc.weight": weight})
+
+    path, manifest = save_subclass("a.pt", ARRAYS["a"]), tmp_path / "manifest.jsonl"
+    for options in ({}, {"save": manifest}, {"against": manifest}):
+        assert ckptool.verify(path, **options).exit_code == 0
+    assert ckptool.verify(save_subclass("b.pt", ARRAYS["a"] + 1), against=manifest).exit_code == 1
+    assert ckptool.verify(path, exclude="*.qdata").exit_code == 2
+    assert ckptool.scan(path, check=True).exit_code == 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
@@ -133,6 +134,7 @@ class _Verifier(Examiner[VerifyRow]):
         covered_files, file_faults = self._check_files(checkpoint, checks)
         has_checksums = _has_any_checksum(checkpoint, covered_files)
         unindexed = find_unindexed(checkpoint)
+        sorted_names = sorted(selected.tensor.name for selected in selections)
 
         rows: list[_Row] = []
         for selected, digest in zip(selections, digests, strict=True):
@@ -144,7 +146,7 @@ class _Verifier(Examiner[VerifyRow]):
             is_checked = _is_under_checksums(tensor, covered_files) or (has_checksums and not tensor.size)
             row = VerifyRow(label, tensor.name, "ok" if is_checked else "unchecked")
             error = self._add_digest(row, tensor, digest) if self._with_digests else None
-            if error is None and self._is_unexamined(row, tensor):
+            if error is None and self._is_unexamined(row, tensor, sorted_names):
                 row.status = "error"
                 error = explain_undecoded(tensor)
             if error is None and tensor.name in unindexed:
@@ -161,13 +163,15 @@ class _Verifier(Examiner[VerifyRow]):
         warn_of_damage(checkpoint, reported=list_errors(rows))
         return rows
 
-    def _is_unexamined(self, row: VerifyRow, tensor: Tensor) -> bool:
+    def _is_unexamined(self, row: VerifyRow, tensor: Tensor, sorted_names: list[str]) -> bool:
         """Return whether a tensor cannot be decoded, and no checksum of its stored bytes makes up for that.
 
         Only a digest shows that it is what a manifest lists, but a TensorFlow variant has no values to digest.
         """
         if tensor.value_dtype is not None or not tensor.size or tensor.dtype == "variant":
             return False
+        if tensor.entry.nbytes is None and _has_name_under(tensor.name, sorted_names):
+            return False  # A tensor subclass stores only its inner tensors, which have rows of their own.
         return row.status == "unchecked" or self._expected is not None
 
     def _read_tensors(self, key: str, selections: list[Selected]) -> list[str | CkptoolError]:
@@ -240,6 +244,11 @@ def _status_of(error: CkptoolError) -> Status:
     if isinstance(error, CorruptError):
         return "corrupt"
     return "missing" if isinstance(error, MissingError) else "error"
+
+
+def _has_name_under(name: str, sorted_names: list[str]) -> bool:
+    position = bisect_left(sorted_names, f"{name}.")
+    return position < len(sorted_names) and sorted_names[position].startswith(f"{name}.")
 
 
 def _has_any_checksum(checkpoint: Checkpoint, covered_files: Collection[str]) -> bool:
