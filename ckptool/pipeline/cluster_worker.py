@@ -33,7 +33,7 @@ class CheckpointReference(NamedTuple):
     """What a worker needs to open a checkpoint, and to know that it sees the same files as the client."""
 
     source: Source
-    open_function: OpenFunction
+    open_function: OpenFunction | None
     fingerprints: tuple[tuple[str, str], ...]
 
 

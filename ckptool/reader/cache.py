@@ -14,10 +14,10 @@ from ckptool.discovery.locate import locate
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.discovery.source import Source
 from ckptool.errors import UsageError
+from ckptool.formats.registry import open_function_for
 from ckptool.formats.shard_index import WantedNames
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.in_memory import open_mapping, refuse_unnamed_arrays
-from ckptool.reader.opening import default_open_function
 from ckptool.storage.archives.listings import compressed_listings
 from ckptool.storage.registry import open_store, resolve_name
 from ckptool.storage.store import Store
@@ -97,8 +97,8 @@ class ReaderCache:
         If the index has the `wanted_names`, only their shards are opened at first.
         """
         store = store or open_store(source.name)
-        if open_function is None:
-            open_function = default_open_function(source)
+        if source.format and open_function is open_function_for(source.format):
+            open_function = None  # It is the default.
         key = (source.key, _identify_function(open_function))
         open_anew = partial(Checkpoint, source, open_function, preferred_shard, store=store, wanted_names=wanted_names)
         with store.caching():
@@ -157,7 +157,7 @@ class ReaderCache:
         self._opening: dict[Hashable, threading.Event] = {}
 
 
-def _identify_function(function: OpenFunction) -> Hashable:
+def _identify_function(function: OpenFunction | None) -> Hashable:
     """Return a key for an open function, which itself need not be hashable.
 
     A checkpoint holds its function, so no other object can take these ids while it is cached. Each `obj.method` is

@@ -17,7 +17,7 @@ from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, short_path
 from ckptool.formats.shard_index import WantedNames, read_index
 from ckptool.reader.namespace import explain_absence
-from ckptool.reader.opening import default_open_function, open_shard
+from ckptool.reader.opening import choose_format, open_shard
 from ckptool.reader.tensor import Tensor
 from ckptool.storage.files import File
 from ckptool.storage.locks import ProcessLock, cached_property
@@ -46,7 +46,7 @@ class Checkpoint(Mapping[str, Tensor]):
     def __init__(
         self,
         source: Source,
-        open_function: OpenFunction,
+        open_function: OpenFunction | None = None,
         preferred_shard: int | None = None,
         *,
         store: Store | None = None,
@@ -55,13 +55,14 @@ class Checkpoint(Mapping[str, Tensor]):
         """Open all the shards, or at first only the preferred one, or those in which the index has `wanted_names`."""
         self.store = store or open_store(source.name)
         self.open_function = open_function
+        """The caller's own, if there is one."""
         self.indexes = [read_index(find_file(self.store, path).store, path) for path in source.indexes]
         self._typed_path = source.name
         self._real_path = self.store.real_path(source.name)
         self._source = replace(source, name=self.store.absolute(source.name))
         self._lock = ProcessLock()
         self._dangerous_globals: list[str] = []
-        self.inputs = {name: Checkpoint(other, default_open_function(other)) for name, other in source.inputs.items()}
+        self.inputs = {name: Checkpoint(other) for name, other in source.inputs.items()}
         """The other checkpoints from which its tensors are computed, such as its `adapter`."""
         first_paths = list(dict.fromkeys(self._find_wanted(wanted_names).values()))
         if preferred_shard is not None and 0 <= preferred_shard < len(source.shards) and source.can_spare_shards:
@@ -284,11 +285,9 @@ class Checkpoint(Mapping[str, Tensor]):
         return self.open_wanted([[name]])
 
     def _open_shard(self, path: str) -> Shard:
-        open_function = self.open_function
-        part = self._source.find_part(path)
-        if part and open_function is default_open_function(self._source):  # The parts may differ in format.
-            open_function = default_open_function(part.source)
-        return open_shard(self._local_shard_files.get(path) or find_file(self.store, path), open_function)
+        part = self._source.find_part(path)  # The parts of a pipeline may differ in format.
+        format = choose_format(part.source if part else self._source, self.open_function)
+        return open_shard(self._local_shard_files.get(path) or find_file(self.store, path), format)
 
     def _assemble(self, shards: Sequence[Shard]) -> Catalog:
         # The warning comes first, since assembly may fail.

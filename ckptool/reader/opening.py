@@ -1,4 +1,4 @@
-"""Opens one shard of a checkpoint with an open function."""
+"""Opens one shard of a checkpoint through its format. A caller's open function counts as a format too."""
 
 from __future__ import annotations
 
@@ -11,36 +11,38 @@ from ckptool.assembly.catalog import Shard
 from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError
 from ckptool.formats import registry
-from ckptool.formats.detection import Probe, diagnose_failed_download
+from ckptool.formats.detection import Format, Probe, diagnose_failed_download
 from ckptool.storage.files import File
-from ckptool.storage.registry import open_as_archive, open_file
+from ckptool.storage.registry import open_as_archive
 from ckptool.tables.checksums import CRC32, Checksum
 from ckptool.tables.table import OpenFunction, Table
 
 
-def default_open_function(source: Source) -> OpenFunction:
-    """Return the open function of the format that discovery found."""
-    return registry.open_function_for(source.format) if source.format else _refuse_unknown_format
+def choose_format(source: Source, open_function: OpenFunction | None) -> Format:
+    """Return the format that opens the shards of `source`: the caller's function, or else what discovery found."""
+    if open_function is not None:
+        return Format("custom", open=lambda file: open_function(file.path), sniff=lambda probe: True)
+    if source.format is None:
+        return Format("unknown", open=_refuse_unknown_format, sniff=lambda probe: True)
+    return registry.format_named(source.format)
 
 
-def _refuse_unknown_format(path: str) -> Table:
-    raise registry.unknown_format_error(Probe(open_file(path)))
+def _refuse_unknown_format(file: File) -> Table:
+    raise registry.unknown_format_error(Probe(file))
 
 
-def open_shard(file: File, open_function: OpenFunction) -> Shard:
+def open_shard(file: File, format: Format) -> Shard:
     """Return the shard in `file`. If the file is absent, damaged or unsupported, the shard holds the error."""
     if error := file.missing_bytes_error(0):
         return Shard(file, error=error)
     try:
-        if isinstance(open_function, registry.FormatOpenFunction):
-            inside = open_as_archive(file.store, file.path) if open_function.format.opens_folder else None
-            opened = File(inside, file.path) if inside else file
-            return Shard(file, _add_archive_facts(opened, open_function.format.open(opened)))
-        return Shard(file, _add_archive_facts(file, open_function(file.path)))
+        inside = open_as_archive(file.store, file.path) if format.opens_folder else None
+        opened = File(inside, file.path) if inside else file
+        return Shard(file, _add_archive_facts(opened, format.open(opened)))
     except (CorruptError, MissingError, UnsupportedError) as error:
         if file.archive_damage and isinstance(error, CorruptError):
             return Shard(file, error=file.archive_damage)
-        return Shard(file, error=_diagnose_wrong_content(file, open_function) or error)
+        return Shard(file, error=_diagnose_wrong_content(file, format) or error)
 
 
 def _add_archive_facts(file: File, table: Table) -> Table:
@@ -58,7 +60,7 @@ def _add_archive_facts(file: File, table: Table) -> Table:
     )
 
 
-def _diagnose_wrong_content(file: File, open_function: OpenFunction) -> CkptoolError | None:
+def _diagnose_wrong_content(file: File, format: Format) -> CkptoolError | None:
     """Return a better error than the parser's if the file is something else altogether, such as a web page."""
     if not file.is_regular:
         return None
@@ -67,16 +69,13 @@ def _diagnose_wrong_content(file: File, open_function: OpenFunction) -> CkptoolE
     except (CorruptError, UnsupportedError) as error:  # An archive cannot give the file's bytes.
         return error
     with suppress(CorruptError):
-        if _should_have_signature(file, open_function) and not registry.detect_format(probe):
+        if _should_have_signature(file, format) and not format.sniff(probe) and not registry.detect_format(probe):
             return registry.unknown_format_error(probe)
     return diagnose_failed_download(probe)
 
 
-def _should_have_signature(file: File, open_function: OpenFunction) -> bool:
-    """Return whether one of our formats should know the file by its content. An entry file may have no signature."""
-    if not isinstance(open_function, registry.FormatOpenFunction):
-        return False
-    format = open_function.format
+def _should_have_signature(file: File, format: Format) -> bool:
+    """Return whether the format should know the file by its content. An entry file may have no signature."""
     if format.find_entry_file is None:
         return True
     return format.entry_file_name is not None and os.path.basename(file.path) != format.entry_file_name

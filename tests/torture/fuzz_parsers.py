@@ -47,7 +47,7 @@ class Parser:
 
     def use(self, path, rng):
         name = self.format or ("torch" if path.endswith(".pt") else "npz")
-        checkpoint = ckptool.Checkpoint(Source(path, name, (path,)), ckptool.open_function_for(name))
+        checkpoint = ckptool.Checkpoint(Source(path, name, (path,)))
         results = [attempt(lambda: to_json(checkpoint.metadata)), *checkpoint.problems]
         for tensor in rng.sample(list(checkpoint.values()), min(4, len(checkpoint))):
             index = rng.choice([(), (), np.s_[..., ::-2]]) if tensor.ndim else ()
