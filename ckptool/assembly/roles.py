@@ -68,6 +68,7 @@ _TRAINER_STATE = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+_RANDOM_WORD = re.compile(r"rng|random|seed|generator", re.IGNORECASE)
 _COUNTER = re.compile(
     r"""(^|[./])(global_step|save_counter|n_averaged|num_updates|best_\w+)$
     | ^((\w*state|trainer|training|meta)[./])?(\w+_)?
@@ -186,6 +187,8 @@ def _decide_role(name: str, entries: Mapping[str, Entry], stem: str, clue: _Clue
     if clue is None or clue == "branch" or (entry.role == "model" and clue != "buffer"):
         # Within a model, `optimizer` or `metrics` can only be the name of a module.
         return "buffer" if clue and _BUFFER.search(stem) else "weight"
+    if clue == "trainer" and _RANDOM_WORD.search(stem) and _is_float_array(entry):  # A generator's state is integers.
+        return "weight"
     if clue == "counter":
         return "trainer" if prod(entry.shape) == 1 else "weight"
     return clue
@@ -219,6 +222,10 @@ def _may_be_learned(name: str, entry: Entry) -> bool:
     """Return whether a tensor is more than a count or a single figure."""
     is_integer = entry.dtype in DTYPES and DTYPES[entry.dtype].kind in ("int", "uint", "bool")
     return _PARAMETER.search(name) is not None or (prod(entry.shape) > 1 and not is_integer)
+
+
+def _is_float_array(entry: Entry) -> bool:
+    return entry.dtype in DTYPES and DTYPES[entry.dtype].kind == "float" and prod(entry.shape) > 1
 
 
 def _is_frozen_batch_norm(module: str, entries: Mapping[str, Entry]) -> bool:

@@ -56,6 +56,7 @@ _FORMATS = (
     _ForeignFormat("a file of Unix compress", rb"\x1f\x9d[\x89-\x90]", hint=_PACKED),
     _ForeignFormat("a Brotli file", None, (".br",), _PACKED),
 )
+SUFFIXES = tuple(suffix for format in _FORMATS for suffix in format.suffixes)
 
 
 def diagnose_foreign_format(probe: Probe) -> UnsupportedError | None:

@@ -305,3 +305,23 @@ def test_a_job_that_version_1_began_ends_with_the_bytes_of_that_version(tmp_path
         ckptool.export(path, tmp_path / name, run=ckptool.Run(tmp_path / "s", max_bytes=1, block_bytes=500), **options)
     ckptool.export(path, tmp_path / name, run=ckptool.Run(tmp_path / "s", block_bytes=500), **options)
     assert contents(tmp_path / name) == contents(tmp_path / "expected")
+
+
+def test_hashes_of_the_files_own_bytes_go_under_any_usual_key(tmp_path):
+    own = dict.fromkeys(["state_dict_sha256", "safetensors_sha256", "checksums", "sha256sum", "model_file_md5"], "x")
+    others = {"base_model_sha256": "x", "git_hash": "x"}
+    path = save(tmp_path / "in.safetensors", {"w": np.ones(2)}, own | others)
+    ckptool.export(path, tmp_path / "out.safetensors", dtype="half")
+    assert read_metadata(tmp_path / "out.safetensors") == {"format": "pt", **others}
+
+
+@pytest.mark.parametrize("name", ["out.pte", "out.nemo", "out.engine", "out.tgz"])
+def test_the_suffix_of_a_format_that_is_not_read_is_refused_too(tmp_path, name):
+    with pytest.raises(ckptool.UsageError, match="would write safetensors"):
+        ckptool.export({"w": np.ones(2)}, tmp_path / name)
+
+
+def test_a_matrix_of_floats_is_no_random_state(tmp_path):
+    tensors = {"random_state": np.ones((4, 4), np.float32), "fc.weight": np.ones(2), "rng_state": np.ones(8, np.uint8)}
+    rows = ckptool.export(tensors, tmp_path / "out.safetensors", model=True)
+    assert {row.name for row in rows} == {"random_state", "fc.weight"}

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import ckptool
+from ckptool.pipeline.journal import Journal
 from tests.jobs.test_export_folder import read_config, write_files
 from tests.support.files import save
 from tests.support.jobs import in_steps
@@ -83,3 +84,21 @@ def test_a_layout_of_mlx_that_transformers_would_misread_is_written_only_as_code
     ckptool.export(case.path, f"{tmp_path}/out/")
     for name, values in case.arrays.items():
         case.assert_close(ckptool.open(tmp_path / "out")[name][...], values)
+
+
+@pytest.mark.parametrize("old_config", [None, {"quantization_config": {"quant_method": "fp8"}}])
+def test_codes_without_settings_beside_them_reach_a_folder_as_values(tmp_path, old_config):
+    path = save(tmp_path / "in/w.safetensors", {"a.weight": CODES, "a.weight_scale": np.float32([0.25])})
+    out = write_files(tmp_path / "out", {"config.json": old_config or {}})
+    with pytest.raises(ckptool.UsageError, match="how they are quantized"):
+        ckptool.export(path, out, dequantize=False, force=True)
+    ckptool.export(path, out, force=True)
+    assert read_config(out) == {}
+    np.testing.assert_array_equal(ckptool.open(out, dequantize=False)["a.weight"][...], VALUES)
+
+
+def test_a_state_in_which_an_earlier_version_cast_codes_is_refused(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(Journal, "first_version", 3)
+    run = ckptool.Run(tmp_path / "state")
+    with pytest.raises(ckptool.StateError, match="cast the codes"):
+        ckptool.export(source, f"{tmp_path}/out/", dtype="bfloat16", dequantize=False, run=run)

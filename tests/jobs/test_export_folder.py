@@ -366,3 +366,12 @@ def test_one_part_without_its_prefix_is_a_model_of_its_own(tmp_path, out):
     ckptool.export(save_pipeline(tmp_path / "pipeline"), f"{out}/", "unet.*", rename=r"^unet\.=")
     assert sorted(os.listdir(out)) == ["config.json", "diffusion_pytorch_model.safetensors"]
     assert read_config(out) == {"_diffusers_version": "0.30"}
+
+
+def test_code_that_is_imported_from_its_package_comes_along(tmp_path, out):
+    save(tmp_path / "in/model.safetensors", WEIGHTS)
+    code = "from . import a, b as unused  # unused\nfrom . import (\n    c,\n    d,\n)\n"
+    files = {"config.json": {"auto_map": {"AutoModel": "x.X"}}, "x.py": code}
+    write_files(tmp_path / "in", files | {f"{name}.py": "" for name in ("a", "b", "c", "d", "unused")})
+    ckptool.export(tmp_path / "in", f"{out}/")
+    assert sorted(path.stem for path in out.glob("*.py")) == ["a", "b", "c", "d", "x"]

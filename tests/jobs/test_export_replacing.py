@@ -102,6 +102,17 @@ def test_bare_weights_of_another_size_do_not_keep_it(out, old):
     assert os.listdir(out) == ["model.safetensors"]
 
 
+@pytest.mark.parametrize("side_files", [{"adapter_config.json": {"r": 2}}, {}])
+def test_an_adapter_replaces_only_the_adapter_in_its_bases_folder(source, tmp_path, side_files):
+    base = files_in(write_files(source, {"quantize_config.json": {}, "onnx/model.onnx": "base"}))
+    write_files(source, {"adapter_config.json": "old", "adapter_model.bin": "old"})
+    save(tmp_path / "lora/adapter_model.safetensors", {"w.lora_A.weight": np.ones((2, 2))})
+    ckptool.export(write_files(tmp_path / "lora", side_files), source, force=True)
+    after = files_in(source)
+    assert after.keys() == {*base, *side_files, "adapter_model.safetensors"}
+    assert {name: after[name] for name in base} == base
+
+
 def test_an_input_within_the_output_is_never_removed(tmp_path):
     before = contents(pipeline := save_pipeline(tmp_path / "pipeline"))
     for path in (pipeline, pipeline / "unet"):

@@ -6,13 +6,16 @@ settings too, and only whole and under their own names.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog
+from ckptool.assembly.quantized.config import read_config
 from ckptool.assembly.quantized.detection import as_values, find_quantized_tensors
 from ckptool.errors import NotFoundError, UsageError
+from ckptool.jobs.export import old_plans
 from ckptool.jobs.export.plan import PlannedTensor, plan_tensors
 from ckptool.jobs.export.request import Request
 from ckptool.jobs.export.wrappers import drop_torch_wrappers
@@ -27,15 +30,20 @@ def may_copy_codes(request: Request) -> bool:
 
 def plan_codes_or_values(checkpoint: Checkpoint, request: Request) -> tuple[Checkpoint, list[PlannedTensor]]:
     """Return the checkpoint as it is written, which is opened anew if its codes will not do, and the plan for it."""
-    if checkpoint.source.shows_values or request.keeps_old_plan:
+    if checkpoint.source.shows_values:
         return checkpoint, plan_tensors(checkpoint, request)
     values = as_values(checkpoint.catalog())
     if not values.quantization:
         return checkpoint, plan_tensors(checkpoint, request)
+    if request.keeps_old_plan:
+        plan = plan_tensors(checkpoint, request)
+        casts = [tensor.selected.tensor for tensor in plan if tensor.cast_to]
+        old_plans.require_uncast_codes(values, [tensor.name for tensor in casts if tensor.dtype != request.dtype])
+        return checkpoint, plan
     if request.dequantize is False:
         return checkpoint, _plan_demanded_codes(checkpoint, values, request)
-    if plan := _plan_codes_if_they_fit(checkpoint, values, request):
-        return checkpoint, plan
+    if codes := _plan_codes_if_they_fit(checkpoint, values, request):
+        return checkpoint, codes
     source = replace(checkpoint.source, dequantize=True)
     dequantized = request.target.open_source(request.target.new_store(), source)
     return dequantized, plan_tensors(dequantized, request)
@@ -78,6 +86,8 @@ def _explain_misfit(catalog: Catalog, plan: Sequence[PlannedTensor], request: Re
     keys = [key for table in tables for key in table.read_metadata()]
     if not request.keeps_metadata and (method == "torchao" or any("quantization" in key for key in keys)):
         return "the settings of its codes are in its metadata"
+    if not _has_settings_beside(catalog, taken_weights):
+        return "no config.json beside the weights says how they are quantized"
     for name, weight in weight_of_name.items():
         if weight in taken_weights and name not in taken and name in catalog.stored_parts:
             return f'"{weight}" would lack "{name}"'
@@ -88,6 +98,15 @@ def _explain_misfit(catalog: Catalog, plan: Sequence[PlannedTensor], request: Re
         if tensor.is_renamed:  # Settings name layers, the ones that are not quantized too.
             return f'"{source.name}" would be renamed'
     return None
+
+
+def _has_settings_beside(catalog: Catalog, weights: Collection[str]) -> bool:
+    """Return whether the folder gets side files with the settings of these weights, which loaders need."""
+    if catalog.parts:
+        parts = {weight.partition(".")[0] for weight in weights}
+        return all(read_config(catalog.parts[part]).settings for part in parts)
+    is_one_model = catalog.is_joined or len({os.path.dirname(shard.file.path) for shard in catalog.shards}) == 1
+    return is_one_model and bool(read_config(catalog).settings)
 
 
 def _takes_the_selected_weights(catalog: Catalog, plan: Sequence[PlannedTensor], request: Request) -> bool:

@@ -19,7 +19,7 @@ from ckptool.jobs.export.layout import Layout
 from ckptool.jobs.export.plan import PlannedTensor
 from ckptool.jobs.export.replacing import Replacement, plan_replacement
 from ckptool.jobs.export.request import Destination, Request
-from ckptool.jobs.export.side_file_names import find_kind
+from ckptool.jobs.export.side_file_names import ADAPTER_STEM, find_kind, is_adapter
 from ckptool.jobs.export.side_file_search import SideFiles, find_model_files, find_pipeline_files, read_content
 from ckptool.jobs.export.side_files import PlannedSideFile, iter_chunks, prepare_side_files
 from ckptool.pipeline.journal import Journal
@@ -33,7 +33,6 @@ from ckptool.writers import safetensors as safetensors_writer
 
 DEFAULT_MAX_SHARD_BYTES = 5 * 1000**3
 
-_ADAPTER_STEM = "adapter_model"
 _DIFFUSERS_STEM = "diffusion_pytorch_model"
 _MAX_NAMES_IN_NOTE = 5
 
@@ -200,11 +199,13 @@ def _choose_stem(folder: str, model: _Model, side_files: _SideFilePlan, request:
     config = side_files.found.get(posixpath.join(folder, CONFIG_NAME))
     stem = None
     if posixpath.join(folder, ADAPTER_CONFIG_NAME) in side_files.found:
-        stem = _ADAPTER_STEM
+        stem = ADAPTER_STEM
     elif side_files.replacement.keeps_diffusers_config or (config and "_diffusers_version" in read_content(config)):
         stem = _DIFFUSERS_STEM
     if request.keeps_old_plan:
         return old_plans.name_stem(stem, request.destination.max_shard_size)
+    if is_adapter(model.catalog):
+        return ADAPTER_STEM
     is_named_so = os.path.basename(model.catalog.shards[0].file.path).startswith(_DIFFUSERS_STEM)
     return stem or (_DIFFUSERS_STEM if is_named_so and not model.catalog.parts else "model")
 
@@ -214,7 +215,7 @@ def _assign_files(folder: str, model: _Model, stem: str, request: Request) -> di
     max_shard_size = request.destination.max_shard_size
     shards = _split_into_shards(model.tensors, max_shard_size or DEFAULT_MAX_SHARD_BYTES)
     is_sharded = len(shards) > 1 or max_shard_size is not None
-    if stem == _ADAPTER_STEM and not request.keeps_old_plan:
+    if stem == ADAPTER_STEM and not request.keeps_old_plan:
         if len(shards) > 1 and max_shard_size:
             hint = "Leave out `max_shard_size=`, and end the name with /."
             raise UsageError("PEFT cannot load an adapter from shards", path=request.destination.path, hint=hint)

@@ -21,8 +21,9 @@ _SHARDING_KEYS = ("DCP_SHARDING_INFO", "DCP_VERSION")
 _QUANTIZATION_KEYS = ("_quantization_metadata", "quantization_config")
 _HASH_KEY = re.compile(
     r"""sshs_\w*hash | modelspec\.hash_\w+
-    | ((model|file|weights?|tensors?|data|content|payload)[._-])?
-      (hash|checksum|digest|sha-?\d+|md5|blake[23]\w?|crc32c?|xxh\w*|autov[123])([._-](hash|sum|checksum|sha\d+))?
+    | ((model|file|weights?|tensors?|data|content|payload|state_?dict|safetensors?|checkpoint|ckpt|param(eter)?s)[._-])*
+      (hash(es)?|checksums?|digests?|sha-?\d+|md5|blake[23]\w?|crc32c?|xxh\w*|autov[123])
+      ([._-]?(hash(es)?|sums?|checksums?|sha\d+))?
     """,
     re.VERBOSE | re.IGNORECASE,
 )

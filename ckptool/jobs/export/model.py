@@ -76,7 +76,7 @@ def find_model(checkpoint: Checkpoint, *, keeps_old_plan: bool) -> ModelNames:
     outside = {name: plain for name, plain in unwrapped.items() if name not in new_names}
     beside = _name_other_weights(outside, prefix, structure)
     if keeps_old_plan:
-        old_plans.require_same_model(checkpoint.path, inside, beside)
+        old_plans.require_same_model(catalog, inside, beside)
 
     stored_names: dict[str, str] = {}
     for stored_name, name in (new_names | beside).items():

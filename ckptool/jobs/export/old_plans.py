@@ -6,6 +6,8 @@ Under `Request.keeps_old_plan`, an export differs from a new one in these ways:
   do not fit their settings, MLX's own layouts, and an adapter in shards.
 - The metadata keeps the source's hashes, since the headers must keep their length.
 - A folder has no subfolders, its shards are all called `model`, and it gets only the side files that it lacked.
+
+Where that would end in wrong weights, the state is refused.
 """
 
 from __future__ import annotations
@@ -13,7 +15,9 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from ckptool import notes
-from ckptool.assembly.roles import has_ambiguous_name
+from ckptool.assembly.catalog import Catalog
+from ckptool.assembly.quantized.detection import find_quantized_tensors
+from ckptool.assembly.roles import guess_role, has_ambiguous_name
 from ckptool.errors import StateError
 from ckptool.jobs.export.request import Request
 from ckptool.jobs.model_copies import is_named_as_copy
@@ -34,14 +38,29 @@ def adapt_request(engine: Engine, request: Request) -> None:
         request.destination.writer = SafetensorsWriter
         request.keeps_metadata = False
     if request.keeps_old_plan:
-        notes.warn("an earlier ckptool began this export, and its plan is kept. For a new one, add `restart=True`.")
+        notes.note("an earlier ckptool began this export, and its plan is kept. For a new one, add `restart=True`.")
 
 
-def require_same_model(path: str, inside: Collection[str], beside: Collection[str]) -> None:
+def require_same_model(catalog: Catalog, inside: Collection[str], beside: Collection[str]) -> None:
     """Raise if `model=True` takes tensors, `inside` the model or `beside` it, that those versions may have left out."""
-    if beside or any(is_named_as_copy(name) or has_ambiguous_name(name) for name in inside):
-        cause = "an earlier ckptool began this export, and may have left weights out of the model"
-        raise StateError(cause, path=path, hint="Start again with `restart=True`.")
+    judged_by_name = [name for name in inside if name in catalog and catalog.entries[name].role is None]
+    if (
+        beside
+        or any(is_named_as_copy(name) or has_ambiguous_name(name) for name in inside)
+        or any(guess_role(name) == "trainer" for name in judged_by_name)
+    ):
+        raise _restart_error("may have left weights out of the model", catalog.path)
+
+
+def require_uncast_codes(values: Catalog, cast_names: Collection[str]) -> None:
+    """Raise if the codes or scales of quantized weights are among the tensors whose dtype changes."""
+    if not find_quantized_tensors(values).keys().isdisjoint(cast_names):
+        raise _restart_error("cast the codes of quantized weights as if they were values", values.path)
+
+
+def _restart_error(fault: str, path: str) -> StateError:
+    cause = f"an earlier ckptool began this export, and {fault}"
+    return StateError(cause, path=path, hint="Start again with `restart=True`.")
 
 
 def name_stem(stem_by_config: str | None, max_shard_size: int | None) -> str:

@@ -38,7 +38,7 @@ class PlannedTensor(Struct, kw_only=True):
     nbytes: int
     selected: Selected
     """What it takes of the checkpoint, along the axes as they are stored."""
-    readable: Tensor | Transposed
+    readable: Tensor
     selection: Selection
     """What it takes of `readable`."""
     cast_to: str | None
@@ -136,7 +136,7 @@ def _match_writable(checkpoint: Checkpoint, request: Request) -> list[_Match]:
     return writable
 
 
-def _select(readable: Tensor | Transposed, index: str | None, path: str) -> Selection:
+def _select(readable: Tensor, index: str | None, path: str) -> Selection:
     """Return what `index` selects. As in `diff`, it counts along the axes of a transposed tensor after the swap."""
     if index is None:
         return select_all(readable.shape)

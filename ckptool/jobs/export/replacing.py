@@ -13,7 +13,7 @@ from typing import Any
 from msgspec import Struct
 
 from ckptool.assembly.catalog import Catalog
-from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, LANGUAGE_MODEL_KEYS, PIPELINE_INDEX_NAME
+from ckptool.conventions import CONFIG_NAME, LANGUAGE_MODEL_KEYS, PIPELINE_INDEX_NAME
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import CorruptError, MissingError, UnsupportedError, UsageError
 from ckptool.jobs.export.config import fit_config
@@ -26,6 +26,7 @@ from ckptool.jobs.export.side_file_names import (
     VOCABULARY_NAMES,
     Kind,
     find_kind,
+    is_adapter,
     list_named_folders,
 )
 from ckptool.jobs.export.side_file_search import read_content
@@ -53,11 +54,15 @@ class Replacement(Struct):
     config_changes: list[str] = []
     keeps_diffusers_config: bool = False
     """Whether the folder's own config stays and is one of diffusers, which decides the names of the weights."""
+    is_of_adapter: bool = False
+    """Whether the export is an adapter, which only another adapter contradicts. The folder may be its base's."""
 
     def iter_contradicting(self, root: str, folder: str = "") -> Iterator[str]:
         """Yield the paths within `root` to remove, as `FolderContents` takes them. No link is entered."""
         for name in LOCAL.list_folder(posixpath.join(root, folder)):
             path = posixpath.join(folder, name)
+            if self.is_of_adapter and not name.startswith("adapter_"):
+                continue
             if not LOCAL.is_folder(posixpath.join(root, path)):
                 is_converted = folder in _RUNTIME_FOLDERS and _CONVERTED_WEIGHTS.fullmatch(name)
                 kind = "weights" if is_converted else find_kind(path)
@@ -84,6 +89,8 @@ def plan_replacement(
     catalog: Catalog,
 ) -> Replacement:
     """Return what to do to the folder `root`. What the source lacks stays, unless it is that of another model."""
+    if is_adapter(catalog):
+        return Replacement(is_of_adapter=True)
     contents = {file.name: file.source for file in side_files if file.source}
     folders = {*map(posixpath.dirname, contents), *model_folders} - {""}
     old_config = _read_old(root, CONFIG_NAME)
@@ -93,10 +100,10 @@ def plan_replacement(
     elif "" not in model_folders:
         is_other_model = True
     else:
-        is_other_model = bool(old_config) and ADAPTER_CONFIG_NAME not in contents and _has_other_weights(root, plan)
+        is_other_model = bool(old_config) and _has_other_weights(root, plan)
 
     kept: set[Kind] = set() if is_other_model else {"model", "tokenizer", "processor"}
-    if CONFIG_NAME in contents or ADAPTER_CONFIG_NAME in contents:
+    if CONFIG_NAME in contents:
         kept.discard("model")
     if not contents.keys().isdisjoint((*VOCABULARY_NAMES, "tokenizer_config.json")):
         kept.discard("tokenizer")

@@ -1,14 +1,17 @@
 """The names of the files that libraries look for in a model's folder. An export copies and removes only these."""
 
+import os
 import posixpath
 import re
 from typing import Any, Literal, TypeAlias
 
+from ckptool.assembly.catalog import Catalog
 from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, METHOD_OF_QUANTIZER_FILE, PIPELINE_INDEX_NAME
 
 Kind: TypeAlias = Literal["weights", "model", "tokenizer", "processor", "quantization", "adapter", "pipeline"]
 """The files of one kind fit only each other, so they come from one place and go together."""
 
+ADAPTER_STEM = "adapter_model"
 MODULES_NAME = "modules.json"
 ROUTER_NAME = "router_config.json"
 """sentence-transformers lists a model's modules in `MODULES_NAME`, and those of a module that branches here."""
@@ -106,6 +109,11 @@ def find_kind(path: str) -> Kind | None:
     if name in _KIND_OF_NAME:
         return _KIND_OF_NAME[name]
     return next((kind for kind, pattern in _PATTERNS.items() if pattern.fullmatch(name)), None)
+
+
+def is_adapter(catalog: Catalog) -> bool:
+    """Return whether a checkpoint is named as PEFT names an adapter's weights."""
+    return os.path.basename(catalog.shards[0].file.path).startswith(ADAPTER_STEM)
 
 
 def list_named_folders(name: str, content: Any) -> list[str]:

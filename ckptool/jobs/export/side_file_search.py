@@ -21,6 +21,7 @@ from ckptool.jobs.export.side_file_names import (
     VOCABULARY_NAMES,
     Kind,
     find_kind,
+    is_adapter,
     list_named_folders,
 )
 from ckptool.reader.checkpoint import Checkpoint
@@ -36,6 +37,7 @@ _MAX_CODE_BYTES = 4 * 1024 * 1024
 _NAMES_WITH_CODE = re.compile(r"((tokenizer|(video_)?preprocessor|processor|router)_)?config\.json|modules\.json")
 _CUSTOM_CLASS = re.compile(r"(\w+)\.\w+")
 _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)
+_IMPORTED_SIBLINGS = re.compile(rb"^\s*from\s+\.\s+import\b\s*(\([^()]*|.*)", re.MULTILINE)
 _VOCABULARY_TABLE = re.compile(rb"vocab_files_names\b[^={}\n]{0,40}=\s*\{([^{}]*)\}", re.IGNORECASE)
 _QUOTED_VALUE = re.compile(rb""":\s*["'](?:\./)?(\w[\w.-]*)["']""")
 _IN_A_STORE = re.compile(r"/blobs/[^/]+$|/\.dvc/cache/|/annex/objects/|/nix/store/|/bazel-out/|[0-9a-f]{30}[^/]*$")
@@ -117,7 +119,7 @@ def _find_beside_weights(store: Store, folder: str, catalog: Catalog) -> SideFil
     kinds: set[Kind] = {"model", "tokenizer", "processor"}
     if not catalog.quantization:
         kinds.add("quantization")
-    if os.path.basename(catalog.shards[0].file.path).startswith("adapter_model"):
+    if is_adapter(catalog):
         kinds.add("adapter")
     names = _list_names(store, folder)
     files: SideFiles = {}
@@ -198,6 +200,9 @@ def _iter_needed_names(file: File, name: str) -> Iterator[str]:
     if name.endswith(".py") and file.size <= _MAX_CODE_BYTES:
         code = file.read(0, file.size)
         yield from (f"{module.decode()}.py" for module in _RELATIVE_IMPORT.findall(code))
+        for modules in _IMPORTED_SIBLINGS.findall(code):
+            uncommented = re.sub(rb"#.*|\bas\s+\w+", b"", modules)
+            yield from (f"{module.decode()}.py" for module in re.findall(rb"\w+", uncommented))
         for table in _VOCABULARY_TABLE.findall(code):
             yield from (value.decode() for value in _QUOTED_VALUE.findall(table))
     elif name == PIPELINE_INDEX_NAME:
