@@ -13,7 +13,7 @@ import typer
 from safetensors.numpy import load_file
 
 import ckptool
-from ckptool.cli.main import app
+from ckptool.cli.main import make_app
 from tests.support import conversions, pickles, runs
 from tests.support.cases import FIXTURES
 from tests.support.files import save
@@ -111,7 +111,7 @@ def test_recipes_run_as_printed(page, tmp_path):
         shutil.copytree(FIXTURES, tmp_path, dirs_exist_ok=True)
     else:
         save_stand_ins(tmp_path)
-    commands = typer.main.get_command(app).commands
+    commands = typer.main.get_command(make_app()).commands
     for line in find_recipes(page):
         if "://" in line:  # Never run, since the host is not ours.
             flags = {flag for option in commands[line.split()[1]].params for flag in option.opts}
@@ -145,7 +145,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_command_and_flag_is_documented():
-    text, group = (ROOT / "docs/commands.md").read_text(), typer.main.get_command(app)
+    text, group = (ROOT / "docs/commands.md").read_text(), typer.main.get_command(make_app())
     assert all(f"\n## {name}\n" in text for name in group.commands)
     flags = {flag for each in (group, *group.commands.values()) for option in each.params for flag in option.opts}
     assert {flag for flag in flags if flag.startswith("-")} <= set(re.findall(r"[` ](--?[a-z-]+)", text))
