@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import threading
-from collections import OrderedDict
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +13,7 @@ from ckptool.pipeline.record_reader import RecordReader
 from ckptool.pipeline.work_units import WorkUnit
 from ckptool.reader.blocks import Readable
 from ckptool.reader.tensor import Tensor
+from ckptool.storage.caching import ByteCache
 from ckptool.tensors.dtypes import Array
 from ckptool.tensors.selection import Selection, region_shape
 
@@ -56,25 +55,17 @@ class Sheet(NamedTuple):
     value_dtype: str | None
 
 
-_Key: TypeAlias = tuple[str, str, Tile]
-
-
 class TileCache:
     """Keeps the tiles that were used last, up to 16 MiB, each in a memory cache. Any thread may use it."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._records_of_tile: OrderedDict[_Key, MemoryCache] = OrderedDict()
-        self._cached_bytes = 0
+        self._records_of_tile: ByteCache[MemoryCache] = ByteCache(_MAX_CACHED_BYTES)
 
     def get(self, sheet: Sheet, tile: Tile) -> Array | None:
         """Return a tile's values as a matrix, or None if it is not in memory. This never reads."""
-        key = (sheet.label, sheet.name, tile)
-        with self._lock:
-            records = self._records_of_tile.get(key)
-            if records is None:
-                return None
-            self._records_of_tile.move_to_end(key)
+        records = self._records_of_tile.get((sheet.label, sheet.name, tile))
+        if records is None:
+            return None
         return np.concatenate([record.value for record in records], axis=None).reshape(len(tile.rows), -1)
 
     def read(self, sheet: Sheet, tile: Tile) -> None:
@@ -91,13 +82,7 @@ class TileCache:
         records.complete()
         if not records.is_completed:
             raise UnsupportedError("these values are too large to show", tensor=sheet.name, hint="Use `ckptool read`.")
-        key = (sheet.label, sheet.name, tile)
-        with self._lock:
-            if key not in self._records_of_tile:
-                while self._cached_bytes > _MAX_CACHED_BYTES:
-                    self._cached_bytes -= _count_bytes(self._records_of_tile.popitem(last=False)[1])
-                self._records_of_tile[key] = records
-                self._cached_bytes += _count_bytes(records)
+        self._records_of_tile.put((sheet.label, sheet.name, tile), records, _count_bytes(records))
 
 
 def _count_bytes(records: MemoryCache) -> int:

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError
-from ckptool.storage.buffered import BufferedSource
+from ckptool.storage.caching import BufferedSource
 from ckptool.storage.locks import ProcessLock
 from ckptool.storage.os_errors import translate_os_error
 from ckptool.storage.sources import ByteSource, checksum_error

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeAlias
 
 from msgspec import Struct
@@ -27,15 +28,29 @@ class _Readable(Protocol):
     def read_directly(self, offset: int, buffer: memoryview) -> None: ...
 
 
-class _MergedRange(Struct):
-    """Neighbouring extents of one file, which are read as one when any of them is first needed."""
+class MergedRange(Struct):
+    """A range of bytes that covers several others, and the gaps between them."""
 
     start: int
     stop: int
-    last_start: int
-    """This is where the last of the extents begins."""
-    content: tuple[Identity | None, memoryview] | None = None
-    """Once the range is read, this holds the version of the file and the bytes."""
+    numbers: list[int]
+    """The positions of those others among the ranges that were merged, in the order of their starts."""
+
+
+def merge_ranges(
+    ranges: Sequence[tuple[int, int]], max_gap_bytes: int, max_merged_bytes: float = math.inf
+) -> list[MergedRange]:
+    """Return, in order, the reads that cover `ranges`, each a start and a stop. Near ones share a read."""
+    merged: list[MergedRange] = []
+    for number in sorted(range(len(ranges)), key=ranges.__getitem__):
+        start, stop = ranges[number]
+        last = merged[-1] if merged else None
+        if last and start - last.stop <= max_gap_bytes and stop - last.start <= max_merged_bytes:
+            last.stop = max(last.stop, stop)
+            last.numbers.append(number)
+        else:
+            merged.append(MergedRange(start, stop, [number]))
+    return merged
 
 
 class ReadAhead:
@@ -45,22 +60,19 @@ class ReadAhead:
     """
 
     def __init__(self, extents: Iterable[Extent]) -> None:
-        merged: dict[str, list[_MergedRange]] = defaultdict(list)
-        for path, start, stop in sorted(extents):
-            ranges = merged[path]
-            if ranges and start <= ranges[-1].stop + _MAX_GAP_BYTES:
-                ranges[-1].stop = max(ranges[-1].stop, stop)
-                ranges[-1].last_start = start
-            else:
-                ranges.append(_MergedRange(start, stop, last_start=start))
-        self._ranges: dict[str, list[_MergedRange]] = {}
+        ranges_of_path: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        for path, start, stop in dict.fromkeys(extents):  # Tied tensors share an extent.
+            ranges_of_path[path].append((start, stop))
+        self._ranges: dict[str, list[MergedRange]] = {}
         self._starts: dict[str, list[int]] = {}
-        for path, ranges in merged.items():
+        for path, ranges in ranges_of_path.items():
             # An extent with no neighbour is best read straight into its own buffer.
-            shared = [merged_range for merged_range in ranges if merged_range.last_start != merged_range.start]
+            shared = [merged for merged in merge_ranges(ranges, _MAX_GAP_BYTES) if len(merged.numbers) > 1]
             if shared:
                 self._ranges[path] = shared
-                self._starts[path] = [merged_range.start for merged_range in shared]
+                self._starts[path] = [merged.start for merged in shared]
+        self._contents: dict[tuple[str, int], tuple[Identity | None, memoryview]] = {}
+        """The version of the file and the bytes of each range that has been read, by its path and start."""
 
     def __bool__(self) -> bool:
         return bool(self._ranges)
@@ -74,11 +86,12 @@ class ReadAhead:
         stop = offset + len(buffer)
         if stop > found.stop:
             return False
-        if found.content is None:
+        key = (file.path, found.start)
+        if key not in self._contents:
             data = memoryview(bytearray(min(file.size, found.stop) - found.start))
             file.read_directly(found.start, data)
-            found.content = (file.identity, data)
-        identity, data = found.content
+            self._contents[key] = (file.identity, data)
+        identity, data = self._contents[key]
         if identity != file.identity:
             return False
         buffer[:] = data[offset - found.start : stop - found.start]

@@ -225,6 +225,15 @@ def _find_prefix(url: str, spellings: Mapping[str, str]) -> str:
     return max([name for name in list(spellings) if full_url.startswith(name)], key=len, default=f"{root}/")
 
 
+def add_alias(alias: str, name: str) -> bool:
+    """Have `alias` be requested as `name` is. Return False if `name` was not typed in this process."""
+    if name not in _spellings:
+        return False
+    _spellings[alias] = _spellings[name]
+    _spellings[parent(alias) + "/"] = _spellings[parent(name) + "/"]
+    return True
+
+
 def adopt_saved_name(saved_name: str, name: str) -> bool:
     """Return whether a state's name for an HTTP URL is `name` without its version, and if so request it as `name`.
 

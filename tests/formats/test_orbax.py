@@ -10,7 +10,7 @@ import pytest
 import tensorstore as ts
 
 import ckptool
-from ckptool.formats.zarr import chunk_cache
+from ckptool.formats.zarr import arrays as zarr_arrays
 from tests.support.cases import Case, assert_same, cut, flip_bit
 from tests.support.jobs import command, read_bytes
 
@@ -170,7 +170,7 @@ def test_each_chunk_is_decoded_once_though_blocks_are_smaller(job, tmp_path, mon
         [metric] = ts.experimental_collect_matching_metrics("/tensorstore/kvstore/file/read")[:1]
         return metric["values"][0]["value"]
 
-    monkeypatch.setattr(chunk_cache, "IDLE_BYTES", 0)
+    monkeypatch.setattr(zarr_arrays, "_MAX_IDLE_BYTES", 0)
     values = np.arange(256 * 64, dtype=np.float32).reshape(256, 64)
     checkpoint = ckptool.open(save(tmp_path, values, [128, 32]))
     checkpoint["w"][:, :32]

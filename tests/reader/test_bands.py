@@ -161,10 +161,10 @@ def test_a_url_is_fetched_once(tmp_path, place, layout):
 
 
 def test_compressed_shards_side_by_side_are_decompressed_once(monkeypatch, reads):
+    monkeypatch.setattr(ranges, "_MAX_CACHED_BYTES", 1)
     case = Case("dcp-zstd")
     checkpoint = ckptool.open(case.path)
     assert_same(checkpoint["columns"][...], case.arrays["columns"])
-    monkeypatch.setattr(ranges, "_MAX_CACHED_BYTES", 0)
     checkpoint["rows"][...]  # This evicts the decompressed columns.
     reads.clear()
     assert read_bytes(checkpoint, "columns", run=ckptool.Run(block_bytes=16)) == case.arrays["columns"].tobytes()

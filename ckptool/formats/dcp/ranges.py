@@ -10,8 +10,8 @@ from ckptool.formats import safetensors
 from ckptool.formats.dcp.hugging_face import read_chunk_starts
 from ckptool.formats.dcp.templates import Templates
 from ckptool.formats.torch.containers import Container, open_container
+from ckptool.storage.caching import ByteCache
 from ckptool.storage.files import File
-from ckptool.storage.locks import ProcessLock
 from ckptool.storage.sources import ByteSource, SubSource
 from ckptool.tables.pickle_globals import PickleGlobals
 from ckptool.tables.table import Entry, Table
@@ -39,11 +39,7 @@ class RangeOpener:
     def __init__(self) -> None:
         self._safetensors_headers: dict[tuple[File, int], tuple[Table, dict[str, Shape]]] = {}
         """This holds the table and the chunks' starts of each safetensors file, by its data file and offset."""
-        self._decompressed: dict[ByteRange, memoryview] = {}
-        """The range that was used longest ago comes first, and is evicted first."""
-        self._decompressed_bytes = 0
-        """Each range counts here with a fixed extra, so that many tiny ones cannot pile up."""
-        self._lock = ProcessLock()
+        self._decompressed: ByteCache[memoryview] = ByteCache(_MAX_CACHED_BYTES)
         self.templates = Templates()
 
     def open_container(self, byte_range: ByteRange, found_globals: PickleGlobals, max_value_bytes: int) -> Container:
@@ -80,21 +76,8 @@ class RangeOpener:
 
     def read_decompressed(self, byte_range: ByteRange, capacity: int) -> memoryview:
         """Return the content of a compressed range, which may take up to `capacity` bytes."""
-        with self._lock:
-            data = self._decompressed.pop(byte_range, None)
-            if data is None:
-                self._make_room(capacity)
-                data = _decompress(byte_range, capacity)
-                self._decompressed_bytes += len(data) + _CONTAINER_BYTES
-            self._decompressed[byte_range] = data
-            return data
-
-    def _make_room(self, size: int) -> None:
-        """Evict decompressed ranges until `size` more bytes fit, or none is left."""
-        cache = self._decompressed
-        while cache and self._decompressed_bytes + size > _MAX_CACHED_BYTES:
-            oldest = next(iter(cache))
-            self._decompressed_bytes -= len(cache.pop(oldest)) + _CONTAINER_BYTES
+        nbytes = max(capacity, _CONTAINER_BYTES)  # Many tiny ranges must not pile up.
+        return self._decompressed.get_or_make(byte_range, nbytes, lambda: _decompress(byte_range, capacity))
 
 
 class _DecompressedSource(ByteSource):

@@ -15,10 +15,10 @@ import msgspec
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, join_abridged
 from ckptool.formats.zarr import library
-from ckptool.formats.zarr.chunk_cache import CHUNKS
 from ckptool.formats.zarr.kvstores import KeyValueStore, StoredValue
 from ckptool.formats.zarr.layout import Layout, reduce_metadata
 from ckptool.formats.zarr.shards import read_for_chunk
+from ckptool.storage.caching import ByteCache
 from ckptool.storage.concurrency import MAX_REQUESTS
 from ckptool.storage.files import File
 from ckptool.storage.locks import cached_property
@@ -51,6 +51,16 @@ _HINTS_FOR_MISSING_CHUNK = {
     "none": "The save or the copy is incomplete.",
     "if listed": "This writer left out chunks of zeros, but a chunk that was lost would look the same.",
 }
+
+_MAX_IDLE_BYTES = 32 * 1024 * 1024
+"""Chunks that the current read does not need are evicted until the cache holds no more than this."""
+_MAX_CACHED_BYTES = 2 * 1024**3
+_decoded_chunks: ByteCache[Any] = ByteCache(_MAX_CACHED_BYTES)
+"""The chunks that a read took only in part, as futures, so that threads share one decoding.
+
+Orbax makes a chunk of each device's share, of up to 2 GB. A caller who walks through it in slices would otherwise
+decode it once for each slice.
+"""
 
 
 class _AxisPart(NamedTuple):
@@ -271,19 +281,22 @@ class ZarrArray:
         shape = region_shape(region)
         chunks = list(_iter_chunks(region, self.layout.chunk, self.layout.shape))
         cache_keys = [(self, tuple(part.chunk_start for part in parts)) for parts in chunks]
-        CHUNKS.make_room(set(cache_keys))
+        _decoded_chunks.shrink(_MAX_IDLE_BYTES, needed=cache_keys)
+        # If more were offered than fit, each would be evicted just before the next block asks for it.
+        max_cached_chunks = max(1, _MAX_CACHED_BYTES // self.chunk_bytes)
         # The blocks of a selection differ along the axes up to the first long one, and agree along the rest.
         leading_axes = next((number for number, size in enumerate(shape, 1) if size > 1), len(shape))
 
         def start_chunk(number: int) -> Any:
             parts = chunks[number]
-            if all(part.is_exhaustive for part in parts[:leading_axes]):  # No other block will need this chunk.
+            is_needed_again = not all(part.is_exhaustive for part in parts[:leading_axes])
+            if not is_needed_again or number >= max_cached_chunks:
                 return self._start_reading(parts)
-            return CHUNKS.fetch(cache_keys[number], self.chunk_bytes, lambda: self._start_reading(parts))
+            return _decoded_chunks.get_or_make(cache_keys[number], self.chunk_bytes, lambda: self._start_reading(parts))
 
         def wait_for_chunk(number: int, future: Any) -> Any:
             if future.exception():
-                CHUNKS.forget(cache_keys[number])
+                _decoded_chunks.discard(cache_keys[number])  # Another try may succeed.
             return future.result()
 
         if len(chunks) == 1 and shape == tuple(part.chunk_stop - part.chunk_start for part in chunks[0]):

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from ckptool.errors import CkptoolError, CorruptError, StorageError, UnsupportedError
 from ckptool.storage.archives.expansion import require_plausible_expansion
 from ckptool.storage.archives.signatures import HEAD_BYTES, detect_archive
-from ckptool.storage.buffered import BufferedSource
+from ckptool.storage.caching import BufferedSource
 from ckptool.storage.files import File
 from ckptool.storage.inflated import ArchiveStream, Cursor, find_next_stream
 from ckptool.storage.sources import ByteSource

@@ -3,28 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from ckptool.errors import CkptoolError, MissingError, StorageError
 from ckptool.storage.concurrency import map_concurrently
+from ckptool.storage.identity import Identity
+from ckptool.storage.read_ahead import MergedRange, merge_ranges
 from ckptool.storage.remote.connections import backend_for
 from ckptool.storage.remote.failures import changed_error
 from ckptool.storage.remote.request_cache import RequestCache
+from ckptool.storage.sources import ByteSource
 from ckptool.storage.store import FileReader
 
 MAX_GAP_BYTES = 128 * 1024
-_MIN_WINDOW_BYTES = 16 * 1024
-_MAX_WINDOW_BYTES = 1024 * 1024
 _MAX_MERGED_BYTES = 1024 * 1024
 _MAX_REQUEST_BYTES = 8 * 1024 * 1024
 _THREADS = 8
 
 
-class _Run(NamedTuple):
-    """One of the equally long runs of bytes that a read asks for: where it begins, and which of them it is."""
+class _ServedFile(ByteSource):
+    """One version of the file at a URL. Each read is a request, or several side by side if it is large."""
 
-    offset: int
-    number: int
+    def __init__(self, url: str, identity: Identity) -> None:
+        self.path = url
+        self.size = identity.size
+        self._identity = identity
+
+    def _fill(self, offset: int, buffer: memoryview) -> None:
+        if len(buffer) > _MAX_REQUEST_BYTES:
+
+            def fetch_part(start: int) -> None:
+                self._fill(offset + start, buffer[start : start + _MAX_REQUEST_BYTES])
+
+            map_concurrently(fetch_part, range(0, len(buffer), _MAX_REQUEST_BYTES), _THREADS)
+            return
+        while buffer:
+            count = backend_for(self.path).fetch(self.path, self._identity, offset, buffer)
+            offset += count
+            buffer = buffer[count:]
 
 
 class RemoteReader(FileReader):
@@ -55,76 +70,25 @@ class RemoteReader(FileReader):
     def read_runs(self, offsets: Sequence[int], run_bytes: int, buffer: memoryview) -> None:
         if not run_bytes:
             return
+        assert self.identity
+        file = _ServedFile(self._url, self.identity)
         if len(offsets) > 1:
-            groups = _group_runs(offsets, run_bytes)
-            map_concurrently(lambda group: self._fetch_group(group, run_bytes, buffer), groups, _THREADS)
+            _fetch_runs(file, offsets, run_bytes, buffer)
         elif run_bytes <= self._cache.max_read_bytes:
-            self._read_through_windows(offsets[0], buffer[:run_bytes])
+            self._cache.buffer(file, self.identity).read_into(offsets[0], buffer[:run_bytes])
         else:
-            self._fetch(offsets[0], buffer[:run_bytes])
-
-    def _read_through_windows(self, offset: int, buffer: memoryview) -> None:
-        """Serve a small read from the kept windows, and fetch a new window for what they lack.
-
-        Parsers read a little at a time, so each window is twice the last for as long as they go straight on.
-        """
-        assert self.identity
-        file = (self._url, self.identity)
-        window_cache = self._cache.windows
-        windows = window_cache.windows_of(file)
-        stat_result = self._cache.listings.stats.get(self._url)
-        if stat_result and stat_result.identity == self.identity:
-            windows.append((0, stat_result.head))
-        window_bytes = _MIN_WINDOW_BYTES
-        for start, data in sorted(windows, key=lambda window: window[0]):
-            if start <= offset <= start + len(data):
-                part = memoryview(data)[offset - start :][: len(buffer)]
-                buffer[: len(part)] = part
-                offset += len(part)
-                buffer = buffer[len(part) :]
-                window_bytes = max(window_bytes, min(2 * len(data), _MAX_WINDOW_BYTES))
-        if buffer:
-            # Footers are read backwards, so a window near the end of the file begins early.
-            start = min(offset, max(0, self.identity.size - _MIN_WINDOW_BYTES))
-            stop = min(self.identity.size, offset + max(len(buffer), window_bytes))
-            fetched = bytearray(stop - start)
-            self._fetch(start, memoryview(fetched))
-            buffer[:] = memoryview(fetched)[offset - start :][: len(buffer)]
-            window_cache.keep(file, start, bytes(fetched))
-
-    def _fetch_group(self, group: list[_Run], run_bytes: int, buffer: memoryview) -> None:
-        """Fetch neighbouring runs with one request, and copy each to its place in `buffer`."""
-        start = group[0].offset
-        data = memoryview(bytearray(group[-1].offset + run_bytes - start))
-        self._fetch(start, data)
-        for offset, number in group:
-            buffer[number * run_bytes : (number + 1) * run_bytes] = data[offset - start : offset - start + run_bytes]
-
-    def _fetch(self, offset: int, buffer: memoryview) -> None:
-        """Fill `buffer` from the server, with several requests side by side if it is large."""
-        assert self.identity
-        if len(buffer) > _MAX_REQUEST_BYTES:
-
-            def fetch_part(start: int) -> None:
-                self._fetch(offset + start, buffer[start : start + _MAX_REQUEST_BYTES])
-
-            map_concurrently(fetch_part, range(0, len(buffer), _MAX_REQUEST_BYTES), _THREADS)
-            return
-        while buffer:
-            count = backend_for(self._url).fetch(self._url, self.identity, offset, buffer)
-            offset += count
-            buffer = buffer[count:]
+            file.read_into(offsets[0], buffer[:run_bytes])
 
 
-def _group_runs(offsets: Sequence[int], run_bytes: int) -> list[list[_Run]]:
-    """Return the groups of runs that share a request. fsspec's `merge_offset_ranges` would not say which runs do."""
-    groups: list[list[_Run]] = []
-    for run in sorted(_Run(offset, number) for number, offset in enumerate(offsets)):
-        if groups:
-            gap_bytes = run.offset - (groups[-1][-1].offset + run_bytes)
-            merged_bytes = run.offset + run_bytes - groups[-1][0].offset
-            if gap_bytes <= MAX_GAP_BYTES and merged_bytes <= _MAX_MERGED_BYTES:
-                groups[-1].append(run)
-                continue
-        groups.append([run])
-    return groups
+def _fetch_runs(file: ByteSource, offsets: Sequence[int], run_bytes: int, buffer: memoryview) -> None:
+    """Fill `buffer` with `run_bytes` from each of `offsets`, with one request for runs that lie close together."""
+
+    def fetch(merged: MergedRange) -> None:
+        data = memoryview(bytearray(merged.stop - merged.start))
+        file.read_into(merged.start, data)
+        for number in merged.numbers:
+            start = offsets[number] - merged.start
+            buffer[number * run_bytes : (number + 1) * run_bytes] = data[start : start + run_bytes]
+
+    runs = [(offset, offset + run_bytes) for offset in offsets]
+    map_concurrently(fetch, merge_ranges(runs, MAX_GAP_BYTES, _MAX_MERGED_BYTES), _THREADS)

@@ -5,49 +5,18 @@ fsspec's block caches do not serve: each belongs to one open file, so together t
 
 from __future__ import annotations
 
-import threading
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeAlias
 
+from ckptool.storage.caching import BufferedSource, ByteCache
 from ckptool.storage.identity import Identity
 from ckptool.storage.locks import ProcessLock
 from ckptool.storage.remote.listing_cache import ListingCache
+from ckptool.storage.sources import ByteSource
 
 _MAX_KEPT_BYTES = 32 * 1024 * 1024
-_MAX_WINDOWS_OF_FILE = 32
-
-FileVersion: TypeAlias = tuple[str, Identity]
-Window: TypeAlias = tuple[int, bytes]
-"""A window is an offset in a file and the bytes that were fetched from there."""
-
-
-class WindowCache:
-    """The bytes that small reads have fetched. When it is full, the file that was touched longest ago goes first."""
-
-    def __init__(self) -> None:
-        self._by_file: OrderedDict[FileVersion, list[Window]] = OrderedDict()
-        self._kept_bytes = 0
-        self._lock = threading.Lock()
-
-    def windows_of(self, file: FileVersion) -> list[Window]:
-        """Return a new list of the windows that are kept of `file`."""
-        with self._lock:
-            return list(self._by_file.get(file, ()))
-
-    def keep(self, file: FileVersion, start: int, data: bytes) -> None:
-        """Add a window of `file`, and drop older ones to make room."""
-        with self._lock:
-            windows = self._by_file.setdefault(file, [])
-            self._by_file.move_to_end(file)
-            windows.append((start, data))
-            self._kept_bytes += len(data)
-            if len(windows) > _MAX_WINDOWS_OF_FILE:
-                self._kept_bytes -= len(windows.pop(0)[1])
-            while self._kept_bytes > _MAX_KEPT_BYTES:
-                _, dropped = self._by_file.popitem(last=False)
-                self._kept_bytes -= sum(len(data) for _, data in dropped)
+_MIN_WINDOW_BYTES = 16 * 1024
+_MAX_WINDOW_BYTES = 1024 * 1024
 
 
 class RequestCache:
@@ -57,8 +26,23 @@ class RequestCache:
         self._lock = ProcessLock()
         self._read_limits: list[int] = []
         """This holds the `max_read_bytes` of each block that is open."""
+        self._forget()
+
+    def _forget(self) -> None:
         self.listings = ListingCache()
-        self.windows = WindowCache()
+        self._windows: ByteCache[bytes] = ByteCache(_MAX_KEPT_BYTES)
+        self._buffered: dict[tuple[str, Identity], BufferedSource] = {}
+
+    def buffer(self, file: ByteSource, identity: Identity) -> BufferedSource:
+        """Return the source through which all small reads of this version of `file` go."""
+        key = (file.path, identity)
+        buffered = self._buffered.get(key)
+        if buffered is None:
+            buffered = BufferedSource(file, self._windows, _MIN_WINDOW_BYTES, _MAX_WINDOW_BYTES)
+            stat_result = self.listings.stats.get(file.path)
+            if stat_result and stat_result.identity == identity:
+                buffered.keep_window(0, stat_result.head)
+        return self._buffered.setdefault(key, buffered)
 
     @property
     def max_read_bytes(self) -> int:
@@ -76,5 +60,4 @@ class RequestCache:
             with self._lock:
                 self._read_limits.remove(max_read_bytes)
                 if not self._read_limits:
-                    self.listings = ListingCache()
-                    self.windows = WindowCache()
+                    self._forget()
