@@ -13,6 +13,7 @@ import ckptool
 from ckptool.formats.hdf5 import library_piece
 from tests.support.cases import Case, assert_same, cut, flip_bit
 from tests.support.jobs import read_bytes
+from tests.support.servers import FileServer
 
 VALUES = np.arange(24, dtype=np.float32).reshape(6, 4)
 
@@ -182,14 +183,11 @@ def save_tiny_chunks(path, **options):
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])
-def test_tiny_chunks_share_their_reads(tmp_path, reads, compression):
+def test_tiny_chunks_share_their_requests(tmp_path, compression):
     values = save_tiny_chunks(tmp_path / "w.h5", compression=compression)
-    tensor = ckptool.open(tmp_path / "w.h5")["w"]
-    reads.clear()
-    assert_same(tensor[7], values[7])
-    assert len(reads) < 10
-    assert_same(tensor[...], values)
-    assert len(reads) < 500
+    with FileServer(tmp_path) as server:
+        assert_same(ckptool.open(f"{server.url}/w.h5")["w"][...], values)
+        assert len(server.requests) < 50
 
 
 def test_the_library_is_asked_for_few_chunks_at_a_time(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ import h5py
 
 from ckptool.errors import CkptoolError, CorruptError
 from ckptool.formats.hdf5.checked_stream import CheckedStream
+from ckptool.storage.caching import BufferedSource
 from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.sources import ByteSource, SubSource
 
@@ -55,7 +56,8 @@ class Container:
         self.source = source
         self.path = source.path
         self.damage: CkptoolError | None = None
-        self.stream = CheckedStream(source)
+        # The library reads chunk by chunk, which would take a request for each.
+        self.stream = CheckedStream(BufferedSource(source, min_window_bytes=4096) if source.is_remote else source)
         with translate_h5py_errors(source):
             self.root = self._open()
             # Closing later than Python's own exit would call back into a dead interpreter.

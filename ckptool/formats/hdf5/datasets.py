@@ -8,7 +8,6 @@ import h5py
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, UnsupportedError
-from ckptool.formats.hdf5.chunk_reader import make_chunk_reader
 from ckptool.formats.hdf5.container import Node
 from ckptool.formats.hdf5.library_piece import LibraryPiece, diagnose_missing_filter
 from ckptool.formats.hdf5.links import LinkResolver
@@ -71,7 +70,6 @@ def make_piece(links: LinkResolver, node: Node, dtype: str) -> Piece:
         dtype=dtype,
         chunks=dataset.chunks,
         fletcher32=dataset.fletcher32,
-        chunk_reader=make_chunk_reader(node) if is_plain else None,
         unstored_error=diagnose_unstored_values(node, min(stored_bytes, container.source.size)),
     )
 

@@ -10,7 +10,6 @@ import h5py
 import numpy as np
 
 from ckptool.errors import CkptoolError, UnsupportedError
-from ckptool.formats.hdf5.chunk_reader import ChunkReader
 from ckptool.formats.hdf5.container import Container, translate_h5py_errors
 from ckptool.storage.sources import checksum_error
 from ckptool.tables.pieces import StridedPiece
@@ -52,7 +51,6 @@ class LibraryPiece(Piece):
     dtype: str
     chunks: Shape | None = None
     fletcher32: bool = False
-    chunk_reader: ChunkReader | None = None
     unstored_error: CkptoolError | None = None
     """It is set if the file stores next to none of the values. A slice still reads."""
 
@@ -70,17 +68,13 @@ class LibraryPiece(Piece):
     def read(self, region: Region) -> Array:
         if not self.chunks:
             return self._read_with_library(region)
-        if self.chunk_reader:
-            self.chunk_reader.expect(region)
         dtype = array_dtype(self.dtype)
         max_chunks = max(1, min(_MAX_GROUP_CHUNKS, _MAX_GROUP_BYTES // (prod(self.chunks) * dtype.itemsize)))
-        if not self.chunk_reader and count_chunks(region, self.chunks) <= max_chunks:
+        if count_chunks(region, self.chunks) <= max_chunks:
             return self._read_with_library(region)
         values = np.empty(region_shape(region), dtype)
         for positions in iter_chunk_groups(region, self.chunks, max_chunks):
-            part = subregion(region, positions)
-            stored = self.chunk_reader.read(part) if self.chunk_reader else None
-            values[positions] = self._read_with_library(part) if stored is None else self._convert(stored)
+            values[positions] = self._read_with_library(subregion(region, positions))
         return values
 
     def _read_with_library(self, region: Region) -> Array:
