@@ -16,7 +16,6 @@ import pytest
 
 import ckptool
 from ckptool.formats import torch
-from ckptool.formats.torch import walk
 from ckptool.storage.registry import open_file
 from ckptool.text import to_json
 from tests.support.cases import Case, assert_same, cut, flip_bit
@@ -260,22 +259,6 @@ def test_every_value_of_a_log_is_named(tmp_path, protocol):
     expected |= {"log.1.step": -1, "mixed.1.tag": b"x"}
     assert {key: value for key, value in checkpoint.metadata.items() if "." in key} == expected
     assert list(checkpoint) == ["mixed.1.w"]
-
-
-def test_only_info_visits_the_entries_of_a_log_and_only_once(tmp_path, monkeypatch):
-    paths = []
-    visit = walk._Walker.visit
-
-    def record_visit(walker, node, path, depth):
-        paths.append(path)
-        visit(walker, node, path, depth)
-
-    monkeypatch.setattr(walk._Walker, "visit", record_visit)
-    path = save(tmp_path / "a.pt", {"w": tensor([1]), "step": 9, "log": [{"loss": 1 / n} for n in range(1, 100)]})
-    ckptool.ls(path)
-    assert ".log.7" not in paths
-    assert ckptool.info(path).training.step == 9
-    assert paths.count(".log.7") == 1
 
 
 def test_a_tensor_under_several_names_is_one_storage(tmp_path):

@@ -10,7 +10,6 @@ from msgspec import Struct
 from ckptool import limits
 from ckptool.errors import UnsupportedError
 from ckptool.formats.torch.containers import Container
-from ckptool.formats.torch.logs import is_flat_dict, is_log
 from ckptool.formats.torch.numpy_arrays import ARRAY_KINDS, get_object_items
 from ckptool.formats.torch.tensors import (
     describe_tensor,
@@ -127,11 +126,8 @@ class _Walker:
             self._repeat_subtree(self._subtrees[id(node)], path)
         elif depth > limits.MAX_DEPTH:
             self.result.is_too_deep = True
-        elif is_flat_dict(node):
-            if self._with_values:
-                self._add_flat_dict(path, node)
         elif not is_tensor(node):
-            self._visit_children(node, self._expand(node, path, depth), path, depth)
+            self._visit_children(node, self._expand(node, path), path, depth)
         elif self._with_tensors:
             self._visit_tensor(node, path, depth)
 
@@ -187,26 +183,8 @@ class _Walker:
         self._charge(_RESULT_COST + len(path))
         self._paths.append(path)
         self._leaves.append(leaf)
-        self._check_leaf_count()
-
-    def _check_leaf_count(self) -> None:
         if len(self._leaves) > limits.MAX_TENSORS:
             raise limits.limit_error(len(self._leaves), limits.MAX_TENSORS, "names or more", self._file)
-
-    def _add_flat_dict(self, path: str, node: PickledObject) -> None:
-        """Add the values of a flat dict as a visit to each would, but faster, since a log may have millions."""
-        name_bytes = 0
-        value_bytes = 0
-        for key, value in node.iter_items():
-            value_path = f"{path}.{key}"
-            self._paths.append(value_path)
-            self._leaves.append(value)
-            name_bytes += _RESULT_COST + len(value_path)
-            if type(value) is str:
-                value_bytes += len(value)
-        self._value_bytes += value_bytes
-        self._charge(name_bytes + value_bytes)
-        self._check_leaf_count()
 
     def _add_value(self, path: str, value: Any) -> None:
         self._charge_for_values(_measure_string(value))
@@ -220,14 +198,12 @@ class _Walker:
             values.append(value)
         self._add_leaf(path, values)
 
-    def _expand(self, node: Any, path: str, depth: int) -> Iterator[_Child]:
+    def _expand(self, node: Any, path: str) -> Iterator[_Child]:
         """Add `node`, which is no tensor, if it is a leaf itself, and yield its children."""
         if type(node) is not PickledObject:  # It is a list or a tuple.
             if are_all_scalars(node):
                 if self._with_values:
                     self._add_list_of_values(path, node)
-            elif not self._with_values and depth < limits.MAX_DEPTH and is_log(node):
-                self._charge(_VISIT_COST * len(node))  # A log holds no tensor, so its items need no visit.
             else:
                 yield from enumerate(node)
         elif self._with_values and (value := to_plain_value(self._file, node)) is not NOT_PLAIN:
