@@ -12,6 +12,7 @@ from ckptool.errors import CkptoolError, CorruptError, UnsupportedError, UsageEr
 from ckptool.formats.detection import Format, Probe, diagnose_failed_download, is_named_as_text
 from ckptool.storage.archives.signatures import detect_archive
 from ckptool.storage.registry import open_as_archive, open_file
+from ckptool.storage.sources import advise_joining
 from ckptool.tables.table import OpenFunction, Table
 
 # A file is offered to them in this order, so the formats with the weakest signatures come last.
@@ -153,7 +154,7 @@ def unknown_format_error(probe: Probe) -> CkptoolError:
     return UnsupportedError(
         f"unknown format (the file starts with {probe.head[:8].hex(' ')})",
         path=path,
-        hint=f"ckptool reads {_join_format_names()}.",
+        hint=advise_joining(path) or f"ckptool reads {_join_format_names()}.",
     )
 
 

@@ -3,7 +3,6 @@
 import re
 import shlex
 import sys
-from collections.abc import Sequence
 
 _PLAIN_ON_WINDOWS = r"[\w./:=+-]+"
 _ACTIVE_ON_WINDOWS = r'["`\u201c-\u201e]|\$(?![/\\=]|$)|%(?=.*%)'
@@ -19,11 +18,3 @@ def quote_word(text: str) -> str:
         last_backslashes = harmless.removeprefix(harmless.rstrip("\\"))  # Unless doubled, they escape the quote.
         return f'"{harmless}{last_backslashes}"'
     return shlex.quote(text)
-
-
-def format_concatenation(paths: Sequence[str], output: str) -> str:
-    """Return the command that writes the files at `paths`, one after another, to `output`."""
-    if sys.platform == "win32":
-        *words, output_word = [quote_word(path.replace("/", "\\")) for path in (*paths, output)]
-        return f"cmd /c copy /b {' + '.join(words)} {output_word}"
-    return f"cat {shlex.join(paths)} > {shlex.quote(output)}"

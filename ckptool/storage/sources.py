@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
@@ -10,13 +11,22 @@ from typing import Any
 
 from ckptool.errors import CkptoolError, CorruptError
 
+_BYTE_RANGE_NAME = r"[-_.](part|split)[-_.]?(\d+(of\d+)?|[a-z]{1,2})(\.gguf)?$|\.gguf\.(a[a-z]|\d+)$"
+
+
+def advise_joining(path: str) -> str | None:
+    """Return a hint if the file is named as one of the byte ranges into which uploaders cut a large file."""
+    if re.search(_BYTE_RANGE_NAME, path):
+        return "By its name, one file was cut into byte ranges. Get them all, and join them in order with `cat`."
+    return None
+
 
 def truncation_error(path: str, present_bytes: int, expected_bytes: int) -> CorruptError:
     """Return the error for a file that is shorter than its own header says."""
     return CorruptError(
         f"the file is cut short: it has {present_bytes} bytes, and at least {expected_bytes} are expected",
         path=path,
-        hint="Copy or download it again.",
+        hint=advise_joining(path) or "Copy or download it again.",
     )
 
 

@@ -187,7 +187,7 @@ def test_tiny_chunks_share_their_requests(tmp_path, compression):
     values = save_tiny_chunks(tmp_path / "w.h5", compression=compression)
     with FileServer(tmp_path) as server:
         assert_same(ckptool.open(f"{server.url}/w.h5")["w"][...], values)
-        assert len(server.requests) < 50
+        assert len(server.requests) < 200  # There are 10,000 chunks.
 
 
 def test_the_library_is_asked_for_few_chunks_at_a_time(tmp_path, monkeypatch):

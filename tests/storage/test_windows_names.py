@@ -74,8 +74,3 @@ def test_a_checkpoint_cannot_name_a_server(name, monkeypatch):
 )
 def test_a_suggested_word_is_inert_in_cmd_and_powershell(text, word):
     assert shell_commands.quote_word(text) == word
-
-
-def test_files_are_joined_with_copy():
-    joined = shell_commands.format_concatenation(["m/a.part1", "m/a.part2"], "a.gguf")
-    assert joined == r'cmd /c copy /b "m\a.part1" + "m\a.part2" a.gguf'

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from ckptool import limits
 from ckptool.errors import CorruptError, UnsupportedError
-from ckptool.formats.gguf.signatures import MAGIC
 from ckptool.storage.sources import ByteSource
 from ckptool.tensors.selection import Shape
 from ckptool.tensors.tiling import divide_rounding_up
 
+MAGIC = b"GGUF"
 _DEFAULT_ALIGNMENT = 32
 _MIN_READ_BYTES = 4096
 _MAX_READ_BYTES = 1024 * 1024

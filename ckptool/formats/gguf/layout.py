@@ -3,8 +3,7 @@
 import os
 
 from ckptool.errors import CkptoolError, CorruptError, MissingError
-from ckptool.formats.gguf.header import Header
-from ckptool.formats.gguf.signatures import MAGIC
+from ckptool.formats.gguf.header import MAGIC, Header
 from ckptool.formats.shard_names import ShardName
 from ckptool.storage.files import File
 from ckptool.tables.table import Entry
