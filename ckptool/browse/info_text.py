@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from ckptool.browse.lines import chop, wrap
 from ckptool.browse.open_checkpoints import OpenCheckpoints
 from ckptool.jobs.info import Info
-from ckptool.render.info import terminal
 from ckptool.render.info.metadata import format_metadata_value
+from ckptool.render.info.terminal import iter_terminal_lines
 from ckptool.render.messages import format_message
 from ckptool.render.terminal import Style, force_style
 from ckptool.render.wrapping import measure_text
@@ -27,7 +27,7 @@ def iter_info_lines(checkpoints: OpenCheckpoints, infos: list[Info], width: int)
         yield ""
         if side.label:
             yield force_style(f" {side.label} ", "selected")
-        yield from terminal.iter_lines(
+        yield from iter_terminal_lines(
             replace(info, metadata={}, notes=[note for note in info.notes if note not in shown])
         )
         yield from _iter_metadata_lines(info, width)

@@ -11,13 +11,13 @@ from textual.containers import Horizontal
 from textual.screen import Screen
 
 from ckptool import notes
-from ckptool.browse import marks
 from ckptool.browse.background import Background, Task
 from ckptool.browse.bar_view import BarView, make_key_bar
 from ckptool.browse.details_view import DetailsView
 from ckptool.browse.header_text import list_header_lines
 from ckptool.browse.keys import bind
 from ckptool.browse.lines import draw_progress
+from ckptool.browse.marks import ERROR
 from ckptool.browse.name_tree import Node, build_tree, filter_rows
 from ckptool.browse.open_checkpoints import OpenCheckpoints
 from ckptool.browse.page_screen import PageScreen
@@ -84,7 +84,7 @@ class TreeScreen(Screen[None]):
 
     def on_mount(self) -> None:
         for side in self._checkpoints.sides:
-            self._names.set_marks(dict.fromkeys(side.damaged_names, marks.ERROR))
+            self._names.set_marks(dict.fromkeys(side.damaged_names, ERROR))
         if not self._checkpoints.rows:
             self._status.say("There are no tensors.")
         # The delay lets the first screen be drawn before this thread competes for the interpreter.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ckptool.figures import format_number, format_percent, format_shape
-from ckptool.jobs.diff import DiffRow
+from ckptool.jobs.diff.row import DiffRow
 from ckptool.jobs.diff.verdict import WORDS_FOR_STATUS
 from ckptool.jobs.report import Report
 from ckptool.jobs.row_order import RowOrder

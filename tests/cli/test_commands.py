@@ -63,7 +63,7 @@ def test_ls_imports_nothing_heavy(case):
     # An installation's own start-up files may import anything.
     imported = imports_of("-m", "ckptool", "ls", case.folder) - imports_of("-c", "pass")
     assert "typer" in imported
-    assert "textual" not in imported
+    assert not imported & {"textual", "ckptool.render.tables", "ckptool.render.csv_rows", "ckptool.render.progress"}
     assert not imported & {"numpy", "rich", "h5py", "sqlite3", "pydantic", "zipfile", "tensorstore", "gguf", "fsspec"}
 
 

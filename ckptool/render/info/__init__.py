@@ -3,7 +3,8 @@
 from msgspec.structs import replace
 
 from ckptool.jobs.info import Info
-from ckptool.render.info import pipe, terminal
+from ckptool.render.info.pipe import iter_pipe_lines
+from ckptool.render.info.terminal import iter_terminal_lines
 from ckptool.render.messages import drop_printed, print_errors
 from ckptool.render.terminal import Form, write_bytes, write_lines
 from ckptool.text import to_json
@@ -14,7 +15,7 @@ def print_report(info: Info, form: Form) -> None:
     if form == "json":
         write_bytes(to_json(info) + b"\n")
     elif form == "table":
-        write_lines(terminal.iter_lines(replace(info, notes=drop_printed(info.notes))))
+        write_lines(iter_terminal_lines(replace(info, notes=drop_printed(info.notes))))
     else:
-        write_lines(pipe.iter_lines(info))
+        write_lines(iter_pipe_lines(info))
     print_errors(info.errors)

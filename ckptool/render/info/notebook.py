@@ -3,8 +3,8 @@
 from ckptool.figures import format_count
 from ckptool.jobs.info import Info, Totals
 from ckptool.render.html import Cell, format_collapsed, format_paragraph, format_table, join_blocks
-from ckptool.render.info import summary
 from ckptool.render.info.metadata import abridge_metadata_value, count_unshown_keys, select_metadata
+from ckptool.render.info.summary import Fact, describe_globals, format_totals, list_facts
 
 _MAX_METADATA_KEYS = 200
 _MAX_VALUE_CHARACTERS = 120
@@ -12,13 +12,13 @@ _MAX_VALUE_CHARACTERS = 120
 
 def render_info(info: Info) -> str:
     """Return the description as HTML."""
-    facts = [*summary.list_facts(info), summary.Fact("format", info.format), summary.Fact("path", info.path)]
+    facts = [*list_facts(info), Fact("format", info.format), Fact("path", info.path)]
     blocks = [format_table([[Cell(fact.label), Cell(fact.text)] for fact in facts])]
     if info.roles:
         blocks += [_format_totals("role", info.roles), _format_totals("dtype", info.dtypes)]
     if info.pickle:
         names = format_table([[Cell(name)] for name in info.pickle.globals])
-        blocks.append(format_collapsed(f"pickle: {summary.describe_globals(info.pickle)}", names))
+        blocks.append(format_collapsed(f"pickle: {describe_globals(info.pickle)}", names))
     if shown := select_metadata(info, _MAX_METADATA_KEYS):
         rows = []
         for key, value in shown.items():
@@ -31,7 +31,7 @@ def render_info(info: Info) -> str:
 
 
 def _format_totals(title: str, groups: dict[str, Totals]) -> str:
-    rows = [_align(summary.format_totals(label, totals)) for label, totals in groups.items()]
+    rows = [_align(format_totals(label, totals)) for label, totals in groups.items()]
     return format_table(rows, header=_align([title, "tensors", "elements", "size"]))
 
 

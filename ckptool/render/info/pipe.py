@@ -10,7 +10,7 @@ from ckptool.render.info.metadata import format_metadata_value
 from ckptool.text import escape
 
 
-def iter_lines(info: Info) -> Iterator[str]:
+def iter_pipe_lines(info: Info) -> Iterator[str]:
     """Yield the lines. Programs rely on their order, so a new kind of line goes at the end."""
     yield format_pipe_line(["format", info.format])
     yield format_pipe_line(["path", info.path])

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from ckptool.figures import format_count
 from ckptool.jobs.info import Info, Totals
 from ckptool.render.columns import Column, Row
-from ckptool.render.info import summary
 from ckptool.render.info.metadata import abridge_metadata_value, count_unshown_keys, select_metadata
+from ckptool.render.info.summary import describe_globals, describe_optimizer_state, format_totals, list_facts
 from ckptool.render.tables import iter_table_lines
 from ckptool.render.terminal import Style, apply_style
 from ckptool.render.wrapping import get_screen_width, wrap_name, wrap_text
@@ -20,9 +20,9 @@ _MIN_VALUE_WIDTH = 20
 _TOTAL_COLUMNS = [Column(title, align_right=True) for title in ("tensors", "elements", "size")]
 
 
-def iter_lines(info: Info) -> Iterator[str]:
+def iter_terminal_lines(info: Info) -> Iterator[str]:
     """Yield the lines, fitted to the terminal's width."""
-    for fact in summary.list_facts(info):
+    for fact in list_facts(info):
         yield from _iter_labelled_lines(fact.label, fact.text, "error" if fact.is_alarming else None)
     yield ""
     yield from _iter_labelled_lines("format", info.format)
@@ -36,7 +36,7 @@ def iter_lines(info: Info) -> Iterator[str]:
         yield from _iter_total_lines("role", info.roles)
     if info.optimizer:
         yield ""
-        yield from wrap_text(summary.describe_optimizer_state(info.optimizer, info))
+        yield from wrap_text(describe_optimizer_state(info.optimizer, info))
         if info.optimizer.command:
             yield apply_style(f"  {info.optimizer.command}", "accent")
     if info.pickle:
@@ -72,15 +72,15 @@ def _iter_file_lines(files: list[str]) -> Iterator[str]:
 
 
 def _iter_total_lines(title: str, groups: dict[str, Totals], whole: Info | None = None) -> Iterator[str]:
-    rows = [Row(summary.format_totals(escape(label), totals)) for label, totals in groups.items()]
+    rows = [Row(format_totals(escape(label), totals)) for label, totals in groups.items()]
     if whole:
-        rows.append(Row(summary.format_totals("total", whole), style="bold"))
+        rows.append(Row(format_totals("total", whole), style="bold"))
     return iter_table_lines([Column(title), *_TOTAL_COLUMNS], rows)
 
 
 def _iter_pickle_lines(pickle: PickleReport) -> Iterator[str]:
     """Yield whether torch would load the pickle by default, and then every global, with the dangerous ones first."""
-    yield from _iter_labelled_lines("pickle", summary.describe_globals(pickle))
+    yield from _iter_labelled_lines("pickle", describe_globals(pickle))
     for name in pickle.dangerous:
         yield apply_style(f"  {escape(name)}  (dangerous)", "bold")
     for name in sorted(set(pickle.globals) - set(pickle.dangerous)):
