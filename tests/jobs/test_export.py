@@ -13,8 +13,7 @@ from safetensors.numpy import load_file
 
 import ckptool
 from ckptool.jobs.export import old_plans
-from ckptool.pipeline.journal import Journal
-from ckptool.pipeline.migrations import FIRST_VERSION_KEY
+from ckptool.pipeline.journal import FIRST_VERSION_KEY, Journal
 from tests.support.cases import CASES, Case, assert_same, flip_bit
 from tests.support.files import save
 from tests.support.jobs import command, in_steps, json_lines

@@ -14,11 +14,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptool.assembly.adapters import ties
 from ckptool.assembly.adapters.config import LoraConfig
 from ckptool.assembly.adapters.contents import AdapterContents
 from ckptool.assembly.adapters.names import BaseNames
 from ckptool.assembly.adapters.pieces import PaddedPiece, SavedPiece
+from ckptool.assembly.adapters.ties import T5_MODEL_TYPES, Ties
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.derived import DerivedPiece, Operand
 from ckptool.conventions import is_embedding, is_head
@@ -49,7 +49,7 @@ class AdaptedModel:
         self.model_config = model_config
         self.config = config
         modules = [layer.module for layer in contents.layers]
-        self._ties = ties.Ties(
+        self._ties = Ties(
             base.entries,
             model_config,
             task_type=config.task_type,
@@ -141,7 +141,7 @@ class AdaptedModel:
     @property
     def has_separate_t5_head(self) -> bool:
         """Whether it is a T5 with a head of its own, which transformers 5 calls tied all the same."""
-        is_t5 = self.model_config.get("model_type") in ties.T5_MODEL_TYPES
+        is_t5 = self.model_config.get("model_type") in T5_MODEL_TYPES
         return is_t5 and "lm_head.weight" in self.base.entries and "lm_head.weight" not in self._tied_at_first
 
     def is_input_embedding(self, adapter_name: str) -> bool:

@@ -180,7 +180,7 @@ def _list_shared_checksums(checkpoint: Checkpoint, selections: list[Selected]) -
     """Return each checksum that covers some of the selected values along with others."""
     if any(isinstance(piece, DerivedPiece) for selected in selections for piece in selected.tensor.entry.pieces):
         # Its scales or its adapter may lie in any file.
-        opened = [checkpoint] if checkpoint.adapter is None else [checkpoint, checkpoint.adapter]
+        opened = [checkpoint, *checkpoint.inputs.values()]
         return [shared for each in opened for shared in list_table_checksums(each) if shared.checksum.affects_tensors]
     cheap, costly = choose_shared_checksums(checkpoint, selections, min_share=0)
     return cheap + costly

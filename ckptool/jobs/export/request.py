@@ -39,8 +39,8 @@ class Request(Struct, kw_only=True):
     """Whether an earlier version began the job. `old_plans` says what follows from that."""
 
     def describe(self) -> dict[str, object]:
-        """Return how a state records the job. What version 1 lacked is left out unless it is used."""
-        job = {
+        """Return how a state records the job."""
+        return {
             "command": "export",
             "checkpoint": self.target,
             "output": pathnames.absolute(self.destination.path),
@@ -48,15 +48,12 @@ class Request(Struct, kw_only=True):
             "rename": self.renames.rules,
             "dtype": self.dtype,
             "shards": self.destination.max_shard_size,
-        }
-        newer = {
             "folder": self.destination.is_folder and self.destination.max_shard_size is None,
             "model": self.model,
             "transpose": self.transpose,
             "metadata": list(self.metadata.items()),
             "no_metadata": not self.keeps_metadata,
         }
-        return job | {key: value for key, value in newer.items() if value}
 
 
 class Destination(Struct):

@@ -72,8 +72,9 @@ def find_model_files(checkpoint: Checkpoint, catalog: Catalog, given_path: str) 
         files: SideFiles = {}
         for found in places:
             files = {name: file for name, file in found.items() if not is_of_tokenizer(name)} | files
-        if checkpoint.adapter is not None:  # An adapter that adds tokens is saved with the tokenizer that has them.
-            first = checkpoint.adapter.catalog().shards[0].file
+        adapter = checkpoint.inputs.get("adapter")
+        if adapter is not None:  # An adapter that adds tokens is saved with the tokenizer that has them.
+            first = adapter.catalog().shards[0].file
             places.insert(0, _find_beside_weights(first.store, first.store.parent(first.path), catalog))
         files |= _choose_tokenizer(places)
         if subfolder:
