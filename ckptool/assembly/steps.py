@@ -6,7 +6,7 @@ from ckptool.assembly.catalog import Catalog, Shard
 from ckptool.assembly.coverage import check_coverage
 from ckptool.assembly.shards import merge_shards
 from ckptool.discovery.source import Source
-from ckptool.errors import MissingError
+from ckptool.errors import MissingError, UsageError
 from ckptool.formats.shard_index import ShardIndex
 
 
@@ -46,6 +46,8 @@ def _assemble_parts(source: Source, shards: Sequence[Shard], indexes: Sequence[S
     """Return the tensors of all the models of a pipeline. A missing model costs only its own tensors."""
     from ckptool.assembly.parts import join_parts
 
+    if source.join:
+        raise UsageError("`join=` needs the files of several ranks, but this is a diffusers pipeline", path=source.name)
     catalogs = {}
     for part in source.parts:
         own_shards = [shard for shard in shards if shard.file.path in part.source.shards]
