@@ -12,7 +12,7 @@ from ckptool.kernels.comparison import Difference
 from ckptool.pipeline.engine import Engine
 from ckptool.tensors.selection import select_all
 
-_MIN_MARGIN = 2
+_MIN_DISTANCE_RATIO = 2
 """A layout is ruled out if it leaves this many times the distance that the best one does."""
 
 
@@ -31,7 +31,7 @@ def resolve_ambiguous_layouts(engine: Engine, pairs: Pairs, choices: dict[str, L
         for operation in choices[name].fitting:
             result = next(results)
             distances[operation] = result.distance if isinstance(result, Difference) else math.inf
-        max_distance = _MIN_MARGIN * min(distances.values())
+        max_distance = _MIN_DISTANCE_RATIO * min(distances.values())
         fitting = [operation for operation, distance in distances.items() if distance <= max_distance]
         choices[name] = choices[name]._replace(fitting=fitting)
 

@@ -11,7 +11,7 @@ from ckptool.jobs.diff.matching.pairs import Pairs, Side, group_by
 
 _LLAMA_CPP_NAME = re.compile(r"(.*\.)?blk\.\d+\..*|token_embd\.weight")
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
-_SUFFIX = re.compile(r"\.(weight|bias)$")
+_WEIGHT_OR_BIAS = re.compile(r"\.(weight|bias)$")
 
 
 def pair_equal_names(pairs: Pairs) -> None:
@@ -87,7 +87,7 @@ def _load_llama_cpp_table() -> dict[str, set[str]]:
 def _translate(name: str, table: dict[str, set[str]]) -> set[str]:
     """Return every name that llama.cpp may give a tensor."""
     name = ".".join(strip_wrappers(name))
-    module = _SUFFIX.sub("", name)
+    module = _WEIGHT_OR_BIAS.sub("", name)
     layer = _LAYER_NUMBER.search(module)
     templates = table.get(_LAYER_NUMBER.sub("{bid}", module, count=1), set())
     return {template.replace("{bid}", layer[0] if layer else "") + name.removeprefix(module) for template in templates}
