@@ -117,11 +117,6 @@ class Checkpoint(Mapping[str, Tensor]):
         return (self.store, *(other.store for other in self.inputs.values()))
 
     @property
-    def adapter(self) -> Checkpoint | None:
-        """The adapter that is merged into it, if there is one."""
-        return self.inputs.get("adapter")
-
-    @property
     def format(self) -> str:
         """The name of its format, such as `safetensors`."""
         return self._catalog.tables[0].format

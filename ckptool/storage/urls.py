@@ -234,20 +234,6 @@ def add_alias(alias: str, name: str) -> bool:
     return True
 
 
-def adopt_saved_name(saved_name: str, name: str) -> bool:
-    """Return whether a state's name for an HTTP URL is `name` without its version, and if so request it as `name`.
-
-    States of version 1 have such names. The fingerprints that they hold tell whether it is still the same file.
-    """
-    label = r"(?<=://)(versionid|generation|snapshot)=[^/@]*@"
-    unlabelled, labels = re.subn(label, "", name, count=1, flags=re.IGNORECASE)
-    if not labels or name not in _spellings or unlabelled != re.sub(r"(?<=://)query\d+@", "", saved_name):
-        return False
-    _spellings[saved_name] = _spellings[name]
-    _spellings[parent(saved_name) + "/"] = _spellings[parent(name) + "/"]
-    return True
-
-
 def export_secrets(names: Iterable[str], optional_names: Iterable[str]) -> dict[str, str]:
     """Return what another process needs in order to request these names, and nothing about any other.
 

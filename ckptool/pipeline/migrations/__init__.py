@@ -9,7 +9,5 @@
 knows the jobs that would end wrong.
 """
 
-from ckptool.pipeline.journal import FIRST_VERSION_KEY as FIRST_VERSION_KEY
-
 FIRST_VERSION_WITH_VALUES = 4
 """A job that began with an earlier version takes quantized weights as stored, unless it had `dequantize=True`."""

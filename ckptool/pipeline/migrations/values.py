@@ -165,5 +165,15 @@ def is_same_argument(saved: Any, given: Any) -> bool:
     if isinstance(saved, dict) and isinstance(given, dict):
         return saved.keys() == given.keys() and all(is_same_argument(saved[key], given[key]) for key in saved)
     if saved != given and isinstance(saved, str) and isinstance(given, str):
-        return urls.adopt_saved_name(saved, given)
+        return _adopt_saved_url(saved, given)
     return bool(saved == given)
+
+
+def _adopt_saved_url(saved: str, given: str) -> bool:
+    """Return whether `saved` is the HTTP URL `given` without its version, and if so have it requested as `given`.
+
+    The fingerprints in the state tell whether it is still the same file.
+    """
+    label = r"(?<=://)(versionid|generation|snapshot)=[^/@]*@"
+    unlabelled, labels = re.subn(label, "", given, count=1, flags=re.IGNORECASE)
+    return bool(labels) and unlabelled == re.sub(r"(?<=://)query\d+@", "", saved) and urls.add_alias(saved, given)
