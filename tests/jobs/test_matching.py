@@ -328,4 +328,6 @@ def test_the_command_suggests_matching_and_ends_with_the_odd_one(tmp_path):
     ]
     done = command("diff", a, wrong, "--match", "--json", code=1)
     assert [row["name"] for row in json_lines(done.stdout) if "odd_layout" in row] == [SQUARE]
-    assert SQUARE.encode() in done.stderr
+    [note] = ckptool.diff(a, wrong, match=True).notes
+    assert note == f'"{SQUARE}" has an odd layout in B: not transposed, unlike 3 similar tensors'
+    assert f"warning: {note}" in done.stderr.decode()
