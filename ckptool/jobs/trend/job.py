@@ -19,7 +19,7 @@ from ckptool.jobs.trend.plot import Plot
 from ckptool.jobs.trend.readings import OpenedStep, Reading, StepReader
 from ckptool.jobs.trend.rows import TrendRow, TrendStep
 from ckptool.pipeline.engine import Engine, start_job
-from ckptool.pipeline.migrations.begun_work import move_old_readings
+from ckptool.pipeline.migrations.trend_steps import move_old_readings
 from ckptool.pipeline.producer import produce_in_background
 from ckptool.pipeline.run import Run
 from ckptool.pipeline.watcher import Watcher, read_stamp

@@ -5,8 +5,8 @@
 - Version 4 shows quantized weights as values by default, and tells more roles. It plans exports in another way,
   which `jobs/export/old_plans.py` knows.
 
-`values` rewrites what a state holds when it is opened. `begun_work` finishes what cannot be rewritten, and `refusals`
-knows the jobs that would end wrong.
+`values` rewrites what a state holds when it is opened. `begun_work` and `trend_steps` finish what cannot be rewritten
+without the checkpoints, and `refusals` knows the jobs that would end wrong.
 """
 
 FIRST_VERSION_WITH_VALUES = 4

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ckptool import notes
-from ckptool.discovery.run_steps import RunStep
 from ckptool.errors import CkptoolError, StorageError
-from ckptool.kernels.comparison import Difference
-from ckptool.kernels.statistics import Summary
 from ckptool.pipeline.fold import Fold
 from ckptool.pipeline.fold_state import has_saved_progress
 from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.migrations import FIRST_VERSION_WITH_VALUES
 from ckptool.pipeline.progress import Progress
-from ckptool.pipeline.watcher import read_stamp
 from ckptool.pipeline.work_units import WorkUnit
 from ckptool.reader.bundles import MAX_MEMBER_VALUES, MEMBERS, Bundle, can_be_member
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.tensor import Tensor
 from ckptool.tensors.selection import parse_index
+
+if TYPE_CHECKING:
+    from ckptool.kernels.comparison import Difference
+    from ckptool.kernels.statistics import Summary
 
 
 class _Engine(Protocol):
@@ -69,18 +69,6 @@ def plan_bundles_of_one_dtype(tensors: Sequence[Tensor | None], max_bytes: int) 
     return bundles
 
 
-def move_old_readings(journal: Journal, readings: Sequence[Any], list_steps: Callable[[], list[RunStep]]) -> None:
-    """Give the readings of a `trend` the places that their steps have now, since versions before 4 misplaced some."""
-    if journal.first_version >= FIRST_VERSION_WITH_VALUES or not readings:
-        return
-    steps = {(step.source.name, read_stamp(step)): step for step in list_steps()}
-    for number, reading in enumerate(readings):
-        step = steps.get((reading.checkpoint, reading.stamp))
-        if step and (step.series, step.position) != (reading.series, reading.position):
-            reading.series, reading.step, reading.position = step.series, step.step, step.position
-            journal.store(f"steps/{number}", reading)
-
-
 def fill_in_norms(
     engine: _Engine,
     key: str,
@@ -90,7 +78,7 @@ def fill_in_norms(
     estimate_bytes: Callable[[int], int],
 ) -> None:
     """Compare once more the units of a `diff` that version 1 had begun, since it saved no norms."""
-    incomplete = [work for work, result in enumerate(results) if isinstance(result, Difference) and not result.norms]
+    incomplete = [work for work, result in enumerate(results) if not (isinstance(result, CkptoolError) or result.norms)]
     if incomplete:
         engine.progress.total_bytes += sum(map(estimate_bytes, incomplete))
         repeated = engine.fold(f"{key}_again", fold, [units[work] for work in incomplete])

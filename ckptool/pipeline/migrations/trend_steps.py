@@ -1,0 +1,21 @@
+"""Fits the steps that an earlier version of `trend` saved into today's series. Only `trend` imports this."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ckptool.discovery.run_steps import RunStep
+from ckptool.pipeline.journal import Journal
+from ckptool.pipeline.migrations import FIRST_VERSION_WITH_VALUES
+from ckptool.pipeline.watcher import read_stamp
+
+
+def move_old_readings(journal: Journal, readings: Sequence[Any], list_steps: Callable[[], list[RunStep]]) -> None:
+    """Give the readings of a `trend` the places that their steps have now, since versions before 4 misplaced some."""
+    if journal.first_version >= FIRST_VERSION_WITH_VALUES or not readings:
+        return
+    steps = {(step.source.name, read_stamp(step)): step for step in list_steps()}
+    for number, reading in enumerate(readings):
+        step = steps.get((reading.checkpoint, reading.stamp))
+        if step and (step.series, step.position) != (reading.series, reading.position):
+            reading.series, reading.step, reading.position = step.series, step.step, step.position
+            journal.store(f"steps/{number}", reading)
