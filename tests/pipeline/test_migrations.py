@@ -38,7 +38,12 @@ def save_with(folder, name):
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize(
     ("name", "old_role"),
-    [("scaler.mean", "trainer"), ("camera_optimizer.pose", "optimizer"), ("torch_rng", "weight")],
+    [
+        ("scaler.mean", "trainer"),
+        ("camera_optimizer.pose", "optimizer"),
+        ("rng_state", "trainer"),
+        ("amax_history", "weight"),
+    ],
 )
 def test_a_selection_by_a_role_that_has_changed_is_refused(tmp_path, job, name, old_role):
     path = save_with(tmp_path, name)

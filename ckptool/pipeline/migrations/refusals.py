@@ -62,9 +62,9 @@ def require_continuable(journal: Journal, checkpoint: Checkpoint) -> None:
 def _find_old_roles(checkpoint: Checkpoint) -> dict[str, Role]:
     """Return the role that each tensor had before version 4."""
     entries = checkpoint.catalog().entries
-    # With the newer words made unrecognisable, today's rules give what the old ones did, but for the two branches.
+    # Without the newer words and the dtypes, today's rules give what the old ones did, but for the two branches.
     disguised = {name: _NEWER_ROLE_WORD.sub(r"x\g<0>x", name) for name in entries}
-    roles = find_roles({disguised[name]: entry for name, entry in entries.items()})
+    roles = find_roles({disguised[name]: replace(entry, dtype="unknown") for name, entry in entries.items()})
     old_roles: dict[str, Role] = {}
     for name, entry in entries.items():
         role = roles.get(disguised[name], "weight")
