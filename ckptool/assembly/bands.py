@@ -63,6 +63,8 @@ class Traversal(NamedTuple):
     """Whether the caller checks the pieces that the selection covers, and wants the CRCs of what is read for that."""
     side: int = 0
     """This tells apart the two tensors of a pair, which may be the same one."""
+    has_small_blocks: bool = False
+    """Whether the blocks are much smaller than those of a job, so that it pays to take from the fewest tiles."""
 
     @property
     def item_bytes(self) -> int:
@@ -238,6 +240,8 @@ class Band:
         """The runs of values, counted in C order, that no block has taken yet."""
         nbytes = prod(region_shape(region)) * traversal.item_bytes
         tile_bytes = min(max(nbytes // _TILES_PER_BAND, _MIN_TILE_BYTES), _MAX_TILE_BYTES)
+        if traversal.has_small_blocks:
+            tile_bytes = _MAX_TILE_BYTES
         self._tiles = _plan_tiles(region, hits, max(1, tile_bytes // traversal.item_bytes))
         self._is_in_memory = nbytes <= _MAX_MEMORY_BYTES or len(self._tiles) == 1
         self._file: TemporaryFile | None = None

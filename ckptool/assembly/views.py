@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from ckptool.assembly.derived import DerivedPiece, Operand, derive, misfit_error, require_shape
 from ckptool.errors import CorruptError
 from ckptool.tables.pieces import RearrangedPiece, StridedPiece, c_strides
-from ckptool.tables.table import Entry, Piece
+from ckptool.tables.table import Piece
 from ckptool.tensors.boxes import intersect, subregion
 from ckptool.tensors.dtypes import DTYPES, array_dtype
 from ckptool.tensors.selection import Region, Shape, region_shape, select_all
@@ -29,7 +29,13 @@ T = TypeVar("T")
 
 def transpose(operand: Operand) -> Operand:
     """Return `operand` with its last two axes swapped."""
-    return _arrange_axes(operand, swap_last_two(tuple(range(len(operand.shape)))))
+    ndim = len(operand.shape)
+    axes = swap_last_two(tuple(range(ndim)))
+    pieces = [
+        RearrangedPiece(piece.file, swap_last_two(piece.start), swap_last_two(piece.shape), piece, axes, (0,) * ndim)
+        for piece in operand.entry.pieces
+    ]
+    return _make_view(operand, swap_last_two(operand.shape), pieces, operand.entry.nbytes)
 
 
 def swap_last_two(axes: tuple[T, ...]) -> tuple[T, ...]:
@@ -47,7 +53,9 @@ def slice_axis(operand: Operand, axis: int, start: int, stop: int) -> Operand:
             held = zip(subregion(box, positions), piece.start, strict=True)
             piece_box = tuple(range(indices.start - first, indices.stop - first) for indices, first in held)
             pieces.append(slice_piece(piece, piece_box, start=tuple(within.start for within in positions)))
-    return _make_view(operand, region_shape(box), pieces)
+    shape = region_shape(box)
+    nbytes = operand.entry.nbytes
+    return _make_view(operand, shape, pieces, nbytes and nbytes * prod(shape) // prod(operand.shape))
 
 
 def slice_piece(piece: Piece, box: Region, *, start: Shape) -> Piece:
@@ -78,22 +86,30 @@ def concatenate(operands: Sequence[Operand], axis: int) -> Operand:
         for piece in operand.entry.pieces:
             pieces.append(replace(piece, start=with_axis(piece.start, axis, piece.start[axis] + length)))
         length += operand.shape[axis]
-    joined = _make_view(first, with_axis(first.shape, axis, length), pieces)
     sizes = [operand.entry.nbytes for operand in operands if operand.entry.nbytes is not None]
-    joined.entry.nbytes = sum(sizes) if len(sizes) == len(operands) else None
+    nbytes = sum(sizes) if len(sizes) == len(operands) else None
+    joined = _make_view(first, with_axis(first.shape, axis, length), pieces, nbytes)
     joined.entry.error = next((operand.entry.error for operand in operands if operand.entry.error), None)
     return joined
 
 
 def stack(operands: Sequence[Operand]) -> Operand:
     """Return `operands` along a new first axis."""
-    return concatenate([_arrange_axes(operand, (None, *range(len(operand.shape)))) for operand in operands], 0)
+    return concatenate([_add_first_axis(operand) for operand in operands], 0)
 
 
 def unstack(operand: Operand) -> list[Operand]:
     """Return what lies at each index of the first axis."""
-    later_axes = tuple(range(1, len(operand.shape)))
-    return [_arrange_axes(slice_axis(operand, 0, index, index + 1), later_axes) for index in range(operand.shape[0])]
+    count, shape = operand.shape[0], operand.shape[1:]
+    axes = tuple(range(1, len(operand.shape)))
+    pieces_at_index: list[list[Piece]] = [[] for _ in range(count)]
+    for piece in operand.entry.pieces:
+        for row in range(piece.shape[0]):
+            origin = (row,) + (0,) * len(shape)
+            taken = RearrangedPiece(piece.file, piece.start[1:], piece.shape[1:], piece, axes, origin)
+            pieces_at_index[piece.start[0] + row].append(taken)
+    nbytes = operand.entry.nbytes
+    return [_make_view(operand, shape, pieces, nbytes and nbytes // count) for pieces in pieces_at_index]
 
 
 def reshape(operand: Operand, shape: Shape) -> Operand:
@@ -117,26 +133,17 @@ def with_axis(items: tuple[T, ...], axis: int, item: T) -> tuple[T, ...]:
     return tuple(changed)
 
 
-def _arrange_axes(operand: Operand, axes: tuple[int | None, ...]) -> Operand:
-    """Return `operand` with these of its axes. None makes one of length 1, and only such a one may be left out."""
-
-    def arrange(items: Shape, new_item: int) -> Shape:
-        return tuple([new_item if axis is None else items[axis] for axis in axes])
-
-    origin = (0,) * len(operand.shape)
+def _add_first_axis(operand: Operand) -> Operand:
+    ndim = len(operand.shape)
     pieces = [
-        RearrangedPiece(piece.file, arrange(piece.start, 0), arrange(piece.shape, 1), piece, axes, origin)
+        RearrangedPiece(piece.file, (0, *piece.start), (1, *piece.shape), piece, (None, *range(ndim)), (0,) * ndim)
         for piece in operand.entry.pieces
     ]
-    return _make_view(operand, arrange(operand.shape, 1), pieces)
+    return _make_view(operand, (1, *operand.shape), pieces, operand.entry.nbytes)
 
 
-def _make_view(operand: Operand, shape: Shape, pieces: Sequence[Piece]) -> Operand:
-    """Return an operand like this one, with its share of the stored size."""
-    entry = operand.entry
-    nbytes = entry.nbytes and entry.nbytes * prod(shape) // max(1, prod(entry.shape))
-    view = Entry(entry.dtype, shape, pieces, nbytes, reads_as=entry.reads_as, error=entry.error, role=entry.role)
-    return Operand(operand.name, view)
+def _make_view(operand: Operand, shape: Shape, pieces: Sequence[Piece], nbytes: int | None) -> Operand:
+    return Operand(operand.name, replace(operand.entry, shape=shape, pieces=pieces, nbytes=nbytes, storage=None))
 
 
 class _ReinterpretedPiece(DerivedPiece):

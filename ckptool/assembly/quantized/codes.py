@@ -131,7 +131,7 @@ class _BandedPiece(DerivedPiece):
             return words.read(box)
         from ckptool.assembly.bands import BandReader, Traversal
 
-        traversal = Traversal(select_all(self.shape).region, words.dtype, is_url(self.file))
+        traversal = Traversal(select_all(self.shape).region, words.dtype, is_url(self.file), has_small_blocks=True)
         bands = BandReader(words.entry, words.find_hits, traversal)
         is_block = prod(region_shape(box)) * traversal.item_bytes >= _MIN_BLOCK_BYTES
         if is_block and self.has_served_block:

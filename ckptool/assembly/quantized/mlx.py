@@ -95,12 +95,9 @@ def unstack_experts(entries: dict[str, Entry], model_type: object) -> dict[str, 
         if not (projections and match and entry.reads_as and len(entry.shape) == 3):
             unstacked[name] = entry
             continue
-        count = entry.shape[0]
         for expert, view in enumerate(unstack(Operand(name, entry))):
-            matrix = as_derived(view).entry
-            unstacked[f"{match[1]}.experts.{expert}.{projections[match[2]]}.weight"] = replace(
-                entry, shape=matrix.shape, pieces=matrix.pieces, nbytes=entry.nbytes and entry.nbytes // count
-            )
+            matrix = replace(view.entry, pieces=as_derived(view).entry.pieces)
+            unstacked[f"{match[1]}.experts.{expert}.{projections[match[2]]}.weight"] = matrix
     return unstacked
 
 
