@@ -14,7 +14,7 @@ _MAX_IDLE_BANDS = 2
 
 
 class SmallChecksums:
-    """What the slices of one open checkpoint have found to hold. No job, and no `verify=True`, relies on it."""
+    """The checks and bands that the slices of one open checkpoint share. No job, and no `verify=True`, relies on it."""
 
     def __init__(self) -> None:
         self.forget()

@@ -11,6 +11,7 @@ import ckptool
 from ckptool.assembly import views
 from ckptool.reader.views import TensorView, Transposed
 from tests.support.cases import assert_same
+from tests.support.tensorflow_files import save_v2
 
 A = np.arange(4 * 6 * 10, dtype=np.float32).reshape(4, 6, 10)
 
@@ -78,3 +79,13 @@ def test_a_view_keeps_the_checksum_of_its_input(tmp_path, make_view):
     path.write_bytes(path.read_bytes().replace(A[3, 5].tobytes(), (-A[3, 5]).tobytes()))
     with pytest.raises(ckptool.CorruptError, match="checksum"):
         TensorView(make_view, ckptool.open(path)["a"]).read(verify=True)
+
+
+def test_a_transposed_tensor_names_its_pieces_as_saved_states_do(tmp_path):
+    values = np.arange(8 * 6, dtype=np.float32).reshape(8, 6)
+    halves = [(slice(0, 4), slice(0, 6)), (slice(4, 8), slice(0, 6))]
+    transposed = Transposed(ckptool.open(save_v2(tmp_path / "w", {"w": values}, {"w": halves}))["w"])
+    block, progress = transposed.read_block(transposed.select(), (range(2), range(8)), verify=True)
+    assert_same(block, values.T[:2])
+    assert [step.piece for step in progress] == [(0, 0), (4, 0)]
+    assert not any(step.final for step in progress)
