@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from ckptool.conventions import strip_wrappers
 from ckptool.discovery.source import Source
 from ckptool.errors import CorruptError, MissingError, NotFoundError, UnsupportedError
 from ckptool.formats import registry
@@ -12,7 +13,6 @@ from ckptool.tables.table import Table
 
 _CHECKPOINT_FAULTS = (CorruptError, MissingError, NotFoundError, UnsupportedError)
 """These errors leave a question unanswered. They are reported if the checkpoint is then opened."""
-_WRAPPER_PREFIXES = re.compile(r"^((module|_orig_mod|model|state_dict)\.)+")
 _PARAMETER_NAME = re.compile(r"(^|[./_])(weight|bias|kernel)($|[./:_])|(^|/)vars/\d+$")
 
 
@@ -24,7 +24,7 @@ def read_tensor_names(store: Store, source: Source) -> set[str]:
     table = _open_first_shard(store, source)
     if table is None or table.is_lone_array:
         return set()
-    return {_WRAPPER_PREFIXES.sub("", name) for name in table.entries}
+    return {strip_wrappers(name) for name in table.entries}
 
 
 def are_mostly_shared(names: set[str], other_names: set[str]) -> bool:

@@ -4,15 +4,20 @@ import os
 import re
 from functools import lru_cache
 
-from ckptool.discovery.step_names import is_step_name
 from ckptool.formats import registry
-from ckptool.formats.shard_index import without_index_suffix
+from ckptool.formats.shard_index import is_index_name, without_index_suffix
 from ckptool.formats.shard_names import without_shard_numbers
 
 _UNFINISHED = re.compile(
-    r"(\.(tempstate\d*|tmp|partial|part|incomplete|crdownload)|_temp(_[0-9a-f]+)?|[-_]tmp(-\d+)?)$|^tmp-checkpoint-\d"
+    r"(\.(tempstate\d*|tmp|partial|part|incomplete|crdownload)|_temp(_[0-9a-f]+)?|[-_.]tmp(-\d+)?)$|^tmp-checkpoint-\d"
 )
 _BACKUP = re.compile(r"(\.(bak|bkp|old|orig)|~)$")
+_STEP_NAME = re.compile(r"\d+|.*(step|iter|iteration|epoch|ckpt|checkpoint)s?[-_=.]?\d.*", re.IGNORECASE)
+_DOCUMENT_SUFFIXES = (
+    *(".json", ".jsonl", ".md", ".txt", ".py", ".yaml", ".yml", ".toml", ".jinja", ".csv", ".log", ".pbtxt"),
+    *(".png", ".jpg", ".jpeg", ".tiktoken", "tokenizer.model", "spiece.model", "bpe.model"),
+    *("LICENSE", "NOTICE", "README"),
+)
 _DIGITS = re.compile(r"[0-9]+")
 _FRACTION = re.compile(r"\d\.\d")
 
@@ -40,6 +45,26 @@ def base_name(path: str) -> str:
 def is_unfinished(path: str) -> bool:
     """Return whether `path` has a name that writers and downloaders use until they are done."""
     return _UNFINISHED.search(os.path.basename(path.rstrip("/"))) is not None
+
+
+def as_finished(path: str) -> str:
+    """Return the name that an unfinished file or folder will get."""
+    return _UNFINISHED.sub("", path.replace(".orbax-checkpoint-tmp", ".tmp").replace("tmp-checkpoint-", "checkpoint-"))
+
+
+def is_document(name: str) -> bool:
+    """Return whether a file is named as a text, a picture or a log, which lie beside checkpoints of every format."""
+    return (name.endswith(_DOCUMENT_SUFFIXES) and not is_index_name(name)) or ".tfevents." in name
+
+
+def is_step_name(name: str) -> bool:
+    """Return whether `name` clearly gives a step, as `checkpoint-500` and `500` do and `text_encoder_2` does not."""
+    return _STEP_NAME.fullmatch(name) is not None
+
+
+def is_version_name(name: str) -> bool:
+    """Return whether `name` is that of the folder which Lightning's loggers make for each run, such as `version_0`."""
+    return name.startswith("version_") and name.removeprefix("version_").isdigit()
 
 
 def split_words(name: str) -> list[str]:
@@ -83,11 +108,6 @@ def is_model_name(path: str) -> bool:
     if any(_RECORD_WORDS.fullmatch(word) for word in words):
         return False
     return any(_MODEL_WORDS.fullmatch(word) for word in words)
-
-
-def is_end_of_run_name(path: str) -> bool:
-    """Return whether a name says that this is the last or the final save of a run."""
-    return any(word in LAST_WORDS or word == "final" for word in split_words(base_name(path)))
 
 
 def _distinctive_words(path: str) -> list[str]:

@@ -8,10 +8,11 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ckptool.discovery.candidates import Standing, find_leaders
-from ckptool.discovery.finder import SourceFinder
-from ckptool.discovery.ranking import rank_sources
-from ckptool.discovery.source import PIPELINE_INDEX_NAME, Part, Source, distinct_sources, single_file_source
+from ckptool.conventions import CONFIG_NAME, PIPELINE_INDEX_NAME
+from ckptool.discovery.file_names import is_auxiliary, is_document
+from ckptool.discovery.finder import SourceFinder, is_last_resort
+from ckptool.discovery.siblings import sort_siblings
+from ckptool.discovery.source import Part, Source, distinct_sources, single_file_source
 from ckptool.errors import join_abridged
 from ckptool.formats.shard_index import index_name_for, is_index_name
 from ckptool.formats.shard_names import ShardName
@@ -49,7 +50,8 @@ class _Weights(NamedTuple):
     variant_rank: int
     variant: str
     extension_rank: int
-    is_unindexed: bool
+    is_second_choice: bool
+    """diffusers takes an index before a single file, and transformers the file before the index."""
     name: str
 
 
@@ -97,7 +99,7 @@ def _find_part(finder: SourceFinder, pipeline_folder: str, name: str, class_name
     """Return a part, which may be a missing one, and the name of its variant. One that needs no weights gives None."""
     store = finder.store
     folder = posixpath.join(pipeline_folder, name)
-    has_model_config = store.is_file(posixpath.join(folder, "config.json"))
+    has_model_config = store.is_file(posixpath.join(folder, CONFIG_NAME))
     seems_weightless = _WITHOUT_WEIGHTS.search(f"{name} {class_name}") is not None
     if seems_weightless and not has_model_config:
         return None
@@ -121,14 +123,15 @@ def _find_weights(finder: SourceFinder, folder: str) -> tuple[Source | None, str
         path = posixpath.join(folder, weights.name)
         source = finder.find_containing(path) or single_file_source(store, path, None)  # It fails when it is opened.
         # An index whose shards were never downloaded does not outrank the files that were.
-        if weights.is_unindexed or not source.shards or any(map(store.exists, source.shards)):
+        if not source.indexes or not source.shards or any(map(store.exists, source.shards)):
             return source, weights.variant
 
     # Other runtimes, such as Flax and ONNX, have names of their own.
-    sources = distinct_sources(finder.find_containing_entry(posixpath.join(folder, name)) for name in names)
-    leaders = find_leaders(rank_sources(finder, sources))
-    is_clear = len(leaders) == 1 and leaders[0].standing == Standing.CONTENDER
-    return (leaders[0].source if is_clear else None), ""
+    paths = [posixpath.join(folder, name) for name in names if not (is_document(name) or is_auxiliary(name))]
+    sources = distinct_sources(map(finder.find_containing, paths))
+    usual = [source for source in sources if not is_last_resort(source)]
+    leaders = sort_siblings(store, usual or sources).leaders if sources else []
+    return (leaders[0] if len(leaders) == 1 else None), ""
 
 
 def _iter_usual_names(variant: str) -> Iterator[str]:
@@ -154,4 +157,5 @@ def _parse_weights_name(name: str) -> _Weights | None:
         return None
     variant = ".".join(word for word in words if word not in _USUAL_EXTENSIONS)
     variant_rank = _USUAL_VARIANTS.index(variant) if variant in _USUAL_VARIANTS else len(_USUAL_VARIANTS)
-    return _Weights(variant_rank, variant, _USUAL_EXTENSIONS.index(extensions[0]), not is_index, name)
+    is_second_choice = not is_index if stem == _USUAL_STEMS[0] else is_index or shard is not None
+    return _Weights(variant_rank, variant, _USUAL_EXTENSIONS.index(extensions[0]), is_second_choice, name)

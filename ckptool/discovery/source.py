@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Hashable, Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct
 
@@ -12,8 +12,8 @@ from ckptool.formats.detection import Format
 from ckptool.storage.store import Store
 from ckptool.tensors.names import natural_order
 
-PIPELINE_INDEX_NAME = "model_index.json"
-"""This file makes its folder a diffusers pipeline, and names the parts."""
+if TYPE_CHECKING:
+    from ckptool.discovery.rank_names import ZeroName
 
 
 class JoinRule(NamedTuple):
@@ -88,6 +88,13 @@ class Source(Struct, frozen=True):
         files = (self.shards, self.indexes, tuple(part.name for part in self.parts))
         input_keys = [(name, source.key) for name, source in self.inputs.items()]
         return *files, self.has_ranks, self.join, self.dequantize, tuple(input_keys)
+
+    def list_zero_ranks(self) -> dict[str, ZeroName]:
+        """Return the kind and the rank of each file, if this is a save of DeepSpeed's ZeRO, and otherwise nothing."""
+        from ckptool.discovery.rank_names import parse_zero_name
+
+        ranks = {path: rank for path in self.shards if (rank := parse_zero_name(os.path.basename(path)))}
+        return ranks if self.has_ranks and len(ranks) == len(self.shards) else {}
 
     def find_part(self, path: str) -> Part | None:
         """Return the part that a shard or an index belongs to, or None if the checkpoint has no parts."""

@@ -1,4 +1,4 @@
-"""Reads training steps from the names of files and folders. Only this module parses step numbers.
+"""Reads a save's place in its run from the name of a file or folder. Only this module parses step numbers.
 
 The patterns that only a name with a number needs are left to `re` to compile on first use.
 """
@@ -11,14 +11,28 @@ from enum import IntEnum, auto
 from functools import lru_cache
 from typing import NamedTuple
 
+from ckptool.discovery.file_names import (
+    LAST_WORDS,
+    base_name,
+    is_step_name,
+    is_version_name,
+    split_words,
+    without_format_suffix,
+)
+
 _NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]{1,2})?)")
-_STEP_NAME = re.compile(r"\d+|.*(step|iter|iteration|epoch|ckpt|checkpoint)s?[-_=.]?\d.*", re.IGNORECASE)
 _WORD_AT_END = r"([a-z]+)[-_=. ]?-?$"
 _BEFORE_VARIANT_NUMBER = r"^mp_rank_[\d_]+$|(^|[^a-z])i?q\d+[-_]$|world_size_$"
 """Matches the text before a world size, or before the last number of `mp_rank_00_001` or of the type `Q4_1`."""
 _LABEL_AT_START = r"[-_]?(step|iter|iteration|epoch)s?(?![a-z])"
 _LABEL_WITHOUT_NUMBER = r"\d[-_]?(step|iter|iteration|epoch)s?(?![a-z]|[-_=.]?\d)"
 """Finds the sign that a name puts its labels after its numbers, as `2_epochs_100_steps` does."""
+LAST, FINAL = 1, 2
+_COPY_NUMBER = r"-v([0-9]+)$"
+"""Matches what Lightning appends to a name that is taken, as in `last-v1.ckpt`."""
+_MILESTONE_WORDS = LAST_WORDS | {"best", "final"}
+_FILLER_WORDS = {"checkpoint", "ckpt", "model", "weights", "train", "val", "valid", "eval", "recovery", "milestone"}
+"""These words come and go among the names of one run's checkpoints."""
 
 
 class Meaning(IntEnum):
@@ -37,6 +51,8 @@ class Meaning(IntEnum):
     """It is part of a word, as in `resnet50` and `llama-7b`."""
 
 
+LABELLED_COUNTERS = (Meaning.STAGE, Meaning.EPOCH, Meaning.STEP)
+_PROGRESS_MEANINGS = (*LABELLED_COUNTERS, Meaning.UNLABELLED, Meaning.METRIC)
 _LABELS = {
     Meaning.STAGE: r"stage|phase|round",
     Meaning.EPOCH: r".*epochs?|ep",
@@ -61,37 +77,6 @@ class Number(NamedTuple):
     @property
     def value(self) -> float:
         return int(self.text) if self.text.isdigit() else float(self.text)
-
-
-class StepOrder(NamedTuple):
-    """The order of names that are steps of one run."""
-
-    positions: list[int]
-    """The positions of the names, from the latest down."""
-    unit: str | None
-    """What the numbers count, in the plural. It is None if the names do not say."""
-
-    def describe_first(self, count: int, adjective: str = "") -> str:
-        """Return the words that tell why the first of `count` names was chosen."""
-        if self.unit is None:
-            return f"the highest-numbered of {count}"
-        unit = f"{adjective} {self.unit}".strip()
-        return f"the latest of {count} {unit}"
-
-
-def is_step_name(name: str) -> bool:
-    """Return whether `name` clearly gives a step, as `checkpoint-500` and `500` do and `text_encoder_2` does not."""
-    return _STEP_NAME.fullmatch(name) is not None
-
-
-def is_version_name(name: str) -> bool:
-    """Return whether `name` is that of the folder which Lightning's loggers make for each run, such as `version_0`."""
-    return name.startswith("version_") and name.removeprefix("version_").isdigit()
-
-
-def has_number(name: str) -> bool:
-    """Return whether there is any number in `name`."""
-    return _NUMBER.search(name) is not None
 
 
 def series_key(name: str) -> tuple[str, ...]:
@@ -154,61 +139,104 @@ def common_meaning(numbers: Iterable[Number]) -> Meaning:
     return max(number.meaning for number in numbers)
 
 
-def order_by_step(names: Sequence[str]) -> StepOrder | None:
-    """Return the order of `names`, or None if they are not steps of one run or no single one is the latest.
+def list_counters(name: str) -> list[Number]:
+    """Return the numbers in one name that may count the progress of training, the most significant first.
 
-    They are steps if they differ only in numbers, and those do not count something else, such as ranks or runs.
+    An epoch comes before a step, since some trainers count the steps afresh in each epoch. So does a count of saves.
     """
-    counters = _select_counters(list(find_varying_numbers(names).values()))
-    if not counters:
-        return None
-    keys = [[counter[position].value for counter in counters] for position in range(len(names))]
-    if keys.count(max(keys)) > 1:
-        return None
-    positions = sorted(range(len(names)), key=lambda position: keys[position], reverse=True)
-    return StepOrder(positions, _name_unit(counters[0][0], names[0]))
+    numbers = [number for number in parse_numbers(name) if number.label != "version"]
+    labelled = [number for number in numbers if number.meaning in LABELLED_COUNTERS]
+    unlabelled = [number for number in numbers if number.meaning == Meaning.UNLABELLED]
+    saves = [number for number in unlabelled if re.fullmatch(_CHECKPOINT_LABEL, number.label)]
+    return saves + sorted(labelled, key=lambda number: number.meaning) if labelled else unlabelled
 
 
-def _select_counters(varying: list[list[Number]]) -> list[list[Number]]:
-    """Return the places of a series that count the progress of training, the most significant first."""
+@lru_cache(maxsize=4096)  # A run that is followed is listed several times a second.
+def read_counts(path: str) -> tuple[float, ...]:
+    """Return the values of the counters in the last part of `path`. This is the key by which a run is sorted."""
+    return tuple(number.value for number in list_counters(without_format_suffix(path)))
+
+
+def sort_latest_first(paths: Sequence[str]) -> list[str] | None:
+    """Return the steps of one run from the latest down, or None if they are no such, or no single one is the latest.
+
+    They are steps if their names differ only in numbers, and those do not count something else, such as ranks or runs.
+    """
+    varying = list(find_varying_numbers([base_name(path) for path in paths]).values())
     meanings = [common_meaning(numbers) for numbers in varying]
     if not varying or Meaning.RUN in meanings or Meaning.SHARD in meanings:
-        return []
+        return None
     if Meaning.STEP not in meanings and meanings[0] == Meaning.OTHER:
-        return []
-    labelled = []
-    unlabelled = []
-    for numbers, meaning in zip(varying, meanings, strict=True):
-        if meaning <= Meaning.STEP:
-            labelled.append((meaning, numbers))
-        elif meaning == Meaning.UNLABELLED and re.fullmatch(_CHECKPOINT_LABEL, numbers[0].label):
-            labelled.append((Meaning.EPOCH, numbers))  # It counts saves, inside which a step may start again.
-        elif meaning == Meaning.UNLABELLED:
-            unlabelled.append(numbers)
-    if not labelled:
-        return unlabelled[:1]  # A further number breaks no tie, since it may count shards or ranks.
-    # An epoch comes before a step, since some trainers count the steps afresh in each epoch.
-    labelled.sort(key=lambda pair: pair[0])
-    return [numbers for _, numbers in labelled]
+        return None
+    if any(meaning in LABELLED_COUNTERS for meaning in meanings):
+        keys = [read_counts(path) for path in paths]
+    elif Meaning.UNLABELLED in meanings:
+        # A further number breaks no tie, since it may count shards or ranks.
+        first = varying[meanings.index(Meaning.UNLABELLED)]
+        keys = [(number.value,) for number in first]
+    else:
+        return None
+    if keys.count(max(keys)) > 1:
+        return None
+    return [path for _, path in sorted(zip(keys, paths, strict=True), reverse=True)]
 
 
-def _name_unit(counter: Number, name: str) -> str | None:
-    """Return what `counter`, a number in `name`, counts, if the name says."""
-    if counter.label == "version":
-        return "versions"
-    if counter.meaning <= Meaning.STEP or re.fullmatch(_MODEL_LABEL, counter.label):
-        return "steps"
-    is_whole_stem = name.partition(".")[0] == counter.text
-    return "steps" if is_whole_stem else None
+def describe_latest(path: str, count: int) -> str:
+    """Return the words that tell why `path` was chosen among `count` numbered names."""
+    name = without_format_suffix(path)
+    if is_version_name(name):
+        return f"the latest of {count} versions"
+    if is_step_name(name) or any(
+        number.meaning in LABELLED_COUNTERS or re.fullmatch(_MODEL_LABEL, number.label)
+        for number in list_counters(name)
+    ):
+        return f"the latest of {count} steps"
+    return f"the highest-numbered of {count}"
 
 
-def list_counters(name: str) -> list[Number]:
-    """Return the numbers in one name that may count the progress of training, the most significant first."""
-    numbers = parse_numbers(name)
-    counts = [number for number in numbers if number.text.isdigit() and number.label != "version"]
-    labelled = [number for number in counts if number.meaning <= Meaning.STEP]
-    unlabelled = [number for number in counts if number.meaning == Meaning.UNLABELLED]
-    saves = [number for number in unlabelled if re.fullmatch(_CHECKPOINT_LABEL, number.label)]
-    if labelled:
-        return saves + sorted(labelled, key=lambda number: number.meaning)
-    return unlabelled
+class SaveName(NamedTuple):
+    """What a checkpoint's name says of its place in a run."""
+
+    run_words: tuple[str, ...]
+    """What is left without the counters, the metrics and words such as `last`. It tells one run from another."""
+    has_progress: bool
+    """Whether it gives a step, an epoch or a metric."""
+    is_milestone: bool
+    """Whether it is called the last, the best or the final one."""
+    end_rank: int
+    """`FINAL` or `LAST` for a save that is named so, and 0 for any other, which comes before both."""
+    step: int | None
+    copy_number: int
+
+
+@lru_cache(maxsize=4096)
+def parse_save_name(path: str) -> SaveName:
+    """Return what the last part of `path` says of its place in a run."""
+    stem = without_format_suffix(path)
+    copy_number = re.search(_COPY_NUMBER, stem)
+    stem = re.sub(_COPY_NUMBER, "", stem)
+    numbers = parse_numbers(stem)
+    progress = [number for number in numbers if number.meaning in _PROGRESS_MEANINGS]
+    labels = {number.label for number in progress if number.meaning != Meaning.UNLABELLED}
+    words = split_words(" ".join(series_key(stem)))
+    run_words = [word for word in words if word not in labels | _MILESTONE_WORDS | _FILLER_WORDS]
+    run_words += [number.text for number in numbers if number not in progress]
+    # Beside an epoch, a step may count from the start of that epoch. Only Lightning's `step=` is known not to.
+    has_local_step = any(number.meaning in (Meaning.STAGE, Meaning.EPOCH) for number in numbers) and "step=" not in stem
+    steps = [int(number.value) for number in numbers if number.meaning == Meaning.STEP and not has_local_step]
+    last_rank = 0 if LAST_WORDS.isdisjoint(words) else LAST
+    return SaveName(
+        run_words=tuple(run_words),
+        has_progress=bool(progress),
+        is_milestone=not _MILESTONE_WORDS.isdisjoint(words),
+        end_rank=FINAL if "final" in words else last_rank,
+        step=steps[0] if steps else None,
+        copy_number=int(copy_number[1]) if copy_number else 0,
+    )
+
+
+def are_of_one_run(names: Sequence[SaveName]) -> bool:
+    """Return whether all are named as saves of one run. A bare `last` or `best` fits any run."""
+    if not all(name.has_progress or name.is_milestone for name in names):
+        return False
+    return len({name.run_words for name in names if name.run_words or not name.is_milestone}) <= 1

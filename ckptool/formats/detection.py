@@ -61,7 +61,7 @@ class Format(Struct, frozen=True):
     It raises for a checkpoint that cannot be opened: `UnfinishedError` if its writer has not committed it.
     """
     resolve_pointer: Callable[[Store, str], str | None] | None = None
-    """Return the name of the checkpoint to which a file or folder merely points."""
+    """Return the name of the checkpoint to which a file merely points. It raises if that is missing."""
     display_name: Callable[[str], str] = str
     """Return what people call the checkpoint that is opened through a path."""
     first_shard: int = 1

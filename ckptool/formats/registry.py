@@ -6,7 +6,6 @@ Finding the formats of other packages is slow, so it is left until a file or a n
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from importlib import import_module
-from itertools import chain
 
 from ckptool.errors import CkptoolError, CorruptError, UnsupportedError, UsageError
 from ckptool.formats.detection import Format, Probe, diagnose_failed_download, is_named_as_text
@@ -105,30 +104,19 @@ def last_resort_suffixes() -> tuple[str, ...]:
     return tuple(suffix for format in iter_formats() if format.is_last_resort for suffix in format.suffixes)
 
 
-@cache
-def likely_names() -> frozenset[str]:
-    """Return the names that files in a checkpoint's folder are likely to have, in any format."""
-    return frozenset(chain.from_iterable(names for format in iter_formats() for names in format.likely_names))
-
-
 def implied_suffixes() -> list[str]:
     """Return the endings that a user may leave out of a file's name, in any format."""
     return [suffix for format in iter_formats() for suffix in format.implied_suffixes]
 
 
-def detect_format(probe: Probe, *, is_document: bool = False) -> Format | None:
-    """Return the first format that recognises the file's content. Those of other packages are asked last.
-
-    With `is_document`, the file is named as a document or a log. No plugin is then asked, and no format if it is text.
-    """
-    if is_document and probe.head.isascii() and b"\0" not in probe.head:
-        return None
+def detect_format(probe: Probe) -> Format | None:
+    """Return the first format that recognises the file's content. Those of other packages are asked last."""
     formats: Iterable[Format] = iter_formats()
     if probe.file.sequential:
         # A look at the end of a compressed file inflates all of it, so it is left for last.
         formats = sorted(formats, key=lambda format: format.sniffs_footer)
     found = next((format for format in formats if format.sniff(probe)), None)
-    if found is None and not is_document:
+    if found is None:
         return next((format for format in _load_plugin_formats().values() if format.sniff(probe)), None)
     return found
 

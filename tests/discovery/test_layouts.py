@@ -8,8 +8,11 @@ import json
 import logging
 import os
 import pickle
+import re
 import shutil
 import zipfile
+import zlib
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,11 +21,13 @@ import numpy as np
 import pytest
 
 import ckptool
-from ckptool.discovery import latest_step
+from ckptool.discovery import siblings
+from ckptool.discovery.contents import read_recorded_step
+from ckptool.discovery.finder import SourceFinder
+from ckptool.discovery.walk import Reach, select_leaders, walk
+from ckptool.storage.local import LOCAL
 from tests.support.cases import Case
 from tests.support.files import save
-
-VALUES = np.zeros(2, np.float32)
 
 
 class Layout(NamedTuple):
@@ -35,9 +40,12 @@ class Layout(NamedTuple):
 
     files: str
     opens: str | None
-    """The checkpoint that opens, or None if the choices are listed."""
+    """The checkpoint that every command takes, or None if the folder is refused."""
     says: str = ""
-    """Text that the notes or the error hold."""
+    """Text that the note or the error holds."""
+    steps: str | None = None
+    """The steps that `trend` reports, where `-` is one without a number and `|` begins another series."""
+    error: type = ckptool.UsageError
 
 
 def build(files):
@@ -60,18 +68,19 @@ def build(files):
 
 
 def write_checkpoint(path, tensor, step):
-    """Write a checkpoint of one tensor, in the format that the name suggests."""
+    """Write a checkpoint of one tensor, in the format that the name suggests. Its values tell it from any other."""
+    values = np.full(2, 1 + zlib.crc32(str(path).encode()) % 10**6 / 10**7, np.float32)
     if path.suffix == ".npy":
-        np.save(path, VALUES)
+        np.save(path, values)
     elif path.suffix == ".npz":
-        np.savez(path, **{tensor: VALUES})
+        np.savez(path, **{tensor: values})
     elif path.suffix in (".h5", ".keras", ".bkp"):
         with h5py.File(path, "w") as file:
-            file[tensor] = VALUES
+            file[tensor] = values
     elif path.suffix in (".safetensors", ""):
-        save(path, {tensor: VALUES}, {"step": step} if step else None)
+        save(path, {tensor: values}, {"step": step} if step else None)
     else:
-        contents = {tensor: VALUES, "global_step": int(step)} if step else {tensor: VALUES}
+        contents = {tensor: values, "global_step": int(step)} if step else {tensor: values}
         with zipfile.ZipFile(path, "w") as archive:
             archive.writestr("archive/data.pkl", pickle.dumps(contents, protocol=4))
 
@@ -93,16 +102,31 @@ HF_STEPS = within(STEPS, f"model.safetensors {TRAINER_STATE}")
 HF_LATEST = "checkpoint-1000/model.safetensors"
 HF_INDEX = index("model.safetensors.index.json", "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors")
 DIFFUSERS_MODEL = "diffusion_pytorch_model.safetensors"
+TRACKER = "latest_checkpointed_iteration.txt"
+MEGATRON_RANK = "mp_rank_00/model_optim_rng.pt"
 HUB_CACHE = (
     "blobs/1a blobs/2b snapshots/aaa/model.safetensors->../../blobs/1a snapshots/fff/model.safetensors->../../blobs/2b"
 )
 
 # fmt: off
 LAYOUTS = {
-    "trainer": Layout(HF_STEPS, HF_LATEST, "the latest of 2 steps"),
+    "trainer": Layout(HF_STEPS, HF_LATEST, "the latest of 2 steps", "500 1000"),
     "trainer with final": Layout(
         f"{HF_STEPS} final/model.safetensors runs/Jan01/events.out>log",
-        HF_LATEST, "the latest of 2 numbered steps"),
+        "final/model.safetensors", "which is named as the last", "500 1000 -"),
+    "trainer with last, best and final": Layout(
+        f"{HF_STEPS} " + within("last best checkpoint-final", "model.safetensors"),
+        "checkpoint-final/model.safetensors", "and not best/, last/", "500 1000 - -"),
+    "trainer with an empty final": Layout(f"{HF_STEPS} final/config.json>{{}}", HF_LATEST, steps="500 1000"),
+    "trainer with a final evaluation": Layout(f"{HF_STEPS} final_eval/logits.npy", HF_LATEST, steps="500 1000"),
+    "trainer with its model on top": Layout(f"{HF_STEPS} model.safetensors", "model.safetensors", steps="500 1000 -"),
+    "trainer with a link as latest": Layout(
+        f"{HF_STEPS} latest->checkpoint-1000", "latest/model.safetensors", steps="500 1000"),
+    "trainer with a broken link as latest": Layout(
+        f"{HF_STEPS} latest->checkpoint-1500", None, '"checkpoint-1500", which is missing', error=ckptool.MissingError),
+    "a final file": Layout("epoch_1.pt epoch_2.pt final.pt", "final.pt", steps="1 2 -"),
+    "a final folder beside files": Layout("step_1.pt step_2.pt final/model.pt", "final/model.pt", steps="1 2 -"),
+    "a final folder beside another model": Layout("final/model.pt teacher/model.pt", None, "run/teacher/model.pt"),
     "trainer with a link to its step": Layout(f"{HF_STEPS} best->checkpoint-1000", HF_LATEST, ""),
     "trainer with losses": Layout(f"{HF_STEPS} losses.npy", HF_LATEST, ""),
     "trainer with other arrays": Layout(
@@ -112,7 +136,7 @@ LAYOUTS = {
     "trainer with only its arguments on top": Layout(f"{HF_STEPS} training_args.bin", HF_LATEST),
     "trainer with an exported model": Layout(f"{HF_STEPS} gpt.pt", "gpt.pt", ""),
     "trainer in the middle of a save": Layout(
-        f"{HF_STEPS} checkpoint-1500/rng_state.pth", HF_LATEST, "no finished checkpoint in run/checkpoint-1500"),
+        f"{HF_STEPS} checkpoint-1500/rng_state.pth", HF_LATEST, "unfinished: run/checkpoint-1500", "500 1000"),
     "trainer with predictions for each step": Layout(f"{HF_STEPS} eval_step_2000/predictions.npy", HF_LATEST),
     "trainer with fsdp": Layout(
         within(STEPS, "pytorch_model_fsdp_0/ optimizer_0/ rng_state_0.pth scheduler.pt"),
@@ -140,10 +164,33 @@ LAYOUTS = {
     "hub cache without main": Layout(f"{HUB_CACHE} refs/v1>aaa", None, "run/snapshots/fff/model.safetensors"),
     "hub cache whose main has no weights": Layout(
         "blobs/1a snapshots/aaa/model.safetensors->../../blobs/1a snapshots/fff/config.json>{} refs/main>fff",
-        "snapshots/aaa/model.safetensors", 'refs/main names "fff", where no model is'),
+        None, 'names "fff", which holds no finished model', error=ckptool.MissingError),
+    "a file beside an index": Layout(f"{HF_INDEX} model.safetensors", "model.safetensors", "and not model.safe", "-"),
+    "a file that its index lists": Layout(
+        index("model.safetensors.index.json", "model.safetensors", "mtp.safetensors"), "model.safetensors.index.json"),
+    "a file beside an index of diffusers": Layout(
+        f"{DIFFUSERS_MODEL} " + index(f"{DIFFUSERS_MODEL}.index.json", "a.safetensors", "b.safetensors"),
+        f"{DIFFUSERS_MODEL}.index.json"),
+    "deepspeed whose latest is gone": Layout(
+        "latest>global_step6 " + within("global_step2 global_step4", "mp_rank_00_model_states.pt"),
+        None, '"global_step6", which is missing', error=ckptool.MissingError),
+    "deepspeed deleted beside the model": Layout(
+        "model.safetensors latest>global_step5", "model.safetensors", steps="-"),
+    "megatron in the middle of a save": Layout(
+        f"{TRACKER}>200 " + within("iter_0000100 iter_0000200 iter_0000300", MEGATRON_RANK),
+        f"iter_0000200/{MEGATRON_RANK}", f"which {TRACKER} names", "100 200"),
+    "megatron's release": Layout(f"{TRACKER}>release release/{MEGATRON_RANK}", f"release/{MEGATRON_RANK}"),
+    "megatron whose step is empty": Layout(
+        f"{TRACKER}>200 iter_0000100/{MEGATRON_RANK} iter_0000200/{MEGATRON_RANK}.tmp",
+        None, "holds no finished model", error=ckptool.MissingError),
+    "verl": Layout(
+        f"{TRACKER}>2 " + within("global_step_2 global_step_4", "actor/model.pt"), "global_step_2/actor/model.pt",
+        steps="2"),
+    "stable-baselines3": Layout(
+        "_stable_baselines3_version>2.9 policy.pth policy.optimizer.pth pytorch_variables.pth", "policy.pth", "", "-"),
     "deepspeed rolled back": Layout(
         "latest>global_step2 " + within("global_step2 global_step4", "mp_rank_00_model_states.pt"),
-        "global_step2/mp_rank_00_model_states.pt", "which the file latest names"),
+        "global_step2/mp_rank_00_model_states.pt", "which the file latest names", "2"),
     "lightning logs": Layout(
         "version_0/checkpoints/epoch=1-step=8.ckpt@8 version_1/checkpoints/epoch=0-step=4.ckpt@4",
         "version_1/checkpoints/epoch=0-step=4.ckpt", "the latest of 2 versions"),
@@ -157,7 +204,7 @@ LAYOUTS = {
     "lightning's logs beside a model": Layout(
         "out/model.pt lightning_logs/version_0/checkpoints/last.ckpt", "out/model.pt", ""),
     "lightning with last": Layout(
-        "epoch=3-step=400.ckpt@400 last.ckpt@500", "last.ckpt", "the highest step (500)"),
+        "epoch=3-step=400.ckpt@400 last.ckpt@500", "last.ckpt", "the highest step (500)", "400 500"),
     "lightning with a copy as last": Layout("epoch=3-step=400.ckpt@400 last.ckpt@400", "last.ckpt"),
     "lightning with a stale last": Layout("epoch=3-step=400.ckpt@400 last.ckpt@300", "epoch=3-step=400.ckpt"),
     "lightning with a link as last": Layout(
@@ -178,7 +225,7 @@ LAYOUTS = {
         "weights.09-0.89.keras weights.10-0.20.keras", "weights.10-0.20.keras", "the latest of 2 steps"),
     "keras epochs": Layout("model_00000.weights.h5 model_00001.weights.h5", "model_00001.weights.h5"),
     "keras shards without their index": Layout(
-        "model_00000.weights.h5:a model_00001.weights.h5:b", "model_?????.weights.h5", "2 shards"),
+        "model_00000.weights.h5:a model_00001.weights.h5:b", "model_?????.weights.h5", "2 shards", "-"),
     "keras backup": Layout(
         "latest.weights.h5 latest.weights.h5.bkp training_metadata.json>{}",
         "latest.weights.h5", ""),
@@ -187,7 +234,7 @@ LAYOUTS = {
     "orbax in the middle of a save": Layout("5/ 10/ 15.orbax-checkpoint-tmp-0/", "10", "skipping what is unfinished"),
     "fairseq": Layout(
         "checkpoint1.pt@100 checkpoint2.pt@200 checkpoint_3_250.pt@250 checkpoint_best.pt@100 checkpoint_last.pt@250 "
-        "checkpoint.best_loss_4.20.pt@100", "checkpoint_last.pt", "the highest step (250)"),
+        "checkpoint.best_loss_4.20.pt@100", "checkpoint_last.pt", "the highest step (250)", "100 200 250"),
     "fairseq within an epoch": Layout("checkpoint_3_900.pt@900 checkpoint_3_1000.pt@1000", "checkpoint_3_1000.pt"),
     "timm": Layout(
         "checkpoint-3.pth.tar checkpoint-7.pth.tar last.pth.tar model_best.pth.tar recovery-8-100.pth.tar",
@@ -215,7 +262,8 @@ LAYOUTS = {
     "steps before epochs": Layout("step900_ep1/w.pt step100_ep2/w.pt step50_ep2/w.pt", "step100_ep2/w.pt"),
     "labels after numbers": Layout("1_epochs_900_steps.pt 2_epochs_100_steps.pt", "2_epochs_100_steps.pt"),
     "stages": Layout("stage1_iter900.pt stage2_iter100.pt", "stage2_iter100.pt"),
-    "fractions of epochs": Layout("epoch_0.5.pt epoch_1.pt epoch_1.5.pt", "epoch_1.5.pt"),
+    "fractions of epochs": Layout("epoch_0.5.pt epoch_1.pt epoch_1.5.pt", "epoch_1.5.pt", steps="- 1 -"),
+    "steps recorded afresh in each epoch": Layout("epoch_1.pt@900 epoch_2.pt@100", "epoch_2.pt", steps="1 2"),
     "numbered files with the same tensors": Layout(
         "model-00000.safetensors model-00001.safetensors", "model-00001.safetensors", "the latest of 2 steps"),
     "numbered files of a model that was wrapped": Layout("model_1.pt:w model_2.pt:module.w", "model_2.pt"),
@@ -242,19 +290,100 @@ def in_empty_folder(tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "ckptool")
 
 
-@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-def test_a_folder_opens_the_right_checkpoint_or_lists_the_choices(layout, caplog):
+OPENING = {name: layout for name, layout in LAYOUTS.items() if layout.opens}
+MODELS = {name: layout for name, layout in OPENING.items() if name != "nothing but logged arrays"}
+REFUSED = {name: layout for name, layout in LAYOUTS.items() if not layout.opens}
+
+
+def read_all(name):
+    checkpoint = ckptool.open(name)
+    return {tensor: checkpoint[tensor].read().tobytes() for tensor in checkpoint}
+
+
+@pytest.mark.parametrize("layout", OPENING.values(), ids=OPENING)
+def test_every_command_takes_the_same_checkpoint(layout, caplog):
     build(layout.files)
-    if layout.opens is None:
-        with pytest.raises(ckptool.UsageError, match="several checkpoints") as caught:
-            ckptool.open("run")
-        assert layout.says in str(caught.value)
-        return
-    assert os.path.relpath(ckptool.open("run").path) == f"run/{layout.opens}"
-    assert layout.says in caplog.text
-    assert sum(message.startswith("opening") for message in caplog.messages) <= 1
-    scanned = {(row.checkpoint, row.error) for row in ckptool.scan("run")}
-    assert scanned == {(f"run/{layout.opens}", None)}
+    path = f"run/{layout.opens}"
+    assert os.path.relpath(ckptool.open("run").path) == path
+    [note] = caplog.messages
+    assert layout.says in note
+    assert ckptool.ls("run") == ckptool.ls(path)
+    assert {(row.checkpoint, row.error) for row in ckptool.scan("run")} == {(path, None)}
+    assert {(row.checkpoint, row.error) for row in ckptool.verify("run")} == {(path, None)}
+    ckptool.export("run", "folder.safetensors")
+    ckptool.export(path, "named.safetensors")
+    assert read_all("folder.safetensors") == read_all("named.safetensors")
+
+
+@pytest.mark.parametrize("layout", MODELS.values(), ids=MODELS)
+def test_trend_ends_with_that_checkpoint(layout):
+    build(layout.files)
+    steps = []
+    ckptool.trend("run", on_step=steps.append)
+    all_series = [list(group) for _, group in groupby(steps, lambda step: step.series)]
+    if layout.steps is not None:
+        words = [" ".join("-" if step.step is None else str(step.step) for step in series) for series in all_series]
+        assert " | ".join(words) == layout.steps
+    opened = ckptool.open("run")
+    recorded_step = read_recorded_step(LOCAL, opened.source)
+    # A step may be there twice: through a link, or as a copy that is called the last.
+    assert any(
+        os.path.realpath(series[-1].checkpoint) == os.path.realpath(opened.path)
+        or ("last" in opened.path and recorded_step and series[-1].step == recorded_step)
+        for series in all_series
+    )
+
+
+@pytest.mark.parametrize("layout", REFUSED.values(), ids=REFUSED)
+def test_every_command_lists_the_choices_or_names_the_broken_pointer(layout):
+    build(layout.files)
+    commands = [ckptool.open, ckptool.ls, lambda name: ckptool.export(name, "out.safetensors")]
+    if layout.error is ckptool.MissingError:
+        commands.append(ckptool.trend)  # Where several runs are the riddle, it follows each.
+    for command in commands:
+        with pytest.raises(layout.error, match=re.escape(layout.says)):
+            command("run")
+    for command in (ckptool.scan, ckptool.verify):
+        try:
+            [error] = command("run").errors
+        except ckptool.CkptoolError as raised:
+            error = raised
+        assert layout.says in str(error)
+
+
+@pytest.mark.parametrize("layout", OPENING.values(), ids=OPENING)
+def test_a_walk_for_everything_finds_each_file_and_the_same_model(layout):
+    build(layout.files)
+    [saves] = walk(SourceFinder(LOCAL), ["run"], Reach.EVERYTHING)
+    assert f"run/{layout.opens}" in [save.source.name for save in select_leaders(saves)]
+    found = {os.path.realpath(shard) for save in saves for shard in save.source.shards}
+    files = [path for path in Path("run").rglob("*") if path.suffix in (".pt", ".safetensors") and path.exists()]
+    assert {os.path.realpath(path) for path in files} <= found
+
+
+def test_a_nan_in_the_final_model_fails_a_check_of_the_run():
+    build(HF_STEPS)
+    save("run/final/model.safetensors", {"layer.weight": np.full(2, np.nan, np.float32)})
+    assert ckptool.trend("run", check=True).exit_code == 1
+
+
+@pytest.mark.parametrize("extension", ["jpg", "wav"])
+def test_a_heap_of_other_files_is_not_looked_into(extension, reads):
+    build("model.pt " + " ".join(f"{number}.{extension}>data" for number in range(500)))
+    assert ckptool.open("run").path.endswith("model.pt")
+    assert len(reads) < 20
+
+
+def test_megatrons_zarr_save_is_its_arrays_and_a_lost_chunk_is_no_zeros():
+    array = {"shape": [4], "chunks": [2], "dtype": "<f4", "fill_value": None, "order": "C", "zarr_format": 2}
+    array = json.dumps(array | {"compressor": None, "filters": None}, separators=(",", ":"))
+    build(within("iter_0000100", f'common.pt metadata.json>{{"sharded_backend":"zarr"}} w/.zarray>{array}'))
+    values = np.arange(4, dtype="<f4")
+    for number, chunk in enumerate(values.reshape(2, 2)):
+        chunk.tofile(f"run/iter_0000100/w/{number}")
+    assert read_all("run") == {"w": values.tobytes()}
+    os.remove("run/iter_0000100/w/1")
+    assert ckptool.verify("run").exit_code == 1
 
 
 @pytest.mark.parametrize("template", ["model-{:05}.safetensors", "part{}.pt", "weights_{}.npz"])
@@ -287,7 +416,7 @@ def test_one_note_says_what_was_chosen_and_names_no_earlier_step(caplog):
     build(within("final " + " ".join(f"checkpoint-{step}00" for step in range(1, 41)), "model.safetensors"))
     ckptool.open("run")
     [note] = caplog.messages
-    assert note.endswith("and not final/")
+    assert note == "opening run/final/model.safetensors, which is named as the last"
 
 
 def test_steps_that_a_state_file_passes_over_are_named(caplog):
@@ -308,7 +437,7 @@ def test_weights_in_a_folder_that_is_itself_a_checkpoint_are_named(case, caplog)
 def test_only_the_last_of_many_steps_is_opened_to_compare_it_with_last(monkeypatch):
     build("last.ckpt@300 " + " ".join(f"epoch={epoch}-step={epoch}0.ckpt@{epoch}0" for epoch in range(30)))
     opened = []
-    read = latest_step.read_recorded_step
-    monkeypatch.setattr(latest_step, "read_recorded_step", lambda *args: opened.append(args[1].name) or read(*args))
+    read = siblings.read_recorded_step
+    monkeypatch.setattr(siblings, "read_recorded_step", lambda *args: opened.append(args[1].name) or read(*args))
     assert ckptool.open("run").path.endswith("last.ckpt")
     assert sorted(opened) == ["run/epoch=29-step=290.ckpt", "run/last.ckpt"]

@@ -172,16 +172,17 @@ def test_the_state_files_entry_is_looked_up_beside_it(state, name, caplog):
 
 
 @pytest.mark.parametrize("name", ["run", "run/checkpoint"])
-def test_a_stale_state_file_gives_way_to_the_highest_step(name, caplog):
+def test_a_state_file_that_names_a_missing_step_is_an_error(name):
     copy("tf2-run")
     write("run/checkpoint", 'model_checkpoint_path: "model.ckpt-300"\n')
-    assert locate(LOCAL, name).name == "run/model.ckpt-200"
-    assert "model.ckpt-300" in caplog.text
+    assert '"model.ckpt-300", which is missing' in refusal(name, ckptool.MissingError)
+    make("run/model.safetensors")
+    assert locate(LOCAL, "run").name == "run/model.safetensors"
 
 
 def test_a_state_file_that_names_itself_is_refused():
     write("run/checkpoint", 'model_checkpoint_path: "checkpoint"\n')
-    assert "points to itself" in refusal("run", ckptool.CorruptError)
+    assert "which is no checkpoint" in refusal("run", ckptool.CorruptError)
 
 
 @pytest.mark.parametrize(
@@ -210,10 +211,10 @@ def test_step_folders_outrank_other_folders():
     assert locate(LOCAL, "run").name == "run/step_10/w.pt"
 
 
-def test_a_step_folder_without_a_checkpoint_is_passed_over_with_a_warning(caplog):
+def test_a_step_folder_without_a_checkpoint_is_passed_over(caplog):
     make("run/step_9/w.pt", "run/step_10/w.pt.tmp")
     assert locate(LOCAL, "run").name == "run/step_9/w.pt"
-    assert "no finished checkpoint in run/step_10" in caplog.text
+    assert "skipping what is unfinished: run/step_10" in caplog.text
 
 
 def test_steps_may_be_files_and_folders_in_one_run():
@@ -350,4 +351,5 @@ def test_listing_a_safetensors_model_imports_no_other_parser_and_no_rules_for_ru
     program = "import ckptool, sys; ckptool.ls(sys.argv[1]); print(*sys.modules)"
     output = subprocess.check_output([sys.executable, "-c", program, tmp_path / name], text=True)
     modules = {module.rpartition(".")[2] for module in output.split() if module.startswith("ckptool.")}
-    assert not modules & {"v1_listing", "v2_listing", "sstable", "byte_ranges", "tree", "rank_sets", "latest_step"}
+    assert not modules & {"v1_listing", "v2_listing", "sstable", "byte_ranges", "tree", "rank_sets", "siblings"}
+    assert ("walk" in modules) == (name == "")

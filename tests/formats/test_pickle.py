@@ -216,14 +216,20 @@ def test_the_modules_of_stylegan_have_their_state_dict_names(tmp_path):
     assert ckptool.info(path).pickle.dangerous == [function]
 
 
-@pytest.mark.parametrize("other", ["gpt.safetensors", "optimizer.safetensors", "a/b/gpt.safetensors"])
-def test_a_folder_means_any_other_checkpoint_before_a_pickle(tmp_path, other):
+@pytest.mark.parametrize("other", ["gpt.safetensors", "a/b/gpt.safetensors"])
+def test_a_folder_means_any_other_model_before_a_pickle(tmp_path, other):
     (tmp_path / other).parent.mkdir(parents=True, exist_ok=True)
     save(tmp_path / other, {"w": MATRIX})
     dump(tmp_path / "model.pkl", {"layer.weight": MATRIX})
     assert ckptool.open(tmp_path).path == str(tmp_path / other)
     assert ckptool.open(f"{tmp_path}/*").format == "safetensors"
     assert ckptool.open(f"{tmp_path}/*.pkl").format == "pickle"
+
+
+def test_a_pickled_model_comes_before_an_optimizers_file(tmp_path):
+    save(tmp_path / "optimizer.safetensors", {"w": MATRIX})
+    dump(tmp_path / "model.pkl", {"layer.weight": MATRIX})
+    assert ckptool.open(tmp_path).format == "pickle"
 
 
 def test_a_folder_of_pickles_means_the_one_with_the_model(tmp_path):

@@ -46,11 +46,12 @@ def test_a_slow_rise_is_marked_from_the_step_at_which_it_began(tmp_path):
 
 
 def test_a_folder_a_pattern_and_a_list_mean_the_same_steps(run):
-    save(run / "model.safetensors", make_weights(30))
     save(run / "checkpoint-5" / "optimizer.safetensors", {"state.0.exp_avg": np.ones(3)})
     (run / "logs").mkdir()
     for argument in (run, f"{run}/checkpoint-*", f"{run}/*/model.safetensors", sorted(run.glob("checkpoint-*"))):
         assert list_steps(ckptool.trend(argument)) == [5, 10, 15, 20, 25, 30]
+    save(run / "model.safetensors", make_weights(30))
+    assert list_steps(ckptool.trend(run)) == [5, 10, 15, 20, 25, 30, None]
 
 
 @pytest.mark.parametrize(("last", "steps"), [(100, [20, 100]), (130, [20, 100, 130])])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -14,7 +13,6 @@ from ckptool.assembly.ranks.plain_tensors import join_copies
 from ckptool.assembly.ranks.rank_files import make_catalog
 from ckptool.assembly.ranks.zero_files import ZeroFiles
 from ckptool.assembly.ranks.zero_parameters import join_parameters
-from ckptool.discovery.rank_names import parse_zero_name
 from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, MissingError, short_path
 from ckptool.formats.replicas import MIXED_SAVES_HINT
@@ -24,15 +22,15 @@ from ckptool.tables.table import Entry
 
 def join_zero(source: Source, shards: Sequence[Shard]) -> Catalog | None:
     """Return the model that the files of a ZeRO save hold, or None if the shards are something else."""
-    is_zero = all(parse_zero_name(os.path.basename(shard.file.path)) for shard in shards)
-    if not (source.has_ranks and is_zero and any(shard.table and shard.table.rank_share for shard in shards)):
+    ranks = source.list_zero_ranks()
+    if not (ranks and any(shard.table and shard.table.rank_share for shard in shards)):
         return None
     for shard in shards:
         if shard.table and isinstance(shard.table.rank_share, RefusedShare):
             raise shard.table.rank_share.error.for_tensor(None)
     if source.join:
         notes.warn(f"{short_path(source.name)}: a ZeRO save says how its ranks fit together, so `join=` is not used")
-    files = ZeroFiles(source.name, shards)
+    files = ZeroFiles(source.name, shards, ranks)
     model = files.model
 
     entries = {name: replace(entry, role="weight", storage=name) for name, entry in join_parameters(files).items()}

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from ckptool.assembly.catalog import Shard
 from ckptool.assembly.ranks.rank_files import lost_rank_error, mixed_saves_error, require_one_save
-from ckptool.discovery.rank_names import parse_zero_name
+from ckptool.discovery.rank_names import ZeroName
 from ckptool.errors import CkptoolError, MissingError, UnsupportedError, short_path
 from ckptool.tables.rank_shares import ZeroModel, ZeroPartition
 
@@ -19,9 +18,9 @@ _Share = TypeVar("_Share", ZeroModel, ZeroPartition)
 class ZeroFiles:
     """This holds what each rank's model file and optimizer file say, or the reason why they say nothing."""
 
-    def __init__(self, path: str, shards: Sequence[Shard]) -> None:
+    def __init__(self, path: str, shards: Sequence[Shard], ranks: Mapping[str, ZeroName]) -> None:
         self.path = path
-        model_shards, optimizer_shards, has_model_per_rank = _sort_by_kind_and_rank(path, shards)
+        model_shards, optimizer_shards, has_model_per_rank = _sort_by_kind_and_rank(path, shards, ranks)
         models = _find_shares(shards, ZeroModel)
         partitions = _find_shares(shards, ZeroPartition)
         _require_same_settings(path, models, partitions)
@@ -65,14 +64,15 @@ class ZeroFiles:
         return listed
 
 
-def _sort_by_kind_and_rank(path: str, shards: Sequence[Shard]) -> tuple[dict[int, Shard], dict[int, Shard], bool]:
+def _sort_by_kind_and_rank(
+    path: str, shards: Sequence[Shard], ranks: Mapping[str, ZeroName]
+) -> tuple[dict[int, Shard], dict[int, Shard], bool]:
     """Return the model files and the optimizer files by rank, and whether each rank has its own model file."""
     model_shards: dict[int, Shard] = {}
     optimizer_shards: dict[int, Shard] = {}
     has_model_per_rank = False
     for shard in shards:
-        name = parse_zero_name(os.path.basename(shard.file.path))
-        assert name is not None
+        name = ranks[shard.file.path]
         of_kind = model_shards if name.is_model else optimizer_shards
         first = of_kind.setdefault(name.rank or 0, shard)
         if first is not shard:

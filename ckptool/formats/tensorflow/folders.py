@@ -6,8 +6,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from ckptool import limits, notes
-from ckptool.errors import CorruptError, MissingError, NotFoundError, redact, short_path
+from ckptool import limits
+from ckptool.conventions import STEP_KEYS
+from ckptool.errors import CorruptError, MissingError, NotFoundError, redact
 from ckptool.formats.shard_names import ShardName, any_set_pattern, glob_shards
 from ckptool.storage import pathnames
 from ckptool.storage.documents import detect_encoding
@@ -18,7 +19,7 @@ from ckptool.tables.table import Entry
 
 _SAVED_MODEL_GRAPHS = ("saved_model.pb", "saved_model.pbtxt")
 _VARIABLE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
-_STEP_NAMES = ("global_step", "step", "optimizer/iter", "optimizer/_iterations")
+_STEP_NAMES = (*STEP_KEYS, "optimizer/iter", "optimizer/_iterations")
 
 
 def prefix_of(index: str) -> str:
@@ -50,37 +51,25 @@ def find_index(store: Store, path: str) -> str | None:
 
 
 def follow_pointer(store: Store, path: str) -> str | None:
-    """Return the checkpoint that a `.meta` graph belongs to, or that a state file calls current.
-
-    If a state file that was named directly points at nothing, return its folder. Otherwise return None.
-    """
+    """Return the checkpoint that a `.meta` graph belongs to or a state file calls current, if `path` is either."""
     if path.endswith(".meta") and store.is_file(path):
         prefix = path.removesuffix(".meta")
         return prefix if _checkpoint_exists(store, prefix) else None
-    state = posixpath.join(path, "checkpoint") if store.is_folder(path) else path
-    if os.path.basename(state) != "checkpoint" or not store.is_file(state):
+    if os.path.basename(path) != "checkpoint" or not store.is_file(path):
         return None
-    try:
-        current = _read_current_name(File(store, state))
-    except CorruptError as error:
-        if state == path:
-            raise
-        notes.warn(f"{error}; going by the names of the files instead")
-        return None
+    current = _read_current_name(File(store, path))
     if current is None:
         return None
     # The search begins beside the state file, since in a copied folder the path as written may hold other weights.
-    folder = os.path.dirname(state)
+    folder = os.path.dirname(path)
     for name in (re.split(r"[/\\]", current)[-1], current):
         if not store.may_follow(name):
             continue  # No file may send us to a host, and a remote file may not send us out of its folder.
         target = pathnames.follow(folder, name) if store.is_local else posixpath.join(folder, name)
         if name and _checkpoint_exists(store, target):
             return target
-    notes.warn(f'{short_path(state)} names "{redact(current)}", which is not there')
-    if state != path:
-        return None
-    return folder or "."
+    hint = "Restore that checkpoint, or name another."
+    raise MissingError(f'it names "{redact(current)}", which is missing', path=path, hint=hint)
 
 
 def _checkpoint_exists(store: Store, prefix: str) -> bool:

@@ -1,7 +1,11 @@
 """This module names zarr's files, and recognises its folders."""
 
 import os
+import posixpath
+import re
+from collections.abc import Container
 
+from ckptool.storage.files import File
 from ckptool.storage.store import Store
 
 SUFFIX = ".zarr"
@@ -20,6 +24,15 @@ def find_folder(store: Store, path: str) -> str | None:
     parent, name = os.path.split(path)
     if name in NODE_METADATA and store.is_file(path):
         return parent or "."
-    if store.is_folder(path) and not set(store.list_folder(path)).isdisjoint(NODE_METADATA):
-        return path
-    return None
+    if not store.is_folder(path):
+        return None
+    names = set(store.list_folder(path))
+    return path if not names.isdisjoint(NODE_METADATA) or is_megatron_save(store, path, names) else None
+
+
+def is_megatron_save(store: Store, folder: str, names: Container[str]) -> bool:
+    """Return whether a folder that holds `names` is a save of Megatron's: an array for each tensor, and no group."""
+    if "metadata.json" not in names or "common.pt" not in names:
+        return False
+    file = File(store, posixpath.join(folder, "metadata.json"))
+    return re.search(rb'"sharded_backend"\s*:\s*"zarr"', file.read(0, min(file.size, 4096))) is not None

@@ -24,12 +24,18 @@ def read_table(store: Store, path: str) -> Table:
     folder = store.real_path(path)
     kvstore = PlainStore(store, folder)
     hierarchy = Hierarchy(kvstore)
-    if not any(name in kvstore.values for name in folders.NODE_METADATA):
+    is_megatron_save = folders.is_megatron_save(store, folder, kvstore.values)
+    if not is_megatron_save and not any(name in kvstore.values for name in folders.NODE_METADATA):
         raise CorruptError(f"not a zarr group or array: it has no {folders.VERSION3_METADATA} or .zgroup", path=path)
     limits.require_within(len(hierarchy.metadata_keys), limits.MAX_TENSORS, "tensors", folder)
     problems = [*kvstore.problems, *hierarchy.problems]
 
-    arrays = ArrayEntries(kvstore, omitted_chunks="if listed" if _is_part_of_orbax_tree(store, folder) else "all")
+    if is_megatron_save:  # It writes every chunk, so an absent one is that of a rank which did not finish.
+        if not hierarchy.metadata_keys:
+            raise MissingError("this save of Megatron's has none of its zarr arrays", path=path)
+        arrays = ArrayEntries(kvstore, omitted_chunks="none")
+    else:
+        arrays = ArrayEntries(kvstore, omitted_chunks="if listed" if _is_part_of_orbax_tree(store, folder) else "all")
     root_name = os.path.basename(folder).removesuffix(".zip").removesuffix(folders.SUFFIX) or "array"
     entries = {}
     for name, key in hierarchy.metadata_keys.items():

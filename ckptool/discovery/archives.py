@@ -6,17 +6,13 @@ import posixpath
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ckptool.discovery.file_names import is_auxiliary
-from ckptool.discovery.shard_sets import sniff_file
-from ckptool.discovery.step_names import is_step_name, order_by_step
-from ckptool.errors import CkptoolError, UsageError, join_abridged
+from ckptool.discovery.finder import sniff_file
+from ckptool.errors import CkptoolError
 from ckptool.formats import registry
 from ckptool.formats.detection import Format, Probe
-from ckptool.formats.shard_names import ShardName
-from ckptool.storage.archives.signatures import SUFFIXES, is_archive_name, leads_through_archive
+from ckptool.storage.archives.signatures import is_archive_name, leads_through_archive
 from ckptool.storage.registry import enter_archives, open_as_archive
 from ckptool.storage.store import Store
-from ckptool.tensors.names import natural_order
 
 if TYPE_CHECKING:
     from ckptool.storage.archives.store import ArchiveStore
@@ -49,21 +45,6 @@ def find_top_folder(store: Store, folder: str) -> str:
     return folder
 
 
-def choose_archive(store: Store, folder: str) -> str | None:
-    """Return the archive that a folder without any other checkpoint stands for. None is opened to decide this."""
-    names = [name for name in store.list_folder(folder) if name.endswith(SUFFIXES) and not name.startswith(".")]
-    names = [name for name in natural_order(names) if store.is_file(posixpath.join(folder, name))]
-    names = [name for name in names if not is_auxiliary(_without_archive_suffixes(name))]
-    if len(names) > 1:
-        are_steps = all(is_step_name(_without_archive_suffixes(name)) and not ShardName.parse(name) for name in names)
-        order = order_by_step(names) if are_steps else None
-        if order is None:
-            cause = f"this folder holds no checkpoint, but several archives: {join_abridged(names)}"
-            raise UsageError(cause, path=folder, hint="Name one of them.")
-        names = [names[order.positions[0]]]
-    return posixpath.join(folder, names[0]) if names else None
-
-
 def enter_run_archive(store: Store, names: Sequence[str]) -> Store:
     """Return the store in which to look for the steps of a run: that of an archive, if one holds them all."""
     if not store.exists(names[0]):
@@ -81,9 +62,3 @@ def enter_run_archive(store: Store, names: Sequence[str]) -> Store:
 def explain_failure(store: ArchiveStore, error: CkptoolError) -> CkptoolError:
     """Return the error for a search in an archive that found nothing. A file that is lost or unreadable may be why."""
     return (store.tree.damage or store.tree.refusal or error).without_traceback()
-
-
-def _without_archive_suffixes(name: str) -> str:
-    while name.endswith(SUFFIXES):
-        name = name.rpartition(".")[0]
-    return name
