@@ -85,7 +85,7 @@ def test_a_transposed_tensor_names_its_pieces_as_saved_states_do(tmp_path):
     values = np.arange(8 * 6, dtype=np.float32).reshape(8, 6)
     halves = [(slice(0, 4), slice(0, 6)), (slice(4, 8), slice(0, 6))]
     transposed = Transposed(ckptool.open(save_v2(tmp_path / "w", {"w": values}, {"w": halves}))["w"])
-    block, progress = transposed.read_block(transposed.select(), (range(2), range(8)), verify=True)
-    assert_same(block, values.T[:2])
+    block, progress = transposed.read_block(transposed.select(), (range(4, 6), range(8)), verify=True)
+    assert_same(block, values.T[4:])
     assert [step.piece for step in progress] == [(0, 0), (4, 0)]
-    assert not any(step.final for step in progress)
+    assert all(step.final for step in progress)
