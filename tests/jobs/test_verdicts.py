@@ -158,3 +158,16 @@ def test_a_config_names_the_model_in_its_folder():
     with open("model/config.json", "w") as file:
         file.write("{}")
     assert list(ckptool.open("model/config.json")) == ["w"]
+
+
+@pytest.mark.parametrize(("unfinished", "is_latest"), [("checkpoint-30", True), ("checkpoint-15", False)])
+def test_trend_says_if_the_latest_step_was_unfinished(tmp_path, unfinished, is_latest):
+    run = tmp_path / "run"
+    for step in (10, 20):
+        save(run / f"checkpoint-{step}/model.safetensors", {"w": ONES})
+    (run / unfinished).mkdir()
+    report = ckptool.trend(run, check=True)
+    assert report.verdict.startswith("No alert in 2 steps")
+    assert report.verdict.endswith(f"unfinished, and was not examined: {run / unfinished}") == is_latest
+    assert report.exit_code == 0
+    assert command("trend", run, "--check").stderr.decode().splitlines()[-1] == report.verdict

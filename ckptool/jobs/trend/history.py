@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import lru_cache
 
 from ckptool.jobs.report import FailedRow, Report
@@ -46,14 +47,14 @@ class History:
         self.steps.append(TrendStep(reading.checkpoint, reading.step, reading.series, rows, errors, undecoded))
         return self.steps[-1]
 
-    def make_report(self, *, check: bool) -> Report[TrendRow]:
+    def make_report(self, *, check: bool, unfinished: Sequence[str] = ()) -> Report[TrendRow]:
         """Return the rows of all the steps, with the verdict."""
         rows: list[TrendRow | FailedRow[TrendRow]] = []
         for step in self.steps:
             errors = iter(step.errors)
             rows += [FailedRow(row, next(errors)) if row.error else row for row in step.rows]
         report: Report[TrendRow] = Report(rows)
-        report.outcome = judge_trend(self.steps, check=check)
+        report.outcome = judge_trend(self.steps, check=check, unfinished=unfinished)
         return report
 
     def _rewind(self, reading: Reading) -> None:

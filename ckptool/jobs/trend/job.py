@@ -57,16 +57,19 @@ class TrendJob:
         with self._start(run) as engine:
             reader = self._make_reader(engine)
             engine.progress.finished_bytes = sum(reading.nbytes for reading in reader.saved)
+            unfinished: list[str] = []
             if any(target.is_open for target in self._targets):
                 self._read_given(reader)
             else:
-                self._read_listed(reader)
+                listing = self._list_steps()
+                self._read_listed(reader, listing)
+                unfinished = listing.unfinished_latest
             for reading in _sort_readings(reader.saved):
                 self._history.add(reading)
             for step in self._history.steps:
                 self._on_step(step)
             self._update_plot()
-            return self._history.make_report(check=self._check)
+            return self._history.make_report(check=self._check, unfinished=unfinished)
 
     def follow(self, run: Run | None) -> Report[TrendRow]:
         """Pass on the steps that the state holds, and then each new one, until an exception or a failed check."""
@@ -154,9 +157,8 @@ class TrendJob:
             place = RunStep(checkpoint.path, checkpoint.source, series="", step=step, position=(number,))
             reader.keep(reader.read(OpenedStep(place, "", checkpoint), steps_to_come=len(self._targets) - number - 1))
 
-    def _read_listed(self, reader: StepReader) -> None:
+    def _read_listed(self, reader: StepReader, listing: RunListing) -> None:
         """Read each step that is new or has changed, while a producer opens the next."""
-        listing = self._list_steps()
         if not reader.saved:
             self._require_steps(listing)
         _log_listing_notes(listing)

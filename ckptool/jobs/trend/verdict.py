@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ckptool.errors import redact
+from ckptool.errors import join_abridged, redact
 from ckptool.figures import format_count
 from ckptool.jobs.report import Verdict
 from ckptool.jobs.trend.rows import Alert, TrendRow, TrendStep
@@ -133,8 +133,11 @@ def name_run(steps: Sequence[TrendStep]) -> str:
     return escape(redact(start if len(names) == 1 else start.rstrip("0123456789") + "*"))
 
 
-def judge_trend(steps: Sequence[TrendStep], *, check: bool) -> Verdict:
-    """Return what went wrong first in the steps of one run, or in which of several runs."""
+def judge_trend(steps: Sequence[TrendStep], *, check: bool, unfinished: Sequence[str] = ()) -> Verdict:
+    """Return what went wrong first in the steps of one run, or in which of several runs.
+
+    `unfinished` has the saves after the last step that were skipped. A live run often has one, so they fail no check.
+    """
     runs = split_into_runs(steps)
     has_error = any(step.errors for step in steps)
     has_gap = not steps or any(step.undecoded or not _is_measured(step) for step in steps)
@@ -147,6 +150,9 @@ def judge_trend(steps: Sequence[TrendStep], *, check: bool) -> Verdict:
         sentences = [f"No alert in {len(runs):,} runs"]
     if unread_steps := sum(bool(step.errors or step.undecoded) or not _is_measured(step) for step in steps):
         sentences.append(f"{unread_steps:,} of {format_count(len(steps), 'step')} could not be examined in full")
+    if unfinished:
+        names = escape(redact(join_abridged(list(unfinished))))
+        sentences.append(f"The latest save is unfinished, and was not examined: {names}")
     text = ". ".join(sentences)
     verdict = Verdict.of(text, has_error=has_error, has_gap=has_gap, has_finding=bool(alerted_runs), check=check)
     if len(runs) <= 1:
