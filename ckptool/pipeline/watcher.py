@@ -19,6 +19,7 @@ from ckptool.storage.registry import open_store
 
 POLL_SECONDS = 0.2
 _MAX_POLL_SECONDS = 10.0
+_FAILED_LOOKS_BEFORE_WARNING = 10
 _IDLE_FACTOR = 10
 """The watcher rests this many times as long as a look took, so that a long or remote run costs little."""
 
@@ -78,12 +79,17 @@ class Watcher:
         return list(sightings.values())
 
     def _iter_looks(self, stop: threading.Event) -> Iterator[list[Sighting]]:
+        failed_looks = 0
         while not stop.is_set():
             started = time.thread_time()
             try:
                 sightings = self.look(time.time())
-            except (ChangedError, CorruptError, MissingError):
-                sightings = None  # The trainer changed the files during the look.
+                failed_looks = 0
+            except (ChangedError, CorruptError, MissingError) as error:
+                sightings = None  # Most often, the trainer changed the files during the look.
+                failed_looks += 1
+                if failed_looks == _FAILED_LOOKS_BEFORE_WARNING:
+                    notes.warn(f"still waiting to see the run's steps: {error}")
             except NotAuthorisedError:
                 raise
             except StorageError as error:

@@ -233,3 +233,17 @@ def test_check_ends_the_command_with_1(run):
         save_step(run, 10, factor=np.nan)
         assert process.wait(60) == 1
         assert "nonfinite" in process.stdout.read().splitlines()[-1]
+
+
+def test_a_look_that_keeps_failing_gets_one_warning(monkeypatch, caplog):
+    monkeypatch.setattr("ckptool.pipeline.watcher.POLL_SECONDS", 0)
+    errors = [ckptool.MissingError("it names a step that is not there")] * 25
+
+    def list_steps():
+        if errors:
+            raise errors.pop()
+        return []
+
+    with Watcher(list_steps).watch_in_background() as looks:
+        assert next(looks) == []
+    assert caplog.text.count("it names a step that is not there") == 1
