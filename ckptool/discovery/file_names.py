@@ -76,7 +76,7 @@ def is_trainer_state(path: str) -> bool:
     """Return whether a file or folder is named as a trainer's own state, as `optimizer.pt` is."""
     if base_name(path).startswith("custom_checkpoint_"):  # Accelerate so names any object that a user registers.
         return True
-    if base_name(path).startswith(("extra_state_world_size_", "distrib_optim.")):  # These are verl's and Megatron's.
+    if base_name(path).startswith(("extra_state_world_size_", "distrib_optim.", "common.pt")):  # verl's and Megatron's
         return True
     if path.endswith((".pdopt", ".pdstates")):  # These are Paddle's.
         return True

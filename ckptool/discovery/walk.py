@@ -32,6 +32,7 @@ from ckptool.formats import registry
 from ckptool.formats.detection import UnfinishedError
 from ckptool.formats.shard_index import is_index_name
 from ckptool.storage.archives.signatures import is_archive_name
+from ckptool.storage.store import is_within
 
 MAX_DEPTH = 2
 """The walk goes this many levels of subfolders down, and further only into folders that are named as a run's are."""
@@ -211,13 +212,14 @@ class _Walk:
     def _is_one_step(self, folder: str) -> bool:
         """Return whether a folder is named as a save of a run, and does not hold a run itself."""
         counts = read_counts(folder)
-        if not (counts or parse_save_name(folder).is_milestone):
+        own_name = parse_save_name(folder)
+        if not (counts or own_name.is_milestone):
             return False
         names = [file_names.base_name(name) for name in self._finder.list_folder(folder).names]
         inner_steps = {read_counts(name) for name in names if is_step_name(name) and not is_auxiliary(name)}
         # A step's folder may repeat its own number inside, as DeepSpeed's `checkpoint-5/global_step5` does.
         inner_steps -= {(), counts}
-        if is_step_name(os.path.basename(folder)) or not counts:
+        if is_step_name(os.path.basename(folder)) or not (counts or own_name.run_words):
             return len(inner_steps) <= 1
         # Its number may be a date, as in timm's folders, each of which has a `last` of its own.
         return not inner_steps and not any(parse_save_name(name).end_rank for name in names)
@@ -261,7 +263,12 @@ class _Walk:
 
         if "snapshots" in names and ("refs" in names or "blobs" in names):  # This is the hub's cache.
             subfolders = [posixpath.join(folder, "snapshots")]
-        subfolders = [path for path in subfolders if self._may_enter(path)]
+        yield from self._iter_run_tiers(folder, files, [path for path in subfolders if self._may_enter(path)], reach)
+
+    def _iter_run_tiers(
+        self, folder: str, files: Sequence[str], subfolders: Sequence[str], reach: Reach
+    ) -> Iterator[list[Save]]:
+        """Yield the saves that only their names can order, from the end of the run backwards."""
         own = self._rank_files(files, subfolders)
         if self._are_data_beside_model(select_leaders(own), subfolders):
             own = _as_auxiliary(own)
@@ -270,8 +277,8 @@ class _Walk:
         are_steps = all(read_counts(save.source.name) and not save.source.has_ranks for save in leaders)
         if not are_steps:
             yield own
-        if pointer := read_pointer(self._store, folder, names):
-            yield self._follow(pointer, posixpath.join(folder, pointer.target_name), entries, reach)
+        if pointer := read_pointer(self._store, folder, self._finder.list_folder(folder).names):
+            yield self._follow(pointer, folder, reach)
         ends = _group_ends(subfolders, [save.source.name for save in leaders])
         for group in ends:
             yield self._visit_unrelated(group, reach, reason="which is named as the last")
@@ -324,17 +331,22 @@ class _Walk:
 
     # Pointers
 
-    def _follow(self, pointer: Pointer, target: str, entries: Sequence[str], reach: Reach) -> list[Save]:
-        """Return the saves that a pointer names. If no model is among them, no older one may stand in."""
+    def _follow(self, pointer: Pointer, folder: str, reach: Reach) -> list[Save]:
+        """Return the saves that a pointer names. If no model is among them, no older one may stand in.
+
+        A link that leads back up holds none.
+        """
+        target = posixpath.join(folder, pointer.target_name)
+        is_there = pointer.target_name in self._finder.list_folder(folder).names
         saves = []
-        if target in entries and not self._store.is_folder(target):
+        if is_there and not self._store.is_folder(target):
             saves = self._examine_files([target])
-        elif target in entries:
+        elif is_there and not is_within(f"{self._store.real_path(folder)}/", self._store.real_path(target)):
             saves = self._visit(target, reach)
             if not _has_model(saves):  # It may lie deeper, or be in a format of last resort.
                 [saves] = walk(self._finder, [target], reach, are_matches=True)
         if not _has_model(saves):
-            return [self._make_broken_save(target, pointer.broken_error(is_there=target in entries))]
+            return [self._make_broken_save(target, pointer.broken_error(is_there=is_there))]
         return [replace(save, reason=f"which {pointer.label} names", is_pointed_to=True) for save in saves]
 
     def _iter_state_file_tiers(self, path: str, files: Sequence[str]) -> Iterator[list[Save]]:
@@ -348,6 +360,9 @@ class _Walk:
             yield [self._make_broken_save(path, error)]
 
     def _make_broken_save(self, path: str, error: CkptoolError) -> Save:
+        """Return a save whose file is missing, so that among the steps of a run it fails when it is opened."""
+        if self._store.is_folder(path):
+            path = posixpath.join(path, "*")
         return Save(single_file_source(self._store, path, None), error=error)
 
     # Files

@@ -24,6 +24,7 @@ import ckptool
 from ckptool.discovery import siblings
 from ckptool.discovery.contents import read_recorded_step
 from ckptool.discovery.finder import SourceFinder
+from ckptool.discovery.run_steps import list_run_steps
 from ckptool.discovery.walk import Reach, select_leaders, walk
 from ckptool.storage.local import LOCAL
 from tests.support.cases import Case
@@ -179,6 +180,12 @@ LAYOUTS = {
     "megatron in the middle of a save": Layout(
         f"{TRACKER}>200 " + within("iter_0000100 iter_0000200 iter_0000300", MEGATRON_RANK),
         f"iter_0000200/{MEGATRON_RANK}", f"which {TRACKER} names", "100 200"),
+    "deepspeed whose latest names itself": Layout(
+        "latest>latest global_step2/model.pt", None, "no finished model", error=ckptool.MissingError),
+    "deepspeed whose latest leads outside": Layout(
+        "latest>../other ../other/model.pt global_step2/model.pt", None, "is missing", error=ckptool.MissingError),
+    "deepspeed whose latest leads in a circle": Layout(
+        "latest>step1 step1->.", None, 'run/latest: it names "step1"', error=ckptool.MissingError),
     "megatron's release": Layout(f"{TRACKER}>release release/{MEGATRON_RANK}", f"release/{MEGATRON_RANK}"),
     "megatron whose step is empty": Layout(
         f"{TRACKER}>200 iter_0000100/{MEGATRON_RANK} iter_0000200/{MEGATRON_RANK}.tmp",
@@ -359,6 +366,25 @@ def test_a_walk_for_everything_finds_each_file_and_the_same_model(layout):
     found = {os.path.realpath(shard) for save in saves for shard in save.source.shards}
     files = [path for path in Path("run").rglob("*") if path.suffix in (".pt", ".safetensors") and path.exists()]
     assert {os.path.realpath(path) for path in files} <= found
+
+
+@pytest.mark.parametrize(
+    "name", ["checkpoint-{}/optimizer.pt", "tmp-checkpoint-{}/model.safetensors", "checkpoint-{}.tmp/model.safetensors"]
+)
+def test_only_an_unfinished_save_after_the_last_step_is_the_latest(name):
+    build(f"{HF_STEPS} {name.format(700)} {name.format(1500)}")
+    listing = list_run_steps(LOCAL, ["run"])
+    assert len(listing.unfinished) == 2
+    assert listing.unfinished_latest == [os.path.dirname(f"run/{name.format(1500)}")]
+
+
+def test_opening_a_run_lists_no_earlier_step(monkeypatch):
+    build(within(" ".join(f"checkpoint-{step}" for step in range(50)), "model.safetensors"))
+    listed = set()
+    listdir = os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listed.add(os.path.basename(path)) or listdir(path))
+    ckptool.open("run")
+    assert {name for name in listed if name.startswith("checkpoint-")} == {"checkpoint-49"}
 
 
 def test_a_nan_in_the_final_model_fails_a_check_of_the_run():
