@@ -68,7 +68,7 @@ _TRAINER_STATE = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_RANDOM_WORD = re.compile(r"rng|random|seed|generator", re.IGNORECASE)
+_RANDOM_WORD = re.compile(r"random|generator", re.IGNORECASE)
 _COUNTER = re.compile(
     r"""(^|[./])(global_step|save_counter|n_averaged|num_updates|best_\w+)$
     | ^((\w*state|trainer|training|meta)[./])?(\w+_)?

@@ -41,7 +41,7 @@ def save_with(folder, name):
     [
         ("scaler.mean", "trainer"),
         ("camera_optimizer.pose", "optimizer"),
-        ("rng_state", "trainer"),
+        ("random_state", "trainer"),
         ("amax_history", "weight"),
     ],
 )
