@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from ckptool.jobs.diff import diff
     from ckptool.jobs.export import ExportRow as ExportRow
     from ckptool.jobs.export import export
-    from ckptool.jobs.histogram import Histogram as Histogram
+    from ckptool.jobs.folds import Histogram as Histogram
     from ckptool.jobs.info import Adapter as Adapter
     from ckptool.jobs.info import Info as Info
     from ckptool.jobs.info import Model as Model
@@ -51,13 +51,13 @@ if TYPE_CHECKING:
     from ckptool.jobs.scan import scan
     from ckptool.jobs.scan.notable_rows import NotableRows as NotableRows
     from ckptool.jobs.show import Picture as Picture
-    from ckptool.jobs.trend.rows import TrendRow as TrendRow
-    from ckptool.jobs.trend.rows import TrendStep as TrendStep
+    from ckptool.jobs.trend.verdict import TrendRow as TrendRow
+    from ckptool.jobs.trend.verdict import TrendStep as TrendStep
     from ckptool.jobs.verify import VerifyRow as VerifyRow
     from ckptool.jobs.verify import verify
+    from ckptool.pipeline.engine import Run
     from ckptool.pipeline.memory_cache import MemoryCache
     from ckptool.pipeline.record_reader import RecordReader
-    from ckptool.pipeline.run import Run
     from ckptool.pipeline.typed_queue import TypedQueue
     from ckptool.reader.cache import ReaderCache, open
     from ckptool.reader.checkpoint import Checkpoint
@@ -115,18 +115,18 @@ _NAMES_OF_MODULE = {
     "tables.table": ["Entry", "Piece", "Table"],
     "jobs.diff": ["diff", "DiffRow"],
     "jobs.export": ["export", "ExportRow"],
-    "jobs.histogram": ["Histogram"],
+    "jobs.folds": ["Histogram"],
     "jobs.info": ["info", "Adapter", "Info", "Model", "OptimizerState", "Totals", "Training"],
     "jobs.scan.notable_rows": ["NotableRows"],
     "jobs.ls": ["ls", "LsRow", "PieceRow"],
     "jobs.report": ["Report"],
     "jobs.scan": ["scan", "ScanRow"],
     "jobs.show": ["Picture"],
-    "jobs.trend.rows": ["TrendRow", "TrendStep"],
+    "jobs.trend.verdict": ["TrendRow", "TrendStep"],
     "jobs.verify": ["verify", "VerifyRow"],
     "pipeline.memory_cache": ["MemoryCache"],
     "pipeline.record_reader": ["RecordReader"],
-    "pipeline.run": ["Run"],
+    "pipeline.engine": ["Run"],
     "pipeline.typed_queue": ["TypedQueue"],
     "reader.cache": ["ReaderCache", "open"],
     "reader.checkpoint": ["Checkpoint"],

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
-from ckptool.pipeline.run import Run
+from ckptool.pipeline.engine import Run
 from ckptool.reader.selectors import Selectors
 from ckptool.reader.targets import CheckpointLike, Target
 from ckptool.storage.urls import name_output
@@ -20,7 +20,7 @@ from ckptool.storage.urls import name_output
 if TYPE_CHECKING:
     from ckptool.jobs.report import Report
     from ckptool.jobs.show import Picture, PngDrawer
-    from ckptool.jobs.trend.rows import TrendRow, TrendStep
+    from ckptool.jobs.trend.verdict import TrendRow, TrendStep
 
 
 def read(
@@ -45,7 +45,7 @@ def read(
     `format` is text, json, csv, npy or raw. By default a path's suffix sets it, and a stream gets text.
     """
     from ckptool.jobs.read import write_values
-    from ckptool.render.value_formats import choose_value_format
+    from ckptool.render.read import choose_value_format
 
     path = name_output(output) if isinstance(output, str | os.PathLike) else None
     write_values(
@@ -114,12 +114,11 @@ def trend(
     Weights and buffers are taken unless `role` says otherwise. `on_step` is called with each step. With `follow`, the
     job goes on with each checkpoint that appears: until an exception, or with `check` until the first alert.
     """
-    from ckptool.jobs.trend.job import DEFAULT_ROLES, TrendJob
-    from ckptool.jobs.trend.plot import Plot
+    from ckptool.jobs.trend.job import DEFAULT_ROLES, Plot, TrendJob
 
     plot = None
     if output is not None:
-        from ckptool.render.trend_png import draw_trend_png
+        from ckptool.render.png import draw_trend_png
 
         plot = Plot(name_output(output), draw_trend_png, force=force)
     options = ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import ckptool
-from ckptool.storage import local_reader
+from ckptool.storage import local
 from ckptool.tables import checksums
 
 settings.register_profile("tests", deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
@@ -67,7 +67,7 @@ def as_if_large(monkeypatch):
 def reads(monkeypatch):
     """The size of each read that the storage seam makes."""
     sizes = []
-    owner, name = (os, "preadv") if hasattr(os, "preadv") else (local_reader, "_seek_and_read")
+    owner, name = (os, "preadv") if hasattr(os, "preadv") else (local, "_seek_and_read")
     real = getattr(owner, name)
 
     def counting(descriptor, buffers, offset):

@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ckptool import notes
-from ckptool.assembly.piece_reads import Hit, is_checked, read_part, selected_part_of
+from ckptool.assembly.derived import Hit, is_checked, read_part, selected_part_of
 from ckptool.kernels.reordering import copy_values, make_contiguous, make_empty
 from ckptool.storage.read_context import get_read_context
 from ckptool.storage.temporary_files import TemporaryFile
@@ -26,10 +26,9 @@ from ckptool.tables.checksums import PartialCrc
 from ckptool.tables.pieces import c_strides
 from ckptool.tables.table import Entry, Piece
 from ckptool.tensors.boxes import find_index, positions_within, subregion
-from ckptool.tensors.chunk_grid import iter_grid_slices
 from ckptool.tensors.dtypes import DTYPES, Array, array_dtype, raw_bytes
 from ckptool.tensors.selection import Region, Shape, region_shape, select_all
-from ckptool.tensors.tiling import divide_rounding_up, storage_order_tile
+from ckptool.tensors.tiling import divide_rounding_up, iter_grid_slices, storage_order_tile
 
 _MAX_MEMORY_BYTES = 64 * 1024 * 1024
 """A larger band goes to a temporary file, unless it is one chunk, which had to fit in memory to be decoded."""

@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias
 
 from ckptool.tables.table import Entry
 from ckptool.tensors.dtypes import DTYPES
-from ckptool.tensors.roles import Role
+from ckptool.tensors.names import Role
 
 _Clue: TypeAlias = Literal[
     "optimizer",

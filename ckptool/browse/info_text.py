@@ -7,8 +7,7 @@ from msgspec.structs import replace
 from ckptool.browse.lines import chop, wrap
 from ckptool.browse.open_checkpoints import OpenCheckpoints
 from ckptool.jobs.info import Info
-from ckptool.render.info.metadata import format_metadata_value
-from ckptool.render.info.terminal import iter_terminal_lines
+from ckptool.render.info import format_metadata_value, iter_terminal_lines
 from ckptool.render.messages import format_message
 from ckptool.render.terminal import Style, force_style
 from ckptool.render.wrapping import measure_text

@@ -1,22 +1,30 @@
-"""What is being browsed: one checkpoint, or two that are compared. Once it is open, asking it costs no I/O."""
+"""What is being browsed: one checkpoint, or two that are compared. Once it is open, asking it costs no I/O.
+
+Write the `ckptool read` command that gives what is on the screen.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from textual.message import Message
+
 from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, UsageError
-from ckptool.jobs.damage import list_damage, warn_of_damage
+from ckptool.jobs.command_lines import format_command
 from ckptool.jobs.ls import LsRow, ls
+from ckptool.jobs.warnings import list_damage, warn_of_damage
+from ckptool.pipeline.engine import Run
 from ckptool.pipeline.record_reader import BLOCK_BYTES
-from ckptool.pipeline.run import Run
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.targets import Target
 from ckptool.reader.tensor import Tensor
 from ckptool.tensors.names import natural_order
+from ckptool.tensors.selection import Region
+from ckptool.text import escape
 
 
 class Side(NamedTuple):
@@ -114,3 +122,24 @@ def _list_rows(checkpoint: Checkpoint) -> list[LsRow]:
     row_of_name = {name: LsRow(name, dtype=None, shape=None, nbytes=None) for name in checkpoint.lost}
     row_of_name |= {row.name: row for row in rows}
     return [row_of_name[name] for name in natural_order(row_of_name)]
+
+
+class CommandsCopied(Message):
+    """A screen tells the app with this that the user wants these commands."""
+
+    def __init__(self, commands: list[str]) -> None:
+        super().__init__()
+        self.commands = commands
+
+
+def format_read_command(source: Source, name: str, regions: Sequence[Region] = ()) -> str:
+    """Return the command for these regions of a tensor, or for all of it, with the flags that it was opened with."""
+    # A control character cannot be pasted, so a wildcard stands for it.
+    selector = "".join(character if escape(character) == character else "?" for character in name)
+    selectors = [selector + _format_index(region) for region in regions] or [selector]
+    return format_command("read", source, selectors)
+
+
+def _format_index(region: Region) -> str:
+    items = [str(axis.start) if len(axis) == 1 else f"{axis.start}:{axis.stop}" for axis in region]
+    return f"[{', '.join(items)}]" if items else ""

@@ -1,21 +1,56 @@
-"""Read the values of the grid in small tiles, and keep those that have been seen."""
+"""See a tensor of any rank as the rows and columns of the grid. This is arithmetic alone.
+
+Read the values of the grid in small tiles, and keep those that have been seen.
+
+Hold the values that the grid has in view, and have those that are missing read in the background.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from ckptool.browse.matrix import Matrix
-from ckptool.errors import UnsupportedError
+from ckptool.browse.background import Background, Task
+from ckptool.errors import CkptoolError, UnsupportedError
 from ckptool.pipeline.memory_cache import MemoryCache
 from ckptool.pipeline.record_reader import RecordReader
-from ckptool.pipeline.work_units import WorkUnit
+from ckptool.pipeline.records import WorkUnit
 from ckptool.reader.blocks import Readable
 from ckptool.reader.tensor import Tensor
+from ckptool.render.messages import describe_error
 from ckptool.storage.caching import ByteCache
-from ckptool.tensors.dtypes import Array
-from ckptool.tensors.selection import Selection, region_shape
+from ckptool.tensors.dtypes import Array, widen_to_numpy
+from ckptool.tensors.selection import Region, Selection, Shape, region_shape, select_all, unravel
+from ckptool.tensors.tiling import iter_flat_parts
+
+
+class Matrix:
+    """The last axis gives the columns, and the others together the rows. A vector stands upright, as one column."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.has_column_axis = len(shape) > 1
+        self.row_shape = shape[:-1] if self.has_column_axis else shape
+        self.rows = prod(self.row_shape)
+        self.columns = shape[-1] if self.has_column_axis else 1
+
+    def to_index(self, row: int, column: int) -> Shape:
+        """Return the index in the tensor of a cell."""
+        return unravel(row * self.columns + column, self.shape)
+
+    def to_cell(self, index: Shape) -> tuple[int, int]:
+        """Return the row and the column of an index in the tensor."""
+        return divmod(select_all(self.shape).flat_index(index), self.columns)
+
+    def plan_regions(self, rows: range, columns: range) -> list[Region]:
+        """Return the few regions of the tensor that hold these cells, from top to bottom."""
+        parts = iter_flat_parts(select_all(self.row_shape).region, rows.start, rows.stop)
+        return [(*part, columns) if self.has_column_axis else part for part in parts]
+
 
 _TILE_ROWS = 32
 _TILE_COLUMNS = 32
@@ -87,3 +122,94 @@ class TileCache:
 
 def _count_bytes(records: MemoryCache) -> int:
     return sum(max(record.nbytes, record.value.nbytes) + _RECORD_OVERHEAD_BYTES for record in records)
+
+
+class VisibleTiles:
+    """The values or the error of each tile that a window touches. A tile that leaves the window is forgotten."""
+
+    def __init__(self, sheet: Sheet, cache: TileCache, background: Background, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when the window has been set, and when values have arrived."""
+        self.sheet = sheet
+        self._cache = cache
+        self._background = background
+        self._on_change = on_change
+        self._purpose = f"tiles of grid {id(self)}"
+        """A grid may still be closing when the next one opens, and must cancel only its own reading."""
+        self._tiles: list[Tile] = []
+        self._values_of_tile: dict[Tile, Array] = {}
+        self._error_of_tile: dict[Tile, str] = {}
+        self._awaited_tiles: list[Tile] = []
+
+    @property
+    def error(self) -> str | None:
+        """Why some of the cells cannot be read, if that is so."""
+        return next(iter(self._error_of_tile.values()), None)
+
+    def get_value(self, row: int, column: int) -> Array | None:
+        """Return the value of a cell as an array of one, or None if it has not been read."""
+        tile = find_tile(self.sheet.matrix, row, column)
+        if tile not in self._values_of_tile:
+            return None
+        column_in_tile = column - tile.columns.start
+        return self._values_of_tile[tile][row - tile.rows.start, column_in_tile : column_in_tile + 1]
+
+    def has_failed(self, row: int, column: int) -> bool:
+        """Return whether the tile of a cell could not be read."""
+        return find_tile(self.sheet.matrix, row, column) in self._error_of_tile
+
+    def switch_to(self, sheet: Sheet) -> None:
+        """Forget the values of the present sheet. The caller then sets a window of the new one."""
+        self.sheet = sheet
+        self._values_of_tile = {}
+        self._error_of_tile = {}
+        self._awaited_tiles = []
+
+    def set_window(self, rows: range, columns: range) -> None:
+        """Put these cells in view."""
+        self._tiles = plan_tiles(self.sheet.matrix, rows, columns)
+        self._gather()
+
+    def cancel(self) -> None:
+        """Stop any reading."""
+        self._background.cancel(self._purpose)
+
+    def _gather(self) -> None:
+        """Take the tiles in view from the cache, and have the others read."""
+        self._error_of_tile = {tile: error for tile, error in self._error_of_tile.items() if tile in self._tiles}
+        self._values_of_tile = {tile: values for tile, values in self._values_of_tile.items() if tile in self._tiles}
+        missing = []
+        for tile in self._tiles:
+            if tile in self._values_of_tile or tile in self._error_of_tile:
+                continue
+            values = self._cache.get(self.sheet, tile)
+            if values is None:
+                missing.append(tile)
+            else:
+                self._values_of_tile[tile] = widen_to_numpy(values)
+        if not missing:
+            self.cancel()
+        elif missing != self._awaited_tiles:
+            self._background.start(
+                self._purpose,
+                partial(self._read, self.sheet, missing),
+                on_result=self._receive,
+                on_error=lambda error: self._receive(dict.fromkeys(missing, error)),
+            )
+        self._awaited_tiles = missing
+        self._on_change()
+
+    def _read(self, sheet: Sheet, tiles: list[Tile], task: Task) -> dict[Tile, str]:
+        """Read tiles into the cache, and return the errors of those that fail."""
+        error_of_tile = {}
+        for tile in tiles:
+            task.raise_if_cancelled()
+            try:
+                self._cache.read(sheet, tile)
+            except CkptoolError as error:
+                error_of_tile[tile] = describe_error(error)
+        return error_of_tile
+
+    def _receive(self, error_of_tile: dict[Tile, str]) -> None:
+        self._error_of_tile |= error_of_tile
+        self._awaited_tiles = []
+        self._gather()

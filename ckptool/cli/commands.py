@@ -18,7 +18,7 @@ from ckptool.errors import UsageError
 from ckptool.render import terminal
 
 if TYPE_CHECKING:
-    from ckptool.pipeline.run import Run
+    from ckptool.pipeline.engine import Run
     from ckptool.render.progress import ProgressBar
 
 
@@ -70,7 +70,7 @@ def ls(
       ckptool ls run/ '*.attn.*' --fold
     """
     from ckptool.jobs.ls import LsRow
-    from ckptool.jobs.row_order import RowOrder
+    from ckptool.jobs.report import RowOrder
     from ckptool.render.ls import print_report
 
     order = RowOrder(LsRow, top=top)
@@ -151,7 +151,7 @@ def read(
     # A progress bar would be drawn among the values.
     with _open_run("read", running, show_progress=not writes_to_terminal) as (run, _):
         if shows_preview:
-            from ckptool.jobs.preview import iter_previews
+            from ckptool.jobs.read import iter_previews
             from ckptool.render.read import print_previews
 
             print_previews(iter_previews(ckpt, selectors, **keywords))
@@ -194,7 +194,7 @@ def scan(
       ckptool scan model.safetensors --rows
       ckptool scan 'run/model.ckpt-*' --check --state scan.state
     """
-    from ckptool.jobs.row_order import RowOrder
+    from ckptool.jobs.report import RowOrder
     from ckptool.jobs.scan import ScanRow
     from ckptool.render.scan import print_report
 
@@ -345,7 +345,7 @@ def diff(
       ckptool diff last.ckpt model.safetensors --rename '^state_dict\\.=' --rtol 0.004
     """
     from ckptool.jobs.diff import DiffRow
-    from ckptool.jobs.row_order import RowOrder
+    from ckptool.jobs.report import RowOrder
     from ckptool.render.diff import print_report
 
     order = RowOrder(DiffRow, sort=sort, top=top)
@@ -551,7 +551,7 @@ def _open_run(
     The saved state is removed when the block ends without an error. So close the bar and print the report inside the
     block: if printing fails, the next run still has the results.
     """
-    from ckptool.pipeline.run import Run
+    from ckptool.pipeline.engine import Run
     from ckptool.render.progress import ProgressBar
 
     progress_bar = ProgressBar(title)

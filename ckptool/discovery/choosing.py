@@ -21,8 +21,7 @@ from ckptool.errors import (
 )
 from ckptool.formats import registry
 from ckptool.formats.detection import UnfinishedError
-from ckptool.formats.shard_index import index_name_for, is_index_name
-from ckptool.formats.shard_names import ShardName, glob_shards
+from ckptool.formats.shards import ShardName, glob_shards, index_name_for, is_index_name
 from ckptool.storage.archives.signatures import SUFFIXES, is_archive_name
 from ckptool.storage.store import Store, is_within
 from ckptool.tensors.names import natural_order

@@ -5,8 +5,7 @@ import re
 from functools import lru_cache
 
 from ckptool.formats import registry
-from ckptool.formats.shard_index import is_index_name, without_index_suffix
-from ckptool.formats.shard_names import without_shard_numbers
+from ckptool.formats.shards import is_index_name, without_index_suffix, without_shard_numbers
 
 _UNFINISHED = re.compile(
     r"(\.(tempstate\d*|tmp|partial|part|incomplete|crdownload)|_temp(_[0-9a-f]+)?|[-_.]tmp(-\d+)?)$|^tmp-checkpoint-\d"

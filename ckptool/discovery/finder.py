@@ -12,11 +12,10 @@ from ckptool.discovery.source import Source, single_file_source
 from ckptool.errors import CkptoolError, CorruptError, NotFoundError, StorageError, UnsupportedError
 from ckptool.formats import registry
 from ckptool.formats.detection import Format, Probe, UnfinishedError
-from ckptool.formats.shard_index import WantedNames, is_index_name, read_index
-from ckptool.formats.shard_names import ShardName
+from ckptool.formats.shards import ShardName, WantedNames, is_index_name, read_index
 from ckptool.storage.files import File
-from ckptool.storage.locks import cached_property
 from ckptool.storage.store import Store
+from ckptool.storage.system import cached_property
 
 _SetKey: TypeAlias = tuple[str, str, str]
 

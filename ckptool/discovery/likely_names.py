@@ -13,8 +13,7 @@ from ckptool.conventions import PIPELINE_INDEX_NAME
 from ckptool.discovery.pointers import read_short_text
 from ckptool.discovery.rank_names import ZeroName, is_rank_name
 from ckptool.formats import registry
-from ckptool.formats.shard_index import INDEX_EXTENSION, index_name_for
-from ckptool.formats.shard_names import ShardName, any_set_pattern, glob_shards
+from ckptool.formats.shards import INDEX_EXTENSION, ShardName, any_set_pattern, glob_shards, index_name_for
 from ckptool.storage import urls
 from ckptool.storage.store import Store
 

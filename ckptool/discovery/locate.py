@@ -17,8 +17,7 @@ from ckptool.discovery.source import Source, single_file_source
 from ckptool.errors import CkptoolError, CorruptError, MissingError, NotFoundError, UnsupportedError
 from ckptool.formats import registry
 from ckptool.formats.detection import Format, Probe
-from ckptool.formats.shard_index import INDEX_EXTENSION, WantedNames, is_index_name, starts_like_index
-from ckptool.formats.shard_names import ShardName
+from ckptool.formats.shards import INDEX_EXTENSION, ShardName, WantedNames, is_index_name, starts_like_index
 from ckptool.storage.archives.signatures import leads_through_archive
 from ckptool.storage.files import File
 from ckptool.storage.registry import enter_archives, open_as_archive

@@ -14,8 +14,7 @@ from ckptool.discovery.finder import SourceFinder, is_last_resort
 from ckptool.discovery.siblings import sort_siblings
 from ckptool.discovery.source import Part, Source, distinct_sources, single_file_source
 from ckptool.errors import join_abridged
-from ckptool.formats.shard_index import index_name_for, is_index_name
-from ckptool.formats.shard_names import ShardName
+from ckptool.formats.shards import ShardName, index_name_for, is_index_name
 from ckptool.storage.documents import read_settings
 from ckptool.storage.files import File
 from ckptool.storage.store import Store

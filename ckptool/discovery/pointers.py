@@ -10,7 +10,7 @@ from ckptool.discovery.finder import SourceFinder
 from ckptool.discovery.source import Source
 from ckptool.errors import CorruptError, MissingError, redact
 from ckptool.formats import registry
-from ckptool.formats.shard_names import glob_shards
+from ckptool.formats.shards import glob_shards
 from ckptool.storage.documents import detect_encoding
 from ckptool.storage.files import File
 from ckptool.storage.store import Store

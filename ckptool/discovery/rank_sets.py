@@ -26,7 +26,7 @@ from ckptool.discovery.rank_names import (
 )
 from ckptool.discovery.source import Source
 from ckptool.discovery.step_names import Meaning, parse_numbers
-from ckptool.formats.shard_names import ShardName
+from ckptool.formats.shards import ShardName
 from ckptool.tables.rank_shares import DistributedTensors, RefusedShare, ZeroModel, ZeroPartition
 
 _SHARED_MODEL_FILE = ZeroName(is_model=True, rank=None)

@@ -30,7 +30,7 @@ from ckptool.discovery.step_names import parse_save_name, read_counts
 from ckptool.errors import CkptoolError, CorruptError, MissingError, NotFoundError, UnsupportedError
 from ckptool.formats import registry
 from ckptool.formats.detection import UnfinishedError
-from ckptool.formats.shard_index import is_index_name
+from ckptool.formats.shards import is_index_name
 from ckptool.storage.archives.signatures import is_archive_name
 from ckptool.storage.store import is_within
 

@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from ckptool.errors import CkptoolError, CorruptError
 from ckptool.storage.files import File
-from ckptool.storage.locks import cached_property
 from ckptool.storage.store import Store
+from ckptool.storage.system import cached_property
 from ckptool.tables.table import Table
 
 if TYPE_CHECKING:

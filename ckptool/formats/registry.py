@@ -1,14 +1,20 @@
 """Lists the formats, and finds the one that a file belongs to.
 
 Finding the formats of other packages is slow, so it is left until a file or a name is none of ckptool's own.
+
+Tells from an output's name which kind of model file other programs will take it for.
 """
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from importlib import import_module
 
 from ckptool.errors import CkptoolError, CorruptError, UnsupportedError, UsageError
+from ckptool.formats import foreign
 from ckptool.formats.detection import Format, Probe, diagnose_failed_download, is_named_as_text
+from ckptool.storage.archives import signatures
 from ckptool.storage.archives.signatures import detect_archive
 from ckptool.storage.registry import open_as_archive, open_file
 from ckptool.storage.sources import advise_joining
@@ -156,3 +162,9 @@ def _archive_error(probe: Probe, kind: str) -> CkptoolError:
         return store.tree.damage
     hint = "Name it alone to look inside."
     return UnsupportedError(f"unknown format: an archive ({kind}), not a checkpoint", path=probe.file.path, hint=hint)
+
+
+def find_model_suffix(path: str, *, include_generic: bool) -> str | None:
+    """Return the ending of `path` if it is that of a model format. A generic one, like `.bin`, has other uses too."""
+    suffixes = (*checkpoint_suffixes(include_generic=include_generic), *foreign.SUFFIXES, *signatures.SUFFIXES)
+    return next((suffix for suffix in suffixes if path.lower().endswith(suffix)), None)

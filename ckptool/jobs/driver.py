@@ -14,13 +14,13 @@ from typing import Any, Generic, TypeAlias
 from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, NotFoundError
 from ckptool.jobs.report import FailedRow, Report, RowT
-from ckptool.jobs.unused_options import warn_of_unused_excludes
+from ckptool.jobs.warnings import warn_of_unused_excludes
 from ckptool.pipeline import encoding, inputs
 from ckptool.pipeline.encoding import SavedError
 from ckptool.pipeline.engine import Engine
 from ckptool.pipeline.inputs import PinnedInput
 from ckptool.pipeline.migrations.refusals import require_continuable
-from ckptool.pipeline.producer import produce_in_background
+from ckptool.pipeline.typed_queue import produce_in_background
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selected, Selectors
 from ckptool.reader.targets import Target

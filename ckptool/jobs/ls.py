@@ -14,18 +14,15 @@ from msgspec import Struct
 from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import UsageError, short_path
-from ckptool.figures import format_count, format_short_count, format_size
-from ckptool.jobs.damage import list_damage
-from ckptool.jobs.report import Report, Verdict
-from ckptool.jobs.row_order import RowOrder
-from ckptool.jobs.unused_options import warn_of_unused_excludes
+from ckptool.jobs.report import Report, RowOrder, Verdict
+from ckptool.jobs.warnings import list_damage, warn_of_unused_excludes
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Match, Selectors
 from ckptool.reader.targets import CheckpointLike, Target
 from ckptool.tensors.boxes import intersect
-from ckptool.tensors.names import natural_order
-from ckptool.tensors.roles import Role
+from ckptool.tensors.names import Role, natural_order
 from ckptool.tensors.selection import Shape, parse_index
+from ckptool.text import format_count, format_short_count, format_size
 
 _NAME_PART = re.compile(r"[./]*[^./]+")
 LAYER_NUMBER = re.compile(r"(?<![A-Za-z0-9])([0-9]{1,18})(?![A-Za-z0-9])")

@@ -1,14 +1,19 @@
-"""Rewrites tensor names by the user's rules, and suggests the rule that would line up two sets of names."""
+"""Rewrites tensor names by the user's rules, and suggests the rule that would line up two sets of names.
+
+Decides which tensors `transpose=` applies to.
+"""
 
 from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from ckptool.conventions import WRAPPERS, strip_wrappers
 from ckptool.errors import UsageError
-from ckptool.jobs.unused_options import report_unused
+from ckptool.jobs.warnings import report_unused
+from ckptool.tensors.names import glob_matcher
+from ckptool.tensors.selection import Shape
 
 _WRAPPERS = WRAPPERS | {"ema"}
 _PREFIX_END = re.compile(r"[./]")
@@ -90,3 +95,15 @@ def _split_at_each_prefix(name: str) -> list[tuple[str, str]]:
     """Return the name as a prefix and a rest, for the empty prefix and for each of its first few parts."""
     ends = [match.end() for match in _PREFIX_END.finditer(name)][:_MAX_PREFIX_PARTS]
     return [(name[:end], name[end:]) for end in [0, *ends]]
+
+
+def find_transposed(globs: Iterable[str], shapes: Mapping[str, Shape], path: str, *, strict: bool = False) -> set[str]:
+    """Return the names that match a glob and have two axes to swap. `path` is the checkpoint's, for messages."""
+    found = set()
+    for glob in globs:
+        matches = glob_matcher(glob)
+        names = {name for name, shape in shapes.items() if len(shape) >= 2 and matches(name)}
+        if not names:
+            report_unused(f'`transpose=` "{glob}" matches no tensor with two axes or more', path, strict=strict)
+        found |= names
+    return found

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from functools import partial
 
-from ckptool.kernels.search import Candidate, Goal, find_candidate
+from ckptool.kernels.pooling import Candidate, Goal, find_candidate
+from ckptool.pipeline.engine import Run
 from ckptool.pipeline.record_reader import RecordReader
-from ckptool.pipeline.records import Record
-from ckptool.pipeline.run import Run
-from ckptool.pipeline.work_units import WorkUnit
+from ckptool.pipeline.records import Record, WorkUnit
 from ckptool.tensors.selection import Shape, unravel
 
 

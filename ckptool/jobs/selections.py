@@ -7,11 +7,10 @@ from math import prod
 from typing import TypeVar
 
 from ckptool.errors import CkptoolError
-from ckptool.jobs.damage import counting_lost_tensors, warn_of_damage
-from ckptool.jobs.unused_options import warn_of_unused_excludes
+from ckptool.jobs.warnings import counting_lost_tensors, warn_of_damage, warn_of_unused_excludes
 from ckptool.pipeline.engine import Engine
+from ckptool.pipeline.records import WorkUnit
 from ckptool.pipeline.shared_checks import SharedChecks
-from ckptool.pipeline.work_units import WorkUnit
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selected, Selectors
 from ckptool.reader.shared_checksums import choose_shared_checksums, list_table_checksums, may_have_shared_checksums

@@ -1,35 +1,53 @@
-"""`show` pools a selection of any size into a small grid, and counts its histogram."""
+"""The fold behind `show`, which pools a selection into a small grid while it summarises the values.
+
+`show` pools a selection of any size into a small grid, and counts its histogram.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 from msgspec import Struct
 
 from ckptool.errors import UsageError
-from ckptool.jobs.histogram import Histogram, HistogramFold
+from ckptool.jobs.folds import Histogram, HistogramFold, SummaryFold
 from ckptool.jobs.notebook_display import Displayable
-from ckptool.jobs.pooling import PoolFold
 from ckptool.jobs.selections import estimate_bytes, make_work_unit, select_readable, start_shared_checks
-from ckptool.kernels.histogram import compute_bin_edges
 from ckptool.kernels.pooling import CellGrid
-from ckptool.kernels.statistics import Summary
-from ckptool.pipeline.engine import Engine
+from ckptool.kernels.statistics import Summary, compute_bin_edges
+from ckptool.pipeline.engine import Engine, Run
 from ckptool.pipeline.memory_cache import MemoryCache
 from ckptool.pipeline.output import open_output, refuse_existing_output
-from ckptool.pipeline.run import Run
-from ckptool.pipeline.work_units import WorkUnit
+from ckptool.pipeline.records import Record, WorkUnit
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selected, Selectors
 from ckptool.reader.targets import Target
 from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import Subtracted
-from ckptool.storage.outputs.overwriting import refuse_overwriting
+from ckptool.storage.outputs.stream import refuse_overwriting
 from ckptool.storage.urls import name_output
 from ckptool.tensors.dtypes import Array
 from ckptool.tensors.selection import Shape
+
+
+class PoolFold(SummaryFold):
+    """Summarises one selection, and pools each of its blocks into `grid`."""
+
+    def __init__(self, grid: CellGrid, cache: MemoryCache | None) -> None:
+        super().__init__(cache=cache)
+        self._grid = grid
+
+    def transform(self, records: list[Record]) -> Sequence[Any]:
+        summaries = super().transform(records)
+        pooled_blocks = [self._grid.pool_block(record.value, record.region) for record in records]
+        return list(zip(summaries, pooled_blocks, strict=True))
+
+    def merge(self, partial: Summary | None, record: Record) -> Summary:
+        record.value, pooled_block = record.value
+        self._grid.merge_block(pooled_block)
+        return super().merge(partial, record)
 
 
 class Picture(Struct, Displayable):

@@ -16,9 +16,8 @@ from ckptool.errors import UsageError
 from ckptool.kernels.casting import KindChanges, cast_floats
 from ckptool.kernels.reordering import make_contiguous
 from ckptool.pipeline.encoding import Count
-from ckptool.pipeline.fold import Fold
 from ckptool.pipeline.output import JournaledOutput
-from ckptool.pipeline.records import Record
+from ckptool.pipeline.records import Fold, Record
 from ckptool.reader.tensor import Tensor
 from ckptool.tensors.dtypes import DTYPES, Array, array_dtype
 

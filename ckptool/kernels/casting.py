@@ -1,6 +1,14 @@
-"""Convert values between floating-point dtypes, rounding to nearest even."""
+"""Decode bytes through lookup tables, which is several times as fast as converting narrow floats one by one.
+
+Convert values between floating-point dtypes, rounding to nearest even.
+
+Pack values that are narrower than a byte.
+"""
+
+from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, Literal
 
@@ -10,8 +18,47 @@ import numpy as np
 from msgspec import Struct
 
 from ckptool.errors import UsageError
-from ckptool.kernels.lookup import cast_byte_floats
-from ckptool.tensors.dtypes import DTYPES, Array, array_dtype, widen_to_numpy
+from ckptool.tensors.dtypes import DTYPES, Array, array_dtype, raw_bytes, widen_to_numpy
+
+_CHUNK_INDICES = 64 * 1024
+"""NumPy widens the indices of a lookup to 8 bytes. This many of them still fit in the processor's cache."""
+
+
+def look_up(table: Array, indices: Array) -> Array:
+    """Return the row of `table` for each of the flat `indices`, all of which must lie within it."""
+    rows = np.empty((len(indices), *table.shape[1:]), table.dtype)
+    for start in range(0, len(indices), _CHUNK_INDICES):
+        chunk = slice(start, start + _CHUNK_INDICES)
+        # The default mode checks the indices, and for that makes a copy of the output.
+        table.take(indices[chunk], axis=0, out=rows[chunk], mode="wrap")
+    return rows
+
+
+def cast_byte_floats(values: Array, target: str) -> Array:
+    """Return floats of one byte each as a new array of the dtype `target`."""
+    codes = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    if len(codes) % 2 or len(codes) < _CHUNK_INDICES:
+        result = look_up(_cast_every_byte(values.dtype.name, target), codes)
+    else:
+        result = look_up(_cast_every_pair(values.dtype.name, target), codes.view(np.uint16))
+    return result.view(array_dtype(target)).reshape(values.shape)
+
+
+@cache
+def _cast_every_byte(source: str, target: str) -> Array:
+    """Return the bits that each of the 256 values of `source` has as `target`."""
+    every_value = np.arange(256, dtype=np.uint8).view(array_dtype(source))
+    with np.errstate(all="ignore"):
+        table = every_value.astype(np.float32).astype(array_dtype(target))
+    return table.view(f"u{table.itemsize}")
+
+
+@cache
+def _cast_every_pair(source: str, target: str) -> Array:
+    """Return a table that decodes two neighbouring bytes with one lookup."""
+    every_pair = np.arange(65536, dtype=np.uint16).view(np.uint8).reshape(-1, 2)
+    return _cast_every_byte(source, target)[every_pair]
+
 
 _REFUSED_TARGETS = ("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e8m0fnu")
 """These dtypes have no sign or no NaN, so a cast to one of them would hide what it lost."""
@@ -115,3 +162,10 @@ def _round_to_odd(values: Array) -> Array:
     bits -= was_rounded_away_from_zero
     bits |= is_inexact
     return rounded.reshape(values.shape)
+
+
+def pack_nibbles(parts: Sequence[Array]) -> memoryview:
+    """Pack the 4-bit values of `parts` two to a byte, the first in the low bits. Their number must be even."""
+    one_per_byte = b"".join(raw_bytes(part) for part in parts)
+    nibbles = np.frombuffer(one_per_byte, np.uint8) & 0x0F
+    return raw_bytes(nibbles[::2] | (nibbles[1::2] << 4))

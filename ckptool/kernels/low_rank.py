@@ -9,7 +9,7 @@ from math import isqrt
 import numkong
 import numpy as np
 
-from ckptool.kernels.dot_products import copy_as_floats
+from ckptool.kernels.moments import copy_as_floats
 from ckptool.tensors.dtypes import Array
 
 _MAX_TILE_MULTIPLICATIONS = 2**18

@@ -1,19 +1,108 @@
-"""Compute the mean, standard deviation and L2 norm of many finite values, at the speed of vector dot products.
+"""Sum the products of many values quickly, in the dtype in which they are stored.
+
+The products are summed in short rows, so that rounding errors cannot build up, and the sums of the rows are added in
+float64. NumPy multiplies float32 and float64 with vector instructions. For the narrower dtypes it would convert one
+value at a time, so NumKong multiplies those.
+
+Compute the mean, standard deviation and L2 norm of many finite values, at the speed of vector dot products.
 
 A variance from the sums of the values and of their squares is inaccurate if the mean is far from zero. So a *pivot*
 near the mean is subtracted from each value first. If the mean turns out to lie more than one standard deviation from
 the pivot, the pivot moves to the mean and the sums are taken again. That keeps the relative error near 1e-6 for any
 data.
+
+Measure the L2 norms of two blocks of values, A and B, and the cosine of the angle between them.
+
+A NaN or an infinity counts as zero.
 """
 
+from __future__ import annotations
+
 import math
+from functools import cache
 from typing import Any
 
+import ml_dtypes
+import numkong
 import numpy as np
 from msgspec import Struct
 
-from ckptool.kernels.dot_products import can_multiply_as_stored, copy_as_floats, sum_values_and_squares
-from ckptool.tensors.dtypes import Array
+from ckptool.kernels.casting import cast_byte_floats
+from ckptool.tensors.dtypes import DTYPES, Array, widen_to_numpy
+
+_ROW_VALUES = 512
+"""Without vector instructions, rows of twice this length would put a standard deviation off by more than 1e-5."""
+_NUMKONG_NAMES: dict[type, Any] = {
+    np.float16: "float16",
+    ml_dtypes.bfloat16: "bfloat16",
+    ml_dtypes.float8_e5m2: "float8_e5m2",
+    ml_dtypes.float8_e4m3fn: "float8_e4m3",
+    np.int8: "int8",
+    np.uint8: "uint8",
+}
+
+
+def can_multiply_as_stored(values: Array) -> bool:
+    """Return whether the functions of this module take the array's dtype."""
+    return values.dtype.type in (np.float32, np.float64) or values.dtype.type in _NUMKONG_NAMES
+
+
+def sum_products(a: Array, b: Array) -> float:
+    """Return the dot product of two flat, contiguous arrays of one dtype and size."""
+    rows_a, rest_a = _split_into_rows(a)
+    rows_b, rest_b = (rows_a, rest_a) if a is b else _split_into_rows(b)
+    total = _sum_row_products(rows_a, rows_b)
+    if rest_a.size:
+        total += float(np.dot(rest_a.astype(np.float64), rest_b.astype(np.float64)))
+    return total
+
+
+def sum_values_and_squares(values: Array) -> tuple[float, float]:
+    """Return the sum of a flat, contiguous array, and the sum of its squares."""
+    rows, rest = _split_into_rows(values)
+    total = _sum_row_products(rows, _make_row_of_ones(values.dtype))
+    total_of_squares = _sum_row_products(rows, rows)
+    if rest.size:
+        rest = rest.astype(np.float64)
+        total += float(rest.sum())
+        total_of_squares += float(np.dot(rest, rest))
+    return total, total_of_squares
+
+
+def copy_as_floats(values: Array, dtype: type[np.floating[Any]]) -> Array:
+    """Return a copy in float32 or float64, which the caller may change."""
+    if dtype is np.float32 and values.dtype.type in _NUMKONG_NAMES:
+        return np.asarray(numkong.astype(np.require(values, values.dtype.type, requirements="A"), "float32"))
+    return values.astype(dtype)
+
+
+def _split_into_rows(values: Array) -> tuple[Array, Array]:
+    """Return as many whole rows as the values fill, and the values that are left over."""
+    if not values.flags.aligned:  # NumKong refuses such a buffer.
+        values = values.copy()
+    rows_stop = values.size - values.size % _ROW_VALUES
+    return values[:rows_stop].reshape(-1, _ROW_VALUES), values[rows_stop:]
+
+
+def _sum_row_products(rows_a: Array, rows_b: Array) -> float:
+    """Return the sum of the dot products of each pair of rows. `rows_b` may be one row, which serves for all."""
+    if not rows_a.size:
+        return 0.0
+    numkong_name = _NUMKONG_NAMES.get(rows_a.dtype.type)
+    if numkong_name is None:
+        row_sums = np.vecdot(rows_a, rows_b)
+    else:
+        # NumKong is given the bits, since Python's buffers have no names for most of these dtypes.
+        bits = np.uint8 if rows_a.itemsize == 1 else np.uint16
+        row_sums = np.asarray(numkong.dot(rows_a.view(bits), rows_b.view(bits), numkong_name))
+    return float(np.add.reduce(row_sums, dtype=np.float64))
+
+
+@cache
+def _make_row_of_ones(dtype: np.dtype[Any]) -> Array:
+    """Return the row whose dot product with any other is that row's sum."""
+    return np.ones((1, _ROW_VALUES), dtype)
+
 
 _MAX_PASSES = 3
 _VALUES_PER_CONVERSION = 256 * 1024
@@ -122,3 +211,90 @@ def _sum_deviations(values: Array, *, scale: float, pivot: float) -> tuple[float
         total += chunk_total
         total_of_squares += chunk_total_of_squares
     return total, total_of_squares
+
+
+_CHUNK_VALUES = 256 * 1024
+"""Only this many values are converted at a time, so that the copy stays in the processor's cache."""
+_DIRECT_DTYPES = ("float64", "float32", "float16", "bfloat16")
+"""These dtypes are multiplied as they are stored, and a NaN or an infinity shows in the result."""
+_MIN_MEAN_SQUARE = 1e-28
+_MAX_SUM_OF_SQUARES = 1e36
+"""Beyond these two limits, products may have vanished or overflowed in float32."""
+
+
+class Norms(Struct, frozen=True, gc=False):
+    """This holds the L2 norms of some values of A and of B, and their cosine. States save its fields by name."""
+
+    a: float = 0.0
+    b: float = 0.0
+    cosine: float = 0.0
+    """This is 0 if either norm is. It stands in for the dot product, which could overflow."""
+
+
+def merge_norms(first: Norms, second: Norms) -> Norms:
+    """Return the norms of two sets of values together, given those of each."""
+    a = math.hypot(first.a, second.a)
+    b = math.hypot(first.b, second.b)
+    if not (0 < a < math.inf and 0 < b < math.inf):
+        return Norms(a, b)
+    cosine = sum(part.cosine * (part.a / a) * (part.b / b) for part in (first, second))
+    return Norms(a, b, cosine)
+
+
+def measure_norms(a: Array, b: Array) -> Norms:
+    """Return the norms of two flat, contiguous arrays of equal size. If `a is b`, that takes a third of the work."""
+    if a.dtype == b.dtype and a.dtype.name in _DIRECT_DTYPES and (norms := _measure_as_stored(a, b)):
+        return norms
+    may_use_float32 = is_exact_in_float32(a) and is_exact_in_float32(b)
+    total = Norms()
+    for start in range(0, a.size, _CHUNK_VALUES):
+        chunk_a = a[start : start + _CHUNK_VALUES]
+        chunk_b = b[start : start + _CHUNK_VALUES]
+        norms = None
+        if may_use_float32:
+            floats_a = _to_float32(chunk_a)
+            norms = _measure_as_stored(floats_a, floats_a if a is b else _to_float32(chunk_b))
+        total = merge_norms(total, norms or _measure_with_scaling(chunk_a, chunk_b))
+    return total
+
+
+def _to_float32(values: Array) -> Array:
+    if values.itemsize == 1 and DTYPES[values.dtype.name].kind == "float":
+        return cast_byte_floats(values, "float32")
+    return values.astype(np.float32, copy=False)
+
+
+def _measure_as_stored(a: Array, b: Array) -> Norms | None:
+    """Measure two arrays of one float dtype, or return None if their values are too large, too small or not finite."""
+    with np.errstate(all="ignore"):
+        square_a = sum_products(a, a)
+        square_b = square_a if a is b else sum_products(b, b)
+    for values, square in ((a, square_a), (b, square_b)):
+        is_in_range = values.size * _MIN_MEAN_SQUARE < square < _MAX_SUM_OF_SQUARES
+        if not is_in_range and (square != 0 or values.view(np.uint8).any()):
+            return None
+    norm_a = math.sqrt(square_a)
+    norm_b = math.sqrt(square_b)
+    if not norm_a or not norm_b:
+        return Norms(norm_a, norm_b)
+    return Norms(norm_a, norm_b, cosine=1.0 if a is b else sum_products(a, b) / norm_a / norm_b)
+
+
+def _measure_with_scaling(a: Array, b: Array) -> Norms:
+    scaled_a, scale_a = _divide_by_largest(a)
+    scaled_b, scale_b = _divide_by_largest(b)
+    norm_a = math.sqrt(np.vdot(scaled_a, scaled_a).real)
+    norm_b = math.sqrt(np.vdot(scaled_b, scaled_b).real)
+    cosine = float(np.vdot(scaled_a, scaled_b).real) / norm_a / norm_b if norm_a and norm_b else 0.0
+    return Norms(norm_a * scale_a, norm_b * scale_b, cosine)
+
+
+def _divide_by_largest(values: Array) -> tuple[Array, float]:
+    """Return the finite values over their largest magnitude, in double precision, and that magnitude."""
+    scaled = widen_to_numpy(values).astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+    scaled[~np.isfinite(scaled)] = 0
+    parts = scaled.view(np.float64)
+    largest = float(np.abs(parts).max())
+    if largest:
+        parts /= largest
+    return scaled, largest

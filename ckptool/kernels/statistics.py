@@ -1,7 +1,11 @@
-"""Summarise blocks of values by their extremes, moments and counts of special values, and merge the summaries.
+"""Find the smallest and the largest of many real numbers, and count the zeros among them.
+
+Summarise blocks of values by their extremes, moments and counts of special values, and merge the summaries.
 
 A large block is summarised alone. Small blocks of one dtype and size are stacked as the rows of a matrix and summarised
 together, since the cost of calling NumPy for each would far exceed that of the arithmetic.
+
+Choose the bins of a histogram, and count the values of a block in them.
 """
 
 from __future__ import annotations
@@ -9,17 +13,76 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ckptool.kernels.extremes import find_extremes, find_extremes_by_bits
 from ckptool.kernels.moments import Moments, compute_l2_norm, compute_moments, derive_l2_norm, merge_moments
 from ckptool.tensors.dtypes import DTYPES, Array, widen_to_numpy
 from ckptool.tensors.selection import Region, Selection, Shape, select_all, unravel
+
+_SIGNED_AND_UNSIGNED = {1: (np.int8, np.uint8), 2: (np.int16, np.uint16), 4: (np.int32, np.uint32)}
+"""These are the two integer dtypes of each size in bytes."""
+_SEGMENT_VALUES = 16 * 1024
+"""Minima are taken for each segment of this length, which costs no more and tells where to look for zeros."""
+
+
+class Extremes(NamedTuple):
+    """This holds the smallest and the largest of some finite values, and how many of the values are zero."""
+
+    low: float
+    high: float
+    zeros: int
+
+
+def find_extremes(values: Array) -> Extremes | None:
+    """Return the extremes of a flat array in a dtype of NumPy's own, or None if a value is not finite."""
+    low = values.min().item()
+    high = values.max().item()
+    if not (math.isfinite(low) and math.isfinite(high)):
+        return None
+    return Extremes(low, high, zeros=int(np.count_nonzero(values == 0)) if low <= 0 <= high else 0)
+
+
+def find_extremes_by_bits(values: Array) -> Extremes | None:
+    """Return the extremes of a flat array of floats of up to 32 bits, or None if one of them is not finite.
+
+    NumPy compares narrow floats one at a time, but integers with vector instructions, and floats of one sign are
+    ordered as their bits are. So the extremes, both zeros, and any NaN or infinity are all among four bit patterns:
+    the smallest and the largest, read as signed and as unsigned integers.
+    """
+    signed_dtype, unsigned_dtype = _SIGNED_AND_UNSIGNED[values.itemsize]
+    signed = values.view(signed_dtype)
+    unsigned = values.view(unsigned_dtype)
+    segment_starts = np.arange(0, values.size, _SEGMENT_VALUES)
+    signed_minima = np.minimum.reduceat(signed, segment_starts)
+    unsigned_minima = np.minimum.reduceat(unsigned, segment_starts)
+    patterns = [signed_minima.min(), unsigned_minima.min(), signed.max(), unsigned.max()]
+    # The cast turns a negative integer into the unsigned one that has the same bits.
+    candidates = np.array(patterns).astype(unsigned_dtype).view(values.dtype).astype(np.float64).tolist()
+    if not all(map(math.isfinite, candidates)):
+        return None
+    # Negative zero is the smallest of all signed patterns, and positive zero the smallest of all unsigned ones.
+    zeros = 0
+    if candidates[0] == 0 and patterns[0] < 0:
+        zeros += _count_minimum(signed, signed_minima)
+    if candidates[1] == 0 and patterns[1] == 0:
+        zeros += _count_minimum(unsigned, unsigned_minima)
+    return Extremes(min(candidates), max(candidates), zeros)
+
+
+def _count_minimum(integers: Array, segment_minima: Array) -> int:
+    """Return how often the smallest of some integers occurs. Zeros are rare in weights, so most segments are spared."""
+    minimum = segment_minima.min()
+    segments = np.flatnonzero(segment_minima == minimum)
+    span = integers[segments[0] * _SEGMENT_VALUES : (segments[-1] + 1) * _SEGMENT_VALUES]
+    if minimum == 0:
+        return span.size - int(np.count_nonzero(span))  # This is twice as fast as comparing.
+    return int(np.count_nonzero(span == minimum))
+
 
 _FLOATS_NARROWER_THAN_A_BYTE = ("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn")
 """The sign of these is not the top bit of their byte, so their extremes cannot be found from their bits."""
@@ -261,3 +324,37 @@ def _summarise_if_finite(values: Array) -> Summary | None:
         return None
     low, high, zeros = extremes
     return Summary(finite=values.size, min=low, max=high, moments=compute_moments(values, low, high), zeros=zeros)
+
+
+def compute_bin_edges(low: float, high: float, bins: int) -> list[float]:
+    """Return the edges of `bins` equal bins from `low` to `high`.
+
+    There are fewer bins where the range holds too few distinct floats, and one bin if `low` equals `high`.
+    """
+    low = float(low)
+    high = float(high)
+    # Near the ends of float64's range, `high - low` would overflow unless both are scaled down first.
+    scale = 0.25 if max(abs(low), abs(high)) > 1e300 else 1.0
+    inner_edges = (np.linspace(low * scale, high * scale, bins + 1)[1:-1] / scale).tolist()
+    distinct_edges = {edge for edge in inner_edges if low < edge < high}
+    return [low, *sorted(distinct_edges), high]
+
+
+def count_in_bins(values: Array, edges: list[float]) -> list[int]:
+    """Count the values in each bin. A bin includes its lower edge, and the last one its upper edge too."""
+    flat = widen_to_numpy(values).ravel("K")
+    with np.errstate(all="ignore"):
+        if flat.itemsize <= 2:
+            flat = flat.astype(np.float32)
+        ordered = np.sort(flat).astype(np.float64)
+    bin_starts = ordered.searchsorted(edges[:-1])
+    last_bin_stop = ordered.searchsorted(edges[-1], side="right")
+    counts: list[int] = np.diff([*bin_starts, last_bin_stop]).tolist()
+    return counts
+
+
+def merge_counts(earlier: list[int] | None, counts: list[int]) -> list[int]:
+    """Add a block's counts to those of the earlier blocks, if there were any."""
+    if not earlier:
+        return counts
+    return [a + b for a, b in zip(earlier, counts, strict=True)]

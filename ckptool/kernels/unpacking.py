@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numkong
 import numpy as np
 
-from ckptool.kernels.lookup import cast_byte_floats, look_up
+from ckptool.kernels.casting import cast_byte_floats, look_up
 from ckptool.tensors.dtypes import DTYPES, Array, array_dtype
 from ckptool.tensors.selection import Region, Shape
 

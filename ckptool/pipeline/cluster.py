@@ -14,7 +14,7 @@ from typing import Any
 
 from ckptool.errors import ClusterError, missing_extra_error
 from ckptool.pipeline.inputs import take_fingerprints
-from ckptool.pipeline.tasks import Task, TaskReader
+from ckptool.pipeline.prefetch import Task, TaskReader
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.storage import urls
 from ckptool.version import VERSION

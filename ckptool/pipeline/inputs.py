@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from ckptool.discovery.source import Source
 from ckptool.errors import short_path
-from ckptool.formats.shard_index import WantedNames
+from ckptool.formats.shards import WantedNames
 from ckptool.pipeline.encoding import Count
 from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.migrations.refusals import require_continuable

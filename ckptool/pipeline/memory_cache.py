@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 
 from ckptool.errors import UsageError
-from ckptool.pipeline.queue_components import count_array_bytes
 from ckptool.pipeline.records import Record
+from ckptool.pipeline.typed_queue import count_array_bytes
 
 
 class MemoryCache:

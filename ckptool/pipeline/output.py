@@ -17,10 +17,11 @@ from ckptool.errors import CkptoolError
 from ckptool.pipeline.encoding import Count
 from ckptool.pipeline.journal import Journal
 from ckptool.storage.local import LOCAL
-from ckptool.storage.outputs.folder import FolderContents, FolderOutput
 from ckptool.storage.outputs.staged import (
     FileOutput,
     FileStamp,
+    FolderContents,
+    FolderOutput,
     LostOutputError,
     StagedOutput,
     Staging,

@@ -1,16 +1,212 @@
-"""The prefetcher runs ahead of the record reader: it cuts work units into blocks, and starts tasks that read them."""
+"""A task is a list of block reads that one thread or worker carries out together. This module carries one out.
+
+The workers that carry out a record reader's tasks on this machine. `cluster.py` has the other kind.
+
+The prefetcher runs ahead of the record reader: it cuts work units into blocks, and starts tasks that read them.
+"""
 
 from __future__ import annotations
 
+import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Protocol, TypeAlias
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptool.errors import CkptoolError, InternalError
-from ckptool.pipeline.records import Record
-from ckptool.pipeline.tasks import BlockRead, Task, TaskReader, find_stores
-from ckptool.pipeline.work_units import WorkSource, WorkUnit
-from ckptool.pipeline.workers import RequestThreads, Threads, Workers
-from ckptool.reader.blocks import Order
+from ckptool.pipeline.records import Record, Transform, WorkSource, WorkUnit
+from ckptool.reader.blocks import ChecksumProgress, Order
+from ckptool.storage.read_context import ReadContext
+from ckptool.storage.store import ReadAhead, Store
+from ckptool.storage.system import MAX_REQUESTS, keep_freed_memory
+
+
+class BlockRead(Struct):
+    """The reading of one block, from when it is planned until it is consumed.
+
+    It has exactly one of a record, an error and `is_end`. The record gets its value when the task is carried out.
+    """
+
+    work: int
+    """The number of its work unit."""
+    unit: WorkUnit | None = None
+    record: Record | None = None
+    error: BaseException | None = None
+    checksum_progress: Sequence[ChecksumProgress] = ()
+    is_end: bool = False
+    """Whether it stands for the end of all work, and for no block."""
+    sequential: bool = False
+    """Whether it must be read after the block before it, and not beside it."""
+    tensor_count: int = 1
+
+    def fail(self, error: BaseException) -> None:
+        """Replace the record with `error`."""
+        self.record = None
+        self.error = error
+
+
+Task: TypeAlias = list[BlockRead]
+
+
+def find_stores(task: Task) -> set[Store]:
+    """Return the stores that a task reads from."""
+    stores: set[Store] = set()
+    for read in task:
+        if read.unit:
+            stores.update(read.unit.readable.stores)
+    return stores
+
+
+def _allow_any_unit(work: int) -> bool:
+    return True
+
+
+class TaskReader(Struct, frozen=True):
+    """Carries out tasks. It is sent along with each task that runs on a cluster."""
+
+    block_bytes: int
+    verify: bool
+    transform: Transform | None
+    read_context: ReadContext
+    can_run_on_cluster: Callable[[int], bool] = _allow_any_unit
+    """Says whether what `transform` makes of a work unit is small enough to come back from a cluster."""
+
+    def read(self, task: Task) -> Task:
+        """Give each record of `task` its value, or replace the record with an error.
+
+        About one block's worth of values is in memory at a time, however many the task has.
+        """
+        stores = find_stores(task)
+        batch_start = 0
+        batch_bytes = 0
+        for batch_stop, read in enumerate(task, 1):
+            if read.record:
+                batch_bytes += read.record.nbytes
+            if 2 * batch_bytes > self.block_bytes or batch_stop == len(task):
+                self._read_batch(task[batch_start:batch_stop], stores)
+                batch_start = batch_stop
+                batch_bytes = 0
+        return task
+
+    def _read_batch(self, batch: Task, stores: set[Store]) -> None:
+        """Read the blocks, with one read for small pieces that lie side by side, and transform them in one call."""
+        planned = [(read, read.unit, read.record) for read in batch if read.unit and read.record]
+        extents: list[tuple[str, int, int]] = []
+        for _, unit, record in planned:
+            extents += unit.readable.locate(record.region)
+        read_ahead = ReadAhead(extents)
+        records = []
+        with self.read_context.in_use(), ExitStack() as stack:
+            for store in stores:
+                stack.enter_context(store.batching_reads(read_ahead))
+            for read, unit, record in planned:
+                try:
+                    record.value, read.checksum_progress = unit.readable.read_block(
+                        unit.selection, record.region, self.verify
+                    )
+                    records.append(record)
+                except CkptoolError as error:
+                    read.fail(error)
+        if self.transform and records:
+            for record, value in zip(records, self.transform(records), strict=True):
+                record.value = value
+
+
+_MIN_THREADED_BLOCK_BYTES = 32 * 1024
+"""Smaller blocks cost interpreter time, not I/O or arithmetic, and threads would only compete for the interpreter."""
+
+
+class Workers(Protocol):
+    """Whatever carries out tasks: threads or a cluster."""
+
+    task_blocks: int
+    """How many full blocks make a task."""
+    keeps_sequences_whole: bool
+    """Whether all the blocks of a unit that must be read in sequence belong in one task."""
+
+    @property
+    def max_tasks(self) -> int:
+        """How many tasks may be under way, which bounds the memory."""
+
+    def start(self, task: Task, task_reader: TaskReader) -> Callable[[], Task]:
+        """Begin a task, and return a function that waits for it. Tasks are waited for in the order of their starts."""
+
+    def cancel(self) -> None:
+        """Drop the tasks under way, without waiting. Others may be started later."""
+
+
+class Threads:
+    """A pool of threads for local files. A task that threads would not speed up runs on the thread that awaits it."""
+
+    keeps_sequences_whole = False
+
+    def __init__(self, count: int, task_blocks: int = 1) -> None:
+        self.count = count
+        self.task_blocks = task_blocks
+        self.max_tasks = 2 * count
+        self._pool: ThreadPoolExecutor | None = None
+        keep_freed_memory()
+
+    def start(self, task: Task, task_reader: TaskReader) -> Callable[[], Task]:
+        nbytes = sum([read.record.nbytes for read in task if read.record])
+        tensor_count = sum([read.tensor_count for read in task])
+        has_small_blocks = nbytes < tensor_count * min(_MIN_THREADED_BLOCK_BYTES, task_reader.block_bytes // 2)
+        if self.count == 1 or has_small_blocks or any(read.sequential for read in task) or _has_small_pieces(task):
+            return partial(task_reader.read, task)
+        if self._pool is None:
+            self._pool = ThreadPoolExecutor(self.count, "ckptool-read")
+        return self._pool.submit(task_reader.read, task).result
+
+    def cancel(self) -> None:
+        if self._pool:
+            self._pool.shutdown(wait=False, cancel_futures=True)
+        self._pool = None
+
+
+def _has_small_pieces(task: Task) -> bool:
+    """Return whether the largest block of a task is joined from many small pieces, as when many ranks saved it."""
+    largest = max(task, key=lambda read: read.record.nbytes if read.record else 0)
+    if not (largest.unit and largest.record):
+        return False
+    piece_count = len(largest.unit.readable.locate(largest.record.region))
+    return piece_count > 2 and largest.record.nbytes < piece_count * _MIN_THREADED_BLOCK_BYTES
+
+
+class RequestThreads:
+    """Takes the place of a job's threads once it reads from a URL, where a task spends most of its time waiting.
+
+    Each task under way has a thread, so none is ever queued and there is nothing to cancel. The threads end when
+    this object is dropped.
+    """
+
+    task_blocks = 1
+    keeps_sequences_whole = False
+
+    def __init__(self, threads: Threads) -> None:
+        self.max_tasks = max(MAX_REQUESTS, threads.max_tasks)
+        self._transform_slots = threading.Semaphore(threads.count)
+        self._pool = ThreadPoolExecutor(self.max_tasks, "ckptool-request")
+
+    def start(self, task: Task, task_reader: TaskReader) -> Callable[[], Task]:
+        if task_reader.transform:
+            task_reader = replace(task_reader, transform=partial(self._transform_in_turn, task_reader.transform))
+        if any(read.sequential for read in task):
+            return partial(task_reader.read, task)
+        return self._pool.submit(task_reader.read, task).result
+
+    def cancel(self) -> None:
+        pass
+
+    def _transform_in_turn(self, transform: Transform, records: list[Record]) -> Sequence[Any]:
+        """Call `transform`, on no more threads at once than the job was given."""
+        with self._transform_slots:
+            return transform(records)
+
 
 _MAX_TASK_TENSORS = 1024
 

@@ -11,12 +11,9 @@ from msgspec.structs import replace
 from ckptool.errors import CkptoolError, InternalError, StateError, UsageError
 from ckptool.pipeline import encoding
 from ckptool.pipeline.encoding import Count
-from ckptool.pipeline.prefetch import Prefetcher
-from ckptool.pipeline.records import Record, Transform
-from ckptool.pipeline.tasks import BlockRead, TaskReader
+from ckptool.pipeline.prefetch import BlockRead, Prefetcher, TaskReader, Threads, Workers
+from ckptool.pipeline.records import ListedWork, QueuedWork, Record, Transform, WorkSource, WorkUnit
 from ckptool.pipeline.typed_queue import TypedQueue
-from ckptool.pipeline.work_units import ListedWork, QueuedWork, WorkSource, WorkUnit
-from ckptool.pipeline.workers import Threads, Workers
 from ckptool.reader.blocks import ChecksumProgress, Order
 from ckptool.storage.read_context import ReadContext
 from ckptool.tables.checksums import PartialCrc

@@ -12,9 +12,7 @@ from typing import Any
 
 from ckptool.errors import CkptoolError
 from ckptool.pipeline.engine import Engine
-from ckptool.pipeline.fold import Fold
-from ckptool.pipeline.records import Record
-from ckptool.pipeline.work_units import WorkUnit
+from ckptool.pipeline.records import Fold, Record, WorkUnit
 from ckptool.reader.shared_checksums import SharedChecksum
 from ckptool.storage.read_context import get_read_context
 from ckptool.tables.checksums import Checksum, PartialCrc

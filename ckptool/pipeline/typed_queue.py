@@ -1,16 +1,84 @@
-"""The typed queue is a bounded, blocking FIFO of tuples whose components have declared types."""
+"""Checks one component of a typed queue's item against its declared type, and counts its bytes.
+
+The typed queue is a bounded, blocking FIFO of tuples whose components have declared types.
+
+Runs a producer on a thread beside its consumer, with a typed queue between them.
+"""
 
 from __future__ import annotations
 
+import contextvars
+import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias, TypeVar
 
 from ckptool.errors import QueueClosedError, UsageError
-from ckptool.pipeline.queue_components import ShapeRule, make_measure
 from ckptool.storage.system import MAX_WAIT_SECONDS, call_in_forked_children
+from ckptool.tensors.dtypes import DTYPES, array_dtype
+
+ShapeRule: TypeAlias = Sequence[int | None] | None
+"""The shape that an array must have. None stands for any shape, or inside a shape for any size."""
+Measure: TypeAlias = Callable[[Any], int]
+"""A function that returns the bytes of a component, or raises `UsageError` for one of the wrong type."""
+
+
+def make_measure(dtype: Any, shape: ShapeRule, position: int) -> Measure:
+    """Return the measure for the component at `position`, which is declared as a Python class or an array's dtype."""
+    is_python_class = isinstance(dtype, type) and dtype.__module__.partition(".")[0] not in ("numpy", "ml_dtypes")
+    if not is_python_class:
+        return _make_array_measure(dtype, shape, position)
+    if shape is not None:
+        raise UsageError(f"component {position} is no array, so it cannot have a shape")
+    return _make_object_measure(dtype, position)
+
+
+def _make_object_measure(expected: type, position: int) -> Measure:
+    def measure(value: Any) -> int:
+        if not isinstance(value, expected):
+            raise UsageError(f"component {position} must be {expected.__name__}, not {type(value).__name__}")
+        if isinstance(value, str):
+            return len(value.encode(errors="surrogatepass"))
+        return len(value) if isinstance(value, bytes | bytearray) else sys.getsizeof(value)
+
+    return measure
+
+
+def _make_array_measure(dtype_like: Any, shape: ShapeRule, position: int) -> Measure:
+    import numpy as np
+
+    try:
+        dtype = array_dtype(dtype_like) if dtype_like in DTYPES else np.dtype(dtype_like)
+    except TypeError as error:
+        raise UsageError(f"component {position} has no valid dtype: {dtype_like!r}") from error
+    if shape is not None and not all(size is None or (isinstance(size, int) and size >= 0) for size in shape):
+        raise UsageError(f"component {position} has no valid shape: {shape!r}")
+
+    def measure(value: Any) -> int:
+        if not isinstance(value, np.ndarray | np.generic) or value.dtype != dtype:
+            found = getattr(value, "dtype", type(value).__name__)
+            raise UsageError(f"component {position} must be an array of {dtype}, not {found}")
+        if shape is not None and not _has_shape(value.shape, shape):
+            raise UsageError(f"component {position} must have shape {tuple(shape)}, not {value.shape}")
+        return count_array_bytes(value)
+
+    return measure
+
+
+def count_array_bytes(values: Any) -> int:
+    """Return the bytes of an array, with those of the strings that it points to."""
+    string_bytes = sum(len(string) for string in values.flat) if values.dtype == object else 0
+    return int(values.nbytes) + string_bytes
+
+
+def _has_shape(shape: Sequence[int], rule: Sequence[int | None]) -> bool:
+    if len(shape) != len(rule):
+        return False
+    return all(wanted is None or wanted == size for size, wanted in zip(shape, rule, strict=True))
+
 
 Item: TypeAlias = tuple[Any, ...]
 
@@ -139,3 +207,33 @@ def _reset_queues_in_child() -> None:
 
 
 call_in_forked_children(_reset_queues_in_child)
+
+
+T = TypeVar("T")
+
+
+@contextmanager
+def produce_in_background(items: Iterable[T], item_type: type[T], *, capacity: int) -> Iterator[Iterator[T]]:
+    """Give an iterator over `items`, which another thread computes at most `capacity` + 1 items ahead.
+
+    `items` may be endless. If it raises, the consumer gets the items before that and then the error. Leaving the
+    block, as on Ctrl-C, does not wait for the producer, which may be waiting for a server: it ends at its next item.
+    """
+    queue = TypedQueue([item_type], capacity=capacity)
+    context = contextvars.copy_context()  # So that its notes reach the job's report.
+    threading.Thread(target=context.run, args=(_fill_queue, queue, items), name="ckptool-producer", daemon=True).start()
+    try:
+        yield (item for (item,) in queue)
+    finally:
+        queue.cancel()
+
+
+def _fill_queue(queue: TypedQueue, items: Iterable[object]) -> None:
+    try:
+        for item in items:
+            queue.put((item,))
+    except BaseException as error:
+        # If the consumer has left, this is the `QueueClosedError` of `put`, and closing again does nothing.
+        queue.close(error)
+    else:
+        queue.close()

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from ckptool import notes
 from ckptool.discovery.run_steps import RunStep
 from ckptool.errors import ChangedError, CorruptError, MissingError, NotAuthorisedError, StorageError
-from ckptool.pipeline.producer import produce_in_background
-from ckptool.storage.identity import Identity
+from ckptool.pipeline.typed_queue import produce_in_background
 from ckptool.storage.registry import open_store
+from ckptool.storage.store import Identity
 
 POLL_SECONDS = 0.2
 _MAX_POLL_SECONDS = 10.0

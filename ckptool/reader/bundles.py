@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptool.assembly.piece_reads import read_whole
+from ckptool.assembly.derived import read_whole
 from ckptool.reader.blocks import Block, ChecksumProgress, Order
 from ckptool.reader.tensor import Tensor
-from ckptool.storage.read_ahead import Extent
-from ckptool.storage.store import Store
+from ckptool.storage.store import Extent, Store
 from ckptool.tables.checksums import PartialCrc
 from ckptool.tables.pieces import join_neighbours
 from ckptool.tensors.dtypes import DTYPES, Array

@@ -5,8 +5,7 @@ import posixpath
 from collections.abc import Iterator
 
 from ckptool.errors import CkptoolError, CorruptError, MissingError, short_path
-from ckptool.formats.shard_index import ShardIndex
-from ckptool.formats.shard_names import ShardName
+from ckptool.formats.shards import ShardIndex, ShardName
 from ckptool.reader.checkpoint import Checkpoint
 
 

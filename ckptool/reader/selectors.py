@@ -8,12 +8,10 @@ from typing import TypeAlias, get_args
 from msgspec import Struct
 
 from ckptool.errors import NotFoundError, SelectionError, UsageError
-from ckptool.formats.shard_index import WantedNames
-from ckptool.reader.checkpoint import Checkpoint
-from ckptool.reader.namespace import Namespace, explain_absence
+from ckptool.formats.shards import WantedNames
+from ckptool.reader.checkpoint import Checkpoint, Namespace, explain_absence
 from ckptool.reader.tensor import Tensor
-from ckptool.tensors.names import glob_matcher, is_glob
-from ckptool.tensors.roles import Role
+from ckptool.tensors.names import Role, glob_matcher, is_glob
 from ckptool.tensors.selection import Selection, parse_index, select_all
 
 Match: TypeAlias = tuple[str, str | None]

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 from ckptool.reader.blocks import Block, ChecksumProgress, Order
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selected
-from ckptool.storage.read_ahead import Extent
-from ckptool.storage.store import Store
+from ckptool.storage.store import Extent, Store
 from ckptool.tables.checksums import Checksum, PartialCrc
 from ckptool.tables.table import Table
 from ckptool.tensors.selection import Region, Selection

@@ -13,10 +13,9 @@ from ckptool.discovery.locate import locate, locate_each
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.discovery.source import Source
 from ckptool.errors import UsageError
-from ckptool.formats.shard_index import WantedNames
-from ckptool.reader.cache import ReaderCache
+from ckptool.formats.shards import WantedNames
+from ckptool.reader.cache import InMemoryCheckpoint, ReaderCache, open_mapping, refuse_unnamed_arrays
 from ckptool.reader.checkpoint import Checkpoint
-from ckptool.reader.in_memory import InMemoryCheckpoint, open_mapping, refuse_unnamed_arrays
 from ckptool.storage.registry import open_store, resolve_name
 from ckptool.storage.store import Store
 

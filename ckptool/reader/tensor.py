@@ -1,15 +1,19 @@
-"""Joins the pieces of one tensor into any selection, whole or block by block."""
+"""Lets reads outside any job check the small checksums that cover them, and a loop of such reads check each once.
+
+Joins the pieces of one tensor into any selection, whole or block by block.
+"""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from math import prod
 from typing import TYPE_CHECKING, Any, Protocol
+from weakref import WeakKeyDictionary
 
 from ckptool.assembly.catalog import Catalog
-from ckptool.assembly.piece_reads import (
+from ckptool.assembly.derived import (
     Hit,
     Positions,
     count_absent,
@@ -19,26 +23,69 @@ from ckptool.assembly.piece_reads import (
     join_hits,
     read_part,
     read_whole,
-    require_shape,
+    require_returned_shape,
     selected_part_of,
 )
 from ckptool.assembly.roles import depends_on_other_tensors
 from ckptool.errors import CkptoolError, MissingError, UnsupportedError
-from ckptool.reader.block_plan import iter_block_regions
-from ckptool.reader.blocks import Block, ChecksumProgress, Order
-from ckptool.reader.small_checksums import get_small_checksums
-from ckptool.storage.read_ahead import Extent
-from ckptool.storage.read_context import get_read_context
-from ckptool.storage.store import Store
-from ckptool.tables.checksums import PartialCrc
+from ckptool.reader.blocks import Block, ChecksumProgress, Order, iter_block_regions
+from ckptool.storage.read_context import ReadContext, get_read_context
+from ckptool.storage.store import Extent, Store
+from ckptool.tables.checksums import Checksum, PartialCrc
 from ckptool.tables.table import Piece
 from ckptool.tensors.boxes import count_positions, subregion
 from ckptool.tensors.dtypes import DTYPES
-from ckptool.tensors.roles import Role
+from ckptool.tensors.names import Role
 from ckptool.tensors.selection import Region, Selection, Shape, region_shape, select, select_all
 
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
+
+
+_MAX_IDLE_BANDS = 2
+"""A loop over the rows of a quantized weight shares its bands too. Threads may work on both sides of a band's edge."""
+
+
+class SmallChecksums:
+    """The checks and bands that the slices of one open checkpoint share. No job, and no `verify=True`, relies on it."""
+
+    def __init__(self) -> None:
+        self.forget()
+        self._index: tuple[Catalog, dict[str, list[Checksum]]] | None = None
+        """The small checksums of a catalog's tables, by the files whose tensors they cover."""
+
+    def forget(self) -> None:
+        """Start anew, so that each checksum is checked again."""
+        self.read_context = ReadContext(_MAX_IDLE_BANDS)
+
+    def list_covering(self, catalog: Catalog, files: Iterable[str]) -> list[Checksum]:
+        """Return the small checksums that cover all of one of these files, such as that of a zip archive's member."""
+        index = self._index
+        if index is None or len(index[0].shards) < len(catalog.shards):
+            index = self._index = (catalog, _index_by_file(catalog))
+        _, checksums_of_file = index
+        if not checksums_of_file:
+            return []
+        return [checksum for file in set(files) for checksum in checksums_of_file.get(file, ())]
+
+
+_of_checkpoint: WeakKeyDictionary[object, SmallChecksums] = WeakKeyDictionary()
+
+
+def get_small_checksums(checkpoint: object) -> SmallChecksums:
+    """Return the record of a checkpoint, which is freed with it."""
+    return _of_checkpoint.get(checkpoint) or _of_checkpoint.setdefault(checkpoint, SmallChecksums())
+
+
+def _index_by_file(catalog: Catalog) -> dict[str, list[Checksum]]:
+    checksums_of_file: dict[str, list[Checksum]] = {}
+    for shard in catalog.shards:
+        for checksum in shard.table.checksums if shard.table else ():
+            if checksum.affects_tensors and checksum.is_small:
+                for path in {shard.file.path, checksum.source.path}:
+                    checksums_of_file.setdefault(path, []).append(checksum)
+    return checksums_of_file
+
 
 _STRING_OBJECT_BYTES = 64
 """Python needs about this much memory for each string, besides its text."""
@@ -274,7 +321,7 @@ class Tensor:
 
         def read_hit(piece: Piece, positions: Positions) -> Array:
             if takes_whole_pieces and count_positions(positions) == piece.shape:
-                return require_shape(piece, read_whole(piece, verify), piece.shape)
+                return require_returned_shape(piece, read_whole(piece, verify), piece.shape)
             part = subregion(region, positions)
             with_crc = is_checked(piece, selected, verify)
             values, crc = read_part(piece.for_verifying() if verify else piece, part, with_crc=with_crc)

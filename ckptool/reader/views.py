@@ -10,13 +10,12 @@ from ckptool.assembly.derived import Operand
 from ckptool.assembly.views import swap_last_two, transpose
 from ckptool.reader.blocks import Block, ChecksumProgress, Order
 from ckptool.reader.tensor import Tensor
-from ckptool.storage.read_ahead import Extent
-from ckptool.storage.store import Store
+from ckptool.storage.store import Extent, Store
 from ckptool.tables.checksums import PartialCrc
 from ckptool.tensors.boxes import BoxIndex
 from ckptool.tensors.dtypes import Array
 from ckptool.tensors.layouts import Layout, find_smallest_tile, grow_tile, join_factors
-from ckptool.tensors.roles import Role
+from ckptool.tensors.names import Role
 from ckptool.tensors.selection import Region, Selection, Shape, region_shape, select_all
 from ckptool.tensors.tiling import c_order_tile, count_tiles, iter_flat_parts, iter_tiles
 

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple, get_args
 
 import msgspec
 
-from ckptool.figures import format_pipe_field
 from ckptool.render.messages import replace_keywords_with_flags
 from ckptool.render.terminal import Form, Style, iter_batches, write_bytes, write_lines
-from ckptool.text import escape, to_json_lines, to_json_types
+from ckptool.text import escape, format_pipe_field, to_json_lines, to_json_types
 
 
 class Column(NamedTuple):

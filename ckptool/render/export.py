@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from ckptool.figures import format_shape, format_size
 from ckptool.jobs.export import ExportRow
 from ckptool.render.columns import Column, Row, format_fields, format_names, write_rows
 from ckptool.render.tables import iter_paragraph_lines, iter_report_table
 from ckptool.render.terminal import Form, write_lines
-from ckptool.text import escape
+from ckptool.text import escape, format_shape, format_size
 
 _COLUMNS = [
     Column("name", cell=escape, pipe=format_names),

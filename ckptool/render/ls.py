@@ -3,14 +3,12 @@
 from collections.abc import Iterator, Sequence
 from functools import cache
 
-from ckptool.figures import format_shape, format_short_count, format_size
 from ckptool.jobs.ls import LsRow, PieceRow
-from ckptool.jobs.report import Report
-from ckptool.jobs.row_order import RowOrder
+from ckptool.jobs.report import Report, RowOrder
 from ckptool.render.columns import NAME, Column, Row, format_fields, iter_pipe_lines, write_rows
 from ckptool.render.messages import print_errors_and_notes, print_verdict
 from ckptool.render.terminal import Form, write_lines
-from ckptool.text import escape
+from ckptool.text import escape, format_shape, format_short_count, format_size
 
 # Many tensors share a dtype and a shape, so those cells are formatted once.
 _COLUMNS = [

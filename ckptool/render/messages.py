@@ -12,8 +12,7 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
-from ckptool.error_groups import group_errors
-from ckptool.errors import CkptoolError, redact
+from ckptool.errors import CkptoolError, group_errors, redact
 from ckptool.render.terminal import STDERR, STDOUT, Form, apply_style, is_terminal, write_lines
 
 if TYPE_CHECKING:

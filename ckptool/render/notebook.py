@@ -1,16 +1,110 @@
-"""Render the results of jobs for a notebook: a report and a description as tables, and a picture as a PNG."""
+"""Write tables as HTML for a notebook. Every cell is escaped here, so text from a checkpoint stays text.
 
+Write the description of a checkpoint for a notebook: the summary first, and the long details folded away.
+
+Render the results of jobs for a notebook: a report and a description as tables, and a picture as a PNG.
+"""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptool.errors import missing_extra_error
-from ckptool.figures import format_count, format_number, format_shape, format_sparkline
-from ckptool.jobs.info import Info
+from ckptool.jobs.info import Info, Totals
 from ckptool.jobs.report import Report, list_keys, to_records
 from ckptool.jobs.show import Picture
-from ckptool.render.html import Cell, format_paragraph, format_table, join_blocks
-from ckptool.render.info.notebook import render_info
-from ckptool.text import selection_label, to_json
+from ckptool.render.info import (
+    Fact,
+    abridge_metadata_value,
+    count_unshown_keys,
+    describe_globals,
+    format_totals,
+    list_facts,
+    select_metadata,
+)
+from ckptool.text import escape, format_count, format_number, format_shape, format_sparkline, selection_label, to_json
+
+# Without these classes, Jupyter would typeset whatever stands between two dollar signs as a formula.
+_NO_FORMULAS = 'class="tex2jax_ignore mathjax_ignore"'
+
+
+class Cell(NamedTuple):
+    """A cell of a table holds text that is not escaped yet."""
+
+    text: str
+    align_right: bool = False
+
+
+def format_table(rows: Sequence[Sequence[Cell]], header: Sequence[Cell] = ()) -> str:
+    """Return a table, with a header if one is given."""
+    head = f"<thead>{_format_row(header, 'th')}</thead>" if header else ""
+    body = "\n".join(_format_row(row, "td") for row in rows)
+    return f"<table>{head}<tbody>\n{body}\n</tbody></table>"
+
+
+def format_paragraph(text: str) -> str:
+    """Return text as a paragraph."""
+    return f"<p>{_escape_for_html(text)}</p>"
+
+
+def format_collapsed(summary: str, content: str) -> str:
+    """Return HTML that is hidden until the reader clicks on the text `summary`."""
+    return f"<details><summary>{_escape_for_html(summary)}</summary>{content}</details>"
+
+
+def join_blocks(blocks: Sequence[str]) -> str:
+    """Return tables and paragraphs as the output of one cell of a notebook."""
+    return f"<div {_NO_FORMULAS}>\n" + "\n".join(blocks) + "\n</div>"
+
+
+def _format_row(cells: Sequence[Cell], tag: str) -> str:
+    parts = []
+    for cell in cells:
+        alignment = "right" if cell.align_right else "left"
+        parts.append(f'<{tag} style="text-align: {alignment}">{_escape_for_html(cell.text)}</{tag}>')
+    return f"<tr>{''.join(parts)}</tr>"
+
+
+def _escape_for_html(text: str) -> str:
+    return html.escape(escape(text))
+
+
+_MAX_METADATA_KEYS = 200
+_MAX_VALUE_CHARACTERS = 120
+
+
+def render_info(info: Info) -> str:
+    """Return the description as HTML."""
+    facts = [*list_facts(info), Fact("format", info.format), Fact("path", info.path)]
+    blocks = [format_table([[Cell(fact.label), Cell(fact.text)] for fact in facts])]
+    if info.roles:
+        blocks += [_format_totals("role", info.roles), _format_totals("dtype", info.dtypes)]
+    if info.pickle:
+        names = format_table([[Cell(name)] for name in info.pickle.globals])
+        blocks.append(format_collapsed(f"pickle: {describe_globals(info.pickle)}", names))
+    if shown := select_metadata(info, _MAX_METADATA_KEYS):
+        rows = []
+        for key, value in shown.items():
+            rows.append([Cell(str(key)), Cell(abridge_metadata_value(value, _MAX_VALUE_CHARACTERS))])
+        content = format_table(rows)
+        if unshown_count := count_unshown_keys(info, shown):
+            content += format_paragraph(f".metadata has {format_count(unshown_count, 'more key')}.")
+        blocks.append(format_collapsed("metadata", content))
+    return join_blocks(blocks)
+
+
+def _format_totals(title: str, groups: dict[str, Totals]) -> str:
+    rows = [_align(format_totals(label, totals)) for label, totals in groups.items()]
+    return format_table(rows, header=_align([title, "tensors", "elements", "size"]))
+
+
+def _align(texts: list[str]) -> list[Cell]:
+    """Return a label and the figures after it as cells."""
+    return [Cell(text, align_right=position > 0) for position, text in enumerate(texts)]
+
 
 _MAX_ROWS = 60
 _ROWS_AT_EACH_END = 15

@@ -6,11 +6,12 @@ from typing import get_args
 
 import msgspec
 
-from ckptool.figures import SPARKLINE_BARS, format_count, format_number, format_pipe_line
 from ckptool.jobs.report import Verdict
-from ckptool.jobs.trend.rows import Alert, TrendRow, TrendStep
 from ckptool.jobs.trend.verdict import (
+    Alert,
     TensorRows,
+    TrendRow,
+    TrendStep,
     describe_finding,
     find_first,
     find_movers,
@@ -24,6 +25,7 @@ from ckptool.render.csv_rows import write_csv_lines
 from ckptool.render.messages import print_errors, print_message, print_verdict
 from ckptool.render.tables import iter_paragraph_lines, iter_report_table
 from ckptool.render.terminal import Form, Style, apply_style, write_lines
+from ckptool.text import SPARKLINE_BARS, format_count, format_number, format_pipe_line
 
 _SHOWN_TENSORS = 5
 _MAX_SPARKLINE_WIDTH = 24

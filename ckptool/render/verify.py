@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from ckptool.error_groups import group_errors
-from ckptool.errors import CkptoolError
+from ckptool.errors import CkptoolError, group_errors
 from ckptool.jobs.report import Report
-from ckptool.jobs.verify.rows import VerifyRow, count_statuses
+from ckptool.jobs.verify.job import VerifyRow, count_statuses
 from ckptool.render.columns import Column, format_names, write_rows
 from ckptool.render.messages import describe_error, print_errors_and_notes, print_verdict
 from ckptool.render.tables import iter_paragraph_lines

@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from ckptool.errors import CkptoolError
-from ckptool.storage.locks import ProcessLock, cached_property
 from ckptool.storage.sources import ByteSource
+from ckptool.storage.system import ProcessLock, cached_property
 
 if TYPE_CHECKING:
     from cachetools import LRUCache

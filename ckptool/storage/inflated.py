@@ -13,9 +13,9 @@ from typing import ClassVar
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError
 from ckptool.storage.caching import BufferedSource
-from ckptool.storage.locks import ProcessLock
 from ckptool.storage.os_errors import translate_os_error
 from ckptool.storage.sources import ByteSource, checksum_error
+from ckptool.storage.system import ProcessLock
 from ckptool.storage.temporary_files import TemporaryFile
 
 MAX_ACTIVE_STREAMS = 8

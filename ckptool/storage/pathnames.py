@@ -1,12 +1,17 @@
 """Spells local paths with `/` between their parts, as the paths of every store are.
 
 Windows takes either separator, but gives back `\\`. So a path is respelled wherever it comes from the user or from the
-system: `C:\\models\\a.pt` becomes `C:/models/a.pt`, and `\\\\server\\share` becomes `//server/share`. Elsewhere a
+system: `C:\\models\a.pt` becomes `C:/models/a.pt`, and `\\server\\share` becomes `//server/share`. Elsewhere a
 backslash is part of a name, and stays.
+
+Spells the commands that messages suggest, for the shells of this system.
 """
+
+from __future__ import annotations
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Sequence
 
@@ -85,3 +90,19 @@ def is_same_file(path: str, other_path: str) -> bool:
     if sys.platform in ("darwin", "win32"):  # Their usual file systems ignore case.
         return real(path).casefold() == real(other_path).casefold()
     return real(path) == real(other_path)
+
+
+_PLAIN_ON_WINDOWS = r"[\w./:=+-]+"
+_ACTIVE_ON_WINDOWS = r'["`\u201c-\u201e]|\$(?![/\\=]|$)|%(?=.*%)'
+"""Even between double quotes, cmd or PowerShell would act on these. No way to escape them works in both."""
+
+
+def quote_word(text: str) -> str:
+    """Return `text` as one word of a command. On Windows, `?` stands for each character that cannot be quoted."""
+    if sys.platform == "win32":
+        if re.fullmatch(_PLAIN_ON_WINDOWS, text):
+            return text
+        harmless = re.sub(_ACTIVE_ON_WINDOWS, "?", text)
+        last_backslashes = harmless.removeprefix(harmless.rstrip("\\"))  # Unless doubled, they escape the quote.
+        return f'"{harmless}{last_backslashes}"'
+    return shlex.quote(text)

@@ -16,8 +16,8 @@ from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar, cast
 
-from ckptool.storage.locks import ProcessLock
 from ckptool.storage.sources import ByteSource
+from ckptool.storage.system import ProcessLock
 
 T = TypeVar("T")
 

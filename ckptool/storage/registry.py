@@ -67,6 +67,6 @@ def open_as_archive(store: Store, path: str) -> ArchiveStore | None:
     kind = detect_archive(file.read_available(0, HEAD_BYTES))
     if kind is None:
         return None
-    from ckptool.storage.archives.opening import open_archive
+    from ckptool.storage.archives.store import open_archive
 
     return open_archive(file, kind)

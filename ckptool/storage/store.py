@@ -1,19 +1,143 @@
-"""Defines `Store`, the interface through which every input is found, identified and read."""
+"""Defines `Identity`, which tells one version of a file from another.
+
+Serves many small reads that lie close together from one large read.
+
+Defines `Store`, the interface through which every input is found, identified and read.
+
+Matches a pattern against the files of a store whose folders are cheap to list.
+
+Implements `Store` for a checkpoint that is in memory, and so has no files and none beside it.
+"""
 
 from __future__ import annotations
 
+import math
 import os
 import posixpath
+import re
+import stat
 from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TypeVar
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from fnmatch import fnmatch, fnmatchcase
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
-from ckptool.errors import CkptoolError, UnsupportedError
+from msgspec import Struct
+
+from ckptool.errors import CkptoolError, MissingError, UnsupportedError
 from ckptool.storage import pathnames, urls
-from ckptool.storage.identity import Identity
-from ckptool.storage.locks import ProcessLock
-from ckptool.storage.read_ahead import ReadAhead
+from ckptool.storage.system import ProcessLock
+
+
+class Identity(NamedTuple):
+    """The facts about a file or folder that change when it is rewritten or replaced."""
+
+    size: int
+    modified_ns: int
+    inode: int
+    mode: int
+    """This is the kind of file, as `stat.S_IFMT` gives it."""
+    tag: str = ""
+    """For a URL this is its ETag, generation or blob. Where the server gives none, it is `@` and the file's time."""
+
+    @property
+    def is_file(self) -> bool:
+        """Return whether this is a regular file, and not a folder, a pipe or a device."""
+        return self.mode == stat.S_IFREG
+
+    @property
+    def is_folder(self) -> bool:
+        """Return whether this is a folder."""
+        return self.mode == stat.S_IFDIR
+
+
+Extent: TypeAlias = tuple[str, int, int]
+"""An extent is a range of a file: its path, its first byte and the byte after its last."""
+
+_MAX_GAP_BYTES = 4096
+
+
+class _Readable(Protocol):
+    """The part of `File` that a read-ahead uses. `File` itself imports this module."""
+
+    path: str
+    size: int
+    identity: Identity | None
+
+    def read_directly(self, offset: int, buffer: memoryview) -> None: ...
+
+
+class MergedRange(Struct):
+    """A range of bytes that covers several others, and the gaps between them."""
+
+    start: int
+    stop: int
+    numbers: list[int]
+    """The positions of those others among the ranges that were merged, in the order of their starts."""
+
+
+def merge_ranges(
+    ranges: Sequence[tuple[int, int]], max_gap_bytes: int, max_merged_bytes: float = math.inf
+) -> list[MergedRange]:
+    """Return, in order, the reads that cover `ranges`, each a start and a stop. Near ones share a read."""
+    merged: list[MergedRange] = []
+    for number in sorted(range(len(ranges)), key=ranges.__getitem__):
+        start, stop = ranges[number]
+        last = merged[-1] if merged else None
+        if last and start - last.stop <= max_gap_bytes and stop - last.start <= max_merged_bytes:
+            last.stop = max(last.stop, stop)
+            last.numbers.append(number)
+        else:
+            merged.append(MergedRange(start, stop, [number]))
+    return merged
+
+
+class ReadAhead:
+    """The ranges that one batch of reads is about to touch. An extent that is wrong costs only time.
+
+    It holds each range from its first use until the batch ends, so the batch's size bounds its memory.
+    """
+
+    def __init__(self, extents: Iterable[Extent]) -> None:
+        ranges_of_path: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        for path, start, stop in dict.fromkeys(extents):  # Tied tensors share an extent.
+            ranges_of_path[path].append((start, stop))
+        self._ranges: dict[str, list[MergedRange]] = {}
+        self._starts: dict[str, list[int]] = {}
+        for path, ranges in ranges_of_path.items():
+            # An extent with no neighbour is best read straight into its own buffer.
+            shared = [merged for merged in merge_ranges(ranges, _MAX_GAP_BYTES) if len(merged.numbers) > 1]
+            if shared:
+                self._ranges[path] = shared
+                self._starts[path] = [merged.start for merged in shared]
+        self._contents: dict[tuple[str, int], tuple[Identity | None, memoryview]] = {}
+        """The version of the file and the bytes of each range that has been read, by its path and start."""
+
+    def __bool__(self) -> bool:
+        return bool(self._ranges)
+
+    def serve(self, file: _Readable, offset: int, buffer: memoryview) -> bool:
+        """Fill `buffer` from `offset` of `file` if those bytes lie in a merged range, and return whether they do."""
+        position = bisect_right(self._starts.get(file.path, ()), offset) - 1
+        if position < 0:
+            return False
+        found = self._ranges[file.path][position]
+        stop = offset + len(buffer)
+        if stop > found.stop:
+            return False
+        key = (file.path, found.start)
+        if key not in self._contents:
+            data = memoryview(bytearray(min(file.size, found.stop) - found.start))
+            file.read_directly(found.start, data)
+            self._contents[key] = (file.identity, data)
+        identity, data = self._contents[key]
+        if identity != file.identity:
+            return False
+        buffer[:] = data[offset - found.start : stop - found.start]
+        return True
+
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -207,3 +331,103 @@ class Store(ABC):
 def is_within(path: str, folder: str) -> bool:
     """Return whether `path` lies in or below `folder`. Both must be normalised."""
     return path.startswith(posixpath.join(folder, ""))
+
+
+def match_pattern(store: Store, pattern: str) -> list[str]:
+    """Match one folder at a time. The standard `glob` would take a folder that it fails to list for empty."""
+    literal = os.path.dirname(pattern)
+    while literal and not store.is_folder(literal):
+        if literal == os.path.dirname(literal):  # There is no such drive or server.
+            return []
+        literal = os.path.dirname(literal)
+    if literal and not literal.endswith("/"):
+        literal += "/"
+    found = [literal]
+    for part in pattern[len(literal) :].split("/"):
+        matches: list[str] = []
+        for folder in found:
+            matches.extend(_iter_matches(store, folder, part))
+        found = matches
+    return sorted({path for path in found if path})
+
+
+def _iter_matches(store: Store, folder: str, part: str) -> Iterator[str]:
+    """Yield the paths in `folder` that one part of a pattern matches."""
+    with suppress(UnsupportedError):  # The folder is not ours to see.
+        if not re.search(r"[*?[]", part):
+            if store.exists(posixpath.join(folder, part)):
+                yield posixpath.join(folder, part)
+        elif store.is_folder(folder if folder else "."):
+            if part == "**":
+                yield posixpath.join(folder, "")
+            yield from _iter_listed(store, folder, part)
+
+
+def _iter_listed(store: Store, folder: str, part: str) -> Iterator[str]:
+    """Yield the entries of `folder` that match a wildcard, and for `**` all that lies below them too."""
+    matches = fnmatch if store.is_local else fnmatchcase  # The first ignores case on Windows.
+    with suppress(UnsupportedError):
+        for name in store.list_folder(folder):
+            is_hidden = name.startswith(".") and not part.startswith(".")
+            if matches(name, part) and not is_hidden:
+                path = posixpath.join(folder, name)
+                yield path
+                if part == "**" and store.is_folder(path):
+                    yield from _iter_listed(store, path, part)
+
+
+class _AbsentFileReader(FileReader):
+    identity = None
+    max_gap_bytes = 0
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def read_runs(self, offsets: Sequence[int], run_bytes: int, buffer: memoryview) -> None:
+        raise self.absence_error()
+
+    def require_unchanged(self) -> None:
+        """Do nothing, since the file can never appear."""
+
+    def absence_error(self) -> CkptoolError:
+        return MissingError("arrays in memory have no files", path=self._path)
+
+
+class EmptyStore(Store):
+    """A store in which nothing exists. So a `config.json` in the working folder is never taken for the arrays' own."""
+
+    is_local = False
+    is_remote = False
+
+    def identity(self, path: str) -> Identity | None:
+        return None
+
+    def list_folder(self, folder: str) -> list[str]:
+        return []
+
+    def glob(self, pattern: str) -> list[str]:
+        return []
+
+    def absolute(self, path: str) -> str:
+        return path
+
+    def normalise(self, path: str) -> str:
+        return path
+
+    def real_path(self, path: str) -> str:
+        return path
+
+    def parent(self, path: str) -> str:
+        return os.path.dirname(path)
+
+    def common_path(self, paths: Sequence[str]) -> str:
+        return posixpath.commonpath(paths)
+
+    def _follow_reference(self, path: str, name: str, raw: bool) -> tuple[str, bool]:
+        return name, False
+
+    def open_reader(self, path: str) -> FileReader:
+        return _AbsentFileReader(path)
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        return [function(item) for item in items]

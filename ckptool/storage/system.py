@@ -1,10 +1,22 @@
-"""These functions hide how operating systems differ in their processes, processors and memory allocator."""
+"""These functions hide how operating systems differ in their processes, processors and memory allocator.
 
+Provides a lock and a cached property that still work in a forked child.
+
+Runs calls side by side when they spend their time waiting for the network or a disk.
+"""
+
+from __future__ import annotations
+
+import functools
 import os
 import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from contextvars import copy_context
 from functools import cache
+from typing import Any, TypeVar
 
 STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM]
 """These signals ask the process to stop."""
@@ -45,3 +57,51 @@ def keep_freed_memory() -> None:
     Freeing one larger allocation, never touched, raises its thresholds: see M_MMAP_THRESHOLD in mallopt(3).
     """
     bytes(30 * 1024 * 1024)
+
+
+T = TypeVar("T")
+
+
+class ProcessLock:
+    """A lock that is separate in each process, since `fork` copies a held lock but not the thread that holds it."""
+
+    def __init__(self) -> None:
+        self._locks: dict[int, threading.Lock] = {}
+
+    def __enter__(self) -> None:
+        self._locks.setdefault(os.getpid(), threading.Lock()).acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._locks[os.getpid()].release()
+
+
+class cached_property(functools.cached_property[T]):  # noqa: TID251
+    """The standard `cached_property` without its lock, as it is from Python 3.12 on.
+
+    In 3.11 all instances share one lock, which a forked child may find held for good.
+    """
+
+    def __init__(self, func: Callable[[Any], T]) -> None:
+        super().__init__(func)
+        self.lock = nullcontext()
+
+
+R = TypeVar("R")
+
+MAX_REQUESTS = 16
+"""A job, or the opening of a checkpoint, keeps this many requests in flight."""
+
+
+def map_concurrently(function: Callable[[T], R], items: Iterable[T], threads: int = MAX_REQUESTS) -> list[R]:
+    """Return `function` of each item, in order. Each call of this has threads of its own, so calls may nest."""
+    items = list(items)
+    if len(items) < 2:
+        return [function(item) for item in items]
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(threads, "ckptool-request")
+    try:
+        context = copy_context()  # So that their notes reach the job's report.
+        return list(pool.map(lambda item: context.copy().run(function, item), items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -14,7 +14,7 @@ from ckptool.storage.read_context import get_read_context
 from ckptool.storage.sources import ByteSource, checksum_error
 
 if TYPE_CHECKING:
-    from ckptool.storage.zip_directory import Member
+    from ckptool.storage.zip_archive import Member
 
 MAX_SMALL_BYTES = 2 * 1024 * 1024
 """Checking this much takes under a millisecond from a disk, and little longer than any request from a server."""

@@ -54,7 +54,7 @@ def recording_globals() -> Iterator[PickleGlobals]:
 
 def report_pickle_globals(*globals_of_files: Collection[str]) -> PickleReport:
     """Return one report on a checkpoint, given the dotted names of the globals in each of its files."""
-    from ckptool.tables.weights_only_globals import WEIGHTS_ONLY_GLOBALS
+    from ckptool.tables.dangerous_globals import WEIGHTS_ONLY_GLOBALS
 
     names: set[str] = set()
     weights_only = True

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from ckptool.errors import CkptoolError
 from ckptool.storage.os_errors import translate_parser_errors
-from ckptool.storage.read_ahead import Extent
 from ckptool.storage.read_context import report_read
 from ckptool.storage.sources import ByteSource, SubSource
+from ckptool.storage.store import Extent
 from ckptool.tables.checksums import Checksum, PartialCrc
 from ckptool.tables.table import Piece
 from ckptool.tensors.dtypes import DTYPES, array_dtype, string_array

@@ -12,9 +12,9 @@ from msgspec import Struct
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError
 from ckptool.storage.files import File
-from ckptool.storage.read_ahead import Extent
+from ckptool.storage.store import Extent
 from ckptool.tables.checksums import Checksum, PartialCrc
-from ckptool.tensors.roles import SavedRole
+from ckptool.tensors.names import SavedRole
 from ckptool.tensors.selection import Region, Shape
 
 if TYPE_CHECKING:

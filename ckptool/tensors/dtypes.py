@@ -1,4 +1,7 @@
-"""Define the dtypes whose values can be read. `ls` needs this module, so each function imports NumPy for itself."""
+"""Define the dtypes whose values can be read. `ls` needs this module, so each function imports NumPy for itself.
+
+Lists the dtypes in which quantized codes are stored.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from msgspec import Struct
 
 if TYPE_CHECKING:
     import numpy as np
+
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 Kind: TypeAlias = Literal["bool", "int", "uint", "float", "complex", "string"]
@@ -106,3 +110,8 @@ def string_array(strings: list[bytes]) -> Array:
     import numpy as np
 
     return np.fromiter(strings, object, len(strings))
+
+
+FLOAT8 = frozenset(f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"))
+BYTE_CODES = FLOAT8 | {"int8", "uint8", "float4_e2m1fn"}
+CODE_DTYPES = BYTE_CODES | {"int2", "uint2", "int4", "uint4", "int16", "uint16", "int32", "uint32"}

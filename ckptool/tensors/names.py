@@ -1,10 +1,15 @@
-"""Sort, match and suggest tensor names, and make them distinct."""
+"""Sort, match and suggest tensor names, and make them distinct.
+
+The roles that a tensor can have.
+"""
+
+from __future__ import annotations
 
 import fnmatch
 import re
 from bisect import bisect
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
 from ckptool.errors import join_abridged
 
@@ -100,3 +105,9 @@ def number_duplicate_names(leaves: Iterable[tuple[str, T]]) -> tuple[dict[str, T
         return leaf_of_name, []
     note = f"different keys join to the same name, so the later ones are numbered: {join_abridged(renamed, 3)}"
     return leaf_of_name, [note]
+
+
+Role: TypeAlias = Literal["weight", "buffer", "optimizer", "trainer"]
+"""A role says what a tensor is for. Buffers belong to the model but are not trained, and the trainer's are counters."""
+SavedRole: TypeAlias = Role | Literal["model"]
+"""A file may show only that a tensor belongs to the model, and not whether it is a weight or a buffer."""

@@ -1,6 +1,6 @@
 """Chooses the writer for an output by its name."""
 
-from ckptool.formats.output_names import find_model_suffix
+from ckptool.formats.registry import find_model_suffix
 from ckptool.writers.npz import NpzWriter
 from ckptool.writers.safetensors import SafetensorsWriter
 from ckptool.writers.writer import Writer

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 from ckptool.formats.safetensors import FORMAT, STORED_DTYPES
-from ckptool.formats.shard_names import ShardName
+from ckptool.formats.shards import ShardName
 from ckptool.storage.documents import encode_ascii_json
 from ckptool.writers.writer import Writer
 

@@ -9,7 +9,8 @@ from hypothesis.extra.numpy import basic_indices
 
 import ckptool
 from ckptool.assembly import derived
-from ckptool.assembly.adapters import pieces, update
+from ckptool.assembly.adapters import pieces
+from ckptool.assembly.adapters import pieces as update
 from ckptool.kernels import low_rank
 from tests.support.adapters import ADAPTER_CASES, AdapterCase, assert_close, save_adapter
 from tests.support.cases import assert_same

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckptool.browse.name_tree import build_tree
+from ckptool.browse.tree_view import build_tree
 from ckptool.jobs.ls import LsRow
 from ckptool.tensors.names import natural_order
 

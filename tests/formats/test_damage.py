@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import ckptool
-from ckptool.formats.hdf5.checked_stream import CheckedStream
+from ckptool.formats.hdf5.container import CheckedStream
 from tests.support import tensorflow_files
 from tests.support.cases import Case, assert_same, cut
 from tests.support.servers import FileServer

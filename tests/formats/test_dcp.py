@@ -6,7 +6,7 @@ import pytest
 
 import ckptool
 from ckptool import limits
-from ckptool.storage.local_reader import LocalReader
+from ckptool.storage.local import LocalReader
 from tests.support.cases import Case, assert_same, cut, flip_bit
 from tests.support.jobs import command
 

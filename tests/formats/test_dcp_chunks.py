@@ -7,8 +7,8 @@ import pytest
 
 import ckptool
 from ckptool.formats.dcp import chunks
-from ckptool.formats.dcp.templates import ArchiveTemplate
-from ckptool.pipeline import workers
+from ckptool.formats.dcp.chunks import ArchiveTemplate
+from ckptool.pipeline import prefetch
 from tests.support.cases import Case, assert_same, flip_bit
 from tests.support.servers import FileServer
 
@@ -77,7 +77,7 @@ def test_a_server_is_asked_once_for_each_small_chunk():
 
 
 def test_small_chunks_are_read_without_threads(monkeypatch):
-    monkeypatch.setattr(workers, "_MIN_THREADED_BLOCK_BYTES", GRID.arrays["rows"].nbytes // 2)
-    monkeypatch.setattr(workers, "ThreadPoolExecutor", lambda *arguments: pytest.fail("a thread was started"))
+    monkeypatch.setattr(prefetch, "_MIN_THREADED_BLOCK_BYTES", GRID.arrays["rows"].nbytes // 2)
+    monkeypatch.setattr(prefetch, "ThreadPoolExecutor", lambda *arguments: pytest.fail("a thread was started"))
     [row] = ckptool.scan(GRID.path, "rows", run=ckptool.Run(threads=2))
     assert row.max == GRID.arrays["rows"].max()

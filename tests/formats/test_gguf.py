@@ -13,8 +13,8 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import ckptool
-from ckptool.formats.gguf import decoding, header, quantized
-from ckptool.formats.gguf.tensor_types import TENSOR_TYPES
+from ckptool.formats.gguf import decoding, header, listing
+from ckptool.formats.gguf.header import TENSOR_TYPES
 from tests.support.cases import Case, assert_same, cut
 from tests.support.jobs import command, read_bytes
 
@@ -79,7 +79,7 @@ def test_any_blocks_decode_bit_for_bit_as_in_the_package(tmp_path, monkeypatch, 
 def test_a_slice_decodes_only_its_blocks(tmp_path, monkeypatch, tile_values, index, blocks):
     packed, counts, decode = gguf.quantize(VALUES, Type.Q8_0), [], decoding.decode
     monkeypatch.setattr(decoding, "decode", lambda data, kind: counts.append(len(data)) or decode(data, kind))
-    monkeypatch.setattr(quantized, "_TILE_VALUES", tile_values)
+    monkeypatch.setattr(listing, "_TILE_VALUES", tile_values)
     tensor = ckptool.open(write(tmp_path / "m.gguf", packed, Type.Q8_0))["w"]
     assert_same(tensor[index], gguf.dequantize(packed, Type.Q8_0)[index])
     assert sum(counts) == blocks or tile_values < VALUES.size

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import ckptool
-from ckptool.formats.hdf5 import library_piece
+from ckptool.formats.hdf5 import datasets
 from tests.support.cases import Case, assert_same, cut, flip_bit
 from tests.support.jobs import read_bytes
 from tests.support.servers import FileServer
@@ -155,7 +155,7 @@ def test_any_slice_of_any_chunks_reads_as_in_numpy(data):
     values[written_rows:] = 1
     index = data.draw(st.tuples(*(st.slices(size) for size in shape)))
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(library_piece, "_MAX_GROUP_CHUNKS", data.draw(st.sampled_from([1, 5, 1000])))
+        patch.setattr(datasets, "_MAX_GROUP_CHUNKS", data.draw(st.sampled_from([1, 5, 1000])))
         path = Path(folder, "w.h5")
         libver = data.draw(st.sampled_from(["earliest", "latest"]))
         with h5py.File(path, "w", libver=libver, userblock_size=data.draw(st.sampled_from([0, 0, 0, 512]))) as file:
@@ -201,7 +201,7 @@ def test_the_library_is_asked_for_few_chunks_at_a_time(tmp_path, monkeypatch):
 
     monkeypatch.setattr(h5py.Dataset, "__getitem__", note_size)
     assert_same(ckptool.open(tmp_path / "w.h5")["w"][...], values)
-    assert max(sizes) == 4 * library_piece._MAX_GROUP_CHUNKS
+    assert max(sizes) == 4 * datasets._MAX_GROUP_CHUNKS
 
 
 def test_a_chunk_that_skipped_its_filter_reads_as_it_is(tmp_path):

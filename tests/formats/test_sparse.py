@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ckptool
-from ckptool.formats.torch import sparse_pieces
+from ckptool.formats.torch import sparse
 from tests.support.cases import Case, assert_same, flip_bit
 from tests.support.pickles import Call, save, tensor
 
@@ -19,7 +19,7 @@ def save_sparse(path, layout, *indices, values, shape):
 
 @pytest.mark.parametrize("chunk_values", [1, 2, 5])
 def test_chunks_of_any_size_give_the_dense_values(monkeypatch, tmp_path, chunk_values):
-    monkeypatch.setattr(sparse_pieces, "CHUNK_VALUES", chunk_values)
+    monkeypatch.setattr(sparse, "CHUNK_VALUES", chunk_values)
     case = Case("torch-sparse").copy_to(tmp_path)
     checkpoint = ckptool.open(case.path)
     for name, values in case.arrays.items():

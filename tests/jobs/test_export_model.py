@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import ckptool
-from ckptool.jobs.export.wrappers import CheckpointStructure, find_wrapper_prefix
+from ckptool.jobs.export.model import CheckpointStructure, find_wrapper_prefix
 from tests.support.cases import Case, assert_same
 from tests.support.files import save
 from tests.support.jobs import command

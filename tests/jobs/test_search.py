@@ -7,7 +7,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 import ckptool
 from ckptool.jobs.search import find_index
-from ckptool.pipeline.work_units import WorkUnit
+from ckptool.pipeline.records import WorkUnit
 
 
 @given(arrays(np.float32, array_shapes(min_dims=0), elements=st.sampled_from([-2, 0, 1, 5, np.nan, np.inf, -np.inf])))

@@ -15,8 +15,7 @@ import ckptool
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.discovery.run_steps import list_run_steps
 from ckptool.jobs.trend.follower import LONG_WAIT_SECONDS, SHORT_WAIT_SECONDS, Follower
-from ckptool.jobs.trend.history import History
-from ckptool.jobs.trend.readings import StepReader
+from ckptool.jobs.trend.history import History, StepReader
 from ckptool.pipeline.engine import Engine
 from ckptool.pipeline.watcher import Watcher
 from ckptool.reader.selectors import Selectors

@@ -6,8 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ckptool.kernels.comparison import compare_blocks
-from ckptool.kernels.concatenated import compare_concatenated
+from ckptool.kernels.comparison import compare_blocks, compare_concatenated
 
 SPECIAL_FLOATS = [0.0, -0.0, 1.0, 3.0, np.nan, np.inf, -np.inf, 3e38, -3e38, 1e-44, 1.7e308, -1.7e308, 1e-200, 2.0**53]
 SPECIAL_INTEGERS = [0, 1, 3, -1, 2**53, 2**53 + 1, 2**63 - 1, 2**63 - 2, -(2**63)]

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from ckptool.kernels.histogram import compute_bin_edges
+from ckptool.kernels.statistics import compute_bin_edges
 
 
 @pytest.mark.parametrize("bins", [3, 7, 64, 100])

@@ -16,9 +16,9 @@ import pytest
 
 import ckptool
 from ckptool.formats.hdf5.container import translate_h5py_errors
-from ckptool.formats.zarr.library import translate_tensorstore_errors
+from ckptool.formats.zarr.kvstores import translate_tensorstore_errors
 from ckptool.pipeline import encoding
-from ckptool.pipeline.state_file import STATE_VERSION, StateFile
+from ckptool.pipeline.journal import STATE_VERSION, StateFile
 from ckptool.storage.sources import MemorySource
 from tests.support.faults import REACHES_SQLITE, Disk
 from tests.support.scenarios import JOBS, Scenario, contents, scratch

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import ckptool
-from ckptool.jobs.summary_folds import SummaryFold
-from ckptool.pipeline.producer import produce_in_background
+from ckptool.jobs.folds import SummaryFold
+from ckptool.pipeline.typed_queue import produce_in_background
 from ckptool.reader.targets import Target
 from tests.support.files import save
 

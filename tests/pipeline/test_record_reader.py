@@ -7,7 +7,7 @@ import pytest
 import ckptool
 from ckptool import RecordReader
 from ckptool.errors import InternalError
-from ckptool.pipeline.tasks import BlockRead, TaskReader
+from ckptool.pipeline.prefetch import BlockRead, TaskReader
 from tests.support.cases import assert_same, flip_bit
 from tests.support.files import save
 from tests.support.tensorflow_files import save_v2

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ckptool
-from ckptool.pipeline.state_file import StateFile
+from ckptool.pipeline.journal import StateFile
 from tests.support.cases import Case, cut, flip_bit
 from tests.support.files import save
 from tests.support.jobs import in_steps, read_bytes

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 import ckptool
 from ckptool.jobs.verify import manifest
-from ckptool.pipeline.state_file import STATE_VERSION
+from ckptool.pipeline.journal import STATE_VERSION
 from tests.support import samples
 from tests.support.cases import assert_same
 from tests.support.samples import STORED, A, B

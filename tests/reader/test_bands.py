@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as npst
 
 import ckptool
 from ckptool.assembly import bands
-from ckptool.formats.dcp import ranges
+from ckptool.formats.dcp import chunks as ranges
 from ckptool.storage.read_context import BandCache
 from ckptool.storage.temporary_files import TemporaryFile
 from tests.support import pickles

@@ -7,7 +7,7 @@ import pytest
 
 import ckptool
 from ckptool.formats import safetensors
-from ckptool.storage.local_reader import LocalReader
+from ckptool.storage.local import LocalReader
 from tests.support.files import save
 from tests.support.jobs import read_bytes
 from tests.support.servers import FileServer

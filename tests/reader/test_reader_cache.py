@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ckptool
-from ckptool.storage.local_reader import MAX_OPEN_FILES
+from ckptool.storage.local import MAX_OPEN_FILES
 from tests.support.cases import assert_same
 from tests.support.files import save
 

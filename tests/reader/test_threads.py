@@ -13,7 +13,7 @@ import pytest
 
 import ckptool
 from ckptool.reader import checkpoint as checkpoint_module
-from ckptool.storage import local_reader
+from ckptool.storage import local
 from tests.support.files import save
 
 THREADS = 64
@@ -33,8 +33,8 @@ def frequent_switches():
 @pytest.fixture
 def paths(tmp_path, monkeypatch):
     """More than the pool has descriptors for. Each holds its own number."""
-    monkeypatch.setattr(local_reader, "MAX_OPEN_FILES", 3)
-    local_reader._pool.clear()
+    monkeypatch.setattr(local, "MAX_OPEN_FILES", 3)
+    local._pool.clear()
     return [save(tmp_path / f"{number}/m.safetensors", {"w": np.full(9, number)}) for number in range(FILES)]
 
 
@@ -112,7 +112,7 @@ def test_eviction_and_failing_opens_leak_nothing(paths):
     outcomes = [outcome for some in results(start_all(work)) for outcome in some]
     assert set(outcomes) == {True, False}
     assert len(cache) == 1
-    assert open_descriptors() <= before + local_reader.MAX_OPEN_FILES
+    assert open_descriptors() <= before + local.MAX_OPEN_FILES
     cache.clear()
     assert open_descriptors() <= before
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckptool.storage.caching import BufferedSource, ByteCache
-from ckptool.storage.read_ahead import MergedRange, merge_ranges
 from ckptool.storage.sources import MemorySource
+from ckptool.storage.store import MergedRange, merge_ranges
 
 DATA = bytes(range(251)) * 4
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import ckptool
-from ckptool.storage import local_reader
-from ckptool.storage.file_locks import open_locked
+from ckptool.storage import local
+from ckptool.storage.durability import open_locked
 from tests.support.cases import assert_same
 from tests.support.files import save
 from tests.support.jobs import COMMAND, command, in_steps, json_lines
@@ -34,7 +34,7 @@ def test_a_trainer_can_replace_an_open_checkpoint(model, tmp_path):
 
 
 def test_a_long_read_is_made_in_several_calls(model, reads, monkeypatch):
-    monkeypatch.setattr(local_reader, "_MAX_CALL_BYTES", 1000)
+    monkeypatch.setattr(local, "_MAX_CALL_BYTES", 1000)
     assert_same(ckptool.open(model)["w"][...], VALUES)
     assert max(reads) == 1000
 
@@ -48,7 +48,7 @@ def test_a_lock_keeps_out_a_second_holder_until_it_is_closed(tmp_path):
 
 
 def open_locked_elsewhere(path):
-    script = "import sys; from ckptool.storage.file_locks import open_locked; print(open_locked(sys.argv[1]))"
+    script = "import sys; from ckptool.storage.durability import open_locked; print(open_locked(sys.argv[1]))"
     return subprocess.check_output([sys.executable, "-c", script, path], text=True).strip()
 
 
@@ -113,6 +113,6 @@ def test_many_short_reads_do_not_wait_for_a_thread_that_is_stuck(tmp_path):
     content = bytes(range(256)) * 16
     (tmp_path / "file").write_bytes(content)
     buffer = bytearray(1024)
-    with local_reader._turn:
-        local_reader.LocalReader(str(tmp_path / "file")).read_runs(range(0, 4096, 4), 1, memoryview(buffer))
+    with local._turn:
+        local.LocalReader(str(tmp_path / "file")).read_runs(range(0, 4096, 4), 1, memoryview(buffer))
     assert buffer == content[::4]

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 import ckptool
-from ckptool.storage import pathnames, shell_commands, urls
+from ckptool.storage import pathnames, urls
+from ckptool.storage import pathnames as shell_commands
 from ckptool.storage.local import LOCAL
 
 

@@ -9,8 +9,7 @@ import pytest
 
 from ckptool.errors import CkptoolError
 from ckptool.storage.sources import MemorySource
-from ckptool.storage.zip_archive import ZipArchive
-from ckptool.storage.zip_directory import read_directory
+from ckptool.storage.zip_archive import ZipArchive, read_directory
 
 CONTENTS = {"a/data.pkl": b"x" * 300, "a/größe": b"y" * 5, "a/empty": b"", "a/noted": b"z" * 40}
 

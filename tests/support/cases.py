@@ -9,7 +9,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from ckptool.storage.locks import cached_property
+from ckptool.storage.system import cached_property
 
 FIXTURES = Path(__file__).resolve().parents[2] / "fixtures"
 

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 import ckptool
-from ckptool.pipeline.state_file import STATE_VERSION, StateFile
+from ckptool.pipeline.journal import STATE_VERSION, StateFile
 from tests.support.cases import FIXTURES
 from tests.support.files import save
 

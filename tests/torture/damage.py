@@ -104,8 +104,11 @@ def plan_harms(target, seed):
     return [Harm(name, at, bit) for name, at in places for bit in (None, rng.randrange(8))]
 
 
-def examine(path, **model_options):
-    """Do all that a user would. Gives the tensors that read, and whether anything was found wrong."""
+def examine(path, readable, **model_options):
+    """Do all that a user would. Gives the tensors that read, and whether anything was found wrong.
+
+    A refusal counts only for the `readable` tensors, since some fixtures have others that are refused when intact.
+    """
     ckptool.ReaderCache.shared().clear()
     checkpoint = attempt(ckptool.open, path, **model_options)
     if isinstance(checkpoint, ckptool.CkptoolError):
@@ -113,7 +116,10 @@ def examine(path, **model_options):
     results = [attempt(lambda: to_json([ckptool.ls(checkpoint, pieces=True), ckptool.info(checkpoint)]))]
     values = {name: attempt(tensor.read, verify=True) for name, tensor in checkpoint.items()}
     rows = attempt(ckptool.verify, checkpoint, run=ckptool.Run(threads=1))
-    results += [rows, *(each for each in values.values() if not isinstance(each, ckptool.UnsupportedError))]
+    results += [
+        rows,
+        *(each for name, each in values.items() if name in readable or not isinstance(each, ckptool.UnsupportedError)),
+    ]
     is_reported = any(isinstance(each, ckptool.CkptoolError) for each in results) or any(
         not isinstance(error, ckptool.UnsupportedError) for error in rows.errors
     )
@@ -126,7 +132,7 @@ class Trials:
 
     def prepare(self):
         self.case = self.target.case_type(self.target.fixture).copy_to(tempfile.mkdtemp(dir=self.scratch))
-        values, is_reported = examine(self.case.path, **self.case.model_options)
+        values, is_reported = examine(self.case.path, self.case.arrays, **self.case.model_options)
         assert values.keys() == self.case.arrays.keys() and not is_reported
 
     def run(self, number):
@@ -135,7 +141,7 @@ class Trials:
         intact = file.read_bytes()
         file.write_bytes(harm.apply(intact))
         try:
-            values, is_reported = examine(self.case.path, **self.case.model_options)
+            values, is_reported = examine(self.case.path, self.case.arrays, **self.case.model_options)
         finally:
             file.write_bytes(intact)
         expected = self.case.arrays

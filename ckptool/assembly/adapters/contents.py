@@ -1,15 +1,226 @@
-"""Sorts the tensors of an adapter by what they do. Names here are those of the model that PEFT wrapped."""
+"""Reads `adapter_config.json`, and refuses every setting whose effect on the weights ckptool does not compute.
+
+Sorts the tensors of an adapter by what they do. Names here are those of the model that PEFT wrapped.
+"""
 
 from __future__ import annotations
 
+import math
 import re
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, TypeVar
 
-from msgspec import Struct
+import msgspec
+from msgspec import Meta, Struct
 
-from ckptool.assembly.adapters.config import LoraConfig
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.derived import Operand
-from ckptool.errors import CorruptError, UnsupportedError, UsageError
+from ckptool.assembly.side_files import SideFile
+from ckptool.errors import CorruptError, MissingError, UnsupportedError, UsageError
+from ckptool.storage.expressions import Expressions
+
+T = TypeVar("T")
+_Rank = Annotated[int, Meta(ge=1, le=2**31)]
+_Row = Annotated[int, Meta(ge=0, le=2**62)]
+
+_IGNORED_SETTINGS = frozenset(
+    """
+    astra_config auto_mapping base_model_name_or_path bias corda_config eva_config inference_mode loftq_config
+    lora_dropout lora_ga_config megatron_core merge_weights modules_to_tie peft_type qalora_group_size revision
+    runtime_config target_modules_to_tie
+    """.split()  # noqa: SIM905
+)
+"""These concern only training, or take effect only through another setting or through the tensors that are saved."""
+_REFUSED_SETTINGS = {
+    "alora_invocation_tokens": "an Activated LoRA (aLoRA) applies to some tokens only, so no weights can stand for it",
+    "arrow_config": "Arrow routes between adapters, so no weights can stand for it",
+    "kasa_config": "KaSA is not merged",
+    "layer_replication": "it repeats layers of the base, and is not merged",
+    "megatron_config": "Megatron's parallel layers are not merged",
+    "monteclora_config": "MonteCLoRA is not merged",
+    "use_bdlora": "block-diagonal LoRA is not merged",
+    "use_qalora": "QALoRA is not merged",
+    "velora_config": "VeLoRA is not merged",
+}
+_INITIALIZATIONS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
+_INITIALIZATIONS_THAT_CHANGE_THE_BASE = {
+    "astra": "Astra",
+    "corda": "CorDA",
+    "loftq": "LoftQ",
+    "lora_ga": "LoRA-GA",
+    "olora": "OLoRA",
+    "pissa": "PiSSA",
+}
+
+
+class _PeftFields(Struct, frozen=True):
+    """The settings that decide the merged weights, with PEFT's names and defaults."""
+
+    r: _Rank = 8
+    lora_alpha: float = 8
+    rank_pattern: dict[str, _Rank] = {}
+    alpha_pattern: dict[str, float] = {}
+    use_rslora: bool = False
+    use_dora: bool = False
+    lora_bias: bool = False
+    fan_in_fan_out: bool = False
+    init_lora_weights: bool | str = True
+    target_modules: list[str] | str | None = None
+    exclude_modules: list[str] | str = []
+    layers_to_transform: list[int] | int = []
+    layers_pattern: list[str] | str = []
+    target_parameters: list[str] = []
+    modules_to_save: list[str] = []
+    trainable_token_indices: list[_Row] | dict[str, list[_Row]] = []
+    ensure_weight_tying: bool = False
+    task_type: str | None = None
+    peft_version: str = "0"
+    """PEFT has recorded its version since 0.18."""
+
+
+class LoraConfig(_PeftFields, frozen=True, kw_only=True):
+    """An adapter's settings, and what they say of each module."""
+
+    expressions: Expressions
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        """The numbers of the PEFT version that saved the adapter."""
+        return tuple(int(number) for number in re.findall(r"\d{1,9}", self.peft_version)[:3])
+
+    @property
+    def ties_saved_embedding(self) -> bool:
+        """Whether the trained copies of an embedding and a head stay tied. PEFT knows them by two names only."""
+        last_parts = {module.rpartition(".")[2] for module in self.modules_to_save}
+        return self.ensure_weight_tying and not last_parts.isdisjoint(("embed_tokens", "lm_head"))
+
+    def rank_of(self, target: str) -> int:
+        """Return the rank of a targeted module or parameter."""
+        return self._look_up_pattern(self.rank_pattern, target, self.r)
+
+    def scale_of(self, target: str) -> float:
+        """Return the number by which the product of a target's two factors is multiplied."""
+        alpha = self._look_up_pattern(self.alpha_pattern, target, self.lora_alpha)
+        rank = self.rank_of(target)
+        return alpha / math.sqrt(rank) if self.use_rslora else alpha / rank
+
+    def targets_module(self, module: str) -> bool | None:
+        """Return whether PEFT would adapt a module, or None if that depends on the model's classes."""
+        is_saved_whole = any(f".{saved}." in f".{module}." for saved in self.modules_to_save)
+        if is_saved_whole or self._matches(self.exclude_modules, module):
+            return False
+        if self.target_modules is None or self.target_modules == "all-linear":
+            return None
+        if not self._matches(self.target_modules, module):
+            return False
+        if isinstance(self.target_modules, str) or module in self.target_modules or self.layers_to_transform == []:
+            return True
+        return self._find_layer_number(module) in _as_list(self.layers_to_transform)
+
+    def targets_parameter(self, name: str) -> bool:
+        """Return whether `target_parameters` names a tensor."""
+        return self._matches(self.target_parameters, name)
+
+    def saves_module_of(self, name: str) -> bool:
+        """Return whether a tensor lies within one of `modules_to_save`. PEFT matches any end of a module's name."""
+        return any(f"{module}." in name for module in self.modules_to_save)
+
+    def token_indices_of(self, module: str) -> list[int]:
+        """Return the rows of an embedding that were trained."""
+        if isinstance(self.trainable_token_indices, list):
+            return self.trainable_token_indices
+        return next((rows for end, rows in self.trainable_token_indices.items() if module.endswith(end)), [])
+
+    def iter_expressions(self) -> Iterator[str]:
+        """Yield the regular expressions that names are matched against."""
+        for key in (*self.rank_pattern, *self.alpha_pattern):
+            yield _pattern_expression(key)
+        for setting in (self.target_modules, self.exclude_modules):
+            if isinstance(setting, str):
+                yield setting
+        yield from self._layer_expressions
+
+    @property
+    def _layer_expressions(self) -> list[str]:
+        if not self.layers_pattern:
+            return [r".*?\.[^.]*\.(?P<layer>\d+)\."]
+        return [rf"(?:^|.*?\.){pattern}\.(?P<layer>\d+)\." for pattern in _as_list(self.layers_pattern)]
+
+    def _find_layer_number(self, module: str) -> int | None:
+        for expression in self._layer_expressions:
+            match = self.expressions.match(expression, module)
+            if match and match["layer"]:
+                return int(match["layer"])
+        return None
+
+    def _look_up_pattern(self, patterns: Mapping[str, T], target: str, default: T) -> T:
+        """Return the value of the first key that matches the end of `target`, from a dot on."""
+        for key, value in patterns.items():
+            if self.expressions.match(_pattern_expression(key), target):
+                return value
+        return patterns.get(target, default)
+
+    def _matches(self, setting: list[str] | str, name: str) -> bool:
+        """Return whether `name` matches a regular expression, or ends in one of a list of dotted names."""
+        if isinstance(setting, str):
+            return self.expressions.fullmatch(setting, name) is not None
+        return any(name == end or name.endswith(f".{end}") for end in setting)
+
+
+def parse_config(side_file: SideFile) -> LoraConfig:
+    """Return the settings in an adapter's config file, or raise if the adapter cannot be merged with them."""
+    path = side_file.path
+    if not side_file.exists:
+        hint = "Name the folder that PEFT's `save_pretrained` wrote."
+        raise MissingError("this file is missing, so the adapter's scale is not known", path=path, hint=hint)
+    settings = {key: value for key, value in side_file.content.items() if value is not None}
+    _refuse_other_methods(settings, path)
+    try:
+        checked = msgspec.convert(settings, _PeftFields)
+    except (msgspec.ValidationError, OverflowError) as error:
+        raise CorruptError(f"a setting is not valid ({error})", path=path) from error
+    config = LoraConfig(**msgspec.structs.asdict(checked), expressions=Expressions(path))
+    for expression in config.iter_expressions():
+        config.expressions.require_valid(expression)
+    if not all(math.isfinite(alpha) for alpha in (config.lora_alpha, *config.alpha_pattern.values())):
+        raise CorruptError("a setting is not valid (an alpha is not finite)", path=path)
+    _refuse_changed_base(config.init_lora_weights, path)
+    return config
+
+
+def _refuse_other_methods(settings: Mapping[str, Any], path: str) -> None:
+    if "peft_type" not in settings:
+        raise UnsupportedError("it has no peft_type, so it is not the config of a PEFT adapter", path=path)
+    if settings["peft_type"] != "LORA":
+        raise UnsupportedError(f"its peft_type is {settings['peft_type']}, and only LORA is merged", path=path)
+    for key, value in settings.items():
+        if value and key not in _IGNORED_SETTINGS and key not in _PeftFields.__struct_fields__:
+            if key in _REFUSED_SETTINGS:
+                raise UnsupportedError(f"it sets {key}: {_REFUSED_SETTINGS[key]}", path=path)
+            cause = f"it sets {key}: ckptool does not know how that changes the weights"
+            hint = "If it concerns only training, remove it in a copy of the adapter."
+            raise UnsupportedError(cause, path=path, hint=hint)
+
+
+def _refuse_changed_base(initialization: bool | str, path: str) -> None:
+    if isinstance(initialization, bool) or initialization.lower() in _INITIALIZATIONS_THAT_KEEP_THE_BASE:
+        return
+    setting = f'its init_lora_weights is "{initialization}"'
+    for prefix, method in _INITIALIZATIONS_THAT_CHANGE_THE_BASE.items():
+        if initialization.lower().startswith(prefix):
+            cause = f"{setting}: {method} changed the base before training, and the adapter fits only that changed base"
+            hint = "If this is the changed base, set init_lora_weights to true in a copy of the adapter."
+            raise UnsupportedError(cause, path=path, hint=hint)
+    raise UnsupportedError(f"{setting}, and ckptool does not know whether that changed the base", path=path)
+
+
+def _pattern_expression(key: str) -> str:
+    return rf"(.*\.)?({key})$"
+
+
+def _as_list(value: list[T] | T) -> list[T]:
+    return value if isinstance(value, list) else [value]
+
 
 _PEFT_PREFIX = "base_model.model."
 _LORA_TENSOR = re.compile(

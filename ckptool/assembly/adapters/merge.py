@@ -7,15 +7,17 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from ckptool.assembly.adapters.config import LoraConfig, parse_config
-from ckptool.assembly.adapters.contents import AdapterContents, LoraLayer, refuse_other_layouts, sort_tensors
-from ckptool.assembly.adapters.model import FLOAT_DTYPES, AdaptedModel
-from ckptool.assembly.adapters.model_config import list_config_changes
-from ckptool.assembly.adapters.modules import merge_module
-from ckptool.assembly.adapters.orientation import Orientations
-from ckptool.assembly.adapters.parameters import find_parameters, merge_parameters
-from ckptool.assembly.adapters.pieces import TokenRowsPiece
-from ckptool.assembly.adapters.update import make_factor_cache
+from ckptool.assembly.adapters.contents import (
+    AdapterContents,
+    LoraConfig,
+    LoraLayer,
+    parse_config,
+    refuse_other_layouts,
+    sort_tensors,
+)
+from ckptool.assembly.adapters.layers import Orientations, find_parameters, merge_module, merge_parameters
+from ckptool.assembly.adapters.model import FLOAT_DTYPES, AdaptedModel, list_config_changes
+from ckptool.assembly.adapters.pieces import TokenRowsPiece, make_factor_cache
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.derived import Operand
 from ckptool.assembly.side_files import read_side_file

@@ -3,6 +3,8 @@
 The result must compute what the base does with the adapter beside it. There an update or a trained copy acts in its
 own module alone, so it unties that module's tensor. PEFT's merge adds it to all that are tied, and warns that this is
 another model.
+
+Finds the settings in the base's `config.json` that no longer hold once an adapter is merged.
 """
 
 from __future__ import annotations
@@ -14,14 +16,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptool.assembly.adapters.config import LoraConfig
-from ckptool.assembly.adapters.contents import AdapterContents
-from ckptool.assembly.adapters.names import BaseNames
+from ckptool.assembly.adapters.base import T5_MODEL_TYPES, BaseNames, Ties
+from ckptool.assembly.adapters.contents import AdapterContents, LoraConfig
 from ckptool.assembly.adapters.pieces import PaddedPiece, SavedPiece
-from ckptool.assembly.adapters.ties import T5_MODEL_TYPES, Ties
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.derived import DerivedPiece, Operand
-from ckptool.conventions import is_embedding, is_head
+from ckptool.conventions import TIE_KEY, is_embedding, is_head, is_head_tied
 from ckptool.errors import CkptoolError, UnsupportedError, UsageError
 from ckptool.tables.table import Entry
 from ckptool.tensors.dtypes import DTYPES
@@ -238,3 +238,34 @@ def _make_saved_entry(saved: Operand, dtype: str) -> Entry:
         return saved.entry
     piece = SavedPiece(saved.entry.pieces[0].file, (0,) * len(shape), shape, operands=[saved], dtype=dtype)
     return Entry(dtype, shape, [piece], nbytes=prod(shape) * DTYPES[dtype].item_bytes)
+
+
+_CLASSIFIER = re.compile(r"(classifier|score)(\.out_proj)?\.weight")
+
+
+def list_config_changes(model: AdaptedModel) -> dict[str, int]:
+    """Return the new value of each such setting, under the key that transformers has for it."""
+    changes: dict[str, int] = _list_changes_of_ties(model) if model.is_untied else {}
+    for name, entry in model.entries.items():
+        before = model.base.entries.get(name)
+        if len(entry.shape) != 2 or (before and before.shape == entry.shape):
+            continue
+        if before and is_embedding(name):
+            changes["vocab_size"] = entry.shape[0]
+            if model.model_config.get("decoder_vocab_size") == before.shape[0]:  # Marian's head has this many rows.
+                changes["decoder_vocab_size"] = entry.shape[0]
+        elif _CLASSIFIER.fullmatch(name):
+            changes["num_labels"] = entry.shape[0]
+    return changes
+
+
+def _list_changes_of_ties(model: AdaptedModel) -> dict[str, int]:
+    """Return the settings that untie the embedding, and change nothing else that the model computes."""
+    config = model.model_config
+    if config.get("model_type") not in T5_MODEL_TYPES:
+        return {TIE_KEY: False}
+    if config.get("model_type") == "switch_transformers":
+        return {}  # Its only switch for the scaling is the tie, which transformers skips for tensors that differ.
+    is_scaled = config.get("scale_decoder_outputs", is_head_tied(config) is not False)
+    # Without this key, `"tie_word_embeddings": false` would switch the scaling off. mT5 never scales.
+    return {TIE_KEY: False} | ({} if config["model_type"] == "mt5" else {"scale_decoder_outputs": is_scaled})

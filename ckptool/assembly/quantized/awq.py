@@ -7,9 +7,14 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from ckptool.assembly.derived import Operand, require_shape
-from ckptool.assembly.quantized.codes import transpose_codes, unpack_integers, unpack_rows
-from ckptool.assembly.quantized.known_settings import INTEGER_SETTINGS
-from ckptool.assembly.quantized.scaling import choose_group_size, scale_blocks
+from ckptool.assembly.quantized.codes import (
+    choose_group_size,
+    scale_blocks,
+    transpose_codes,
+    unpack_integers,
+    unpack_rows,
+)
+from ckptool.assembly.quantized.config import INTEGER_SETTINGS
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight
 from ckptool.assembly.views import reshape, slice_axis, transpose
 from ckptool.errors import UnsupportedError

@@ -9,10 +9,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ckptool.assembly.derived import DerivedPiece, Operand, derive, require_shape
-from ckptool.assembly.quantized.codes import unpack_with_codebook
-from ckptool.assembly.quantized.config import PositiveInt
-from ckptool.assembly.quantized.known_settings import BITSANDBYTES_SETTINGS
-from ckptool.assembly.quantized.scaling import scale_blocks
+from ckptool.assembly.quantized.codes import scale_blocks, unpack_with_codebook
+from ckptool.assembly.quantized.config import BITSANDBYTES_SETTINGS, PositiveInt
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight, read_descriptor
 from ckptool.assembly.views import reshape
 from ckptool.errors import CorruptError, MissingError, UnsupportedError

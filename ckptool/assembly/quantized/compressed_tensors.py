@@ -12,14 +12,19 @@ from typing import Any
 from msgspec import Struct
 
 from ckptool.assembly.derived import Operand, require_shape
-from ckptool.assembly.quantized.code_dtypes import FLOAT8
-from ckptool.assembly.quantized.codes import unpack_floats, unpack_integers
-from ckptool.assembly.quantized.config import PositiveInt
-from ckptool.assembly.quantized.known_settings import COMPRESSED_TENSORS_SETTINGS
-from ckptool.assembly.quantized.scaling import apply_scalar, decode_exponents, full_block, scale_blocks
+from ckptool.assembly.quantized.codes import (
+    apply_scalar,
+    decode_exponents,
+    full_block,
+    scale_blocks,
+    unpack_floats,
+    unpack_integers,
+)
+from ckptool.assembly.quantized.config import COMPRESSED_TENSORS_SETTINGS, PositiveInt
 from ckptool.assembly.quantized.scheme import FLOATS, SCALES, Layer, Scheme, Weight, read_descriptor
 from ckptool.assembly.views import reshape, transpose
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError
+from ckptool.tensors.dtypes import FLOAT8
 from ckptool.tensors.selection import Shape
 
 _FORMATS = (

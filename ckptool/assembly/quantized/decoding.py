@@ -1,16 +1,28 @@
-"""Replaces each quantized group of one model with its weight, or with the reason why it has no values."""
+"""Finds the scales of activations and of the KV cache, which an unquantized model does not have.
+
+Checks what ComfyUI records of each layer: JSON in a tensor called `comfy_quant`, or in the file's metadata.
+
+Its FP8 weights are ordinary. Its other formats have tiled scales or rotated inputs, which the shapes do not show.
+
+Replaces each quantized group of one model with its weight, or with the reason why it has no values.
+"""
 
 from __future__ import annotations
 
 import os
+import re
+from functools import lru_cache
+from math import prod
+from typing import Any
 
+import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.derived import Operand
-from ckptool.assembly.quantized import comfyui, mlx
-from ckptool.assembly.quantized.activation_scales import find_activation_scales
-from ckptool.assembly.quantized.config import QuantizationConfig, read_config
+from ckptool.assembly.quantized import mlx
+from ckptool.assembly.quantized.config import COMFYUI_SETTINGS, QuantizationConfig, find_unknown_setting, read_config
 from ckptool.assembly.quantized.groups import (
     Group,
     find_candidates,
@@ -20,10 +32,69 @@ from ckptool.assembly.quantized.groups import (
     guess_method,
 )
 from ckptool.assembly.quantized.registry import is_unknown_method
-from ckptool.assembly.quantized.scheme import Layer
+from ckptool.assembly.quantized.scheme import Layer, read_descriptor
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, join_abridged
-from ckptool.formats.shard_names import ShardName
+from ckptool.formats.shards import ShardName
 from ckptool.tables.table import Entry, Piece
+
+_ACTIVATION_SCALE = re.compile(
+    r"(input|output)_(scale|zero_point|global_scale)|input_scale_ub|activation_scale|act_scale|scale_input|qscale_act"
+)
+_CACHE_SCALE = re.compile(r"(q|k|v|kv|prob)_(scale|zero_point)")
+_COMFYUI_MARKER = "scaled_fp8"
+
+
+def find_activation_scales(catalog: Catalog, groups: list[Group]) -> set[str]:
+    """Return the names of the tensors that quantize activations and the KV cache, and not weights."""
+    weights = {group.name for group in groups}
+    found = set()
+    for name in (*catalog.entries, *catalog.lost):
+        leaf = name.rpartition(".")[2]
+        if _ACTIVATION_SCALE.fullmatch(leaf):
+            sibling = name.removesuffix(leaf) + "weight"
+            is_activation_scale = sibling in weights or sibling in catalog.entries
+        elif _CACHE_SCALE.fullmatch(leaf):
+            # Some models learn a vector of this name. A cache has one scale, or one for each head.
+            shape = catalog.entries[name].shape if name in catalog.entries else ()
+            is_activation_scale = prod(shape) == 1 or shape[1:] == (1, 1)
+        elif leaf.endswith(("_activation_scale", "_input_scale")):  # Stacked experts have no module of their own.
+            is_activation_scale = name.rsplit("_", 2)[0] in weights
+        else:
+            is_activation_scale = leaf == _COMFYUI_MARKER
+        if is_activation_scale:
+            found.add(name)
+    return found
+
+
+class _Metadata(Struct):
+    layers: dict[str, dict[str, Any]] = {}
+
+
+def require_plain_layout(layer: Layer) -> None:
+    """Refuse a weight of which ComfyUI's settings say more than that it is FP8."""
+    try:
+        place, settings = _find_settings(layer)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise UnsupportedError(f"its ComfyUI settings cannot be read ({error})") from error
+    if setting := find_unknown_setting(settings, COMFYUI_SETTINGS):
+        raise UnsupportedError(f"the setting {setting} in its {place} is not supported")
+
+
+def _find_settings(layer: Layer) -> tuple[str, dict[str, Any]]:
+    """Return where the settings of a layer are, and the settings, which are empty if it has none."""
+    if marker := layer.find("comfy_quant", ("uint8",)):
+        return "comfy_quant", msgspec.json.decode(bytes(read_descriptor(marker)), type=dict[str, Any])
+    layers = _parse_metadata(str(layer.config.metadata.get("_quantization_metadata", "{}"))).layers
+    module = layer.name.removesuffix(".weight")
+    while layers and module and module not in layers:  # The metadata may leave out a prefix such as `model.`.
+        module = module.partition(".")[2]
+    return "file's _quantization_metadata", layers.get(module, {})
+
+
+@lru_cache(maxsize=1)
+def _parse_metadata(text: str) -> _Metadata:
+    return msgspec.json.decode(text, type=_Metadata)
+
 
 _STORED_VIEW_HINT = "`dequantize=False` shows the stored codes and scales."
 
@@ -103,7 +174,7 @@ def _decode_group(catalog: Catalog, group: Group, config: QuantizationConfig) ->
         for operand in parts.values():
             if not operand.entry.pieces and (damage := operand.damage()):
                 raise damage
-        comfyui.require_plain_layout(layer)
+        require_plain_layout(layer)
         scheme = find_scheme(catalog, group, config.method)
         if scheme is None or group.is_stray or group.is_cast:
             raise _explain_unknown_layout(group, parts[group.codes], config.method)

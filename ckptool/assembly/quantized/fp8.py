@@ -12,14 +12,12 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from ckptool.assembly.derived import DerivedPiece, Operand, derive
-from ckptool.assembly.quantized.code_dtypes import FLOAT8
-from ckptool.assembly.quantized.codes import unpack_floats
-from ckptool.assembly.quantized.config import PositiveInt
-from ckptool.assembly.quantized.known_settings import FP8_SETTINGS
-from ckptool.assembly.quantized.scaling import apply_scalar, count_blocks, decode_exponents, scale_blocks
+from ckptool.assembly.quantized.codes import apply_scalar, count_blocks, decode_exponents, scale_blocks, unpack_floats
+from ckptool.assembly.quantized.config import FP8_SETTINGS, PositiveInt
 from ckptool.assembly.quantized.scheme import SCALES, Layer, Scheme, Weight
 from ckptool.assembly.views import reshape
 from ckptool.errors import CorruptError, UnsupportedError
+from ckptool.tensors.dtypes import FLOAT8
 from ckptool.tensors.selection import Region, Shape
 
 if TYPE_CHECKING:

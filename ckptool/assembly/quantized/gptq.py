@@ -11,9 +11,14 @@ from msgspec import Struct
 
 from ckptool.assembly.derived import DerivedPiece, Operand, derive, require_shape
 from ckptool.assembly.quantized import awq
-from ckptool.assembly.quantized.codes import transpose_codes, unpack_integers, word_bits
-from ckptool.assembly.quantized.known_settings import INTEGER_SETTINGS
-from ckptool.assembly.quantized.scaling import choose_group_size, scale_blocks
+from ckptool.assembly.quantized.codes import (
+    choose_group_size,
+    scale_blocks,
+    transpose_codes,
+    unpack_integers,
+    word_bits,
+)
+from ckptool.assembly.quantized.config import INTEGER_SETTINGS
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight
 from ckptool.assembly.views import transpose
 from ckptool.errors import CorruptError, UnsupportedError

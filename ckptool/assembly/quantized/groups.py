@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.quantized import awq, compressed_tensors
-from ckptool.assembly.quantized.code_dtypes import BYTE_CODES, CODE_DTYPES, FLOAT8
 from ckptool.assembly.quantized.config import QuantizationConfig
 from ckptool.assembly.quantized.registry import SCHEMES, is_unknown_method
 from ckptool.assembly.quantized.scheme import Scheme, stored_name
+from ckptool.tensors.dtypes import BYTE_CODES, CODE_DTYPES, FLOAT8
 
 CODE_PARTS = sorted({part for scheme in SCHEMES for part in scheme.codes})
 _OTHER_PARTS = sorted({part for scheme in SCHEMES for part in scheme.parts})

@@ -10,10 +10,8 @@ from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.derived import Operand, as_derived
-from ckptool.assembly.quantized.codes import unpack_floats, unpack_integers
-from ckptool.assembly.quantized.config import read_config
-from ckptool.assembly.quantized.known_settings import MLX_SETTINGS
-from ckptool.assembly.quantized.scaling import scale_blocks
+from ckptool.assembly.quantized.codes import scale_blocks, unpack_floats, unpack_integers
+from ckptool.assembly.quantized.config import MLX_SETTINGS, read_config
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight
 from ckptool.assembly.views import reinterpret, unstack
 from ckptool.errors import UnsupportedError

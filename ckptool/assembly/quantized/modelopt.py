@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from ckptool.assembly.quantized.code_dtypes import FLOAT8
-from ckptool.assembly.quantized.codes import unpack_floats
+from ckptool.assembly.quantized.codes import apply_scalar, count_blocks, decode_exponents, scale_blocks, unpack_floats
+from ckptool.assembly.quantized.config import MODELOPT_SETTINGS
 from ckptool.assembly.quantized.fp8 import scale_by_shape
-from ckptool.assembly.quantized.known_settings import MODELOPT_SETTINGS
-from ckptool.assembly.quantized.scaling import apply_scalar, count_blocks, decode_exponents, scale_blocks
 from ckptool.assembly.quantized.scheme import FLOATS, SCALES, Layer, Scheme, Weight
 from ckptool.assembly.views import reshape
 from ckptool.errors import UnsupportedError
+from ckptool.tensors.dtypes import FLOAT8
 
 _FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
 _INT8 = ("W8A16", "W8A8_SQ_PER_CHANNEL")

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from ckptool.assembly.derived import require_shape
-from ckptool.assembly.quantized.codes import transpose_codes, unpack_floats, unpack_rows
-from ckptool.assembly.quantized.scaling import decode_exponents, scale_blocks
+from ckptool.assembly.quantized.codes import decode_exponents, scale_blocks, transpose_codes, unpack_floats, unpack_rows
 from ckptool.assembly.quantized.scheme import Layer, Scheme, Weight
 from ckptool.assembly.views import reinterpret, reshape, transpose
 

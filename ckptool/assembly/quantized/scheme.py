@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from ckptool.assembly.conv1d import CONV1D_MODEL_TYPES, has_conv1d_name
 from ckptool.assembly.derived import Operand, as_derived
-from ckptool.assembly.quantized.config import QuantizationConfig
-from ckptool.assembly.quantized.known_settings import AllowList
+from ckptool.assembly.quantized.config import AllowList, QuantizationConfig
 from ckptool.assembly.views import transpose
+from ckptool.conventions import CONV1D_MODEL_TYPES, has_conv1d_name
 from ckptool.errors import CorruptError, MissingError, UnsupportedError
 from ckptool.tables.pieces import StridedPiece
 from ckptool.tensors.dtypes import DTYPES, STRUCT_CODES

@@ -1,9 +1,14 @@
-"""The step of assembly that shows quantized weights as their values. A plain model passes through untouched."""
+"""The step of assembly that shows quantized weights as their values. A plain model passes through untouched.
+
+Tells how a checkpoint is quantized, even if it is shown as stored.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from ckptool.assembly.catalog import Catalog
-from ckptool.assembly.quantized.code_dtypes import CODE_DTYPES
+from ckptool.tensors.dtypes import CODE_DTYPES
 
 _TELLING_WORDS = ("weight_scale", "_scale_inv", "proj_scale", "weight.quant_", "comfy_quant", "SCB", "nbits", "bitmask")
 """One of these is in the name of a part of each quantized weight whose codes are no matrix of `CODE_DTYPES`."""
@@ -14,7 +19,7 @@ def dequantize(catalog: Catalog) -> Catalog:
     if not may_be_quantized(catalog):
         return catalog
     if catalog.parts:  # Each part of a pipeline has settings of its own.
-        from ckptool.assembly.parts import join_parts
+        from ckptool.assembly.catalog import join_parts
 
         return join_parts(catalog.path, {name: dequantize(part) for name, part in catalog.parts.items()})
     from ckptool.assembly.quantized.decoding import decode_model
@@ -35,3 +40,28 @@ def may_be_quantized(catalog: Catalog) -> bool:
     other_names = "\n".join([name for name in entries if not name.endswith(".weight")])
     words = (".scale",) if catalog.tables[0].format == "gguf" else _TELLING_WORDS
     return any(word in other_names for word in words)
+
+
+def as_values(catalog: Catalog) -> Catalog:
+    """Return the catalog with its quantized weights dequantized, unless they are already."""
+    return catalog if catalog.quantization else dequantize(catalog)
+
+
+def name_quantization(catalog: Catalog) -> str | None:
+    """Return the method by which some weights are quantized, or None if none is."""
+    return as_values(catalog).quantization
+
+
+def find_quantized_tensors(catalog: Catalog) -> dict[str, str]:
+    """Return the weight to which each stored code, scale and zero point belongs, by their names and by its own."""
+    weight_of_part = {name: weight for name, weight in as_values(catalog).stored_parts.items() if weight}
+    return {weight: weight for weight in weight_of_part.values()} | weight_of_part
+
+
+def find_codes_of(weight: str, names: Container[str]) -> str | None:
+    """Return the one of `names` that would hold the codes of a weight that is not among them."""
+    from ckptool.assembly.quantized.groups import CODE_PARTS
+    from ckptool.assembly.quantized.scheme import stored_name
+
+    candidates = (stored_name(weight, part) for part in CODE_PARTS)
+    return next((name for name in candidates if name in names), None)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ckptool.assembly.quantized.code_dtypes import CODE_DTYPES
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight
 from ckptool.errors import UnsupportedError
+from ckptool.tensors.dtypes import CODE_DTYPES
 
 
 def _make_scheme(name: str, *, codes: str, parts: str) -> Scheme:

@@ -1,4 +1,12 @@
-"""Build the table of a DCP folder from its `.metadata`, or from the metadata of each rank."""
+"""Parse one metadata file of a DCP folder, which is a pickle of torch's `Metadata` class, into plain data.
+
+Find the tensors of a DCP folder that are subclasses, such as torchao's, whose values cannot be decoded.
+
+The metadata describes them as plain tensors. Only a chunk itself tells, and a listing should open as few of
+those as it can, so it opens the chunks whose length does not fit their values.
+
+Build the table of a DCP folder from its `.metadata`, or from the metadata of each rank.
+"""
 
 from __future__ import annotations
 
@@ -6,35 +14,170 @@ import operator
 import os
 import posixpath
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+from msgspec import Struct
 
 from ckptool import limits
 from ckptool.conventions import STEP_KEYS
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, join_abridged, short_path
-from ckptool.formats.dcp.chunks import Chunk
+from ckptool.formats.dcp.chunks import ByteRange, Chunk, RangeOpener
 from ckptool.formats.dcp.folders import DATA_FILE, METADATA, RANK_METADATA, list_rank_files
-from ckptool.formats.dcp.metadata import ChunkMetadata, TensorMetadata, parse_metadata
-from ckptool.formats.dcp.ranges import ByteRange, RangeOpener
-from ckptool.formats.dcp.subclasses import flag_subclasses
 from ckptool.formats.replicas import MIXED_SAVES_HINT, CopiesDifferError, replicate
 from ckptool.formats.torch.listing import CLASSES_KEY, merge_metadata
-from ckptool.formats.torch.quantized import get_decoded_dtype
-from ckptool.formats.torch.unsupported import make_unsupported_entry
+from ckptool.formats.torch.pieces import get_decoded_dtype
+from ckptool.formats.torch.storages import make_unsupported_entry, parse_dtype, parse_shape
 from ckptool.formats.torch.walk import walk_pickle
+from ckptool.formats.unpickling.pickle_objects import get_attributes, get_kind, get_named_items
 from ckptool.formats.unpickling.unpickler import Unpickler
 from ckptool.storage.files import File
+from ckptool.storage.os_errors import translate_parser_errors
+from ckptool.storage.store import Store
 from ckptool.tables.pickle_globals import (
     PickleGlobals,
     list_dangerous_globals,
     recording_globals,
     warn_of_dangerous_globals,
 )
-from ckptool.tables.table import BrokenPiece, Entry, Piece, Table
+from ckptool.tables.table import BrokenPiece, Entry, Piece, Table, count_values
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.selection import Shape
+
+_MAX_TRANSFORMS = 8
+
+_RangeIndex: TypeAlias = dict[tuple[str, Shape | None], ByteRange]
+"""The key is a name and the start of a chunk. An item that is no tensor has None for its start."""
+
+
+class ChunkMetadata(Struct):
+    """This is the box that a chunk covers in its tensor, and the byte range that holds it, if one is recorded."""
+
+    start: Shape
+    shape: Shape
+    byte_range: ByteRange | None
+
+
+class TensorMetadata(NamedTuple):
+    """This is a whole tensor, and the chunks of it that one metadata file knows."""
+
+    dtype: str
+    shape: Shape
+    chunks: list[ChunkMetadata]
+
+
+class Metadata(Struct):
+    """This holds what one metadata file says."""
+
+    tensors: dict[str, TensorMetadata] = {}
+    items: dict[str, ByteRange] = {}
+    """An item is a saved value that is no tensor, such as the step."""
+    facts: dict[str, str] = {}
+    """These are the version of the format and the id of the save, under the keys that `info` shows."""
+
+
+def parse_metadata(file: File, pickled: Any, get_data_file: Callable[[str], File]) -> Metadata:
+    """Parse the unpickled content of `file`. `get_data_file` gives the file to which a relative path refers."""
+    root = get_attributes(pickled)
+    metadata = Metadata()
+    with translate_parser_errors(file.path, "metadata", TypeError, AttributeError):
+        ranges = _parse_ranges(root["storage_data"], get_data_file)
+        descriptions = root["state_dict_metadata"].named_items
+        limits.require_within(len(descriptions), limits.MAX_TENSORS, "tensors", file.path)
+        chunk_count = 0
+        for name, description in descriptions.items():
+            if get_kind(description).endswith(".BytesStorageMetadata"):
+                if (name, None) in ranges:
+                    metadata.items[name] = ranges[name, None]
+                continue
+            attributes = get_attributes(description)
+            # Many tensors could share one long list of chunks, and so multiply the work.
+            chunk_count += len(attributes["chunks"])
+            if chunk_count > file.size:
+                raise ValueError("it lists more chunks than it could describe")
+            metadata.tensors[name] = _parse_tensor(file.path, name, attributes, ranges)
+
+    save_id = get_attributes(root.get("storage_meta")).get("save_id")
+    for key, value in (("dcp_version", root.get("version")), ("dcp_save_id", save_id)):
+        if type(value) is str:
+            metadata.facts[key] = value
+    return metadata
+
+
+def _parse_ranges(storage_data: Any, get_data_file: Callable[[str], File]) -> _RangeIndex:
+    """Parse the dict from each `MetadataIndex` to its `_StorageInfo`."""
+    ranges: _RangeIndex = {}
+    for key, value in storage_data.iter_items():
+        index = get_attributes(key)
+        location = get_attributes(value)
+        name = index["fqn"]
+        relative_path, offset, length = location["relative_path"], location["offset"], location["length"]
+        has_range = type(offset) is int and type(length) is int and offset >= 0 and length >= 0
+        if not has_range or type(name) is not str or type(relative_path) is not str:
+            raise ValueError("the place of a chunk is not a range of a file")
+        transforms = _parse_transforms(location.get("transform_descriptors"))
+        start = None if index.get("offset") is None else parse_shape(index["offset"])
+        ranges[name, start] = ByteRange(get_data_file(relative_path), offset, length, transforms)
+    return ranges
+
+
+def _parse_transforms(descriptors: Any) -> tuple[str, ...]:
+    if not descriptors:
+        return ()
+    transforms = tuple(descriptors[:_MAX_TRANSFORMS])
+    if not all(type(transform) is str for transform in transforms):
+        raise ValueError("a transform has no name")
+    return transforms
+
+
+def _parse_tensor(path: str, name: str, attributes: dict[str, Any], ranges: _RangeIndex) -> TensorMetadata:
+    """Parse the attributes of a `TensorStorageMetadata`."""
+    # Newer releases of torch pickle the properties as a tuple, and older ones as a dict.
+    properties = attributes["properties"].state
+    dtype = parse_dtype(properties[0] if type(properties) is tuple else get_named_items(properties)["dtype"])
+    shape = parse_shape(attributes["size"])
+    count_values(shape, path, name)
+    chunks = []
+    for chunk in attributes["chunks"]:
+        box = get_attributes(chunk)
+        start = parse_shape(box["offsets"])
+        chunks.append(ChunkMetadata(start, parse_shape(box["sizes"]), ranges.get((name, start))))
+    return TensorMetadata(dtype, shape, chunks)
+
+
+_USUAL_ARCHIVE_BYTES = range(700, 1750)
+"""The archive around the values of a plain tensor takes this much, depending on the release of torch."""
+_MAX_SMALL_CHUNK_BYTES = 16 * 1024
+"""In a chunk up to this size, a subclass's longer pickle can make up for what its quantized values save."""
+
+
+def flag_subclasses(store: Store, entries: dict[str, Entry]) -> None:
+    """Give an `UnsupportedError` to each entry whose first chunk is found to be sound, but cannot be decoded."""
+    unusual = []
+    small = []
+    for entry in entries.values():
+        chunk = entry.pieces[0] if entry.pieces else None
+        # A compressed chunk would have to be read whole.
+        if entry.error or not isinstance(chunk, Chunk) or chunk.is_safetensors or chunk.byte_range.transforms:
+            continue
+        if chunk.byte_range.length - chunk.nbytes not in _USUAL_ARCHIVE_BYTES:
+            unusual.append(chunk)
+        elif chunk.nbytes <= _MAX_SMALL_CHUNK_BYTES:
+            small.append(chunk)
+    if _flag_tensors_of(store, entries, unusual):
+        _flag_tensors_of(store, entries, small)
+
+
+def _flag_tensors_of(store: Store, entries: dict[str, Entry], chunks: list[Chunk]) -> bool:
+    """Open `chunks`, set the errors of their tensors, and return whether there was any."""
+    errors = store.map(Chunk.find_decoding_error, chunks)
+    for chunk, error in zip(chunks, errors, strict=True):
+        entries[chunk.tensor_name].error = error
+    return any(errors)
+
 
 _Box: TypeAlias = tuple[Shape, Shape]
 """The start and the shape of a chunk."""

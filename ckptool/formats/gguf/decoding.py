@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ckptool.formats.gguf.tensor_types import TensorType
+from ckptool.formats.gguf.header import TensorType
 from ckptool.tensors.dtypes import Array
 
 _STEP_VALUES = 256 * 1024

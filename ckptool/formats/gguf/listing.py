@@ -1,16 +1,211 @@
-"""This module builds the table of one GGUF file from its header."""
+"""This module checks where the tensors of a GGUF file lie, and whether the file holds one whole model or part.
 
+This module reads a region of a quantized GGUF tensor, and decodes only the blocks that the region touches.
+
+This module builds the table of one GGUF file from its header.
+"""
+
+from __future__ import annotations
+
+import os
 from functools import partial
 from math import prod
+from typing import TYPE_CHECKING
 
-from ckptool.errors import CorruptError, UnsupportedError
-from ckptool.formats.gguf.header import Header, TensorInfo, read_header, read_metadata
-from ckptool.formats.gguf.layout import check_offsets, diagnose_joined_files, diagnose_renamed_part
-from ckptool.formats.gguf.quantized import QuantizedPiece
-from ckptool.formats.gguf.tensor_types import Q2_0_G128, Q2_0_ID, TENSOR_TYPES, TensorType
+from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError
+from ckptool.formats.gguf.header import (
+    MAGIC,
+    Q2_0_G128,
+    Q2_0_ID,
+    TENSOR_TYPES,
+    Header,
+    TensorInfo,
+    TensorType,
+    read_header,
+    read_metadata,
+)
+from ckptool.formats.shards import ShardName
 from ckptool.storage.files import File
 from ckptool.tables.pieces import BytesPiece, StridedPiece
-from ckptool.tables.table import Entry, Table, count_values
+from ckptool.tables.table import Entry, Piece, Table, count_values
+from ckptool.tensors import tiling
+from ckptool.tensors.selection import Region, Shape, region_shape
+
+if TYPE_CHECKING:
+    from ckptool.tensors.dtypes import Array
+
+
+def check_offsets(path: str, header: Header, entries: dict[str, Entry]) -> tuple[int, Entry | None]:
+    """Give an error to each entry that is misaligned or overlaps another.
+
+    Return the offset in the file at which the last tensor ends, and that tensor's entry if there is one.
+    """
+    data_bytes = 0
+    last_name = None
+    for offset, name in sorted((info.offset_bytes, name) for name, info in header.tensors.items()):
+        entry = entries[name]
+        if 0 in entry.shape:
+            continue
+        if offset % header.alignment:
+            cause = f"its offset, {offset}, is no multiple of the alignment, {header.alignment}"
+            entry.error = CorruptError(cause, path=path)
+            continue
+        if last_name is not None and offset < data_bytes:
+            entry.error = CorruptError(f'its bytes overlap those of "{last_name}"', path=path)
+            entries[last_name].error = CorruptError(f'its bytes overlap those of "{name}"', path=path)
+        end = offset + (entry.nbytes or 1)  # A tensor of unknown size has at least one byte.
+        if end > data_bytes:
+            data_bytes = end
+            last_name = name
+    if last_name is None:
+        return header.size, None
+    return header.data_offset + data_bytes, entries[last_name]
+
+
+def diagnose_joined_files(file: File, header: Header, data_end: int) -> CkptoolError | None:
+    """Return an error if a second GGUF file begins where the data of the first one ends."""
+    # Writers differ in whether they pad the last tensor.
+    for start in (data_end, header.align(data_end)):
+        if start + len(MAGIC) <= file.size and file.read(start, len(MAGIC)) == MAGIC:
+            break
+    else:
+        return None
+    part_count = header.layout.get("split.count", 0)
+    if part_count > 1:
+        mistake = "the parts of a split GGUF model were joined with `cat`"
+        first_name = ShardName.numbered("NAME", 1, part_count, ".gguf")
+        hint = (
+            f"Each part is a whole GGUF file: keep them apart, as {first_name} and so on, "
+            "and name any one. `llama-gguf-split --merge` makes one file of them."
+        )
+    else:
+        mistake = "several GGUF files were joined, as with `cat`"
+        hint = f"`head -c {start}` gives the first alone."
+    cause = f"{mistake}: another starts at byte {start}, and only the first is listed"
+    return CorruptError(cause, path=file.path, hint=hint)
+
+
+def diagnose_renamed_part(path: str, header: Header) -> CkptoolError | None:
+    """Return an error if the file is a part of a split model and its name does not say so.
+
+    Only its name leads from one part to the others.
+    """
+    count = header.layout.get("split.count", 0)
+    number = header.layout.get("split.no", 0) + 1
+    if count < 2:
+        return None
+    name = ShardName.parse(os.path.basename(path))
+    if name and (name.number, name.total) == (number, count):
+        return None
+    if not name and header.layout.get("split.tensors.count") == len(header.tensors):
+        return None  # A tool has merged the parts and kept their keys.
+    cause = f"it is part {number} of a GGUF model split into {count}, but is not named so: parts are missing"
+    right_name = ShardName.numbered("NAME", number, count, ".gguf")
+    hint = f"Call it {right_name} and put the other parts beside it, without joining them."
+    return MissingError(cause, path=path, hint=hint)
+
+
+_TILE_VALUES = 1024 * 1024
+"""So many values are decoded at a time, which bounds the decoder's temporaries and the blocks read at once."""
+_SAMPLE_BLOCKS = 64
+
+
+class QuantizedPiece(Piece):
+    """A tensor that is stored in quantized blocks along its last axis, and reads as float32."""
+
+    blocks: StridedPiece
+    """This is the same tensor undecoded, with one item for each block."""
+    tensor_type: TensorType
+    big_endian: bool
+
+    def damage(self) -> CkptoolError | None:
+        return self.blocks.damage()
+
+    @property
+    def position(self) -> int:
+        return self.blocks.position
+
+    @property
+    def chunk(self) -> Shape:
+        return (1,) * (len(self.shape) - 1) + (self.tensor_type.block_values,)
+
+    def read(self, region: Region) -> Array:
+        import numpy as np
+
+        if self.big_endian:
+            self._require_big_endian_scales()
+        shape = region_shape(region)
+        spanned_values = len(self._blocks_spanned(region[-1])) * self.tensor_type.block_values
+        spanned_per_value = tiling.divide_rounding_up(spanned_values, shape[-1])
+        tile = tiling.c_order_tile(shape, max(1, _TILE_VALUES // spanned_per_value))
+        if tile == shape:
+            return self._read_tile(region)
+        # The far corner comes first, so that nothing is allocated for values that the file does not have.
+        self._read_tile(tuple(axis[-1:] for axis in region))
+        values = np.empty(shape, np.float32)
+        for positions in tiling.iter_tiles(tuple(map(range, shape)), tile, range(len(shape))):
+            index = tuple(slice(axis.start, axis.stop) for axis in positions)
+            values[index] = self._read_tile(tuple(axis[part] for axis, part in zip(region, index, strict=True)))
+        return values
+
+    def _blocks_spanned(self, columns: range) -> range:
+        """Return the blocks of a row, from the first to the last that `columns` touch."""
+        return range(columns[0] // self.tensor_type.block_values, columns[-1] // self.tensor_type.block_values + 1)
+
+    def _read_tile(self, region: Region) -> Array:
+        """Read and decode a region that is small enough to decode at once."""
+        import numpy as np
+
+        columns = region[-1]
+        width = self.tensor_type.block_values
+        span = self._blocks_spanned(columns)
+        blocks = self.blocks.read((*region[:-1], span))
+        within = range(columns.start - span.start * width, columns[-1] + 1 - span.start * width, columns.step)
+        if within.step <= width:
+            return np.ascontiguousarray(self._decode(blocks)[..., within.start : within.stop : within.step])
+        # Each value has a block of its own, and the blocks between them are passed over.
+        touched, place = np.divmod(np.array(within), width)
+        return self._decode(blocks[..., touched])[..., np.arange(len(within)) * width + place]
+
+    def _decode(self, blocks: Array) -> Array:
+        import numpy as np
+
+        from ckptool.formats.gguf.decoding import decode
+
+        data = np.ascontiguousarray(blocks).view(np.uint8).reshape(-1, self.tensor_type.block_bytes)
+        for offset in self._big_endian_scale_offsets:
+            data[:, [offset, offset + 1]] = data[:, [offset + 1, offset]]
+        return decode(data, self.tensor_type).reshape(*blocks.shape[:-1], -1)
+
+    @property
+    def _big_endian_scale_offsets(self) -> tuple[int, ...]:
+        """The two bytes at each of these offsets in a block must be swapped before it is decoded."""
+        if self.big_endian and self.tensor_type.scale_offsets:
+            return self.tensor_type.scale_offsets
+        return ()
+
+    def _require_big_endian_scales(self) -> None:
+        """Refuse little-endian blocks in a big-endian file, which gguf 0.19's writer leaves without any sign.
+
+        The scales give it away: their exponents lie close together, while the bits of their other byte are noise.
+        """
+        import numpy as np
+
+        if not self._big_endian_scale_offsets:
+            return
+        blocks = self.blocks
+        block_bytes = self.tensor_type.block_bytes
+        scale_offset = self._big_endian_scale_offsets[0]
+        blocks_in_file = (blocks.source.size - blocks.offset_bytes) // block_bytes
+        count = max(1, min(_SAMPLE_BLOCKS, int(np.prod(blocks.shape)), blocks_in_file))
+        data = np.frombuffer(blocks.source.read(blocks.offset_bytes, count * block_bytes), np.uint8)
+        scales = data.reshape(-1, block_bytes)[:, scale_offset : scale_offset + 2]
+        # Column 0 has the exponents if the scales are big-endian, and column 1 has them if they are not.
+        exponents = (scales[scales.any(axis=1)] >> 2) & 0b11111
+        if len(exponents) and exponents[:, 0].std() > 2 * exponents[:, 1].std() + 2:
+            cause = f"the file is big-endian, but these {self.tensor_type.dtype} blocks seem to be little-endian"
+            hint = "Write the model little-endian, and convert it with `gguf-convert-endian`."
+            raise UnsupportedError(cause, path=self.file, hint=hint)
 
 
 def read_table(file: File) -> Table:

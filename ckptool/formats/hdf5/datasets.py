@@ -1,21 +1,144 @@
-"""This module finds the dtype of an HDF5 dataset, and how its values are to be read."""
+"""This module reads through h5py the datasets whose values are not plain bytes in the file.
+
+This module finds the dtype of an HDF5 dataset, and how its values are to be read.
+
+This module reads virtual datasets, whose values are mapped from other datasets, called their sources.
+
+The library reads a lost source as fill values, with no error. So each source is checked first.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import product
 from math import prod
+from typing import Any
 
 import h5py
+import numpy as np
 
 from ckptool import limits
-from ckptool.errors import CkptoolError, UnsupportedError
-from ckptool.formats.hdf5.container import Node
-from ckptool.formats.hdf5.library_piece import LibraryPiece, diagnose_missing_filter
-from ckptool.formats.hdf5.links import LinkResolver
-from ckptool.storage.sources import ByteSource, ConcatenatedSource, SubSource
+from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError
+from ckptool.formats.hdf5.container import Container, LinkResolver, Node, translate_h5py_errors
+from ckptool.storage.files import File
+from ckptool.storage.sources import ByteSource, ConcatenatedSource, SubSource, checksum_error
 from ckptool.tables.pieces import StridedPiece
-from ckptool.tables.table import Piece
-from ckptool.tensors.dtypes import DTYPES
-from ckptool.tensors.tiling import divide_rounding_up
+from ckptool.tables.table import BrokenPiece, Piece
+from ckptool.tensors.boxes import BoxIndex, subregion
+from ckptool.tensors.dtypes import DTYPES, Array, array_dtype, string_array
+from ckptool.tensors.selection import Region, Shape, region_shape
+from ckptool.tensors.tiling import count_chunks, divide_rounding_up, iter_chunk_groups
+
+_MAX_GROUP_CHUNKS = 2048
+"""Chunks are read in groups, since the library takes about 4 KB of memory for each chunk of a read."""
+_MAX_GROUP_BYTES = 4 * 1024 * 1024
+
+
+class MissingFilterError(UnsupportedError):
+    """A dataset is encoded with a filter for which the library has no plugin."""
+
+
+def diagnose_missing_filter(dataset: h5py.Dataset, path: str, skipped_filters: int = 0) -> MissingFilterError | None:
+    """Return an error if the dataset has a filter that is not available.
+
+    `skipped_filters` has a bit for each filter, which is set if that one is not needed.
+    """
+    settings = dataset.id.get_create_plist()
+    for position in range(settings.get_nfilters()):
+        filter_id, _, _, name = settings.get_filter(position)
+        if not skipped_filters & (1 << position) and not h5py.h5z.filter_avail(filter_id):
+            shown_name = name.decode(errors="replace")[:40] or "unnamed"
+            cause = f"it needs the HDF5 filter {filter_id} ({shown_name})"
+            return MissingFilterError(cause, path=path, hint="Point HDF5_PLUGIN_PATH at its plugin.")
+    return None
+
+
+class LibraryPiece(Piece):
+    """A piece whose values are chunked, filtered, of variable length or otherwise left to the library to decode."""
+
+    container: Container
+    name: bytes
+    dtype: str
+    chunks: Shape | None = None
+    fletcher32: bool = False
+    unstored_error: CkptoolError | None = None
+    """It is set if the file stores next to none of the values. A slice still reads."""
+
+    def damage(self) -> CkptoolError | None:
+        return self.unstored_error
+
+    @property
+    def chunk(self) -> Shape | None:
+        return self.chunks
+
+    @property
+    def has_checksum(self) -> bool:
+        return self.fletcher32  # The library checks it on every read.
+
+    def read(self, region: Region) -> Array:
+        if not self.chunks:
+            return self._read_with_library(region)
+        dtype = array_dtype(self.dtype)
+        max_chunks = max(1, min(_MAX_GROUP_CHUNKS, _MAX_GROUP_BYTES // (prod(self.chunks) * dtype.itemsize)))
+        if count_chunks(region, self.chunks) <= max_chunks:
+            return self._read_with_library(region)
+        values = np.empty(region_shape(region), dtype)
+        for positions in iter_chunk_groups(region, self.chunks, max_chunks):
+            values[positions] = self._read_with_library(subregion(region, positions))
+        return values
+
+    def _read_with_library(self, region: Region) -> Array:
+        with translate_h5py_errors(self.container.source):
+            dataset = self.container.root[self.name]
+            if dataset.dtype == object:
+                self._check_strings(dataset, region)
+            return self._read_from(dataset, region)
+
+    def _check_strings(self, dataset: h5py.Dataset, region: Region) -> None:
+        """Check the lengths of strings that are contiguous or in plain chunks. gzip and Fletcher-32 see damage."""
+        stream = self.container.stream
+        if dataset.id.get_offset() is not None and dataset.id.get_storage_size():
+            references = StridedPiece(
+                file=self.file,
+                start=self.start,
+                shape=self.shape,
+                source=self.container.source,
+                offset_bytes=dataset.id.get_offset(),
+                dtype=f"V{stream.string_bytes}",
+            )
+            stream.check_strings(references.read(region).tobytes())
+        elif self.chunks and not dataset.id.get_create_plist().get_nfilters():
+            starts_by_axis = []
+            for axis, size in zip(region, self.chunks, strict=True):
+                starts_by_axis.append(sorted({index - index % size for index in axis}))
+            for start in product(*starts_by_axis):
+                # The chunk may never have been written. If it is damaged, the read will say so.
+                with suppress(RuntimeError, OSError):
+                    stream.check_strings(dataset.id.read_direct_chunk(start)[1])
+
+    def _read_from(self, dataset: h5py.Dataset, region: Region) -> Array:
+        index = tuple(
+            slice(start + axis.start, start + axis[-1] + 1, axis.step)
+            for start, axis in zip(self.start, region, strict=True)
+        )
+        try:
+            values = np.asarray(dataset[index] if index else dataset[...])
+        except OSError as error:
+            if missing_filter := diagnose_missing_filter(dataset, self.file):
+                raise missing_filter from error
+            if self.fletcher32:
+                raise checksum_error(self.file) from error
+            raise
+        return self._convert(values).reshape(region_shape(region))
+
+    def _convert(self, values: Array) -> Array:
+        """Return values of h5py's dtype in ckptool's."""
+        if self.dtype == "string":
+            return string_array(values.reshape(-1).tolist())
+        if values.dtype.kind == "V":
+            return values.view(array_dtype(self.dtype))
+        return values.astype(array_dtype(self.dtype), copy=False)
 
 
 def name_dtype(node: Node) -> str:
@@ -123,3 +246,199 @@ def _list_external_parts(links: LinkResolver, node: Node) -> list[ByteSource]:
             parts.append(SubSource(links.find_file(node.container, name, raw=True), offset, min(size, remaining)))
             remaining -= parts[-1].size
     return parts
+
+
+class _VirtualPiece(LibraryPiece):
+    """A part of a local virtual dataset whose sources have been found whole. The library reads it."""
+
+    sources: tuple[ByteSource, ...] = ()
+
+    def read(self, region: Region) -> Array:
+        paths = sorted({source.path for source in self.sources})
+        try:
+            with translate_h5py_errors(self.container.source), _open_by_path(self.container.path, paths) as root:
+                return self._read_from(root[self.name], region)
+        finally:
+            # These reads raise if a file has changed, which the library would miss or call damage.
+            for source in (self.container.source, *self.sources):
+                source.read(0, 1)
+
+
+@contextmanager
+def _open_by_path(path: str, source_paths: Sequence[str]) -> Iterator[h5py.File]:
+    """Have the library open a file by its path, without which it cannot reach the sources of a virtual dataset.
+
+    A source that the library failed to open would read as fill values, so they are opened here too.
+    """
+    paths = (path, *source_paths)
+    with ExitStack() as stack:
+        try:
+            roots = [stack.enter_context(h5py.File(name, "r", locking=False)) for name in paths]
+        except OSError:  # This process has one of them open already, and the library wants the same locking.
+            stack.close()
+            roots = [stack.enter_context(h5py.File(name, "r")) for name in paths]
+        yield roots[0]
+
+
+class _CopiedPiece(Piece):
+    """A part of a remote virtual dataset that is a plain copy of a box of its source."""
+
+    source: Piece
+    source_start: Shape
+    source_shape: Shape
+    """It equals `shape`, apart from axes of length 1."""
+
+    def read(self, region: Region) -> Array:
+        long_axes = iter([axis for axis, size in zip(region, self.shape, strict=True) if size > 1])
+        source_region = []
+        for start, size in zip(self.source_start, self.source_shape, strict=True):
+            axis = next(long_axes) if size > 1 else range(1)
+            source_region.append(range(start + axis.start, start + axis.stop, axis.step))
+        return self.source.read(tuple(source_region)).reshape(region_shape(region))
+
+
+def grows_with_sources(dataset: h5py.Dataset) -> bool:
+    """Return whether a virtual dataset has a mapping of unlimited size."""
+    for mapping in dataset.virtual_sources():
+        space = mapping.vspace
+        if space.get_select_type() == h5py.h5s.SEL_HYPERSLABS and space.is_regular_hyperslab():
+            _, _, counts, blocks = space.get_regular_hyperslab()
+            if h5py.h5s.UNLIMITED in (*counts, *blocks):
+                return True
+    return False
+
+
+def make_virtual_pieces(links: LinkResolver, node: Node, dtype: str) -> list[Piece]:
+    """Return a piece for each mapping if they tile the dataset, and otherwise one piece for all of it."""
+    container, dataset = node
+    name = h5py.h5i.get_name(dataset.id)
+    pieces: list[Piece] = []
+    all_sources: list[ByteSource] = []
+    are_boxes = True
+    for mapping in dataset.virtual_sources():
+        bounds = mapping.vspace.get_select_bounds() if mapping.vspace.get_simple_extent_ndims() else ((), ())
+        if bounds is None:
+            continue
+        start, shape = _box_from_bounds(*bounds)
+        if mapping.vspace.get_select_npoints() != prod(shape):
+            are_boxes = False
+        piece: Piece
+        try:
+            sources = _check_source(links, container, mapping, depth=0)
+            all_sources += sources
+            if not _can_library_open(container):
+                piece = _make_copied_piece(links, container, mapping, start=start, shape=shape, dtype=dtype)
+            else:
+                piece = _VirtualPiece(
+                    sources[0].path, start, shape, container=container, name=name, dtype=dtype, sources=sources
+                )
+        except (CorruptError, MissingError) as error:
+            piece = BrokenPiece(error.path or container.path, start, shape, error)
+        pieces.append(piece)
+    covered_values = sum(prod(piece.shape) for piece in pieces)
+    if are_boxes and covered_values == dataset.size and not BoxIndex(pieces).find_overlap():
+        return pieces
+
+    # The mappings interleave or overlap, or leave parts to the fill value.
+    origin = (0,) * dataset.ndim
+    for piece in pieces:
+        if damage := piece.damage():
+            return [BrokenPiece(container.path, origin, dataset.shape, damage)]
+    if not _can_library_open(container):
+        raise _needs_download_error(container)
+    whole = _VirtualPiece(
+        file=container.path,
+        start=origin,
+        shape=dataset.shape,
+        container=container,
+        name=name,
+        dtype=dtype,
+        unstored_error=diagnose_unstored_values(node, covered_values * dataset.dtype.itemsize),
+        sources=tuple(all_sources),
+    )
+    return [whole]
+
+
+def _box_from_bounds(first: Shape, last: Shape) -> tuple[Shape, Shape]:
+    """Return the start and shape of a box, given the indices of its first and last values."""
+    return first, tuple(high - low + 1 for low, high in zip(first, last, strict=True))
+
+
+def _make_copied_piece(
+    links: LinkResolver, container: Container, mapping: Any, *, start: Shape, shape: Shape, dtype: str
+) -> Piece:
+    """Return a piece that reads a remote source directly, since the library opens sources only by a local path."""
+    node = _find_source(links, container, mapping)
+    if mapping.src_space.get_select_type() == h5py.h5s.SEL_ALL:
+        source_start = (0,) * node.item.ndim
+        source_shape = node.item.shape
+    else:
+        source_start, source_shape = _box_from_bounds(*mapping.src_space.get_select_bounds())
+    is_copy = [size for size in source_shape if size != 1] == [size for size in shape if size != 1]
+    if not is_copy or node.item.is_virtual or name_dtype(node) != dtype:
+        raise _needs_download_error(container)
+    return _CopiedPiece(
+        file=node.container.path,
+        start=start,
+        shape=shape,
+        source=make_piece(links, node, dtype),
+        source_start=source_start,
+        source_shape=source_shape,
+    )
+
+
+def _can_library_open(container: Container) -> bool:
+    """Return whether the HDF5 library can open the file by its path, as it must to resolve a virtual dataset."""
+    source = container.source
+    return not source.is_remote and not (isinstance(source, File) and source.archive)
+
+
+def _needs_download_error(container: Container) -> UnsupportedError:
+    if not container.source.is_remote:
+        cause = "a virtual dataset in an archive is read only where it is tiled by plain copies of its sources"
+        return UnsupportedError(cause, path=container.path, hint="Unpack the archive.")
+    cause = "a remote virtual dataset is read only where it is tiled by plain copies of its sources"
+    return UnsupportedError(cause, path=container.path, hint="Download the file with its sources.")
+
+
+def _find_source(links: LinkResolver, container: Container, mapping: Any) -> Node:
+    """Return the dataset from which a mapping takes its values."""
+    root = links.open_root(container, mapping.file_name)
+    node = links.follow_path(root, mapping.dset_name.encode(errors="surrogateescape"))
+    if node is None or not isinstance(node.item, h5py.Dataset):
+        raise MissingError(f'its source dataset "{mapping.dset_name}" is missing', path=root.container.path)
+    return node
+
+
+def _check_source(links: LinkResolver, container: Container, mapping: Any, depth: int) -> tuple[ByteSource, ...]:
+    """Raise if the library would make up values for a mapping. Return the files that it reads, the nearest first."""
+    if not isinstance(container.source, File):
+        raise UnsupportedError("a virtual dataset inside an archive cannot be read", path=container.path)
+    if depth > limits.MAX_VIRTUAL_DEPTH or "%" in mapping.file_name + mapping.dset_name:
+        cause = "its virtual sources are named by a pattern, or nest too deeply"
+        raise UnsupportedError(cause, path=container.path)
+    node = _find_source(links, container, mapping)
+    if node.container.damage:
+        raise node.container.damage
+    if not _has_all_mapped_values(node.item, mapping):
+        raise MissingError(f'a part of its source "{mapping.dset_name}" is missing', path=node.container.path)
+    if node.item.external:
+        raise UnsupportedError("a virtual source in external storage cannot be read", path=node.container.path)
+    if depth:
+        links.count_extra_path(container.path)
+    files = [node.container.source]
+    if node.item.is_virtual:
+        for inner_mapping in node.item.virtual_sources():
+            files += _check_source(links, node.container, inner_mapping, depth + 1)
+    else:
+        require_filters(node)
+        if error := diagnose_unstored_values(node, node.container.source.size):
+            raise error
+    return tuple(files)
+
+
+def _has_all_mapped_values(source: h5py.Dataset, mapping: Any) -> bool:
+    if mapping.src_space.get_select_type() == h5py.h5s.SEL_ALL:
+        return bool(source.size == mapping.vspace.get_select_npoints())
+    _, last = mapping.src_space.get_select_bounds()
+    return len(last) == source.ndim and all(index < size for index, size in zip(last, source.shape, strict=True))

@@ -10,12 +10,15 @@ import h5py
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError
 from ckptool.formats.detection import Probe
-from ckptool.formats.hdf5.container import Container, Node, translate_h5py_errors
-from ckptool.formats.hdf5.datasets import make_piece, name_dtype
+from ckptool.formats.hdf5.container import Container, FileLimitError, LinkResolver, Node, translate_h5py_errors
+from ckptool.formats.hdf5.datasets import (
+    MissingFilterError,
+    grows_with_sources,
+    make_piece,
+    make_virtual_pieces,
+    name_dtype,
+)
 from ckptool.formats.hdf5.keras import KERAS_WEIGHTS, read_keras_documents
-from ckptool.formats.hdf5.library_piece import MissingFilterError
-from ckptool.formats.hdf5.links import FileLimitError, LinkResolver
-from ckptool.formats.hdf5.virtual import grows_with_sources, make_virtual_pieces
 from ckptool.storage.files import File
 from ckptool.storage.sources import ByteSource
 from ckptool.storage.zip_archive import ZipArchive

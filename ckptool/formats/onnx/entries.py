@@ -1,24 +1,162 @@
-"""This module makes the entry of a tensor, with the piece that reads its values from wherever they lie."""
+"""This module finds the files that hold a model's external data, and the place of each tensor in them.
+
+This module reads a sparse tensor as its dense values.
+
+This module makes the entry of a tensor, with the piece that reads its values from wherever they lie.
+"""
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
+from functools import partial
 from math import prod
+from typing import TYPE_CHECKING
 
 from ckptool import limits
-from ckptool.errors import CorruptError, UnsupportedError
-from ckptool.formats.onnx.external import ExternalData
-from ckptool.formats.onnx.sparse import SparsePiece
-from ckptool.formats.onnx.tensors import StoredTensor, has_varints
-from ckptool.formats.protobuf.pieces import StringsPiece, VarintPiece, require_count
-from ckptool.formats.protobuf.repeated import RepeatedField
+from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError
+from ckptool.formats.detection import Probe, diagnose_failed_download
+from ckptool.formats.onnx.graph import StoredTensor, has_varints
+from ckptool.formats.protobuf.pieces import RepeatedField, StringsPiece, VarintPiece, require_count
 from ckptool.formats.protobuf.wire import MAX_VARINT_BYTES
 from ckptool.storage.files import File
 from ckptool.storage.sources import ByteSource
-from ckptool.tables.pieces import PackedPiece, StridedPiece
+from ckptool.tables.pieces import EncodedPiece, PackedPiece, StridedPiece, c_strides
 from ckptool.tables.table import Entry, Piece, count_values
-from ckptool.tensors.dtypes import DTYPES
+from ckptool.tensors.dtypes import DTYPES, array_dtype
 from ckptool.tensors.selection import Shape
 from ckptool.tensors.tiling import divide_rounding_up
+
+if TYPE_CHECKING:
+    from ckptool.tensors.dtypes import Array
+
+
+_MAX_DIGITS = 19
+
+
+class ExternalData:
+    """The files that `locations` name, each relative to the folder of `model`, which it may not leave."""
+
+    def __init__(self, model: File, locations: Iterable[str]) -> None:
+        self._model = model
+        self._refusals: dict[str, CkptoolError] = {}
+        self._needed_bytes: dict[File, int] = {}
+        distinct = [location for location in dict.fromkeys(locations) if location]
+        limits.require_within(len(distinct), limits.MAX_SHARDS, "files of external data", model.path)
+        paths = {}
+        for location in distinct:
+            try:
+                paths[location] = model.store.resolve_reference(model.path, location, raw=True)
+            except UnsupportedError as error:
+                self._refusals[location] = error
+        self.files = dict(zip(paths, model.store.map(partial(File, model.store), paths.values()), strict=True))
+        """This maps each location that may be opened to its file, which may be absent."""
+
+    def locate(self, external: dict[str, str], nbytes: int) -> tuple[File, int]:
+        """Return the file and offset of the `nbytes` that a tensor's `external_data` describes."""
+        location = external.get("location")
+        if not location:
+            raise CorruptError("its external data has no location", path=self._model.path)
+        if location in self._refusals:
+            raise self._refusals[location].for_tensor(None)
+        file = self.files[location]
+        if file.exists and not file.is_regular:
+            raise CorruptError("not a regular file", path=file.path)
+        offset = self._parse_count(external, "offset")
+        length = self._parse_count(external, "length")
+        if length not in (0, nbytes):  # The length is optional.
+            cause = f"its external data has {length} bytes where its shape needs {nbytes}"
+            raise CorruptError(cause, path=self._model.path)
+        self._needed_bytes[file] = max(self._needed_bytes.get(file, 0), offset + nbytes)
+        return file, offset
+
+    def _parse_count(self, external: dict[str, str], key: str) -> int:
+        text = external.get(key, "").strip() or "0"
+        if not (text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS):
+            raise CorruptError(f'the {key} of its external data is "{text}"', path=self._model.path)
+        return int(text)
+
+    def diagnose_files(self) -> tuple[list[CkptoolError], dict[str, CkptoolError]]:
+        """Return an error for each file that lacks bytes which were located in it.
+
+        Also return, by path, the errors of those that hold no values at all, such as a Git LFS pointer.
+        """
+        problems = []
+        unusable: dict[str, CkptoolError] = {}
+        for file, needed_bytes in self._needed_bytes.items():
+            error = file.missing_bytes_error(needed_bytes)
+            if isinstance(error, MissingError):
+                error.hint = "It holds the model's external data: copy or download it too."
+                unusable[file.path] = error
+            elif error and file.exists and (failed_download := diagnose_failed_download(Probe(file))):
+                error = unusable[file.path] = failed_download
+            if error:
+                problems.append(error)
+        return problems, unusable
+
+
+_BATCH_VALUES = 16384
+
+
+class SparsePiece(EncodedPiece):
+    """A tensor that is zero, or the empty string, but for `values` at `indices`, which ascend.
+
+    Each index is a position in C order, or a row with a number for each axis. The first read checks them all, and notes
+    where each batch of them begins.
+    """
+
+    dtype: str
+    values: Piece
+    indices: Piece
+    first_positions: list[int] | None = None
+
+    def damage(self) -> CkptoolError | None:
+        return self.values.damage() or self.indices.damage()
+
+    @property
+    def position(self) -> int:
+        return self.values.position
+
+    def read_run(self, start: int, stop: int) -> Array:
+        import numpy as np
+
+        first_positions = self._load_first_positions()
+        dense = np.zeros(stop - start, array_dtype(self.dtype))
+        if self.dtype == "string":
+            dense[:] = b""
+        for batch in range(max(0, bisect_right(first_positions, start) - 1), bisect_left(first_positions, stop)):
+            first = batch * _BATCH_VALUES
+            positions = self._read_positions(first)
+            low, high = np.searchsorted(positions, [start, stop]).tolist()
+            if low < high:
+                dense[positions[low:high] - start] = self.values.read((range(first + low, first + high),))
+        return dense
+
+    def _read_positions(self, first: int) -> Array:
+        """Return the positions in C order of the batch of values that begins with the value numbered `first`."""
+        import numpy as np
+
+        count, *axes = self.indices.shape
+        rows = range(first, min(first + _BATCH_VALUES, count))
+        indices = self.indices.read((rows, *map(range, axes))).astype(np.int64)
+        bounds = self.shape if axes else np.prod(self.shape)
+        if (indices < 0).any() or (indices >= bounds).any():
+            raise CorruptError(f"a sparse index lies outside the shape {list(self.shape)}", path=self.file)
+        return indices @ np.array(c_strides(self.shape), np.int64) if axes else indices
+
+    def _load_first_positions(self) -> list[int]:
+        if self.first_positions is None:
+            first_positions = []
+            previous = -1
+            for first in range(0, self.values.shape[0], _BATCH_VALUES):
+                positions = self._read_positions(first)
+                if positions[0] <= previous or (positions[1:] <= positions[:-1]).any():
+                    raise CorruptError("its sparse indices do not ascend", path=self.file)
+                first_positions.append(int(positions[0]))
+                previous = int(positions[-1])
+            self.first_positions = first_positions
+        return self.first_positions
+
 
 _BITS_OF_PACKED_DTYPE = {
     "int2": 2,

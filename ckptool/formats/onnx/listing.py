@@ -1,21 +1,147 @@
-"""This module builds the table of an ONNX model."""
+"""This module reads what a model says about itself: its producer, its inputs and outputs, and its operators.
+
+This module tells a model's weights from the shapes, indices and plain numbers that its graph computes with.
+
+ONNX stores them all alike. Some exporters make every weight a `Constant` node, and optimizers turn every `Constant`
+node into an initializer, so the kind of message alone does not decide.
+
+This module builds the table of an ONNX model.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
+from itertools import islice
+from math import prod
+from typing import Any
 
+from ckptool import limits
 from ckptool.errors import CorruptError
-from ckptool.formats.onnx.entries import EntryMaker
-from ckptool.formats.onnx.external import ExternalData
-from ckptool.formats.onnx.graph import ModelContents
-from ckptool.formats.onnx.metadata import read_metadata
-from ckptool.formats.onnx.roles import find_role
-from ckptool.formats.onnx.tensors import StoredTensor
+from ckptool.formats.onnx.entries import EntryMaker, ExternalData
+from ckptool.formats.onnx.fields import Graph, Model, Pair, ValueInfo
+from ckptool.formats.onnx.graph import ModelContents, StoredTensor, dtype_name, read_name
+from ckptool.formats.protobuf.wire import Field, FieldReader
 from ckptool.storage.files import File
 from ckptool.tables.table import Table
-from ckptool.tensors.names import number_duplicate_names
+from ckptool.tensors.names import SavedRole, number_duplicate_names
+
+_TEXT_KEYS = {
+    Model.PRODUCER_NAME: "producer_name",
+    Model.PRODUCER_VERSION: "producer_version",
+    Model.DOMAIN: "domain",
+    Model.DOC_STRING: "doc_string",
+}
+_NUMBER_KEYS = {Model.IR_VERSION: "ir_version", Model.MODEL_VERSION: "model_version"}
+
+
+def read_metadata(file: File, operators: Counter[str], tensor_names: Container[str]) -> dict[str, Any]:
+    """Return the metadata of a model, as far as damage allows. No tensor depends on it."""
+    reader = FieldReader(file)
+    metadata: dict[str, Any] = {}
+    properties: dict[str, str] = {}
+    with suppress(ValueError, EOFError):
+        for field in reader.iter_fields(0, file.size):
+            if field.number in _TEXT_KEYS and field.size:
+                metadata[_TEXT_KEYS[field.number]] = _read_text(reader, field)
+            elif field.number in _NUMBER_KEYS:
+                metadata[_NUMBER_KEYS[field.number]] = reader.read_integer(field)
+            elif field.number == Model.GRAPH:
+                metadata |= _describe_graph(reader, field, tensor_names)
+            elif field.number == Model.OPSET_IMPORT:
+                domain = _read_text(reader, reader.find(field, Pair.KEY)) or "ai.onnx"
+                version = reader.find(field, Pair.VALUE)
+                metadata.setdefault("opset_import", {})[domain] = reader.read_integer(version) if version else None
+            elif field.number == Model.METADATA_PROPS:
+                key = _read_text(reader, reader.find(field, Pair.KEY))
+                properties[key] = _read_text(reader, reader.find(field, Pair.VALUE))
+    if operators:
+        metadata["operators"] = dict(operators.most_common())
+    for key, value in properties.items():
+        metadata[f"metadata_props.{key}" if key in metadata else key] = value
+    return metadata
+
+
+def _read_text(reader: FieldReader, field: Field | None) -> str:
+    if field is None:
+        return ""
+    if field.size > limits.MAX_TEXT_BYTES:
+        return f"<{field.size} bytes>"
+    return reader.read_text(field, limits.MAX_TEXT_BYTES)
+
+
+def _describe_graph(reader: FieldReader, graph: Field, tensor_names: Container[str]) -> dict[str, Any]:
+    """Return the graph's name, inputs and outputs. Older models list each initializer as an input too."""
+    name = ""
+    inputs = {}
+    outputs = {}
+    for field in reader.iter_message(graph):
+        if field.number == Graph.NAME:
+            name = _read_text(reader, field)
+        elif field.number in (Graph.INPUT, Graph.OUTPUT):
+            value_name = _read_text(reader, reader.find(field, ValueInfo.NAME))
+            if field.number == Graph.OUTPUT:
+                outputs[value_name] = _describe_type(reader, field)
+            elif value_name not in tensor_names:
+                inputs[value_name] = _describe_type(reader, field)
+    return {"graph": name, "inputs": inputs, "outputs": outputs}
+
+
+def _describe_type(reader: FieldReader, value_info: Field) -> str:
+    """Return the type of an input or output, such as `int64 [batch, 512]`."""
+    value_type = reader.find(value_info, ValueInfo.TYPE)
+    if value_type is None:
+        return "unknown"
+    tensor_type = reader.find(value_type, ValueInfo.TENSOR_TYPE)
+    if tensor_type is None:
+        return "no dense tensor"
+    element_type = reader.find(tensor_type, ValueInfo.ELEM_TYPE)
+    dtype = dtype_name(reader.read_integer(element_type) if element_type else 0)
+    shape = reader.find(tensor_type, ValueInfo.SHAPE)
+    if shape is None:
+        return dtype
+    dims = (field for field in reader.iter_message(shape) if field.number == ValueInfo.DIM)
+    return f"{dtype} [{', '.join(_describe_dim(reader, dim) for dim in islice(dims, limits.MAX_RANK))}]"
+
+
+def _describe_dim(reader: FieldReader, dim: Field) -> str:
+    if size := reader.find(dim, ValueInfo.DIM_VALUE):
+        return str(reader.read_integer(size))
+    name = reader.find(dim, ValueInfo.DIM_PARAM)
+    return read_name(reader, name) if name else "?"
+
+
+_GENERATED_NAME = re.compile(r"(^|[/_])const(ant)?s?([/_.]|\d*$)|^(val_|scalar_tensor)|^\d+$", re.IGNORECASE)
+"""Exporters make up such names for the numbers that are written in a model's code."""
+_QUANTIZATION_PARAMETER = re.compile(r"(.+)_(scale|scales|zero_point|zero_points|absmax)")
+_CODE_SUFFIXES = ("_quantized", "_Q4", "_Q8", "_Bnb4")
+"""ONNX Runtime's quantizers add these to the name of a weight."""
+_MAX_INDEX_VALUES = 8
+"""A list of sizes or axes has a number for each axis of some tensor, or two."""
+
+
+def find_role(tensor: StoredTensor, names: Container[str]) -> SavedRole:
+    """Return `buffer`, or `model` to let the name decide. `names` are those of all the model's tensors."""
+    if tensor.dtype in ("int64", "bool", "string") or _is_quantization_parameter(tensor.name, names):
+        return "buffer"
+    count = prod(tensor.shape)
+    if tensor.dtype == "int32" and count <= _MAX_INDEX_VALUES and not tensor.name.endswith(_CODE_SUFFIXES):
+        return "buffer"
+    if count <= 1 and ((tensor.is_constant_node and not tensor.shape) or _GENERATED_NAME.search(tensor.name)):
+        return "buffer"
+    return "model"
+
+
+def _is_quantization_parameter(name: str, names: Container[str]) -> bool:
+    """Return whether a tensor is a zero point, or the scale of codes or of an activation."""
+    match = _QUANTIZATION_PARAMETER.fullmatch(name)
+    if match is None:
+        return False
+    return "zero_point" in match[2] or any(match[1] + suffix in names for suffix in (*_CODE_SUFFIXES, "_zero_point"))
+
 
 _QUANTIZED_OPERATOR = re.compile(r"Quant|Dequant|Integer|NBits|Bnb4|(^|\.)Q[A-Z]")
 _PACKING_OPERATOR = re.compile(r"NBits|Bnb4|FpQ4|BlockQuantized|QMoE")

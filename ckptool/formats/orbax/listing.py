@@ -1,12 +1,19 @@
-"""This module builds the table of an Orbax tree folder, or of a step folder with the trees of its items."""
+"""This module parses `_METADATA`, the file in which Orbax lists the leaves of a tree and its storage options.
+
+This module lists OCDBT, the key-value store that Orbax writes by default: its keys, and where each value lies.
+
+This module builds the table of an Orbax tree folder, or of a step folder with the trees of its items.
+"""
 
 from __future__ import annotations
 
 import os
 import posixpath
+import stat
 from collections import Counter
 from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 
@@ -14,16 +21,142 @@ from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, MissingError, NotFoundError, UnsupportedError
 from ckptool.formats.flax.tree import read_tree
 from ckptool.formats.orbax import folders
-from ckptool.formats.orbax.ocdbt import OcdbtStore
-from ckptool.formats.orbax.tree_metadata import TreeMetadata, read_tree_metadata
-from ckptool.formats.zarr.entries import ArrayEntries
-from ckptool.formats.zarr.kvstores import KeyValueStore, PlainStore
+from ckptool.formats.orbax.folders import MANIFEST
+from ckptool.formats.zarr import kvstores
+from ckptool.formats.zarr.arrays import ArrayEntries
+from ckptool.formats.zarr.folders import ARRAY_METADATA
+from ckptool.formats.zarr.kvstores import KeyValueStore, PlainStore, StoredValue
 from ckptool.storage.documents import read_json
 from ckptool.storage.files import File
 from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.store import Store
 from ckptool.tables.table import Entry, Table
 from ckptool.tensors.names import number_duplicate_names
+
+_ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
+
+
+class _Key(msgspec.Struct):
+    """One step of the path from the root of the tree to a leaf."""
+
+    key: str | int
+
+
+class _LeafValue(msgspec.Struct):
+    """The type of a leaf, and whether Orbax left its value out."""
+
+    value_type: str = ""
+    skip_deserialize: bool = False
+
+
+class _Leaf(msgspec.Struct):
+    """One leaf of the tree, with the path that leads to it."""
+
+    key_metadata: list[_Key]
+    value_metadata: _LeafValue
+
+
+class TreeMetadata(msgspec.Struct):
+    """The content of `_METADATA`. The fields have the names that they have in the file."""
+
+    tree_metadata: dict[str, _Leaf] = {}
+    use_ocdbt: bool | None = None
+    store_array_data_equal_to_fill_value: bool = False
+    custom_metadata: Any = None
+
+    def list_array_names(self) -> list[str]:
+        """Return the names of the leaves that must be in the store or, in older checkpoints, in the msgpack file."""
+        return [".".join(str(key.key) for key in leaf.key_metadata) for leaf in self._list_array_leaves()]
+
+    def needs_manifest(self) -> bool:
+        """Return whether any array was written to an OCDBT store."""
+        if not self.use_ocdbt:
+            return False
+        return any(not leaf.value_metadata.skip_deserialize for leaf in self._list_array_leaves())
+
+    def _list_array_leaves(self) -> list[_Leaf]:
+        return [leaf for leaf in self.tree_metadata.values() if leaf.value_metadata.value_type in _ARRAY_TYPES]
+
+
+def read_tree_metadata(file: File) -> TreeMetadata:
+    """Read a `_METADATA` file, and raise `CorruptError` if it is damaged."""
+    with translate_parser_errors(file.path, "tree metadata", msgspec.MsgspecError):
+        return msgspec.convert(read_json(file), TreeMetadata)
+
+
+class OcdbtStore(KeyValueStore):
+    """A store that is a B+tree, whose nodes and large values are ranges of data files.
+
+    It is walked node by node, rather than listed, to learn which files each array needs. A partial copy is then noticed
+    without reading values, and costs only the arrays in the lost files.
+    """
+
+    def __init__(self, store: Store, folder: str) -> None:
+        super().__init__(store, folder)
+        self._manifest_path = posixpath.join(folder, MANIFEST)
+        self.manifest = self.files[MANIFEST] = File(self.store, self._manifest_path)
+        self._dump = kvstores.import_tensorstore(folder).ocdbt.dump
+        with kvstores.translate_tensorstore_errors(self._manifest_path, "the OCDBT manifest"):
+            if self.is_remote:
+                manifest_data = self.manifest.read(0, min(self.manifest.size, limits.MAX_HEADER_BYTES))
+                self._base = self.open_in_memory({MANIFEST: manifest_data})
+            else:
+                self._base = self._open(super()._make_spec())
+            versions = self._dump(self._base, context=self.context).result().get("versions")
+            root = versions[-1]["root"].get("location") if versions else None
+        pending = [(b"", root)] if root else []
+        seen = set()
+        while pending:
+            prefix, location = pending.pop()
+            try:
+                if location in seen:
+                    raise CorruptError("its OCDBT tree reaches one node twice", path=self._manifest_path)
+                seen.add(location)
+                pending += self._read_node(prefix, location)
+            except CorruptError as error:
+                self.problems.append(error)
+        self.lists_every_key = not self.problems
+
+    def _make_spec(self) -> dict[str, Any]:
+        return {"driver": "ocdbt", "base": super()._make_spec(), "cache_pool": kvstores.INDEX_CACHE}
+
+    def _read_node(self, prefix: bytes, location: str) -> list[tuple[bytes, str]]:
+        """Add the values of the node at `location`, and return the key prefix and location of each of its children."""
+        node = self._parse_location(location)
+        if error := node.damage():
+            self.problems.append(error)
+            return []
+        with kvstores.translate_tensorstore_errors(node.file.path, "a node of the OCDBT tree"):
+            base = self._base
+            if self.is_remote:  # The copy in memory stays in `folder`, from which the node's own references count.
+                kind, folder, *_ = location.split(":")
+                data = node.file.read(node.offset, min(node.size, limits.MAX_HEADER_BYTES))
+                base = self.open_in_memory({unquote(folder, errors="surrogateescape") + "node": data})
+                location = f"{kind}:{folder}:node:0:{len(data)}"
+            entries = self._dump(base, location, context=self.context).result()["entries"]
+        children = []
+        for entry in entries:
+            key = (prefix + entry["key"]).decode(errors="surrogateescape")
+            if "location" in entry:
+                children.append((prefix + entry["subtree_common_prefix"], entry["location"]))
+            elif "indirect_value" in entry:
+                self._add(key, self._parse_location(entry["indirect_value"]))
+            else:
+                is_kept = self.is_remote or key.rpartition("/")[2] in ARRAY_METADATA
+                kept_data = entry["inline_value"] if is_kept else None
+                self._add(key, StoredValue(node.file, offset=node.offset, size=node.size, in_node=True, data=kept_data))
+        return children
+
+    def _parse_location(self, location: str) -> StoredValue:
+        """Return the range of a file that tensorstore describes as `kind:folder:name:offset:size`."""
+        _, base, relative, offset, size = location.split(":")
+        name = unquote(base + relative, errors="surrogateescape")
+        if name not in self.files:
+            file = File(self.store, self.store.resolve_reference(self._manifest_path, name))
+            if file.identity and file.identity.mode != stat.S_IFREG:
+                raise CorruptError("not a regular file", path=file.path)
+            self.files[name] = file
+        return StoredValue(self.files[name], int(offset), int(size))
 
 
 class _TableBuilder:

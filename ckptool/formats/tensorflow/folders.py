@@ -9,7 +9,7 @@ from typing import Any
 from ckptool import limits
 from ckptool.conventions import STEP_KEYS
 from ckptool.errors import CorruptError, MissingError, NotFoundError, redact
-from ckptool.formats.shard_names import ShardName, any_set_pattern, glob_shards
+from ckptool.formats.shards import ShardName, any_set_pattern, glob_shards
 from ckptool.storage import pathnames
 from ckptool.storage.documents import detect_encoding
 from ckptool.storage.files import File

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from ckptool import limits
 from ckptool.errors import CorruptError, UnsupportedError
-from ckptool.formats.torch.arguments import parse_shape
 from ckptool.formats.torch.containers import Container
+from ckptool.formats.torch.storages import parse_shape
 from ckptool.formats.torch.tensors import describe_tensor, is_tensor
 from ckptool.formats.unpickling.pickle_objects import PickledObject, get_named_items
 from ckptool.storage.os_errors import translate_parser_errors

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from ckptool import limits
 from ckptool.errors import CorruptError, UnsupportedError
-from ckptool.formats.torch.arguments import parse_shape
 from ckptool.formats.torch.containers import Container
+from ckptool.formats.torch.storages import parse_shape
 from ckptool.formats.torch.tensors import describe_tensor, get_subclass_attributes
 from ckptool.formats.unpickling.pickle_objects import PickledObject, get_attributes, get_kind
 from ckptool.storage.os_errors import translate_parser_errors

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from ckptool.errors import CorruptError, UnsupportedError
-from ckptool.formats.torch.containers.legacy import LegacyContainer
-from ckptool.formats.torch.containers.zip import ZipContainer
+from ckptool.formats.torch.containers import LegacyContainer, ZipContainer
 from ckptool.formats.torch.listing import read_table
 from ckptool.formats.torch.signatures import (
     PICKLE_MEMBER,
@@ -32,7 +31,7 @@ def read_any_table(file: File) -> Table:
         if file.read(0, len(ZIP_MAGIC)) == ZIP_MAGIC:
             return _read_zip_table(file, found_globals)
         if find_pickle(file.store, file.path):
-            from ckptool.formats.torch.containers.folder import FolderContainer
+            from ckptool.formats.torch.containers import FolderContainer
 
             return read_table(file, FolderContainer(file, found_globals))
         return read_table(file, LegacyContainer(file, found_globals))
@@ -50,6 +49,6 @@ def _read_zip_table(file: File, found_globals: PickleGlobals) -> Table:
     if archive.damage:  # The names of the tensors are written after their values, and may be lost.
         raise archive.damage
 
-    from ckptool.formats.torch.pt2.listing import read_table as read_pt2_table
+    from ckptool.formats.torch.pt2 import read_table as read_pt2_table
 
     return read_pt2_table(file, archive, pt2_folder, found_globals)

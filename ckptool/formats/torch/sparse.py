@@ -1,19 +1,249 @@
-"""This module describes torch's sparse tensors, which read as the values of their `to_dense()`."""
+"""These pieces read a sparse tensor as its dense values. They take its indices and values a bounded chunk at a time.
+
+This module describes torch's sparse tensors, which read as the values of their `to_dense()`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from math import prod
+from typing import TYPE_CHECKING, Any
 
-from ckptool.errors import CorruptError, UnsupportedError
-from ckptool.formats.torch.arguments import parse_shape
+from msgspec import field
+
+from ckptool import limits
+from ckptool.errors import CkptoolError, CorruptError, UnsupportedError
 from ckptool.formats.torch.containers import Container
-from ckptool.formats.torch.sparse_pieces import CompressedPiece, CooPiece, SparsePiece
-from ckptool.formats.torch.unsupported import make_unsupported_entry
+from ckptool.formats.torch.storages import make_unsupported_entry, parse_shape
 from ckptool.formats.unpickling.pickle_objects import PickledObject
-from ckptool.tables.table import Entry, count_values
-from ckptool.tensors.dtypes import DTYPES
-from ckptool.tensors.selection import Shape
+from ckptool.tables.checksums import PartialCrc
+from ckptool.tables.table import Entry, Piece, count_values
+from ckptool.tensors.dtypes import DTYPES, array_dtype
+from ckptool.tensors.selection import Region, Shape, region_shape
+
+if TYPE_CHECKING:
+    from ckptool.tensors.dtypes import Array
+
+
+CHUNK_VALUES = 128 * 1024
+"""About this many indices or stored values are in memory at once."""
+
+
+class SparsePiece(Piece):
+    """This piece is zero but for its stored values. Those that have the same index are summed, as torch sums them."""
+
+    dtype: str
+    indices: Piece
+    values: Piece
+
+    @property
+    def parts(self) -> Sequence[Piece]:
+        """The stored tensors that make it up."""
+        return self.indices, self.values
+
+    def add_stored_values(self, region: Region, dense: Array) -> None:
+        """Add the stored values that lie in `region` to `dense`, which has the region's shape."""
+        raise NotImplementedError
+
+    def read(self, region: Region) -> Array:
+        import numpy as np
+
+        try:
+            dense = np.zeros(region_shape(region), array_dtype(self.dtype))
+        except MemoryError as error:
+            cause = "its dense values do not fit in memory"
+            raise UnsupportedError(cause, path=self.file, hint="Read it in slices.") from error
+        with np.errstate(all="ignore"):
+            self.add_stored_values(region, dense)
+        return dense
+
+    def check(self, spans: Sequence[PartialCrc]) -> None:
+        for part in self.parts:
+            part.check(())
+
+    def damage(self) -> CkptoolError | None:
+        dense_bytes = prod(self.shape) * DTYPES[self.dtype].item_bytes
+        if dense_bytes > limits.MAX_OMITTED_BYTES:
+            return limits.limit_error(dense_bytes, limits.MAX_OMITTED_BYTES, "bytes as a dense tensor", self.file)
+        return next((error for part in self.parts if (error := part.damage())), None)
+
+    @property
+    def has_checksum(self) -> bool:
+        stored_parts = [part for part in self.parts if 0 not in part.shape]
+        return bool(stored_parts) and all(part.has_checksum for part in stored_parts)
+
+    @property
+    def is_cheap_to_check(self) -> bool:
+        return all(part.is_cheap_to_check for part in self.parts if part.has_checksum)
+
+    @property
+    def position(self) -> int:
+        return self.indices.position
+
+    def _require_within(self, indices: Array, size: int) -> tuple[int, int]:
+        """Return the least and the greatest of `indices`, or raise if one lies outside an axis of this size."""
+        least, greatest = int(indices.min()), int(indices.max())
+        if least < 0 or greatest >= size:
+            cause = f"it is a sparse tensor with the index {least if least < 0 else greatest} on an axis of size {size}"
+            raise CorruptError(cause, path=self.file)
+        return least, greatest
+
+
+class CooPiece(SparsePiece):
+    """`indices` has a column for each stored value, which gives its place on the first axes. Any others are dense."""
+
+    chunk_bounds: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
+    """For each chunk that has been read, by its start, this holds the least and greatest index on each sparse axis.
+
+    Where the indices are sorted, a later read thus passes over all but a few chunks.
+    """
+
+    def add_stored_values(self, region: Region, dense: Array) -> None:
+        sparse_axes, count = self.indices.shape
+        for chunk in _split(range(count), CHUNK_VALUES):
+            bounds = zip(self.chunk_bounds.get(chunk.start, ()), region, strict=False)
+            if any(greatest < axis[0] or least > axis[-1] for (least, greatest), axis in bounds):
+                continue
+            indices = list(self.indices.read((range(sparse_axes), chunk))) if sparse_axes else []
+            self.chunk_bounds[chunk.start] = list(map(self._require_within, indices, self.shape))
+            places = _find_places(indices, region[:sparse_axes], (len(chunk),))
+            dense_region = region[sparse_axes:]
+            for part in _split(range(len(chunk)), CHUNK_VALUES // prod(region_shape(dense_region))):
+                part_places = places[part.start : part.stop]
+                if part_places.max() >= 0:
+                    values = self.values.read((chunk[part.start : part.stop], *dense_region))
+                    _add_at(dense, part_places, values)
+
+
+class CompressedPiece(SparsePiece):
+    """This is a matrix in the layout CSR, CSC, BSR or BSC. Batch axes may come before its two, and dense axes after.
+
+    A *line* is a row or, if `by_columns`, a column. Line `n` has the stored values from `pointers[n]` up to
+    `pointers[n + 1]`, and `indices` gives the place of each within the line. With blocks, all of these count blocks.
+    """
+
+    pointers: Piece
+    by_columns: bool
+    block_shape: tuple[int, int] | None
+
+    @property
+    def parts(self) -> Sequence[Piece]:
+        return self.pointers, self.indices, self.values
+
+    @property
+    def axes(self) -> Sequence[int]:
+        axes = list(range(len(self.shape)))
+        if self.by_columns:
+            row_axis = len(self.pointers.shape) - 1
+            axes[row_axis : row_axis + 2] = [row_axis + 1, row_axis]
+        return axes
+
+    def add_stored_values(self, region: Region, dense: Array) -> None:
+        batch_axes = len(self.pointers.shape) - 1
+        for place in product(*(range(len(axis)) for axis in region[:batch_axes])):
+            batch = tuple(axis[number : number + 1] for axis, number in zip(region, place, strict=False))
+            self._add_matrix(batch, region[batch_axes:], dense[place])
+
+    def _add_matrix(self, batch: Region, region: Region, dense: Array) -> None:
+        """Add the stored values of one matrix of the batch. `region` and `dense` have no batch axes."""
+        import numpy as np
+
+        height, width = self.block_shape or (1, 1)
+        dense_region = region[2:]
+        max_places = max(1, CHUNK_VALUES // prod(region_shape(dense_region)))
+        # A block that is larger than a chunk is taken in tiles.
+        tiles = list(product(_split(range(height), max_places // width), _split(range(width), max_places)))
+        for chunk, rows, columns in self._iter_chunks(batch, region, max_places // (height * width)):
+            for tile_rows, tile_columns in tiles:
+                if self.block_shape:
+                    row_indices = rows[:, None, None] * height + np.arange(tile_rows.start, tile_rows.stop)[:, None]
+                    column_indices = columns[:, None, None] * width + np.arange(tile_columns.start, tile_columns.stop)
+                    shape = (len(chunk), len(tile_rows), len(tile_columns))
+                    places = _find_places([row_indices, column_indices], region[:2], shape)
+                else:
+                    places = _find_places([rows, columns], region[:2], (len(chunk),))
+                if places.max() >= 0:
+                    tile = (tile_rows, tile_columns) if self.block_shape else ()
+                    _add_at(dense, places, self.values.read((*batch, chunk, *tile, *dense_region)))
+
+    def _iter_chunks(self, batch: Region, region: Region, max_count: int) -> Iterator[tuple[range, Array, Array]]:
+        """Yield the stored values of the lines that `region` spans, as ranges, with the row and column of each."""
+        import numpy as np
+
+        block_shape = self.block_shape or (1, 1)
+        line_axis, other_axis = (1, 0) if self.by_columns else (0, 1)
+        line_length = self.shape[len(batch) + other_axis] // block_shape[other_axis]
+        selected = region[line_axis]
+        spanned = range(selected[0] // block_shape[line_axis], selected[-1] // block_shape[line_axis] + 1)
+        for lines in _split(spanned, CHUNK_VALUES):
+            pointers = self._read_pointers(batch, lines)
+            for chunk in _split(range(pointers[0], pointers[-1]), max_count):
+                indices = self.indices.read((*batch, chunk)).reshape(-1).astype(np.int64, copy=False)
+                self._require_within(indices, line_length)
+                counts = np.diff(np.clip(pointers, chunk.start, chunk.stop))
+                line_numbers = np.repeat(np.arange(lines.start, lines.stop), counts)
+                yield (chunk, indices, line_numbers) if self.by_columns else (chunk, line_numbers, indices)
+
+    def _read_pointers(self, batch: Region, lines: range) -> Array:
+        """Return the pointer to the start of each of `lines` and to the end of the last, or raise if they are wrong."""
+        pointers = self.pointers.read((*batch, range(lines.start, lines.stop + 1))).reshape(-1).astype("int64")
+        count = self.indices.shape[-1]
+        has_wrong_start = pointers[0] != 0 if lines.start == 0 else pointers[0] < 0
+        has_wrong_end = pointers[-1] != count if lines.stop + 1 == self.pointers.shape[-1] else pointers[-1] > count
+        if has_wrong_start or has_wrong_end or (pointers[1:] < pointers[:-1]).any():
+            cause = f"it is a sparse tensor whose compressed indices do not rise from 0 to its {count} stored values"
+            raise CorruptError(cause, path=self.file)
+        return pointers
+
+
+def _split(whole: range, max_length: int) -> Iterator[range]:
+    """Yield the consecutive parts of `whole`, each of `max_length` or less, but at least of 1."""
+    length = max(1, max_length)
+    for start in range(0, len(whole), length):
+        yield whole[start : start + length]
+
+
+def _find_places(indices: Sequence[Array], region: Region, shape: tuple[int, ...]) -> Array:
+    """Return where in `region` each index lies, counted in C order, or -1.
+
+    `indices` has an array for each axis, which broadcasts to `shape`. The result is flat.
+    """
+    import numpy as np
+
+    # Where the indices are unsorted, few lie within the region's bounds, and the rest are spared the arithmetic.
+    is_within_bounds = np.ones(shape, bool)
+    for axis_indices, axis in zip(indices, region, strict=True):
+        is_within_bounds &= (axis_indices >= axis[0]) & (axis_indices <= axis[-1])
+    numbers = np.flatnonzero(is_within_bounds)
+    found: Any = np.zeros(len(numbers), np.int64)
+    is_on_step = np.ones(len(numbers), bool)
+    for axis_indices, axis in zip(indices, region, strict=True):
+        positions = np.broadcast_to(axis_indices, shape).reshape(-1)[numbers].astype(np.int64) - axis.start
+        if axis.step > 1 and len(axis) > 1:
+            positions, remainders = np.divmod(positions, axis.step)
+            is_on_step &= remainders == 0
+        found = found * len(axis) + positions
+    places = np.full(prod(shape), -1, np.int64)
+    places[numbers] = np.where(is_on_step, found, -1)
+    return places
+
+
+def _add_at(dense: Array, places: Array, values: Array) -> None:
+    """Add each of `values` to its place in `dense`, and pass over those whose place is -1."""
+    import numpy as np
+
+    numbers = np.flatnonzero(places >= 0)
+    selected_values = values.reshape(len(places), -1)[numbers]
+    places = places[numbers]
+    width = selected_values.shape[1]
+    if width == 1:
+        np.add.at(dense.reshape(-1), places, selected_values.reshape(-1))
+    elif (places[1:] > places[:-1]).all():  # No place repeats, so the much quicker way gives the same sums.
+        dense.reshape(-1, width)[places] += selected_values
+    else:
+        np.add.at(dense.reshape(-1, width), places, selected_values)
+
 
 _COO = "torch.sparse_coo"
 _LAYOUTS = (_COO, "torch.sparse_csr", "torch.sparse_csc", "torch.sparse_bsr", "torch.sparse_bsc")

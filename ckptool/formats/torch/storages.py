@@ -1,4 +1,9 @@
-"""A storage is a flat run of bytes outside the pickle, of which each tensor is a view."""
+"""Parse the shapes and dtypes that a pickle passes to torch's functions. A malformed one raises `ValueError`.
+
+A storage is a flat run of bytes outside the pickle, of which each tensor is a view.
+
+Describe a sound tensor whose values ckptool cannot decode.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +14,37 @@ from typing import Any
 
 from msgspec import Struct
 
-from ckptool.formats.unpickling.pickle_objects import Global
+from ckptool import limits
+from ckptool.errors import UnsupportedError
+from ckptool.formats.unpickling.pickle_objects import Global, PickledObject
 from ckptool.storage.sources import ByteSource
 from ckptool.tables.checksums import Checksum
+from ckptool.tables.table import Entry, Piece
 from ckptool.tensors.dtypes import DTYPES
+from ckptool.tensors.selection import Shape
+
+_SEQUENCE_TYPES = (tuple, list)
+
+
+def parse_shape(value: Any) -> Shape:
+    """Return a pickled tuple, list or `torch.Size` as a tuple of counts. Strides and offsets have the same form."""
+    if type(value) is PickledObject and value.kind == "torch.Size":
+        value = value.args[0]
+    if type(value) not in _SEQUENCE_TYPES or len(value) > limits.MAX_RANK:
+        raise ValueError("a shape is not a short list of counts")
+    for count in value:
+        if type(count) is not int or count < 0:
+            raise ValueError("a shape is not a short list of counts")
+    return tuple(value)
+
+
+def parse_dtype(value: Any) -> str:
+    """Return the name of the dtype that a global such as `torch.float32` stands for."""
+    name: str = value.name.removeprefix("torch.")
+    if name == "string":  # ckptool has a dtype of this name, whose values have no fixed size.
+        raise ValueError("torch has no such dtype")
+    return name
+
 
 PACKED_DTYPE_BITS = {"quint4x2": 4, "quint2x4": 2}
 """These quantized dtypes put several values into a byte. Their storages count bytes, not values."""
@@ -88,3 +120,11 @@ def index_storage_ids(persistent_ids: Iterable[Any]) -> dict[str, StorageId]:
             storage_id = StorageId.parse(persistent_id)
             storage_ids[storage_id.key] = storage_id
     return storage_ids
+
+
+def make_unsupported_entry(
+    path: str, dtype: str, shape: Shape, *, cause: str, hint: str | None = None, nbytes: int | None = None
+) -> Entry:
+    """Return the entry of a tensor that is listed, and whose reading raises an `UnsupportedError`."""
+    whole = Piece(path, start=(0,) * len(shape), shape=shape)
+    return Entry(dtype, shape, pieces=(whole,), nbytes=nbytes, error=UnsupportedError(cause, path=path, hint=hint))

@@ -1,4 +1,19 @@
-"""Carry out the instructions of a pickle on a stack of inert objects.
+"""Buffer the instructions of a pickle, and pass over its long strings without reading them.
+
+Tell the ordinary uses of `getattr` and its kin in a pickle from those that could reach anything.
+
+Python itself pickles a method, a nested class and, in some releases, a member of an enum as a call of `getattr`.
+dill pickles a built-in type as a call of `_load_type`. Many sound checkpoints have these, Ultralytics' among them.
+
+These two are the *lookup functions*. A use is *ordinary* if it spells out a harmless name, as
+`getattr(Detect, "forward")` does, and not if it could reach further, as `getattr(Detect, "__globals__")` does. The
+unpickler counts each push of a lookup function as *unexplained*, and takes the count back when it sees an ordinary
+call. If any count is left at the end, the function is reported as dangerous.
+
+torch's `_load_from_bytes` unpickles its argument, and is counted in the same way. A use is ordinary only in a plain
+pickle, once that argument has been read and found to be one storage.
+
+Carry out the instructions of a pickle on a stack of inert objects.
 
 The actions also record each class and function that the pickle names, for the warning about dangerous pickles.
 `getattr` needs more than its name, and `lookups.py` explains how its uses are counted.
@@ -8,21 +23,156 @@ from __future__ import annotations
 
 from typing import Any
 
+from ckptool import limits
 from ckptool.errors import UnsupportedError
-from ckptool.formats.unpickling.lookups import (
-    GETATTR,
-    LOAD_FROM_BYTES,
-    LOAD_TYPE,
-    LOOKUP_FUNCTIONS,
-    is_ordinary_callee,
-    is_ordinary_lookup,
+from ckptool.formats.unpickling.pickle_objects import (
+    PERSISTENT_ID,
+    PYTHON2_ESCAPES,
+    UNICODE_ESCAPES,
+    Blob,
+    Global,
+    PickledObject,
+    decode_text,
+    get_kind,
 )
-from ckptool.formats.unpickling.pickle_objects import PERSISTENT_ID, Blob, Global, PickledObject, get_kind
-from ckptool.formats.unpickling.pickle_stream import MAX_INLINE_BYTES, PickleStream
-from ckptool.formats.unpickling.pickled_bytes import PYTHON2_ESCAPES, UNICODE_ESCAPES, decode_text
-from ckptool.storage.sources import SubSource
-from ckptool.tables.dangerous_globals import COMPUTED_NAME
+from ckptool.storage.sources import ByteSource, SubSource
+from ckptool.tables.dangerous_globals import COMPUTED_NAME, is_dangerous
 from ckptool.tables.pickle_globals import PickleGlobals
+
+MAX_INLINE_BYTES = 4096
+"""A longer string stays in the file, as a `Blob`."""
+_MAX_LINE_BYTES = MAX_INLINE_BYTES // 2
+"""An instruction has at most two lines, which together must fit where a string would."""
+_MAX_INSTRUCTION_BYTES = MAX_INLINE_BYTES + 16
+_BUFFER_BYTES = 32 * 1024
+_MAX_SEARCH_BYTES = 1024 * 1024
+
+
+class PickleStream:
+    """A stream is a position in a source of pickles, with a buffer of the bytes that follow it."""
+
+    def __init__(self, source: ByteSource, max_parsed_bytes: int) -> None:
+        self.source = source
+        self.buffer = b""
+        self.cursor = 0
+        """The next byte to be parsed has this index in the buffer."""
+        self.refill_after = -1
+        """An instruction that starts after this index may reach past the end of the buffer."""
+        self.skipped_bytes = 0
+        """This counts the bytes of the long strings that were left in the file."""
+        self._buffer_offset = 0
+        self._max_parsed_bytes = min(max_parsed_bytes, limits.MAX_PICKLE_BYTES)
+
+    @property
+    def offset(self) -> int:
+        """Return the offset in the source of the next byte to be parsed."""
+        return self._buffer_offset + self.cursor
+
+    @property
+    def parsed_bytes(self) -> int:
+        """Return how many bytes were parsed. The objects that were read take memory in proportion to this."""
+        return self.offset - self.skipped_bytes
+
+    def refill(self, size: int = _BUFFER_BYTES) -> None:
+        """Make the buffer start at the cursor, and hold a whole instruction unless the source ends first."""
+        source = self.source
+        offset = self.offset
+        source.require_range(offset, 1)
+        if self.parsed_bytes > self._max_parsed_bytes:
+            cause = f"its pickle takes over {self._max_parsed_bytes} bytes, not counting arrays"
+            raise UnsupportedError(cause, path=source.path)
+        unparsed = self.buffer[self.cursor :]
+        read_offset = offset + len(unparsed)
+        self.buffer = unparsed + source.read(read_offset, min(size, source.size - read_offset))
+        self._buffer_offset = offset
+        self.cursor = 0
+        has_more = offset + len(self.buffer) < source.size
+        self.refill_after = len(self.buffer) - (_MAX_INSTRUCTION_BYTES if has_more else 1)
+
+    def read_bytes(self, size: int) -> bytes:
+        """Return the next bytes of the current instruction."""
+        start = self.cursor
+        self.cursor += size
+        if self.cursor > len(self.buffer):
+            self.source.require_range(self._buffer_offset + start, size)
+        return self.buffer[start : self.cursor]
+
+    def read_line(self) -> bytes:
+        """Return the next line of the current instruction, without its end."""
+        stop = self.buffer.find(b"\n", self.cursor, self.cursor + _MAX_LINE_BYTES)
+        if stop < 0:
+            # A line that the end of the file cuts off is reported as a file that is cut short.
+            self.source.require_range(self.offset, min(len(self.buffer) - self.cursor + 1, _MAX_LINE_BYTES))
+            raise ValueError("a line has no end")
+        return self.read_bytes(stop + 1 - self.cursor)[:-1]
+
+    def read_text_line(self, encoding: str) -> bytes | Blob:
+        """Return the next line, in which protocol 0 spells a string. A long one is searched for its end, and left."""
+        if self.buffer.find(b"\n", self.cursor, self.cursor + _MAX_LINE_BYTES) >= 0:
+            return self.read_line()
+        start = self.offset
+        while (stop := self.buffer.find(b"\n", self.cursor)) < 0:
+            self.skipped_bytes += len(self.buffer) - self.cursor
+            self.cursor = len(self.buffer)
+            self.refill(min(_BUFFER_BYTES + self.offset - start, _MAX_SEARCH_BYTES))
+        self.skipped_bytes += stop - self.cursor
+        self.cursor = stop + 1
+        return Blob(SubSource(self.source, start, self.offset - 1 - start), encoding)
+
+    def skip_blob(self, size: int, encoding: str | None) -> Blob:
+        """Pass over the next bytes without reading them, and return where they are."""
+        self.source.require_range(self.offset, size)
+        blob = Blob(SubSource(self.source, self.offset, size), encoding)
+        self.cursor += size
+        self.skipped_bytes += size
+        return blob
+
+
+GETATTR = Global("builtins.getattr")
+LOAD_TYPE = Global("dill._dill._load_type")
+LOAD_FROM_BYTES = Global("torch.storage._load_from_bytes")
+LOOKUP_FUNCTIONS = {function.name: function for function in (GETATTR, LOAD_TYPE, LOAD_FROM_BYTES)}
+"""The unpickler pushes these very objects, so that it can recognise them by identity."""
+
+_DATA_TYPES = frozenset(
+    {"bool", "bytes", "bytearray", "complex", "dict", "float", "frozenset", "int", "list", "object", "range", "set"}
+    | {"slice", "str", "tuple", "NoneType", "PartialType"}
+)
+_MAX_ATTRIBUTE_LENGTH = 256
+
+
+def is_ordinary_lookup(function: Global, args: tuple[Any, ...]) -> bool:
+    """Return whether a call of a lookup function asks for something that is spelled out, and not dangerous."""
+    if function is LOAD_FROM_BYTES:
+        return False
+    if function is LOAD_TYPE:
+        return len(args) == 1 and type(args[0]) is str and args[0] in _DATA_TYPES
+    match args:
+        case (Global(owner_name), str(attribute)):
+            pass
+        case (PickledObject(kind=owner_name), str(attribute)):
+            # What another lookup returned has no name by which to judge its attributes.
+            if owner_name in LOOKUP_FUNCTIONS:
+                return _is_class_name(attribute)
+        case _:
+            return False
+    if len(attribute) > _MAX_ATTRIBUTE_LENGTH or attribute.startswith("__"):
+        return False
+    return not is_dangerous(f"{owner_name}.{attribute}")
+
+
+def is_ordinary_callee(call: PickledObject) -> bool:
+    """Return whether an ordinary pickle would call the result of `call`. It calls a class, but never a method."""
+    if call.kind == GETATTR.name:
+        return len(call.args) == 2 and _is_class_name(call.args[1])
+    return call.kind == LOAD_TYPE.name
+
+
+def _is_class_name(attribute: Any) -> bool:
+    if type(attribute) is not str or len(attribute) > _MAX_ATTRIBUTE_LENGTH:
+        return False
+    return attribute.removeprefix("_")[:1].isupper() and not is_dangerous(attribute)
+
 
 _MAX_INT_BYTES = 256
 _MAX_GLOBAL_NAME_LENGTH = 1024

@@ -1,8 +1,16 @@
-"""This module finds the chunks of one zarr array, and reads regions of it through tensorstore."""
+"""This module takes one chunk out of a shard of zarr 3, so that the rest of a remote shard need not be fetched.
+
+A shard holds its chunks in any order. Its index has an offset and a size for each, and then perhaps a CRC32C.
+
+This module finds the chunks of one zarr array, and reads regions of it through tensorstore.
+
+This module makes the entries of the arrays in one key-value store.
+"""
 
 from __future__ import annotations
 
 import re
+import struct
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,23 +22,61 @@ import msgspec
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, join_abridged
-from ckptool.formats.zarr import library
+from ckptool.formats.zarr import kvstores
+from ckptool.formats.zarr.folders import ARRAY_METADATA
 from ckptool.formats.zarr.kvstores import KeyValueStore, StoredValue
-from ckptool.formats.zarr.layout import Layout, reduce_metadata
-from ckptool.formats.zarr.shards import read_for_chunk
+from ckptool.formats.zarr.layout import Layout, ShardIndex, parse_layout, reduce_metadata
 from ckptool.storage.caching import ByteCache
-from ckptool.storage.concurrency import MAX_REQUESTS
 from ckptool.storage.files import File
-from ckptool.storage.locks import cached_property
 from ckptool.storage.os_errors import translate_parser_errors
-from ckptool.tables.table import Piece
+from ckptool.storage.sources import SubSource
+from ckptool.storage.system import MAX_REQUESTS, cached_property
+from ckptool.tables.checksums import CRC32C
+from ckptool.tables.table import Entry, Piece
 from ckptool.tensors.boxes import subregion
-from ckptool.tensors.chunk_grid import count_chunks, iter_chunk_groups, iter_grid_slices
 from ckptool.tensors.dtypes import DTYPES, array_dtype
 from ckptool.tensors.selection import Region, Shape, region_shape
+from ckptool.tensors.tiling import count_chunks, iter_chunk_groups, iter_grid_slices
 
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
+
+
+_MAX_WHOLE_SHARD_BYTES = 1024 * 1024
+"""A shard of up to this size is fetched whole, which takes one request rather than two."""
+_ENTRY = struct.Struct("<QQ")
+_ABSENT = b"\xff" * _ENTRY.size
+_CRC_BYTES = 4
+
+
+def read_for_chunk(stored: StoredValue, layout: Layout, chunk_start: Shape) -> bytes:
+    """Return the stored value, or a smaller one in which the chunk that begins at `chunk_start` is the same."""
+    form = layout.shard_index
+    count = prod(layout.stored_chunk) // prod(layout.chunk)
+    if form is None or count == 1 or stored.size <= _MAX_WHOLE_SHARD_BYTES or stored.in_node:
+        return stored.read()
+    number = 0
+    for start, shard_size, chunk_size in zip(chunk_start, layout.stored_chunk, layout.chunk, strict=True):
+        number = number * (shard_size // chunk_size) + start % shard_size // chunk_size
+
+    shard = SubSource(stored.file, stored.offset, stored.size)
+    index_bytes = count * _ENTRY.size + _CRC_BYTES * form.has_crc
+    index = shard.read(0 if form.is_at_start else shard.size - index_bytes, index_bytes)
+    if index != _seal(index[: count * _ENTRY.size], form):
+        raise CorruptError("the index of a shard fails its checksum", path=shard.path)
+    entry = index[number * _ENTRY.size : (number + 1) * _ENTRY.size]
+    chunk = b""
+    if entry != _ABSENT:
+        chunk = shard.read(*_ENTRY.unpack(entry))
+        entry = _ENTRY.pack(index_bytes if form.is_at_start else 0, len(chunk))
+    index = _seal(_ABSENT * number + entry + _ABSENT * (count - number - 1), form)
+    return index + chunk if form.is_at_start else chunk + index
+
+
+def _seal(entries: bytes, form: ShardIndex) -> bytes:
+    """Return the index that has these entries."""
+    return entries + CRC32C.compute(entries).to_bytes(_CRC_BYTES, "little") if form.has_crc else entries
+
 
 OmittedChunks: TypeAlias = Literal["none", "if listed", "all"]
 """Which absent chunks held only the fill value, so that the writer left them out.
@@ -205,11 +251,11 @@ class ZarrArray:
 
     def read(self, region: Region) -> Array:
         """Return the values in `region`."""
-        library.import_tensorstore(self.store.folder)
+        kvstores.import_tensorstore(self.store.folder)
         files = self._find_files(region)
         path = next(iter(files)).path if len(files) == 1 else self.path
         try:
-            with library.translate_tensorstore_errors(path, "a chunk"):
+            with kvstores.translate_tensorstore_errors(path, "a chunk"):
                 if self.chunk_bytes <= _MAX_SMALL_CHUNK_BYTES and not self.store.is_remote:
                     return self._decode_in_groups(region)
                 return self._decode(region)
@@ -236,7 +282,7 @@ class ZarrArray:
         # A shard's index says which of its chunks were left out, and a lost shard is refused before it is read.
         fills = self.fills_missing_chunks or (self.layout.is_sharded and self._omitted_chunks != "none")
         spec = {"driver": self.layout.driver, "fill_missing_data_reads": fills, "metadata": metadata}
-        opening = library.import_tensorstore(self.path).open(
+        opening = kvstores.import_tensorstore(self.path).open(
             spec, kvstore=kvstore, context=self.store.context, open=True, read=True, assume_metadata=True
         )
         return opening.result()
@@ -344,3 +390,32 @@ class ZarrPiece(Piece):
     @property
     def sequential(self) -> bool:
         return self.array.chunk_bytes > _DECODING_BYTES
+
+
+class ArrayEntries:
+    """Makes entries, and collects the files that they depend on and their damage."""
+
+    def __init__(self, kvstore: KeyValueStore, omitted_chunks: OmittedChunks) -> None:
+        self._kvstore = kvstore
+        self._omitted_chunks = omitted_chunks
+        self.files: list[File] = []
+        self.problems: list[CkptoolError] = []
+
+    def make_entry(self, key: str, name: str) -> Entry:
+        """Return the entry of the array whose metadata is under `key`, or raise if that metadata is of no use."""
+        metadata = self._kvstore.values[key]
+        file_name = key.rpartition("/")[2]
+        self.files.append(metadata.file)
+        if metadata.data is None:
+            limits.require_within(metadata.size, limits.MAX_DOCUMENT_BYTES, "bytes of JSON", metadata.file.path)
+        layout = parse_layout(metadata.read(), ARRAY_METADATA[file_name], metadata.file.path)
+        if layout.dtype not in DTYPES or layout.dtype == "string":
+            error = UnsupportedError(f"values of dtype {layout.dtype} cannot be decoded", path=self._kvstore.folder)
+            return Entry(layout.dtype, layout.shape, (), error=error)
+        nbytes = prod(layout.shape) * DTYPES[layout.dtype].item_bytes
+        array = ZarrArray(self._kvstore, key.removesuffix(file_name), metadata, layout, self._omitted_chunks)
+        self.files += dict.fromkeys(value.file for value in array.values)
+        if array.damage:
+            self.problems.append(array.damage.for_tensor(name))
+        piece = ZarrPiece(array.path, (0,) * len(layout.shape), layout.shape, array)
+        return Entry(layout.dtype, layout.shape, (piece,), nbytes=nbytes, error=array.diagnose_codecs())

@@ -1,13 +1,18 @@
-"""This module lists a key-value store of zarr arrays: its keys, and where each value lies."""
+"""This module imports tensorstore, and turns its errors into ckptool's.
+
+This module lists a key-value store of zarr arrays: its keys, and where each value lies.
+"""
 
 from __future__ import annotations
 
 import os
 import posixpath
+import re
 import stat
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from functools import partial
+from contextlib import contextmanager
+from functools import cache, partial
 from itertools import product
 from math import prod
 from typing import Any
@@ -15,13 +20,65 @@ from typing import Any
 from msgspec import Struct
 
 from ckptool import limits
-from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError
-from ckptool.formats.zarr import library
+from ckptool.errors import CkptoolError, CorruptError, MissingError, StorageError, UnsupportedError, missing_extra_error
 from ckptool.formats.zarr.folders import ARRAY_METADATA, VERSION3_METADATA
 from ckptool.formats.zarr.layout import parse_layout
 from ckptool.storage.files import File
-from ckptool.storage.locks import cached_property
+from ckptool.storage.os_errors import is_system_failure, translate_os_error
 from ckptool.storage.store import Store
+from ckptool.storage.system import cached_property
+
+_INDEX_CACHE_BYTES = 64 * 1024 * 1024
+INDEX_CACHE = "cache_pool#index"
+
+_DETAILS = re.compile(r" \[(source locations|tensorstore_spec|os_error_code)\b.*", re.DOTALL)
+_ERRNO = re.compile(r"\[os_error_code='(\d+)'\]")
+_TEMPORARY_FAILURES = ("UNAVAILABLE", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "ABORTED")
+
+
+@cache
+def _pid_of_first_use() -> int:
+    return os.getpid()
+
+
+def import_tensorstore(path: str) -> Any:
+    """Return the tensorstore module. Call this before each use, since it also refuses a forked process."""
+    try:
+        import tensorstore
+    except ImportError as error:
+        raise missing_extra_error("reading Orbax or zarr", "tensorstore", "orbax", path) from error
+    if _pid_of_first_use() != os.getpid():  # tensorstore would abort a forked process.
+        hint = 'Start processes with the method "spawn".'
+        raise UnsupportedError("tensorstore cannot be used after a fork", path=path, hint=hint)
+    return tensorstore
+
+
+def make_context(path: str) -> Any:
+    """Return a tensorstore context that caches OCDBT's nodes and no chunks.
+
+    Each opening of a checkpoint has its own, so that none sees an earlier version.
+    """
+    return import_tensorstore(path).Context({INDEX_CACHE: {"total_bytes_limit": _INDEX_CACHE_BYTES}})
+
+
+@contextmanager
+def translate_tensorstore_errors(path: str, what: str) -> Iterator[None]:
+    """Turn what tensorstore raises while it reads `what` from `path` into ckptool's errors."""
+    try:
+        yield
+    except MemoryError as error:
+        raise UnsupportedError(f"{what} does not fit in memory", path=path) from error
+    except (ValueError, IndexError, TypeError, RuntimeError, OSError) as error:
+        message = _DETAILS.sub("", str(error))
+        code = _ERRNO.search(str(error))
+        if code and is_system_failure(int(code[1])):
+            raise translate_os_error(OSError(int(code[1]), os.strerror(int(code[1]))), path) from error
+        if message.startswith(_TEMPORARY_FAILURES):
+            raise StorageError(f"cannot read {what} ({message})", path=path) from error
+        if message.startswith(("PERMISSION_DENIED", "UNIMPLEMENTED")):
+            raise UnsupportedError(f"cannot read {what} ({message})", path=path) from error
+        raise CorruptError(f"{what} is damaged ({message})", path=path, hint="Copy or download it again.") from error
+
 
 _MAX_UNLISTED_CHUNKS = 10_000
 
@@ -68,7 +125,7 @@ class KeyValueStore:
     @cached_property
     def context(self) -> Any:
         """The arrays of this store share this tensorstore context."""
-        return library.make_context(self.folder)
+        return make_context(self.folder)
 
     @cached_property
     def kvstore(self) -> Any:
@@ -77,7 +134,7 @@ class KeyValueStore:
 
     def open_in_memory(self, values: dict[str, bytes]) -> Any:
         """Return a tensorstore key-value store that holds only `values`."""
-        kvstore = library.import_tensorstore(self.folder).KvStore.open({"driver": "memory"}).result()
+        kvstore = import_tensorstore(self.folder).KvStore.open({"driver": "memory"}).result()
         for key, data in values.items():
             kvstore[os.fsencode(key)] = data
         return kvstore
@@ -103,7 +160,7 @@ class KeyValueStore:
         return {"driver": "file", "path": posixpath.join(self.folder, "")}
 
     def _open(self, spec: dict[str, Any]) -> Any:
-        return library.import_tensorstore(self.folder).KvStore.open(spec, context=self.context).result()
+        return import_tensorstore(self.folder).KvStore.open(spec, context=self.context).result()
 
     def _add(self, key: str, value: StoredValue) -> None:
         limits.require_within(len(self.values) + 1, limits.MAX_CHUNKS, "chunks or more", self.folder)

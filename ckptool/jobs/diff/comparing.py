@@ -12,15 +12,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptool.errors import CkptoolError
-from ckptool.jobs.bundling import BundleFold, fold_with_bundles
+from ckptool.jobs.folds import BundleFold, fold_with_bundles
 from ckptool.jobs.selections import order_by_storage, restore_order
-from ckptool.kernels.comparison import Difference, compare_blocks, merge_differences
-from ckptool.kernels.concatenated import compare_concatenated
+from ckptool.kernels.comparison import Difference, compare_blocks, compare_concatenated, merge_differences
 from ckptool.pipeline.engine import Engine
-from ckptool.pipeline.fold import Fold
 from ckptool.pipeline.migrations.begun_work import fill_in_norms
-from ckptool.pipeline.records import Record
-from ckptool.pipeline.work_units import WorkUnit
+from ckptool.pipeline.records import Fold, Record, WorkUnit
 from ckptool.reader.bundles import MAX_MEMBER_VALUES, MemberGroup
 from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import Paired, ReorderedPair, ReshapedPair, is_costly_to_skip_in

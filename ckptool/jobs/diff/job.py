@@ -9,22 +9,16 @@ from collections.abc import Iterable, Mapping
 from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import CkptoolError, UsageError
-from ckptool.jobs.damage import drop_reported, warn_of_damage
 from ckptool.jobs.diff.comparing import compare_all
-from ckptool.jobs.diff.hints import suggest_pairing
-from ckptool.jobs.diff.lining_up import Pair, RowOrFailure, fail_row, line_up
-from ckptool.jobs.diff.pairing import PairedNames
+from ckptool.jobs.diff.pairing import Pair, PairedNames, RowOrFailure, fail_row, line_up
 from ckptool.jobs.diff.row import DiffRow as DiffRow
-from ckptool.jobs.diff.row import fill_in_figures
-from ckptool.jobs.diff.verdict import describe_odd_layouts, judge_diff
+from ckptool.jobs.diff.row import describe_odd_layouts, fill_in_figures, judge_diff, suggest_pairing
 from ckptool.jobs.renaming import Renames
-from ckptool.jobs.report import FailedRow, Report, list_errors
-from ckptool.jobs.row_order import RowOrder
+from ckptool.jobs.report import FailedRow, Report, RowOrder, list_errors
 from ckptool.jobs.selections import start_shared_checks
-from ckptool.jobs.unused_options import warn_of_unused_excludes
+from ckptool.jobs.warnings import drop_reported, warn_of_damage, warn_of_unused_excludes
 from ckptool.pipeline import inputs
-from ckptool.pipeline.engine import Engine, start_job
-from ckptool.pipeline.run import Run
+from ckptool.pipeline.engine import Engine, Run, start_job
 from ckptool.pipeline.shared_checks import SharedChecks
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selected, Selectors
@@ -136,7 +130,7 @@ def _compare(engine: Engine, pairs: list[Pair], *, atol: float, rtol: float, mat
             fill_in_figures(pair.row, pair.comparison, difference)
             rows.append(pair.row)
     if match:
-        from ckptool.jobs.diff.matching.rounding import mark_rounding
+        from ckptool.jobs.diff.matching.steps import mark_rounding
 
         mark_rounding([pair.row for pair in pairs], differences)
     return rows

@@ -1,18 +1,30 @@
-"""The row that `diff` gives for each tensor, and how a comparison fills in its figures."""
+"""The row that `diff` gives for each tensor, and how a comparison fills in its figures.
+
+Sums up the rows of `diff` in one sentence.
+
+Suggests the option that would pair the tensors which a plain `diff` has left unpaired.
+"""
 
 from __future__ import annotations
 
 import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from math import prod
 from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
 from ckptool.jobs.diff.comparing import Comparison
+from ckptool.jobs.renaming import suggest_rename
+from ckptool.jobs.report import Verdict
 from ckptool.kernels.comparison import Difference
+from ckptool.notes import Note
 from ckptool.tensors.layouts import LayoutKind
-from ckptool.tensors.roles import Role
+from ckptool.tensors.names import Role
 from ckptool.tensors.selection import Shape, unravel
+from ckptool.text import format_count, quote_for_shell
 
 _unravel_once = lru_cache(maxsize=4096)(unravel)
 """Small tensors have few places and shapes, so their rows share the indexes."""
@@ -82,3 +94,90 @@ def divide_by_norm(distance: float, norm: float) -> float:
     if not distance:
         return distance
     return distance / norm if norm and distance < math.inf else math.inf
+
+
+WORDS_FOR_STATUS = {
+    "changed": "changed",
+    "shape": "of another shape",
+    "only_a": "only in A",
+    "only_b": "only in B",
+    "error": "not compared",
+    "same": "same",
+}
+
+
+def judge_diff(rows: Sequence[DiffRow], *, has_tolerance: bool, is_matched: bool) -> Verdict:
+    """Return Same, Different or, if only what was not compared stands between, Undecided."""
+    statuses: Counter[str] = Counter(row.status for row in rows)
+    is_different = statuses["same"] + statuses["error"] < len(rows) or any(row.odd_layout for row in rows)
+    if not (is_different or statuses["error"]):
+        if not any(row.count for row in rows):
+            return Verdict.of("Undecided: there is no value to compare", has_gap=True)
+        how = "within the tolerances" if has_tolerance else "in every value"
+        return Verdict.of(f"Same: {format_count(len(rows), 'tensor')} equal {how}")
+    if is_matched:
+        text = _describe_conversion(rows, statuses)
+    else:
+        counts = {words: statuses[status] for status, words in WORDS_FOR_STATUS.items()}
+        text = f"{'Different' if is_different else 'Undecided'}: {_list_counts(counts)}"
+    return Verdict.of(text, has_error=bool(statuses["error"]), has_finding=is_different)
+
+
+def describe_odd_layouts(rows: Sequence[DiffRow]) -> list[Note]:
+    """Return a warning for each matched tensor whose layout departs from that of its like."""
+    odd_rows = [row for row in rows if row.odd_layout]
+    return [Note(f'"{row.name}" has an odd layout in B: {row.odd_layout}', is_warning=True) for row in odd_rows]
+
+
+def _describe_conversion(rows: Sequence[DiffRow], statuses: Counter[str]) -> str:
+    """Return how a conversion differs from its original, with rounding set apart from other changes."""
+    rounded = sum(row.within_rounding is True for row in rows)
+    wrong_counts = {
+        "changed beyond rounding" if rounded else "changed": statuses["changed"] - rounded,
+        "in an odd layout": sum(bool(row.odd_layout) for row in rows),
+        WORDS_FOR_STATUS["shape"]: statuses["shape"],
+    }
+    open_counts = {WORDS_FOR_STATUS[status]: statuses[status] for status in ("only_a", "only_b", "error")}
+    findings = _list_counts(wrong_counts | open_counts)
+    if any(wrong_counts.values()) or not any(row.dtype_a and row.dtype_b for row in rows):
+        return f"Different: {findings}"
+    if statuses["error"]:
+        return f"Undecided: {findings}"
+    if not findings:
+        return f"Different only by rounding: {rounded:,} rounded, {statuses['same']:,} same"
+    how = "differ only by rounding" if rounded else "agree"
+    if any(row.role == "weight" for row in rows if row.status in ("only_a", "only_b")):
+        return f"Incomplete: the pairs {how}, but there are {findings}"
+    return f"The weights {how}. Other tensors: {findings}"
+
+
+def _list_counts(count_of_words: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {words}" for words, count in count_of_words.items() if count)
+
+
+_MIN_UNPAIRED_SHARE = 1 / 3
+
+
+def suggest_pairing(rows: list[DiffRow]) -> Iterator[str]:
+    """Yield a note on `match` if much is left to pair, and on `rename` if the names differ by no more than a prefix."""
+    if _could_match_much(rows):
+        yield "many tensors do not line up; to pair those of a converted model, add `match=True`"
+    only_in_a = [str(row.name) for row in rows if row.status == "only_a"]
+    only_in_b = [str(row.name) for row in rows if row.status == "only_b"]
+    paired_count = len(rows) - len(only_in_a) - len(only_in_b)
+    if rule := suggest_rename(only_in_a, only_in_b, paired_count):
+        yield f"the names differ by a prefix; to line them up, add `rename=` {quote_for_shell(rule)}"
+
+
+def _could_match_much(rows: list[DiffRow]) -> bool:
+    """Return whether many of the tensors or values that both sides could share have not been compared."""
+    left_over = [row for row in rows if row.status in ("only_a", "only_b", "shape")]
+    sizes_a = Counter(prod(row.shape_a) for row in left_over if row.shape_a is not None)
+    sizes_b = Counter(prod(row.shape_b) for row in left_over if row.shape_b is not None)
+    open_sizes = list((sizes_a & sizes_b).elements())
+    if not open_sizes:
+        return False
+    compared_sizes = [row.count for row in rows if isinstance(row.count, int)]
+    all_sizes = open_sizes + compared_sizes
+    has_many_tensors = len(open_sizes) >= _MIN_UNPAIRED_SHARE * len(all_sizes)
+    return has_many_tensors or (len(open_sizes) > 1 and sum(open_sizes) >= _MIN_UNPAIRED_SHARE * sum(all_sizes))

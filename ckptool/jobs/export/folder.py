@@ -17,17 +17,29 @@ from ckptool.errors import UsageError, join_abridged, short_path
 from ckptool.jobs.export import old_plans
 from ckptool.jobs.export.layout import Layout
 from ckptool.jobs.export.plan import PlannedTensor
-from ckptool.jobs.export.replacing import Replacement, plan_replacement
 from ckptool.jobs.export.request import Destination, Request
-from ckptool.jobs.export.side_file_names import ADAPTER_STEM, find_kind, is_adapter
-from ckptool.jobs.export.side_file_search import SideFiles, find_model_files, find_pipeline_files, read_content
-from ckptool.jobs.export.side_files import PlannedSideFile, iter_chunks, prepare_side_files
+from ckptool.jobs.export.side_file_search import (
+    ADAPTER_STEM,
+    SideFiles,
+    find_kind,
+    find_model_files,
+    find_pipeline_files,
+    is_adapter,
+    read_content,
+)
+from ckptool.jobs.export.side_files import (
+    PlannedSideFile,
+    Replacement,
+    iter_chunks,
+    plan_replacement,
+    prepare_side_files,
+)
 from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.output import JournaledOutput, open_folder_output
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.storage.files import File
 from ckptool.storage.local import LOCAL
-from ckptool.storage.outputs.folder import FolderContents
+from ckptool.storage.outputs.staged import FolderContents
 from ckptool.storage.sources import ByteSource, MemorySource
 from ckptool.writers import safetensors as safetensors_writer
 

@@ -14,25 +14,21 @@ from msgspec import Struct
 from ckptool import notes
 from ckptool.assembly.derived import DerivedPiece
 from ckptool.discovery.model_options import ModelOptions
-from ckptool.figures import format_count, format_size
-from ckptool.jobs.damage import warn_of_damage
 from ckptool.jobs.export import old_plans
-from ckptool.jobs.export.codes import may_copy_codes, plan_codes_or_values
 from ckptool.jobs.export.folder import lay_out_folder
-from ckptool.jobs.export.layout import Layout
-from ckptool.jobs.export.metadata import check_metadata, plan_metadata
-from ckptool.jobs.export.plan import PlannedTensor
+from ckptool.jobs.export.layout import Layout, check_metadata, plan_metadata
+from ckptool.jobs.export.plan import PlannedTensor, may_copy_codes, plan_codes_or_values
 from ckptool.jobs.export.request import Destination, Request
 from ckptool.jobs.renaming import Renames
 from ckptool.jobs.report import Report, Verdict
 from ckptool.jobs.selections import estimate_bytes
+from ckptool.jobs.warnings import warn_of_damage
 from ckptool.kernels.casting import parse_target_dtype
 from ckptool.pipeline import inputs
-from ckptool.pipeline.engine import Engine, start_job
+from ckptool.pipeline.engine import Engine, Run, start_job
 from ckptool.pipeline.journal import Journal
-from ckptool.pipeline.run import Run
+from ckptool.pipeline.records import WorkUnit
 from ckptool.pipeline.shared_checks import SharedChecks
-from ckptool.pipeline.work_units import WorkUnit
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selected, Selectors
 from ckptool.reader.shared_checksums import SharedChecksum, choose_shared_checksums, list_table_checksums
@@ -40,6 +36,7 @@ from ckptool.reader.targets import CheckpointLike, Target
 from ckptool.reader.views import Flattened
 from ckptool.storage.urls import name_output
 from ckptool.tensors.selection import Shape
+from ckptool.text import format_count, format_size
 
 
 class ExportRow(Struct, gc=False):

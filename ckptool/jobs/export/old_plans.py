@@ -16,7 +16,7 @@ from collections.abc import Collection
 
 from ckptool import notes
 from ckptool.assembly.catalog import Catalog
-from ckptool.assembly.quantized.detection import find_quantized_tensors
+from ckptool.assembly.quantized.step import find_quantized_tensors
 from ckptool.assembly.roles import guess_role, has_ambiguous_name
 from ckptool.errors import StateError
 from ckptool.jobs.export.request import Request

@@ -14,8 +14,7 @@ from ckptool.reader.selectors import Selectors
 from ckptool.reader.targets import Target
 from ckptool.storage import pathnames, urls
 from ckptool.storage.local import LOCAL
-from ckptool.storage.outputs.overwriting import refuse_overwriting
-from ckptool.storage.outputs.stream import translate_write_errors
+from ckptool.storage.outputs.stream import refuse_overwriting, translate_write_errors
 from ckptool.writers.registry import WRITERS, choose_writer, find_promised_suffix
 from ckptool.writers.safetensors import SafetensorsWriter
 from ckptool.writers.writer import Writer

@@ -12,17 +12,15 @@ from ckptool import notes
 from ckptool.conventions import CONFIG_NAME, PIPELINE_INDEX_NAME
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.jobs.command_lines import format_command
-from ckptool.jobs.damage import list_damage
-from ckptool.jobs.info.fields import Fields
-from ckptool.jobs.info.layers import warn_of_absent_layers
-from ckptool.jobs.info.model import describe_model
+from ckptool.jobs.info.model import describe_model, warn_of_absent_layers
 from ckptool.jobs.info.parameters import count_parameters
-from ckptool.jobs.info.results import Info, OptimizerState
+from ckptool.jobs.info.results import Fields, Info, OptimizerState
 from ckptool.jobs.info.training import describe_training
 from ckptool.jobs.ls import LsRow, Totals, ls
+from ckptool.jobs.warnings import list_damage
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.targets import CheckpointLike, Target
-from ckptool.tensors.roles import Role
+from ckptool.tensors.names import Role
 
 
 @notes.kept_in_result

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from ckptool.assembly.recorded_step import read_step
 from ckptool.conventions import STEP_KEYS, TRAINER_STATE_NAME, VAGUE_STEP_KEYS
 from ckptool.errors import CkptoolError
-from ckptool.jobs.info.fields import Fields
-from ckptool.jobs.info.results import Training
+from ckptool.jobs.info.results import Fields, Training
 from ckptool.reader.checkpoint import Checkpoint
 
 _SECTION = r"(?:(?:\w*state|trainer|training|meta|extra)[./])?"

@@ -9,17 +9,13 @@ from typing import Any, TypeAlias
 from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import CkptoolError
-from ckptool.jobs.bundling import fold_with_bundles
-from ckptool.jobs.damage import drop_reported, explain_undecoded, list_damage, warn_of_damage, warn_of_errors
 from ckptool.jobs.driver import Driver, Examiner
-from ckptool.jobs.histogram import BINS, Histogram, HistogramFold
-from ckptool.jobs.report import FailedRow, Report, list_errors
-from ckptool.jobs.row_order import RowOrder
+from ckptool.jobs.folds import BINS, BundleSummaryFold, Histogram, HistogramFold, SummaryFold, fold_with_bundles
+from ckptool.jobs.report import FailedRow, Report, RowOrder, list_errors
 from ckptool.jobs.scan.notable_rows import RowNormsFold
 from ckptool.jobs.scan.row import ScanRow as ScanRow
-from ckptool.jobs.scan.row import make_row, make_row_without_figures
+from ckptool.jobs.scan.row import judge_scan, make_row, make_row_without_figures
 from ckptool.jobs.scan.untrained import describe_notable_rows
-from ckptool.jobs.scan.verdict import judge_scan
 from ckptool.jobs.selections import (
     estimate_bytes,
     iter_losses,
@@ -28,14 +24,12 @@ from ckptool.jobs.selections import (
     restore_order,
     start_shared_checks,
 )
-from ckptool.jobs.summary_folds import BundleSummaryFold, SummaryFold
-from ckptool.kernels.histogram import compute_bin_edges
-from ckptool.kernels.statistics import Summary
-from ckptool.pipeline.engine import Engine, start_job
-from ckptool.pipeline.fold import Fold
+from ckptool.jobs.warnings import drop_reported, explain_undecoded, list_damage, warn_of_damage, warn_of_errors
+from ckptool.kernels.statistics import Summary, compute_bin_edges
+from ckptool.pipeline.engine import Engine, Run, start_job
 from ckptool.pipeline.memory_cache import MemoryCache
 from ckptool.pipeline.migrations.begun_work import fill_in_complex_figures
-from ckptool.pipeline.run import Run
+from ckptool.pipeline.records import Fold
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selected, Selectors
 from ckptool.reader.targets import CheckpointLike, list_targets

@@ -11,11 +11,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptool.errors import CkptoolError
-from ckptool.jobs.summary_folds import SummaryFold
+from ckptool.jobs.folds import SummaryFold
 from ckptool.kernels.row_norms import RANKED_ROWS, RowNorms, measure_rows, merge_row_norms, rank_largest, rank_smallest
 from ckptool.kernels.statistics import Summary
-from ckptool.pipeline.fold import Fold
-from ckptool.pipeline.records import Record
+from ckptool.pipeline.records import Fold, Record
 
 
 class NotableRows(Struct, omit_defaults=True, gc=False):

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from ckptool.figures import format_count
 from ckptool.jobs.scan.notable_rows import NotableRows
 from ckptool.jobs.scan.row import ScanRow
 from ckptool.notes import Note
+from ckptool.text import format_count
 
 _TOKEN_TABLE = re.compile(
     r"embed_(tokens|in|out)|(word|tok|token)_?(embed|embd)|lm_head"

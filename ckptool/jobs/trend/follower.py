@@ -13,8 +13,7 @@ from typing import NamedTuple
 from ckptool import notes
 from ckptool.errors import ChangedError, CkptoolError, CorruptError, MissingError, NotFoundError
 from ckptool.jobs.scan import ScanRow
-from ckptool.jobs.trend.history import History
-from ckptool.jobs.trend.readings import Reading, StepReader
+from ckptool.jobs.trend.history import History, Reading, StepReader
 from ckptool.pipeline.watcher import Sighting, read_stamp
 
 SHORT_WAIT_SECONDS = 5.0

@@ -1,4 +1,11 @@
-"""Keeps the norms of a run's tensors, and finds those that are diverging. `rises.py` has the rule for one weight."""
+"""Tells the rise of a diverging weight from that of a weight which is only learning.
+
+No fixed ratio does, since a healthy bias may triple between two checkpoints. A rise is therefore held against the run's
+age, the weight's own earlier pace, and the model's median matrix. docs/trend.md gives the rule in words, and the tests
+hold its figures to the real runs in `fixtures/runs`.
+
+Keeps the norms of a run's tensors, and finds those that are diverging. `rises.py` has the rule for one weight.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +16,174 @@ from statistics import median_high, median_low
 
 from msgspec import Struct
 
-from ckptool.jobs.trend.rises import MIN_INITIAL_RMS, MIN_RISE, USUAL_POWER, ModelSnapshot, WeightHistory
+MIN_RISE = 1.5
+"""A rise counts once the norm is this many times its earlier peak."""
+_MIN_SMALL_RISE = 3.0
+"""The norm of a weight that started near zero wanders more, and must rise this many times."""
+MIN_INITIAL_RMS = 0.01
+"""Random initialisation gives a matrix values of about this size, or larger."""
+
+_CLEAR_GROWTH = 1.1
+"""Growth of this size is part of a rise, however much faster the next interval is."""
+_PACE_INTERVALS = 4
+"""A weight's pace is its fastest change in this many intervals."""
+USUAL_POWER = 1.5
+"""A rise is fast if it outpaces this power of the step."""
+_MAX_POWER = 3.0
+"""Even under a warm-up, a healthy norm or its pace grows with at most this power of the step."""
+_SMALL_FACTOR = 2.0
+_LARGE_FACTOR = 10.0
+_HUGE_FACTOR = 50.0
+"""These three factors say by how much a rise exceeds what it is held against."""
+_LONE_RISE = 5.0
+"""While the median matrix hardly moves, no healthy weight grows this many times."""
+_EXPONENTIAL_RISE = 2.5
+"""A healthy weight that outgrows the others has slowed down by the time that it has grown this many times."""
+_STEADY_INTERVALS = 3
+_STEADY_SHARE = 0.9
+"""Growth is exponential if, after that many intervals, its rate is still this share of its median rate."""
+_NOISE_SIZE = 0.25
+"""Values below this share of the median matrix's jump about, and do no harm."""
+
+
+class ModelSnapshot(Struct, gc=False):
+    """The figures of the whole model at one checkpoint, against which one weight is held."""
+
+    step: float
+    matrix_rms: float
+    """The root mean square of the values of the median matrix."""
+    matrix_log_rise: float
+    """How far the logarithm of the median matrix's norm has moved, up or down, since the first checkpoint."""
+
+
+class WeightHistory:
+    """The norms of one weight up to the latest checkpoint. `start` and `end` are always positions among them."""
+
+    def __init__(self, norms: list[float], snapshots: list[ModelSnapshot], elements: int, started_small: bool) -> None:
+        self._norms = norms
+        self._snapshots = snapshots
+        self._rms = norms[-1] / math.sqrt(elements)
+        self._started_small = started_small
+        self._last = len(norms) - 1
+
+    def find_onset(self, rise_start: int) -> int | None:
+        """Return the last healthy position, or None if the rise that began after `rise_start` is healthy so far."""
+        if self._started_small and self._measure_relative_size(rise_start) < _NOISE_SIZE:
+            return None
+        min_rise = _MIN_SMALL_RISE if self._started_small else MIN_RISE
+        peak = max(self._norms[: rise_start + 1])
+        last_rate = self._compute_rate(self._last - 1, self._last)
+        for start in range(rise_start, self._last):
+            if self._norms[-1] < min_rise * max(peak, self._norms[start]):
+                break
+            is_levelling_off = last_rate < self._compute_rate(start, self._last) / 2
+            if not is_levelling_off and self._is_unhealthy(start) and self._is_onset(start):
+                return start
+        return None
+
+    def _is_unhealthy(self, start: int) -> bool:
+        """Judge the rise from `start` to the last norm."""
+        if self._is_impossibly_fast(start, self._last):
+            return True
+        log_rise = self._compute_log_rise(start, self._last)
+        is_fast = log_rise > USUAL_POWER * self._compute_log_step_ratio(start, self._last)
+        if self._started_small:
+            return start > 0 and is_fast and self._measure_pace_ratio(start, self._last) > _LARGE_FACTOR
+        rise = self._norms[-1] / self._norms[start]
+        lead = _divide(log_rise, self._snapshots[-1].matrix_log_rise - self._snapshots[start].matrix_log_rise)
+        if rise >= (_EXPONENTIAL_RISE if lead > _LARGE_FACTOR else _LARGE_FACTOR) and self._is_exponential(start):
+            return True
+        # A matrix may have started at zero although it was no longer small at the first checkpoint.
+        is_at_most_linear = 0 < _STEADY_SHARE * rise * self._snapshots[start].step <= self._snapshots[-1].step
+        if rise >= _LONE_RISE and lead > _HUGE_FACTOR and not is_at_most_linear:
+            return True
+        if start == 0:  # No earlier pace is known.
+            return is_fast and lead > _LARGE_FACTOR
+        pace_ratio = self._measure_pace_ratio(start, self._last)
+        if is_fast:
+            return pace_ratio > (_SMALL_FACTOR if lead > _LARGE_FACTOR else _LARGE_FACTOR)
+        return min(pace_ratio, lead) > _HUGE_FACTOR
+
+    def _is_onset(self, start: int) -> bool:
+        """Return whether the norm broke from its pace right after `start`, and has kept going since."""
+        second = start + 1
+        if start > 0 and not self._is_break_from_pace(start):
+            return False
+        # Growth that began late in an interval, or that is gathering speed, is slower at first.
+        if start > 0 and second == self._last - 1 and self._norms[second] >= _CLEAR_GROWTH * self._norms[start]:
+            return True
+        return min(self._list_rates(start)) >= self._compute_rate(start, self._last) / 2
+
+    def _is_break_from_pace(self, start: int) -> bool:
+        """Return whether the one interval after `start` is unlike those before it."""
+        second = start + 1
+        earlier_pace = abs(self._norms[start] - self._norms[start - 1]) / self._count_steps(start - 1, start)
+        pace = (self._norms[second] - self._norms[start]) / self._count_steps(start, second)
+        if pace > _LARGE_FACTOR * earlier_pace and not self._started_small:
+            return True
+        return self._is_impossibly_fast(start, second) or self._measure_pace_ratio(start, second) > _SMALL_FACTOR
+
+    def _is_impossibly_fast(self, start: int, end: int) -> bool:
+        """Return whether no healthy weight rises so much at that age of the run."""
+        log_rise = self._compute_log_rise(start, end)
+        limit = _MAX_POWER * self._compute_log_step_ratio(start, end)
+        if not self._started_small:
+            return log_rise > min(limit, math.log(_HUGE_FACTOR))
+        relative_size = self._measure_relative_size(start)
+        return relative_size > 1 and log_rise > limit + (
+            math.log(_LARGE_FACTOR) if relative_size < _LARGE_FACTOR else 0.0
+        )
+
+    def _is_exponential(self, start: int) -> bool:
+        """Return whether the norm has risen since `start` over several intervals, and without slowing down."""
+        rates = self._list_rates(start)
+        return len(rates) >= _STEADY_INTERVALS and rates[-1] > _STEADY_SHARE * median_high(rates)
+
+    def _measure_pace_ratio(self, start: int, end: int) -> float:
+        """Return the change of the norm, over what its pace before `start` predicts if it keeps accelerating."""
+        paces = []
+        ages = []
+        for place in range(max(0, start - _PACE_INTERVALS), start):
+            paces.append(abs(self._norms[place + 1] - self._norms[place]) / self._count_steps(place, place + 1))
+            ages.append(self._compute_middle_step(place, place + 1))
+        power = _MAX_POWER
+        if len(paces) > 1 and min(paces[-2:]) > 0:
+            power = (math.log(paces[-1]) - math.log(paces[-2])) / math.log(ages[-1] / ages[-2])
+            power = min(max(power, 1.0 if self._started_small else 0.0), _MAX_POWER)
+        pace = max(*paces, paces[-1] * (self._compute_middle_step(start, end) / ages[-1]) ** power)
+        if self._started_small:
+            random_walk_pace = self._norms[start] / self._snapshots[start].step / 2
+            pace = max(pace, random_walk_pace)
+        return _divide(self._norms[end] - self._norms[start], pace * self._count_steps(start, end))
+
+    def _measure_relative_size(self, start: int) -> float:
+        """Return the size of the latest values, over that of the median matrix's values at `start`."""
+        return self._rms / max(self._snapshots[start].matrix_rms, MIN_INITIAL_RMS)
+
+    def _compute_log_step_ratio(self, start: int, end: int) -> float:
+        """Return the rise of the step's logarithm, which is that of a norm that grows linearly from zero."""
+        return math.log(_divide(self._snapshots[end].step, self._snapshots[start].step))
+
+    def _list_rates(self, start: int) -> list[float]:
+        return [self._compute_rate(place, place + 1) for place in range(start, self._last)]
+
+    def _compute_rate(self, start: int, end: int) -> float:
+        """Return the rise of the norm's logarithm in one step."""
+        return self._compute_log_rise(start, end) / self._count_steps(start, end)
+
+    def _compute_log_rise(self, start: int, end: int) -> float:
+        return math.log(self._norms[end]) - math.log(self._norms[start])
+
+    def _compute_middle_step(self, start: int, end: int) -> float:
+        return (self._snapshots[start].step + self._snapshots[end].step) / 2
+
+    def _count_steps(self, start: int, end: int) -> float:
+        return self._snapshots[end].step - self._snapshots[start].step
+
+
+def _divide(numerator: float, denominator: float) -> float:
+    return numerator / denominator if denominator > 0 else math.inf
+
 
 _MIN_GROWTH = 1.01
 """A rise lasts for as long as each checkpoint brings at least this growth."""

@@ -1,4 +1,7 @@
-"""Sums up the rows of `trend`: each step in a few figures, the tensors that moved most, and the verdict."""
+"""The rows of `trend`, and the steps that they are grouped in.
+
+Sums up the rows of `trend`: each step in a few figures, the tensors that moved most, and the verdict.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +9,56 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
-from ckptool.errors import join_abridged, redact
-from ckptool.figures import format_count
+from msgspec import Struct
+
+from ckptool.errors import CkptoolError, join_abridged, redact
 from ckptool.jobs.report import Verdict
-from ckptool.jobs.trend.rows import Alert, TrendRow, TrendStep
-from ckptool.text import escape, selection_label
+from ckptool.tensors.names import Role
+from ckptool.text import escape, format_count, selection_label
+
+Alert: TypeAlias = Literal["growth", "nonfinite"]
+
+
+class TrendRow(Struct, omit_defaults=True, gc=False):
+    """One tensor at one step. The figures are None for values that could not be read or decoded."""
+
+    checkpoint: str
+    step: int | None
+    """This is None if neither the checkpoint nor its name gives a step."""
+    name: str | None
+    """This is None for an error that concerns no one tensor."""
+    role: Role | None
+    l2: float | None
+    """This figure and the next are of the finite values."""
+    abs_max: int | float | None
+    nan: int | None
+    inf: int | None
+    growth: float | None
+    """`l2` over that of the step before. It is None at a tensor's first step, and after a norm of zero."""
+    alert: Alert | None
+    index: str | None = None
+    """If an index is given, all the figures are of that selection."""
+    error: str | None = None
+
+
+class TrendStep(NamedTuple):
+    """The rows of one checkpoint."""
+
+    checkpoint: str
+    step: int | None
+    series: str
+    """This text is equal for all the steps of one run."""
+    rows: list[TrendRow]
+    errors: list[CkptoolError]
+    """The error of each row that failed."""
+    undecoded: int
+    """How many of the other rows are of tensors that cannot be decoded."""
+
+    @property
+    def has_alert(self) -> bool:
+        return any(row.alert for row in self.rows)
 
 
 class StepSummary(NamedTuple):

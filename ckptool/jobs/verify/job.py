@@ -1,40 +1,184 @@
-"""The public function `verify`, and the order in which it does its work."""
+"""The row that `verify` gives for each tensor, and the verdict on them all.
+
+The folds behind `verify`, which read every value and, for a manifest, digest it.
+
+The public function `verify`, and the order in which it does its work.
+"""
 
 from __future__ import annotations
 
 import os
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import TypeAlias
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from math import prod
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
 
 from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, UsageError
-from ckptool.jobs.bundling import fold_with_bundles
-from ckptool.jobs.damage import drop_reported, explain_undecoded, warn_of_damage
 from ckptool.jobs.driver import Driver, Examiner
-from ckptool.jobs.report import FailedRow, Report, list_errors
-from ckptool.jobs.selections import estimate_bytes, iter_losses, order_by_storage, restore_order, start_shared_checks
+from ckptool.jobs.folds import BundleFold, fold_with_bundles
+from ckptool.jobs.report import FailedRow, Report, Verdict, list_errors
+from ckptool.jobs.selections import (
+    estimate_bytes,
+    iter_losses,
+    make_work_unit,
+    order_by_storage,
+    restore_order,
+    start_shared_checks,
+)
 from ckptool.jobs.verify import manifest
-from ckptool.jobs.verify.digest_fold import BundleCheckFold, CheckFold, DigestFold
-from ckptool.jobs.verify.manifest import ManifestEntry
-from ckptool.jobs.verify.manifest_saving import require_savable, save_manifest
-from ckptool.jobs.verify.rows import Status, VerifyRow, judge_verify
-from ckptool.pipeline.engine import Engine, start_job
+from ckptool.jobs.verify.manifest import ManifestEntry, require_savable, save_manifest
+from ckptool.jobs.warnings import drop_reported, explain_undecoded, warn_of_damage
+from ckptool.kernels import digests
+from ckptool.kernels.comparison import digest_concatenated
+from ckptool.kernels.digests import Digest
+from ckptool.pipeline.engine import Engine, Run, start_job
 from ckptool.pipeline.migrations.values import is_tensor_in_manifest
 from ckptool.pipeline.output import refuse_existing_output
-from ckptool.pipeline.run import Run
+from ckptool.pipeline.records import Fold, Record, WorkUnit
 from ckptool.pipeline.shared_checks import SharedChecks
+from ckptool.reader.blocks import Order
+from ckptool.reader.bundles import MemberGroup
 from ckptool.reader.cache import ReaderCache
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.index_audit import find_unindexed, iter_index_faults
 from ckptool.reader.selectors import Selected, Selectors
 from ckptool.reader.targets import CheckpointLike, list_targets
 from ckptool.reader.tensor import Tensor
+from ckptool.reader.views import Flattened
 from ckptool.storage import pathnames, urls
-from ckptool.storage.outputs.overwriting import refuse_overwriting
+from ckptool.storage.outputs.stream import refuse_overwriting
 from ckptool.storage.registry import open_file
 from ckptool.tensors.dtypes import DTYPES
+from ckptool.tensors.selection import Shape
+from ckptool.text import format_count
+
+Status: TypeAlias = Literal["ok", "unchecked", "corrupt", "missing", "extra", "error"]
+
+_DAMAGE_STATUSES = ("corrupt", "missing", "extra")
+_WORDS_FOR_STATUS = {status: status for status in ("ok", "unchecked", *_DAMAGE_STATUSES)} | {"error": "not examined"}
+
+
+class VerifyRow(Struct, omit_defaults=True, gc=False):
+    """The status of one tensor, or a fault that is no one tensor's."""
+
+    checkpoint: str
+    name: str | None
+    """This is None for what concerns a whole file."""
+    status: Status
+    """`extra` is a tensor that the index or manifest lacks; `error` is one that could not be examined."""
+    dtype: str | None = None
+    shape: Shape | None = None
+    reads_as: str | None = None
+    """The dtype of the digested bytes, where it is not the stored one."""
+    digest: str | None = None
+    error: str | None = None
+
+
+def count_statuses(rows: Sequence[VerifyRow]) -> str:
+    """Return how many tensors have each status, and how many faults concern a whole file."""
+    counts: Counter[str] = Counter(row.status for row in rows if row.name is not None)
+    text = format_count(counts.total(), "tensor")
+    if parts := [f"{counts[status]:,} {words}" for status, words in _WORDS_FOR_STATUS.items() if counts[status]]:
+        text += f": {', '.join(parts)}"
+    if file_faults := len(rows) - counts.total():
+        text += f"; {format_count(file_faults, 'fault')} outside any tensor"
+    return text
+
+
+def judge_verify(rows: Sequence[VerifyRow]) -> Verdict:
+    """Return whether the tensors are damaged. Values that no checksum covers are never called intact."""
+    statuses = {row.status for row in rows}
+    is_damaged = not statuses.isdisjoint(_DAMAGE_STATUSES)
+    if is_damaged:
+        finding = "Damaged"
+    elif "error" in statuses or not rows:
+        finding = "Undecided"
+    elif "unchecked" in statuses:
+        finding = f"Sound in structure, but no checksum covers {'some of ' if 'ok' in statuses else ''}the values"
+    else:
+        finding = "Intact"
+    text = f"{finding}. {count_statuses(rows)}"
+    return Verdict.of(text, has_error="error" in statuses, has_gap=not rows, has_finding=is_damaged)
+
+
+class CheckFold(Fold[Digest, str]):
+    """Reads each unit, which checks its checksums, and drops the values where they were read. Each result is empty."""
+
+    partial_type = Digest
+    result_type = str
+    order: Order = "storage"
+    verify = True
+    keeps_values = False
+
+    def make_unit(self, selected: Selected) -> WorkUnit:
+        """Return the work unit in which this fold reads a tensor."""
+        return make_work_unit(selected)
+
+    def transform(self, records: list[Record]) -> Sequence[str | bytes | None]:
+        return [None] * len(records)
+
+    def merge(self, partial: Digest | None, record: Record) -> Digest:
+        digest = Digest() if partial is None else partial
+        return digest.with_block(record.value) if record.value else digest
+
+    def finish(self, work: int, partial: Digest) -> str:
+        return ""
+
+
+class DigestFold(CheckFold):
+    """Checks each unit as `CheckFold` does, and gives the digest of its values in C order."""
+
+    order = "c"
+
+    def __init__(self, string_units: Collection[int]) -> None:
+        """`string_units` are the numbers of the string tensors, whose bytes can only be hashed in `merge`."""
+        self._string_units = string_units
+        self.keeps_values = bool(string_units)
+
+    def make_unit(self, selected: Selected) -> WorkUnit:
+        tensor = selected.tensor
+        if tensor.value_dtype in (None, "string"):
+            return make_work_unit(selected)
+        leaves = Flattened(tensor, selected.selection, digests.LEAF_BYTES // tensor.estimate_bytes(1))
+        return WorkUnit(leaves, tensor.name, leaves.selection)
+
+    def transform(self, records: list[Record]) -> Sequence[str | bytes | None]:
+        hashed_blocks: list[str | bytes | None] = []
+        for record in records:
+            if record.value is None:  # Its dtype cannot be decoded.
+                hashed_blocks.append(None)
+            else:
+                parts = record.value if isinstance(record.value, list) else [record.value]
+                hashed_blocks.append(digests.hash_block(parts))
+        return hashed_blocks
+
+    def can_run_on_cluster(self, work: int) -> bool:
+        return work not in self._string_units
+
+    def finish(self, work: int, partial: Digest) -> str:
+        return partial.hexdigest()
+
+
+class BundleCheckFold(BundleFold[str]):
+    """Reads each bundle of small tensors, which checks its members' checksums. Each result is a digest, or empty."""
+
+    partial_type = list[str]
+    result_type = list[str]
+    verify = True
+
+    def __init__(self, with_digests: bool) -> None:
+        self._with_digests = with_digests
+
+    def transform_group(self, group: MemberGroup) -> Sequence[str]:
+        if not self._with_digests:
+            return [""] * len(group.members)
+        return digest_concatenated(group.values[0], [prod(shape) for shape in group.shapes])
+
 
 _Row: TypeAlias = VerifyRow | FailedRow[VerifyRow]
 

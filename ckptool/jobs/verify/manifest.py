@@ -1,9 +1,13 @@
-"""A manifest is a JSON Lines file that lists the dtype, shape and digest of each tensor of a checkpoint."""
+"""A manifest is a JSON Lines file that lists the dtype, shape and digest of each tensor of a checkpoint.
+
+Writes the manifest of a `verify`, and refuses beforehand what would make that fail or lose a file.
+"""
 
 from __future__ import annotations
 
 import io
 import json
+import os
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -11,8 +15,14 @@ import msgspec
 from blake3 import blake3
 
 from ckptool import limits
-from ckptool.errors import CorruptError, NotFoundError, UnsupportedError
+from ckptool.errors import CkptoolError, CorruptError, NotFoundError, UnsupportedError, UsageError
 from ckptool.pipeline import encoding
+from ckptool.pipeline.engine import Engine
+from ckptool.pipeline.output import open_output
+from ckptool.reader.targets import Target
+from ckptool.storage.files import File
+from ckptool.storage.local import LOCAL
+from ckptool.storage.outputs.stream import refuse_overwriting
 from ckptool.storage.registry import open_file
 from ckptool.tensors.selection import Shape
 from ckptool.text import to_json_lines
@@ -115,3 +125,29 @@ def _add_entry(entries: dict[str, ManifestEntry], line: str) -> None:
     if name in entries:
         raise ValueError(f'it lists "{name}" twice')
     entries[name] = entry
+
+
+def require_savable(engine: Engine, path: str, targets: list[Target]) -> None:
+    """Raise unless `targets` mean one checkpoint, and its manifest can be written to `path`."""
+    shard_lists = set()
+    input_files: list[File] = []
+    for target in targets:
+        try:
+            sources = target.find_sources(target.new_store())
+            shard_lists |= {source.shards for source in sources}
+            if len(sources) == 1:
+                input_files += target.open().iter_files()
+        except CkptoolError as error:
+            engine.raise_if_fatal(error)  # Any other error comes again, and gets its row in the report.
+    if len(shard_lists) > 1:
+        raise UsageError(f"a manifest is of one checkpoint, not of {len(shard_lists)}", path=path)
+    refuse_overwriting(path, inputs=input_files)
+    folder = os.path.dirname(path)
+    if folder and not LOCAL.is_folder(folder):
+        raise UsageError("its folder does not exist", path=path)
+
+
+def save_manifest(engine: Engine, path: str, entries: Iterable[ManifestEntry], *, force: bool) -> None:
+    """Write a manifest to `path`, as the job's output."""
+    with open_output(path, engine.journal, force=force) as output:
+        output.write(0, encode_manifest(entries))

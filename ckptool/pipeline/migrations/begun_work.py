@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from ckptool import notes
 from ckptool.errors import CkptoolError, StorageError
-from ckptool.pipeline.fold import Fold
-from ckptool.pipeline.fold_state import has_saved_progress
+from ckptool.pipeline.fold_state import Progress, has_saved_progress
 from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.migrations import FIRST_VERSION_WITH_VALUES
-from ckptool.pipeline.progress import Progress
-from ckptool.pipeline.work_units import WorkUnit
+from ckptool.pipeline.records import Fold, WorkUnit
 from ckptool.reader.bundles import MAX_MEMBER_VALUES, MEMBERS, Bundle, can_be_member
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.tensor import Tensor

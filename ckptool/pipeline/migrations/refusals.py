@@ -14,7 +14,7 @@ from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.migrations import FIRST_VERSION_WITH_VALUES
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selectors
-from ckptool.tensors.roles import Role
+from ckptool.tensors.names import Role
 
 _NEWER_ROLE_WORD = re.compile(
     r"""^(opt|callbacks|loops|extra_state|metrics|(train_|val_)?data_?loader|(data_)?sampler|scaler|scheduler|rngs?

@@ -1,17 +1,24 @@
-"""An output that is written under a temporary name, and gets its own only once it is whole and durable."""
+"""An output that is written under a temporary name, and gets its own only once it is whole and durable.
+
+An output of several files, in a folder that has a temporary name until all of them are whole.
+"""
 
 from __future__ import annotations
 
 import io
 import os
+import posixpath
+import shutil
 import stat
 import sys
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, suppress
-from typing import NamedTuple, TypeAlias
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeAlias
 
 from ckptool.errors import CkptoolError, MissingError, UsageError, short_path
-from ckptool.storage.durability import start_writeback, sync_folder
-from ckptool.storage.file_locks import LockingUnsupportedError, open_locked
+from ckptool.storage.durability import LockingUnsupportedError, open_locked, start_writeback, sync_folder, sync_stream
 from ckptool.storage.local import LOCAL
 from ckptool.storage.os_errors import retry_while_in_use
 from ckptool.storage.outputs.stream import StreamOutput, translate_write_errors
@@ -181,3 +188,230 @@ class FileOutput(StagedOutput):
 
     def _remove_partial(self) -> None:
         retry_while_in_use(os.unlink, self._partial_path)
+
+
+_INNER_NAME = ".export"
+"""The start of the temporary names within a folder that exists."""
+
+
+class _MultiFileStream(io.RawIOBase):
+    """A stream that fills files of known sizes one after another, and has only one of them open."""
+
+    def __init__(self, paths: list[str], starts: list[int], position: int) -> None:
+        """`starts` has the position in the stream at which each file begins, and then the stream's end."""
+        self._paths = paths
+        self._starts = starts
+        self._position = position
+        self._open_file: io.FileIO | None = None
+
+    def write(self, data: Any) -> int:
+        number = bisect_right(self._starts, self._position) - 1
+        file_end = self._starts[number + 1]
+        if self._open_file is None:
+            self._open_file = io.FileIO(self._paths[number], "a")
+            self._open_file.truncate(self._position - self._starts[number])
+            sync_folder(os.path.dirname(self._paths[number]))
+        count = self._open_file.write(data[: file_end - self._position])
+        self._position += count
+        if self._position == file_end:
+            sync_stream(self._open_file)
+            self._close_file()
+        return count
+
+    def fileno(self) -> int:
+        return self._open_file.fileno() if self._open_file else super().fileno()
+
+    def close(self) -> None:
+        super().close()
+        self._close_file()
+
+    def _close_file(self) -> None:
+        file = self._open_file
+        self._open_file = None
+        if file:
+            file.close()
+
+
+class FolderContents(NamedTuple):
+    """The files of a folder that is to be written, and what they do to the files of one that exists."""
+
+    sizes: Mapping[str, int]
+    """The size of each file by its path within the folder, in the order of writing."""
+    is_entry: Callable[[str], bool]
+    """Whether a loader finds the others through this file. Such a file arrives last, and an older one goes first."""
+    list_removed: Callable[[], Collection[str]]
+    """The old files that must go. A name that ends in `/` follows the files in it, and goes if no other is left."""
+
+
+class FolderOutput(StagedOutput):
+    """Writes the files of a folder one after another. A later run may repeat any step.
+
+    It follows no link within the folder: one that stands in the place of a file or a subfolder is replaced.
+    """
+
+    def __init__(self, path: str, contents: FolderContents, staging: Staging) -> None:
+        super().__init__(io.BytesIO(), path, staging.accepted_bytes)
+        self._path = LOCAL.real_path(path)
+        self._contents = contents
+        self._staging = staging
+        self._subfolders = sorted({folder for name in contents.sizes for folder in _list_parents(name)})
+        self._sealed_stamps = dict(zip(contents.sizes, staging.sealed_stamps, strict=False))
+        self._has_removed_old_files = False
+        self._existed = LOCAL.is_folder(self._path)
+        # The folder may be a mount point, into which nothing can be renamed from outside.
+        beside = posixpath.join(self._path, _INNER_NAME) if self._existed else self._path
+        self._partial_path = staging.partial_path(self._path)
+        if not LOCAL.exists(self._partial_path):
+            self._partial_path = staging.partial_path(beside)
+        with translate_write_errors(path):
+            try:
+                self._lock(beside)
+                if self._existed and LOCAL.exists(self._path + LOCK_SUFFIX):  # A job began before the folder was there.
+                    self._lock(self._path)
+                self._require_replaceable()
+                self._open_partial_files()
+            except BaseException:
+                self.abandon(keep_partial=staging.accepted_bytes > 0)
+                raise
+
+    def read_stamps(self) -> list[FileStamp | None]:
+        return [read_stamp(self._partial(name)) or read_stamp(self._final(name)) for name in self._contents.sizes]
+
+    def publish(self) -> None:
+        try:
+            with translate_write_errors(self._name):
+                if not LOCAL.is_folder(self._path):
+                    retry_while_in_use(os.rename, self._partial_path, self._path)
+                elif LOCAL.exists(self._partial_path):
+                    if not self._existed:
+                        self._lock(posixpath.join(self._path, _INNER_NAME))
+                    self._require_replaceable()  # Files may have appeared since the job began.
+                    self._move_into_existing_folder()
+                self._locks.close()
+                sync_folder(self._path)
+                sync_folder(os.path.dirname(self._path))
+        except CkptoolError as error:
+            if self._has_removed_old_files and not self._staging.is_resumable:
+                error.hint = f"The files that have not arrived are in {short_path(self._partial_path)}."
+            raise
+
+    def _final(self, name: str) -> str:
+        return posixpath.join(self._path, name)
+
+    def _partial(self, name: str) -> str:
+        return posixpath.join(self._partial_path, name)
+
+    def _has_arrived(self, name: str) -> bool:
+        """Return whether an earlier run of the job has given this file its final name."""
+        if name not in self._sealed_stamps or LOCAL.exists(self._partial(name)):
+            return False
+        return self._sealed_stamps[name] == read_stamp(self._final(name))
+
+    def _require_replaceable(self) -> None:
+        """Raise if the folder holds anything but this job's own files and hidden ones, unless `force` is given."""
+        if not self._staging.force:
+            state = self._staging.state_path
+            own = {LOCAL.real_path(state), f"{LOCAL.real_path(state)}-journal"} if state else set()
+            # An earlier run makes the subfolders once it has sealed the output.
+            own_folders = self._subfolders if self._sealed_stamps else []
+            for folder in ("", *own_folders):
+                for name in LOCAL.list_folder(self._final(folder)):
+                    path = posixpath.join(folder, name)
+                    is_hidden = name.startswith(".") or name == "lost+found"
+                    if not (is_hidden or path in own_folders or self._final(path) in own or self._has_arrived(path)):
+                        hint = "Add `force=True` to replace the model in it."
+                        raise UsageError("the output exists already, and is not empty", path=self._name, hint=hint)
+        for name in self._contents.sizes:
+            if _is_plain_folder(self._final(name)):
+                raise UsageError("this is a folder, and a file is to be written", path=self._final(name))
+
+    def _open_partial_files(self) -> None:
+        sizes = self._contents.sizes
+        accepted_bytes = self._staging.accepted_bytes
+        starts = list(accumulate(sizes.values(), initial=0))
+        for name, start in zip(sizes, starts, strict=False):
+            if not self._has_arrived(name):
+                path = self._partial(name)
+                require_partial_bytes(path, read_stamp(path), min(sizes[name], accepted_bytes - start))
+        self._stream = _MultiFileStream([self._partial(name) for name in sizes], starts, accepted_bytes)
+        if accepted_bytes:
+            return
+        if LOCAL.exists(self._partial_path):
+            shutil.rmtree(self._partial_path)
+        # The files to be replaced may be private, so the new ones are until they get the same modes.
+        os.mkdir(self._partial_path, 0o700 if self._partial_path.startswith(self._final("")) else 0o777)
+        for folder in self._subfolders:
+            os.mkdir(self._partial(folder))
+        for name, size in sizes.items():
+            if size == 0:  # No byte of the stream would create it.
+                io.FileIO(self._partial(name), "w").close()
+        for folder in self._subfolders:
+            sync_folder(self._partial(folder))
+        sync_folder(self._partial_path)
+        if self._staging.is_resumable:
+            sync_folder(os.path.dirname(self._partial_path))
+
+    def _move_into_existing_folder(self) -> None:
+        """Replace the old files, with a sync between the steps so that not even a power cut mixes old and new."""
+        sizes, is_entry, _ = self._contents
+        waiting = [name for name in sizes if LOCAL.exists(self._partial(name))]
+        self._remove_old_files(waiting)
+        for folder in self._subfolders:
+            if not LOCAL.is_folder(self._final(folder)):
+                os.mkdir(self._final(folder))
+        self._sync_folders_of(self._subfolders)
+        for entries in (False, True):
+            arriving = [name for name in waiting if is_entry(name) == entries]
+            for name in arriving:
+                retry_while_in_use(os.rename, self._partial(name), self._final(name))
+            self._sync_folders_of(sizes)
+        shutil.rmtree(self._partial_path)
+
+    def _remove_old_files(self, waiting: list[str]) -> None:
+        """Clear the way for the `waiting` files, which first get the modes of the old ones."""
+        sizes, is_entry, list_removed = self._contents
+        listed = list_removed() if self._staging.force else []
+        old_folders = [name[:-1] for name in listed if name.endswith("/")]
+        old_names = [name for name in listed if name not in sizes and not name.endswith("/")]
+        old_names += [name for name in waiting if os.path.lexists(self._final(name))]
+        self._pass_on_permissions(waiting, old_names)
+        not_folders = [name for name in self._subfolders if not _is_plain_folder(self._final(name))]
+        old_names += [name for name in not_folders if os.path.lexists(self._final(name))]
+        # What lies behind a link to a folder is not ours to remove.
+        old_names = [name for name in dict.fromkeys(old_names) if set(_list_parents(name)).isdisjoint(old_names)]
+
+        self._has_removed_old_files = True
+        for entries in (True, False):
+            removed = [name for name in old_names if is_entry(name) == entries]
+            for name in removed:
+                retry_while_in_use(os.unlink, self._final(name))
+            self._sync_folders_of(removed)
+        for folder in old_folders:
+            if folder not in self._subfolders and not LOCAL.list_folder(self._final(folder)):
+                os.rmdir(self._final(folder))
+
+    def _pass_on_permissions(self, names: list[str], old_names: list[str]) -> None:
+        """Give each new file the mode of its namesake. One that has none gets that of the most private old file."""
+        old_files = [name for name in old_names if LOCAL.is_file(self._final(name))]
+        most_private = min(old_files, key=lambda name: os.stat(self._final(name)).st_mode & 0o077, default=None)
+        for name in names:
+            if old_name := name if name in old_files else most_private:
+                inherit_permissions(self._partial(name), self._final(old_name))
+
+    def _sync_folders_of(self, names: Collection[str]) -> None:
+        for folder in dict.fromkeys(posixpath.dirname(self._final(name)) for name in names):
+            sync_folder(folder)
+
+    def _remove_partial(self) -> None:
+        # Once the old files are gone, the partial folder holds the only weights that are left.
+        if not self._has_removed_old_files:
+            shutil.rmtree(self._partial_path)
+
+
+def _list_parents(name: str) -> list[str]:
+    """Return `a` and `a/b` for `a/b/c`."""
+    return list(accumulate(name.split("/")[:-1], posixpath.join))
+
+
+def _is_plain_folder(path: str) -> bool:
+    return LOCAL.is_folder(path) and not os.path.islink(path)

@@ -1,17 +1,21 @@
-"""An output that is a stream. It counts exactly the bytes that the system has accepted."""
+"""An output that is a stream. It counts exactly the bytes that the system has accepted.
+
+The check that an output would not take the place of a file that the job needs.
+"""
 
 from __future__ import annotations
 
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from ckptool.errors import CkptoolError
-from ckptool.storage import pathnames
+from ckptool.errors import CkptoolError, UsageError
+from ckptool.storage import pathnames, urls
 from ckptool.storage.durability import sync_stream
+from ckptool.storage.files import File
 from ckptool.storage.local import LOCAL
 from ckptool.storage.os_errors import translate_os_error
 from ckptool.storage.standard_streams import raise_if_pipe_is_closed, wait_for_room
@@ -129,3 +133,19 @@ class DeviceOutput(StreamOutput):
     def abandon(self, *, keep_partial: bool) -> None:
         with suppress(OSError):
             self._stream.close()
+
+
+def refuse_overwriting(path: str, *, inputs: Iterable[File] = (), state: str | None = None) -> None:
+    """Raise if the output file `path` is a folder, an input or the state, by any spelling or link."""
+    urls.require_local(path)
+    if LOCAL.is_folder(path):
+        raise UsageError("the output is a folder", path=path, hint="Name a file.")
+    files_on_disk = [file.outermost for file in inputs if file.outermost.store.is_local]
+    protected = {file.path: "one of the inputs" for file in files_on_disk}
+    if state:
+        protected[state] = "the state file"
+    for protected_path, description in protected.items():
+        with translate_write_errors(path):
+            is_same = pathnames.is_same_file(path, protected_path)
+        if is_same:
+            raise UsageError(f"the output is {description}", path=path, hint="Give it another name.")

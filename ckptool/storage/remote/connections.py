@@ -6,10 +6,8 @@ import sys
 from functools import lru_cache
 
 from ckptool.storage import urls
-from ckptool.storage.remote.backend import Backend
-from ckptool.storage.remote.buckets import GcsBackend, S3Backend
-from ckptool.storage.remote.failures import missing_package_error
-from ckptool.storage.remote.file_systems import FsspecBackend
+from ckptool.storage.remote.backend import Backend, missing_package_error
+from ckptool.storage.remote.file_systems import FsspecBackend, GcsBackend, S3Backend
 
 # These libraries log the tracebacks of failures that we report ourselves. Python prints a record that finds no handler,
 # so each gets one that does nothing. A program that has set up logging still receives the records.

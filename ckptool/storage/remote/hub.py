@@ -17,11 +17,21 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from ckptool.errors import GatedError, NotFoundError, StorageError, UsageError
 from ckptool.storage import urls
-from ckptool.storage.identity import Identity
-from ckptool.storage.remote.backend import FOLDER, Backend, file_identity, timeout_seconds
-from ckptool.storage.remote.failures import TransientError, changed_error, describe_error, status_error
-from ckptool.storage.remote.ranges import BodyReceiver, format_range, parse_range_answer
-from ckptool.storage.remote.redirects import RedirectCache
+from ckptool.storage.remote.backend import (
+    FOLDER,
+    Backend,
+    BodyReceiver,
+    RedirectCache,
+    TransientError,
+    changed_error,
+    describe_error,
+    file_identity,
+    format_range,
+    parse_range_answer,
+    status_error,
+    timeout_seconds,
+)
+from ckptool.storage.store import Identity
 
 _ROOT = re.compile(r"hf://(?:(?P<kind>models|datasets|spaces)/)?(?P<name>[\w.-]+/[\w.-]+)(?:@(?P<revision>.+))?")
 _LOGIN_HINT = "Log in with `hf auth login`, or set HF_TOKEN."

@@ -1,25 +1,275 @@
-"""Implements `Store` for files behind URLs."""
+"""Remembers what servers have said about URLs and folders, so that nothing is asked twice.
+
+fsspec's own cache of listings does not serve: it outlives a job, so changes go unseen, and it keeps no refusal.
+
+Keeps a remote store's listings and small reads for as long as they are in use.
+
+fsspec's block caches do not serve: each belongs to one open file, so together they have no bound.
+
+Turns reads of a remote file into requests: it widens small ones, merges near ones and splits large ones.
+
+Implements `Store` for files behind URLs.
+"""
 
 from __future__ import annotations
 
 import os
 import posixpath
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from fnmatch import fnmatchcase
 from itertools import chain
-from typing import TypeVar
+from typing import Generic, TypeVar
 
-from ckptool.errors import CkptoolError
+from ckptool.errors import CkptoolError, MissingError, NotAuthorisedError, StorageError
 from ckptool.storage import urls
-from ckptool.storage.concurrency import map_concurrently
-from ckptool.storage.identity import Identity
-from ckptool.storage.read_ahead import ReadAhead
-from ckptool.storage.remote.backend import FOLDER, StatResult
-from ckptool.storage.remote.reading import RemoteReader
-from ckptool.storage.remote.request_cache import RequestCache
-from ckptool.storage.store import Store, is_within
+from ckptool.storage.caching import BufferedSource, ByteCache
+from ckptool.storage.remote.backend import FOLDER, StatResult, changed_error
+from ckptool.storage.remote.connections import backend_for
+from ckptool.storage.sources import ByteSource
+from ckptool.storage.store import FileReader, Identity, MergedRange, ReadAhead, Store, is_within, merge_ranges
+from ckptool.storage.system import ProcessLock, map_concurrently
+
+V = TypeVar("V")
+
+
+class _SharedAnswers(dict[str, V], Generic[V]):
+    """A dictionary of answers by URL. Threads that have the same question share one request."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._locks: dict[str, threading.Lock] = {}
+
+    def get_or_request(self, url: str, request: Callable[[], V]) -> V:
+        """Return the answer for `url`, and call `request` for it if there is none yet."""
+        with self._locks.setdefault(url, threading.Lock()):
+            if url not in self:
+                self[url] = request()
+        return self[url]
+
+
+class ListingCache:
+    """Answers questions about URLs from earlier answers where it can, and by a request where it must."""
+
+    def __init__(self) -> None:
+        self._roots: _SharedAnswers[str] = _SharedAnswers()
+        self.stats: _SharedAnswers[StatResult] = _SharedAnswers()
+        self._listings: _SharedAnswers[dict[str, Identity] | CkptoolError] = _SharedAnswers()
+        self._first_asked: dict[str, str] = {}
+        """This maps each folder to the first URL in it that was asked about."""
+
+    def pin(self, url: str) -> str:
+        """Return `url` clean, and with a hub's branch replaced by its commit."""
+        root, path = urls.split(urls.clean(url))
+        return self._roots.get_or_request(root, lambda: backend_for(root).pin(root)) + path
+
+    def stat(self, url: str) -> StatResult:
+        """Return what is at `url`. Where there are no listings, a last slash says that it is a folder."""
+        is_marked_folder = url.endswith("/")
+        url = self.pin(url)
+        backend = backend_for(url)
+        folder = urls.parent(url)
+        if url == folder or (is_marked_folder and not self.can_list(url)):
+            self.stats[url] = StatResult(FOLDER)
+        # One question about a folder's files is cheaper than its listing. A second is seldom the last.
+        is_first = self._first_asked.setdefault(folder, url) == url
+        if self.infer(url) is None and backend.has_listings and (backend.stats_by_listing or not is_first):
+            self.list_folder(folder)
+        answer = self.infer(url)
+        if answer is None:
+            answer = self.stats.get_or_request(url, lambda: backend.stat(url))
+        if answer.identity:
+            self._record_folder(folder)
+        return answer
+
+    def _record_folder(self, folder: str) -> None:
+        """Remember that `folder` and those above it exist, since something was found in it."""
+        known = self.infer(folder)
+        if known is None or known.identity is None:
+            self.stats[folder] = StatResult(FOLDER)
+            self._record_folder(urls.parent(folder))
+
+    def infer(self, url: str) -> StatResult | None:
+        """Return what earlier answers say of a pinned URL, or None if it would take a request."""
+        folder = urls.parent(url)
+        if url in self.stats or folder == url:
+            return self.stats.get(url)
+        listing = self._listings.get(folder)
+        if isinstance(listing, dict):
+            return StatResult(listing.get(url[len(folder) + 1 :]))
+        about_folder = self.infer(folder)
+        if about_folder is None or about_folder.identity == FOLDER:
+            return None
+        # Nothing lies below a file. Only a server with listings can say that a folder is absent.
+        if about_folder.identity or (backend_for(url).has_listings and not about_folder.access_error):
+            return StatResult()
+        return None
+
+    def can_list(self, folder: str) -> bool:
+        """Return whether the server gives us the listing of `folder`."""
+        return isinstance(self.list_folder(self.pin(folder)), dict)
+
+    def list_folder(self, folder: str) -> dict[str, Identity] | CkptoolError | None:
+        """Return the listing of a pinned folder, the error where we may only read, or None if the server has none."""
+        backend = backend_for(folder)
+
+        def request() -> dict[str, Identity] | CkptoolError:
+            known = self.infer(folder)
+            if known and known.identity != FOLDER and not known.access_error:
+                return {}
+            try:
+                return backend.list_folder(folder)
+            except NotAuthorisedError as error:
+                if backend.stats_by_listing:
+                    raise
+                return error
+
+        return self._listings.get_or_request(folder, request) if backend.has_listings else None
+
+    def iter_stats(self, prefix: str) -> Iterator[tuple[str, StatResult]]:
+        """Yield the URLs that begin with `prefix` and have been asked about, in order, with their answers."""
+        for url, answer in sorted(self.stats.copy().items(), key=lambda item: item[0]):
+            if url.startswith(prefix):
+                yield url, answer
+
+    def access_error(self, url: str) -> CkptoolError | None:
+        """Return why nothing was found at `url`, if the reason is not that nothing is there."""
+        url = self.pin(url)
+        stat_errors = [answer.access_error for _, answer in self.iter_stats(url)]
+        listings = [self._listings.get(url), self._listings.get(urls.parent(url))]
+        return next((error for error in [*stat_errors, *listings] if isinstance(error, CkptoolError)), None)
+
+
+_MAX_KEPT_BYTES = 32 * 1024 * 1024
+_MIN_WINDOW_BYTES = 16 * 1024
+_MAX_WINDOW_BYTES = 1024 * 1024
+
+
+class RequestCache:
+    """Listings and small reads, kept for as long as at least one `with cache.in_use()` block is open."""
+
+    def __init__(self) -> None:
+        self._lock = ProcessLock()
+        self._read_limits: list[int] = []
+        """This holds the `max_read_bytes` of each block that is open."""
+        self._forget()
+
+    def _forget(self) -> None:
+        self.listings = ListingCache()
+        self._windows: ByteCache[bytes] = ByteCache(_MAX_KEPT_BYTES)
+        self._buffered: dict[tuple[str, Identity], BufferedSource] = {}
+
+    def buffer(self, file: ByteSource, identity: Identity) -> BufferedSource:
+        """Return the source through which all small reads of this version of `file` go."""
+        key = (file.path, identity)
+        buffered = self._buffered.get(key)
+        if buffered is None:
+            buffered = BufferedSource(file, self._windows, _MIN_WINDOW_BYTES, _MAX_WINDOW_BYTES)
+            stat_result = self.listings.stats.get(file.path)
+            if stat_result and stat_result.identity == identity:
+                buffered.keep_window(0, stat_result.head)
+        return self._buffered.setdefault(key, buffered)
+
+    @property
+    def max_read_bytes(self) -> int:
+        """Return the size of the largest read that is kept just now."""
+        return max(self._read_limits.copy(), default=0)
+
+    @contextmanager
+    def in_use(self, max_read_bytes: int = 0) -> Iterator[ListingCache]:
+        """Keep answers, and reads of up to `max_read_bytes`, until this block and all others have ended."""
+        with self._lock:
+            self._read_limits.append(max_read_bytes)
+        try:
+            yield self.listings
+        finally:
+            with self._lock:
+                self._read_limits.remove(max_read_bytes)
+                if not self._read_limits:
+                    self._forget()
+
+
+MAX_GAP_BYTES = 128 * 1024
+_MAX_MERGED_BYTES = 1024 * 1024
+_MAX_REQUEST_BYTES = 8 * 1024 * 1024
+_THREADS = 8
+
+
+class _ServedFile(ByteSource):
+    """One version of the file at a URL. Each read is a request, or several side by side if it is large."""
+
+    def __init__(self, url: str, identity: Identity) -> None:
+        self.path = url
+        self.size = identity.size
+        self._identity = identity
+
+    def _fill(self, offset: int, buffer: memoryview) -> None:
+        if len(buffer) > _MAX_REQUEST_BYTES:
+
+            def fetch_part(start: int) -> None:
+                self._fill(offset + start, buffer[start : start + _MAX_REQUEST_BYTES])
+
+            map_concurrently(fetch_part, range(0, len(buffer), _MAX_REQUEST_BYTES), _THREADS)
+            return
+        while buffer:
+            count = backend_for(self.path).fetch(self.path, self._identity, offset, buffer)
+            offset += count
+            buffer = buffer[count:]
+
+
+class RemoteReader(FileReader):
+    """Reads one version of the file at a URL. Every answer is checked against that version."""
+
+    max_gap_bytes = MAX_GAP_BYTES
+
+    def __init__(self, url: str, cache: RequestCache) -> None:
+        self._path = url
+        self._cache = cache
+        with cache.in_use() as listings:
+            self._url = listings.pin(url)
+            self.identity, self.access_error, _ = listings.stat(url)
+
+    def require_unchanged(self) -> None:
+        with self._cache.in_use() as listings:
+            now = listings.stat(self._path)
+        if now.identity != self.identity:
+            if isinstance(now.access_error, StorageError):  # A file that we may no longer see may still be the same.
+                raise now.access_error
+            raise changed_error(self._path, deleted=now.identity is None)
+
+    def absence_error(self) -> CkptoolError:
+        if self.access_error:
+            return self.access_error
+        return MissingError("the file is missing (not found)", path=self._path)
+
+    def read_runs(self, offsets: Sequence[int], run_bytes: int, buffer: memoryview) -> None:
+        if not run_bytes:
+            return
+        assert self.identity
+        file = _ServedFile(self._url, self.identity)
+        if len(offsets) > 1:
+            _fetch_runs(file, offsets, run_bytes, buffer)
+        elif run_bytes <= self._cache.max_read_bytes:
+            self._cache.buffer(file, self.identity).read_into(offsets[0], buffer[:run_bytes])
+        else:
+            file.read_into(offsets[0], buffer[:run_bytes])
+
+
+def _fetch_runs(file: ByteSource, offsets: Sequence[int], run_bytes: int, buffer: memoryview) -> None:
+    """Fill `buffer` with `run_bytes` from each of `offsets`, with one request for runs that lie close together."""
+
+    def fetch(merged: MergedRange) -> None:
+        data = memoryview(bytearray(merged.stop - merged.start))
+        file.read_into(merged.start, data)
+        for number in merged.numbers:
+            start = offsets[number] - merged.start
+            buffer[number * run_bytes : (number + 1) * run_bytes] = data[start : start + run_bytes]
+
+    runs = [(offset, offset + run_bytes) for offset in offsets]
+    map_concurrently(fetch, merge_ranges(runs, MAX_GAP_BYTES, _MAX_MERGED_BYTES), _THREADS)
+
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -12,8 +12,7 @@ from collections.abc import Collection, Iterator
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
-from ckptool.jobs.diff.matching.names import Name, Tokens, measure_similarity
-from ckptool.jobs.diff.matching.pairs import Pairs, Side, find_mutual_best
+from ckptool.jobs.diff.matching.names import Name, Pairs, Side, Tokens, find_mutual_best, measure_similarity
 
 _Point: TypeAlias = tuple[int, int]
 """The number in A and the number in B of one pair."""

@@ -1,1 +1,0 @@
-"""This package lists and reads arrays that a program holds in memory, such as those of a live `state_dict()`."""
