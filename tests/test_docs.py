@@ -153,3 +153,11 @@ def test_every_command_and_flag_is_documented():
 
 def test_every_public_name_is_documented():
     assert set(ckptool.__all__) <= set(re.findall(r"`(\w+)", (ROOT / "docs/python.md").read_text()))
+
+
+@pytest.mark.parametrize("page", ["architecture", "contributing"])
+def test_the_source_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`([a-z_/]+(?:\.py|/))`", (ROOT / f"docs/{page}.md").read_text())
+    folders = [ROOT, ROOT / "ckptool", ROOT / "ckptool/pipeline"]
+    absent = {path for path in paths if not any((folder / path).exists() for folder in folders)}
+    assert absent <= {"run/", "fixtures/writers/yours_cases.py"}
