@@ -1,8 +1,6 @@
 """The names by which trainers and libraries record a step, wrap a model, tie weights and call their side files.
 
 No format lays these down, so every layer looks them up here. `ls` imports this module, which must stay light.
-
-Knows the models whose linear layers are transformers' `Conv1D`, which stores its weight as [inputs, outputs].
 """
 
 from __future__ import annotations
@@ -112,6 +110,8 @@ def is_head_tied(config: Mapping[str, Any]) -> bool | None:
     answers = {bool(section[TIE_KEY]) for section in sections if isinstance(section.get(TIE_KEY), int)}
     return answers.pop() if len(answers) == 1 else None
 
+
+# Conv1D: the linear layer of transformers that stores its weight as [inputs, outputs]
 
 CONV1D_MODEL_TYPES = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 _CONV1D_NAMES = ("c_attn", "c_proj", "c_fc", "q_attn")

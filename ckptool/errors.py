@@ -1,9 +1,7 @@
 """Every error that ckptool raises, and how one is worded.
 
 An error, a hint or a logged note names an option as a keyword argument in backticks: `exclude=`, `force=True` or
-`format="json"`. It never names a flag. `render/flags.py` turns these into flags for the command line.
-
-Makes one error of the many that a single fault causes, such as a missing shard in each of its tensors.
+`format="json"`. It never names a flag. `render/messages.py` turns these into flags for the command line.
 """
 
 from __future__ import annotations
@@ -22,30 +20,12 @@ _HTTP_TOKEN = r"(?i)(https?://?)(?!(?:versionid|generation|snapshot)=|query\d+@)
 """Our own names for URLs have one of those labels in the place of a user."""
 _QUERY_END = r"""\S*[^\s'".,:)]"""
 
+_MAX_SEPARATE_ERRORS = 5
+"""So many damaged tensors are still named one by one. Those of a missing file never are."""
+_MAX_NAMED_TENSORS = 2
 
-def redact(text: str) -> str:
-    """Return text without the passwords, tokens and queries of the URLs in it."""
-    if ":/" not in text:
-        return text
-    text = re.sub(_USER_AND_PASSWORD, r"\1", text)
-    text = re.sub(_HTTP_TOKEN, r"\1", text)
-    text = re.sub(rf"""(?i)(https?:/(?:[-_]\?+-of-\?*|[^?\s"])*+)\?{_QUERY_END}""", r"\1", text)
-    return re.sub(_SECRET_QUERY + _QUERY_END, "", text)
-
-
-def short_path(path: str) -> str:
-    """Return `path` without the working folder in front, as a person would type it."""
-    try:
-        working_folder = os.getcwd()
-    except OSError:  # It has been deleted.
-        return path
-    return path.removeprefix(working_folder.replace(os.sep, "/").rstrip("/") + "/") or "."
-
-
-def join_abridged(names: Sequence[str], at_most: int = 12) -> str:
-    """Return the first few names and a count of the rest, since a thousand names would bury a message."""
-    shown = ", ".join(names[:at_most])
-    return f"{shown} and {len(names) - at_most} more" if len(names) > at_most else shown
+Fault: TypeAlias = tuple[str | None, str]
+"""The file and the cause that the errors of many tensors may have in common."""
 
 
 class CkptoolError(Exception):
@@ -155,11 +135,29 @@ def missing_extra_error(purpose: str, packages: str, extra: str, path: str | Non
     return UnsupportedError(f"{purpose} needs a package that is missing", path=path, hint=hint)
 
 
-_MAX_SEPARATE_ERRORS = 5
-"""So many damaged tensors are still named one by one. Those of a missing file never are."""
-_MAX_NAMED_TENSORS = 2
+def redact(text: str) -> str:
+    """Return text without the passwords, tokens and queries of the URLs in it."""
+    if ":/" not in text:
+        return text
+    text = re.sub(_USER_AND_PASSWORD, r"\1", text)
+    text = re.sub(_HTTP_TOKEN, r"\1", text)
+    text = re.sub(rf"""(?i)(https?:/(?:[-_]\?+-of-\?*|[^?\s"])*+)\?{_QUERY_END}""", r"\1", text)
+    return re.sub(_SECRET_QUERY + _QUERY_END, "", text)
 
-Fault: TypeAlias = tuple[str | None, str]
+
+def short_path(path: str) -> str:
+    """Return `path` without the working folder in front, as a person would type it."""
+    try:
+        working_folder = os.getcwd()
+    except OSError:  # It has been deleted.
+        return path
+    return path.removeprefix(working_folder.replace(os.sep, "/").rstrip("/") + "/") or "."
+
+
+def join_abridged(names: Sequence[str], at_most: int = 12) -> str:
+    """Return the first few names and a count of the rest, since a thousand names would bury a message."""
+    shown = ", ".join(names[:at_most])
+    return f"{shown} and {len(names) - at_most} more" if len(names) > at_most else shown
 
 
 def identify_fault(error: CkptoolError) -> Fault:
@@ -168,7 +166,10 @@ def identify_fault(error: CkptoolError) -> Fault:
 
 
 def group_errors(errors: Iterable[CkptoolError]) -> list[CkptoolError]:
-    """Return the distinct errors in order, with one that counts the tensors in the place of many with one fault."""
+    """Return the distinct errors in order, with one that counts the tensors in the place of many with one fault.
+
+    A missing shard, for one, is an error in each of its tensors.
+    """
     errors_of_fault: dict[Fault, dict[str, CkptoolError]] = {}
     for error in errors:
         errors_of_fault.setdefault(identify_fault(error), {}).setdefault(str(error), error)
@@ -177,13 +178,13 @@ def group_errors(errors: Iterable[CkptoolError]) -> list[CkptoolError]:
         alike = list(errors_by_message.values())
         names = list(dict.fromkeys(error.tensor for error in alike if error.tensor is not None))
         if len(names) > _MAX_SEPARATE_ERRORS or (names and len(alike) > 1 and isinstance(alike[0], MissingError)):
-            grouped.append(_merge(alike, names))
+            grouped.append(_merge_errors(alike, names))
         else:
             grouped += alike
     return grouped
 
 
-def _merge(errors: list[CkptoolError], names: list[str]) -> CkptoolError:
+def _merge_errors(errors: list[CkptoolError], names: list[str]) -> CkptoolError:
     merged = errors[0].for_tensor(None)
     if any(error.cause != merged.cause for error in errors):
         _, merged.cause = identify_fault(merged)

@@ -1,6 +1,6 @@
-"""Write names and values from a checkpoint as text or JSON that a terminal or a shell will show, and never obey.
+"""Writes names, values and figures as text or JSON that a terminal or a shell will show, and never obey.
 
-Formats sizes, counts, shares and shapes: rounded for a person at a terminal, and exact for a pipe.
+Sizes, counts and shares are rounded for a person at a terminal, and exact for a pipe.
 """
 
 from __future__ import annotations
@@ -15,18 +15,16 @@ import msgspec
 
 from ckptool.storage.pathnames import quote_word
 
-# These are control characters, line separators, marks that reorder text, and the surrogates by which Python stands in
+# Control characters, line separators, marks that reorder text, and the surrogates by which Python stands in
 # for bytes that are not UTF-8.
 _UNSAFE_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-# These are the UTF-8 encodings of those unsafe characters that a JSON encoder leaves unescaped.
+# The UTF-8 encodings of those unsafe characters that a JSON encoder leaves unescaped.
 _UNSAFE_IN_JSON = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]|\xe2\x81[\xa6-\xa9]")
 
+SPARKLINE_BARS = "▁▂▃▄▅▆▇█"
 
-def _escape_character(match: re.Match[str]) -> str:
-    code = ord(match[0])
-    if 0xDC80 <= code <= 0xDCFF:  # This surrogate stands for a byte that is not UTF-8.
-        return f"\\x{code - 0xDC00:02x}"
-    return match[0].encode("unicode_escape").decode()
+
+# Names and strings
 
 
 def escape(text: str) -> str:
@@ -47,6 +45,29 @@ def quote_for_shell(text: str) -> str:
 def escape_value(value: bytes) -> str:
     """Return a value of a string tensor escaped, with its backslashes doubled so that its bytes can be recovered."""
     return escape(value.decode(errors="surrogateescape").replace("\\", "\\\\"))
+
+
+def _escape_character(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    if 0xDC80 <= code <= 0xDCFF:  # This surrogate stands for a byte that is not UTF-8.
+        return f"\\x{code - 0xDC00:02x}"
+    return match[0].encode("unicode_escape").decode()
+
+
+# JSON
+
+
+def to_json(value: Any) -> bytes:
+    """Encode any value as one line of strict JSON that is safe to print."""
+    return _escape_json_controls(msgspec.json.encode(to_json_types(value)))
+
+
+def to_json_lines(rows: Sequence[Any]) -> bytes:
+    """Encode each row as a line of JSON that is safe to print. This is fast, but a NaN or an infinity becomes null."""
+    try:
+        return _escape_json_controls(msgspec.json.Encoder().encode_lines(rows))
+    except UnicodeEncodeError:  # Some name is not UTF-8.
+        return b"".join(to_json(row) + b"\n" for row in rows)
 
 
 def to_json_types(value: Any) -> Any:
@@ -99,27 +120,14 @@ def _to_json_key(key: Any) -> str:
     return converted if isinstance(converted, str) else escape(str(key))
 
 
-def escape_json_controls(encoded: bytes) -> bytes:
+def _escape_json_controls(encoded: bytes) -> bytes:
     """Escape the control characters that JSON allows as they are, but that a terminal would obey."""
     if encoded.isascii() and b"\x7f" not in encoded:
         return encoded
     return _UNSAFE_IN_JSON.sub(lambda match: b"\\u%04x" % ord(match[0].decode()), encoded)
 
 
-def to_json(value: Any) -> bytes:
-    """Encode any value as one line of strict JSON that is safe to print."""
-    return escape_json_controls(msgspec.json.encode(to_json_types(value)))
-
-
-def to_json_lines(rows: Sequence[Any]) -> bytes:
-    """Encode each row as a line of JSON that is safe to print. This is fast, but a NaN or an infinity becomes null."""
-    try:
-        return escape_json_controls(msgspec.json.Encoder().encode_lines(rows))
-    except UnicodeEncodeError:  # Some name is not UTF-8.
-        return b"".join(to_json(row) + b"\n" for row in rows)
-
-
-SPARKLINE_BARS = "▁▂▃▄▅▆▇█"
+# Figures
 
 
 def format_size(nbytes: int | None) -> str:

@@ -47,8 +47,8 @@ _TILES_PER_BAND = 64
 """Each block takes a little from every tile, so a large band has larger tiles."""
 _MIN_RUN_BYTES = 32
 
-CrcsOfPieces: TypeAlias = dict[Shape, list[PartialCrc]]
-"""This has the start of each piece of which a block ends a tile, and the CRCs of those tiles if they have any."""
+_CrcsOfPieces: TypeAlias = dict[Shape, list[PartialCrc]]
+"""The start of each piece of which a block ends a tile, and the CRCs of those tiles if they have any."""
 
 
 class Traversal(NamedTuple):
@@ -61,7 +61,7 @@ class Traversal(NamedTuple):
     takes_crcs: bool = False
     """Whether the caller checks the pieces that the selection covers, and wants the CRCs of what is read for that."""
     side: int = 0
-    """This tells apart the two tensors of a pair, which may be the same one."""
+    """What tells apart the two tensors of a pair, which may be the same one."""
     has_small_blocks: bool = False
     """Whether the blocks are much smaller than those of a job, so that it pays to take from the fewest tiles."""
 
@@ -70,28 +70,41 @@ class Traversal(NamedTuple):
         return DTYPES[self.dtype].item_bytes
 
 
-class BandPart(NamedTuple):
+class _BandPart(NamedTuple):
     """The part of a block that lies in one band."""
 
     band: Region
     region: Region
 
 
+class _Tile:
+    """A part of a band that is read from one piece in one call."""
+
+    def __init__(self, piece: Piece, positions: Region) -> None:
+        self.piece = piece
+        self.positions = positions
+        """Its place, counted from the start of the band."""
+        self.lock = threading.Lock()
+        self.kept: Array | int | None = None
+        """Once it is read, its values, or their offset in the temporary file."""
+        self.crc: PartialCrc | None = None
+
+
 class BandReader:
-    """Reads the blocks of one traversal of a tensor by way of their bands."""
+    """A reader of the blocks of one traversal of a tensor, by way of their bands."""
 
     def __init__(self, entry: Entry, find_hits: Callable[[Region], list[Hit]], traversal: Traversal) -> None:
         self._entry = entry
         self._find_hits = find_hits
         self._traversal = traversal
 
-    def read(self, region: Region, hits: Sequence[Hit]) -> tuple[Array, CrcsOfPieces] | None:
+    def read(self, region: Region, hits: Sequence[Hit]) -> tuple[Array, _CrcsOfPieces] | None:
         """Return the values of a block and the CRCs that go with them, or None if it is better read without bands."""
         parts = _plan_band_parts(self._traversal, region, [piece for piece, _ in hits])
         if not parts:
             return None
         values = np.empty(region_shape(region), array_dtype(self._traversal.dtype))
-        crcs: CrcsOfPieces = {}
+        crcs: _CrcsOfPieces = {}
         for part in parts:
             with self._borrow(part) as band:
                 band.read_into(values[find_index(part.region, region)], part.region, crcs)
@@ -104,7 +117,7 @@ class BandReader:
                 pass
 
     @contextmanager
-    def _borrow(self, part: BandPart) -> Iterator[Band]:
+    def _borrow(self, part: _BandPart) -> Iterator[Band]:
         """Give the band of a part, and afterwards count that part as served."""
 
         def make_band() -> Band:
@@ -124,13 +137,13 @@ class BandReader:
             )
 
 
-def _plan_band_parts(traversal: Traversal, region: Region, pieces: Sequence[Piece]) -> list[BandPart]:
+def _plan_band_parts(traversal: Traversal, region: Region, pieces: Sequence[Piece]) -> list[_BandPart]:
     """Cut the block `region`, which `pieces` hold, at the edges of bands. One that needs no bands has no parts."""
     if _find_min_box(traversal, pieces[0]) is None or not _is_consecutive(traversal, region):
         return []
     band = list(traversal.selected)
     for axis in range(len(region)):
-        parts: list[BandPart] = []
+        parts: list[_BandPart] = []
         rest = region[axis]
         while rest:
             if len(parts) == _MAX_BANDS_PER_BLOCK:
@@ -138,7 +151,7 @@ def _plan_band_parts(traversal: Traversal, region: Region, pieces: Sequence[Piec
             start, stop = _find_edges(traversal, pieces, axis, rest[0])
             band[axis] = traversal.selected[axis][positions_within(traversal.selected[axis], start, stop)]
             taken = rest[positions_within(rest, start, stop)]
-            parts.append(BandPart(tuple(band), (*region[:axis], taken, *region[axis + 1 :])))
+            parts.append(_BandPart(tuple(band), (*region[:axis], taken, *region[axis + 1 :])))
             rest = rest[len(taken) :]
         if any(part.region[axis] != part.band[axis] for part in parts):
             return parts
@@ -213,19 +226,6 @@ def _count_side_by_side(traversal: Traversal, piece: Piece) -> int:
     return count
 
 
-class _Tile:
-    """A part of a band that is read from one piece in one call."""
-
-    def __init__(self, piece: Piece, positions: Region) -> None:
-        self.piece = piece
-        self.positions = positions
-        """These count from the start of the band."""
-        self.lock = threading.Lock()
-        self.kept: Array | int | None = None
-        """Once it is read, this is its values, or their offset in the temporary file."""
-        self.crc: PartialCrc | None = None
-
-
 class Band:
     """The values of one band, which are read when a block first needs them. The blocks' threads share that work."""
 
@@ -246,7 +246,7 @@ class Band:
         self._file: TemporaryFile | None = None
         self._lock = threading.Lock()
         self.disk_error: OSError | None = None
-        """The temporary file has failed for this reason. What it lacks is then read anew for each block."""
+        """Why the temporary file has failed. What it lacks is then read anew for each block."""
 
     @property
     def is_used_up(self) -> bool:
@@ -261,7 +261,7 @@ class Band:
             after = [range(max(run.start, stop), run.stop) for run in self._unserved]
             self._unserved = [run for run in before + after if run]
 
-    def read_into(self, values: Array, region: Region, crcs: CrcsOfPieces) -> None:
+    def read_into(self, values: Array, region: Region, crcs: _CrcsOfPieces) -> None:
         """Fill `values` with those in `region`, which the traversal takes one after another.
 
         Each tile that ends in `region` is noted in `crcs`, so that just one block reports it.

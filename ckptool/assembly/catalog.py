@@ -1,7 +1,4 @@
-"""The table of a whole checkpoint, which each step of assembly takes and returns.
-
-Makes one catalog of the models of a pipeline, with each part's name before the names of its tensors.
-"""
+"""The table of a whole checkpoint, which each step of assembly takes and returns."""
 
 from __future__ import annotations
 
@@ -18,6 +15,8 @@ from ckptool.storage.system import cached_property
 from ckptool.tables.table import BrokenPiece, Entry, Piece, Table
 from ckptool.tensors.boxes import BoxIndex
 from ckptool.tensors.names import Role, natural_order
+
+T = TypeVar("T")
 
 
 class Shard(Struct):
@@ -39,33 +38,33 @@ class Catalog(Struct, kw_only=True, dict=True):
     """The tensors of some shards together. A step never changes a catalog: it returns a new one."""
 
     path: str
-    """Errors that concern no single file name this path."""
+    """The path for errors that concern no single file."""
     shards: Sequence[Shard]
     entries: dict[str, Entry]
     problems: Sequence[CkptoolError] = ()
-    """This is the damage that has been found, apart from the errors of single entries."""
+    """The damage that has been found, apart from the errors of single entries."""
     lost: dict[str, CkptoolError] = {}
-    """These tensors should exist, but no shard gave them. Each has the reason."""
+    """The tensors that should exist but that no shard gave, each with the reason."""
     listing_error: CkptoolError | None = None
-    """This damage may have hidden tensors whose names are not known."""
+    """Damage that may have hidden tensors whose names are not known."""
     boxes: dict[str, BoxIndex[Piece]] = {}
-    """Each tensor that is not one whole piece has an index of its pieces here."""
+    """An index of the pieces of each tensor that is not one whole piece."""
     gaps: Sequence[CkptoolError] = ()
-    """There is an error here for each tensor whose pieces do not fill it."""
+    """An error for each tensor whose pieces do not fill it."""
     side_files: Sequence[File] = ()
-    """The tensors depend on these files too, such as a `config.json`. A change to one outdates the catalog."""
+    """The other files on which the tensors depend, such as a `config.json`. A change to one outdates the catalog."""
     is_joined: bool = False
     """Whether the tensors are joined from the files of ranks, and so are not those that the shards' tables list."""
     notes: Sequence[str] = ()
-    """The steps tell the user these things, which are no damage."""
+    """What the steps have to tell the user, which is no damage."""
     quantization: str | None = None
     """The method by which some weights were quantized, once they have been dequantized or refused."""
     stored_parts: Mapping[str, str | None] = {}
     """The stored tensors that dequantizing has used up, each with its weight. A scale of activations has none."""
     config_changes: dict[str, int] = {}
-    """An adapter has changed these settings of the model's `config.json`, such as `vocab_size`."""
+    """The settings of the model's `config.json` that an adapter has changed, such as `vocab_size`."""
     parts: Mapping[str, Catalog] = {}
-    """A pipeline has the catalog of each of its models here, in which the names have no prefix."""
+    """The catalog of each model of a pipeline, in which the names have no prefix."""
 
     @property
     def tables(self) -> list[Table]:
@@ -110,11 +109,8 @@ class Catalog(Struct, kw_only=True, dict=True):
         return list({str(problem): problem for problem in problems}.values())
 
 
-T = TypeVar("T")
-
-
 def join_parts(path: str, parts: Mapping[str, Catalog]) -> Catalog:
-    """Return the catalog of all the `parts`, in which `conv.weight` of `unet` is called `unet.conv.weight`."""
+    """Return the catalog of a pipeline's `parts`, in which `conv.weight` of `unet` is called `unet.conv.weight`."""
     renamed = [_add_prefix(f"{name}.", part) for name, part in parts.items()]
     return Catalog(
         path=path,

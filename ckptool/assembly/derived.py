@@ -1,8 +1,7 @@
-"""Reads and joins the parts of pieces that a selection takes. Regions here count from the start of the whole tensor.
+"""Reads a region of a tensor from its pieces, and defines the pieces that are computed from other tensors.
 
-Computes the values of a piece from other tensors, as those of dequantized and merged weights are computed.
-
-A derived piece is a piece like any other, so slices, resuming and clusters need no code for it.
+Dequantized and merged weights are such *derived* pieces. They are pieces like any other, so slices, resuming and
+clusters need no code for them. Regions here count from the start of the whole tensor.
 """
 
 from __future__ import annotations
@@ -26,10 +25,17 @@ from ckptool.tensors.selection import Region, Shape, region_shape, select_all
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
 
-
 Positions: TypeAlias = tuple[slice, ...]
 Hit: TypeAlias = tuple[Piece, Positions]
-"""A hit is a piece that holds some of a region, and the positions within the region that it holds."""
+"""A piece that holds some of a region, and the positions within the region that it holds."""
+
+_MAX_BOX_VALUES = 1024 * 1024
+"""No more values than this are computed at once, which bounds the memory of the temporary arrays."""
+_MAX_WASTED_VALUES = 64 * 1024
+"""A strided selection is computed whole and then thinned, unless that would compute this many values for nothing."""
+
+
+# Reading pieces
 
 
 def count_absent(region: Region, hits: Sequence[Hit]) -> int:
@@ -114,10 +120,7 @@ def ends_selection(part: Region, selected_part: Region) -> bool:
     return True
 
 
-_MAX_BOX_VALUES = 1024 * 1024
-"""No more values than this are computed at once, which bounds the memory of the temporary arrays."""
-_MAX_WASTED_VALUES = 64 * 1024
-"""A strided selection is computed whole and then thinned, unless that would compute this many values for nothing."""
+# Deriving pieces
 
 
 class Operand(Struct, dict=True):
@@ -172,44 +175,8 @@ class Operand(Struct, dict=True):
         return BoxIndex(self.entry.pieces)
 
 
-def require_shape(operand: Operand, shape: Shape) -> Operand:
-    """Return `operand`, or raise if it has another shape."""
-    if operand.shape != shape:
-        raise misfit_error(operand, shape)
-    return operand
-
-
-def misfit_error(operand: Operand, expected: Shape) -> CorruptError:
-    """Return the error for a part of a weight whose shape disagrees with the other parts or with the settings."""
-    return CorruptError(f'"{operand.name}" does not fit: its shape is {list(operand.shape)}, not {list(expected)}')
-
-
-def _unwrap(piece: Piece) -> Piece:
-    """Return the piece that a view shows."""
-    while isinstance(piece, RearrangedPiece):
-        piece = piece.stored
-    return piece
-
-
-def _read_piece(piece: Piece, part: Region) -> Array:
-    # A derived piece checks its own operands as it reads them.
-    if region_shape(part) == piece.shape and not isinstance(_unwrap(piece), DerivedPiece):
-        return read_whole(piece, verify=False)
-    return read_part(piece, part, with_crc=False)[0]
-
-
-def _crop(values: Array, box: Region, part: Region) -> Array:
-    """Return those of a box's values that lie in `part`."""
-    if part == box:
-        return values
-    index = []
-    for wanted, computed in zip(part, box, strict=True):
-        index.append(slice(wanted.start - computed.start, wanted[-1] + 1 - computed.start, wanted.step))
-    return values[tuple(index)]
-
-
 class DerivedPiece(Piece):
-    """A derived piece stands for a whole tensor. A subclass gives `compute`, and `alignment` if it needs one."""
+    """A whole tensor that is computed from others. A subclass gives `compute`, and `alignment` if it needs one."""
 
     operands: Sequence[Operand]
     """The first is the main one, whose place in its file orders the reads."""
@@ -318,6 +285,42 @@ def as_derived(view: Operand) -> Operand:
     return derive(_CopiedPiece, [view], view.shape, view.dtype)
 
 
+def require_shape(operand: Operand, shape: Shape) -> Operand:
+    """Return `operand`, or raise if it has another shape."""
+    if operand.shape != shape:
+        raise misfit_error(operand, shape)
+    return operand
+
+
+def misfit_error(operand: Operand, expected: Shape) -> CorruptError:
+    """Return the error for a part of a weight whose shape disagrees with the other parts or with the settings."""
+    return CorruptError(f'"{operand.name}" does not fit: its shape is {list(operand.shape)}, not {list(expected)}')
+
+
 class _CopiedPiece(DerivedPiece):
     def compute(self, box: Region) -> Array:
         return self.operands[0].read(box)
+
+
+def _unwrap(piece: Piece) -> Piece:
+    """Return the piece that a view shows."""
+    while isinstance(piece, RearrangedPiece):
+        piece = piece.stored
+    return piece
+
+
+def _read_piece(piece: Piece, part: Region) -> Array:
+    # A derived piece checks its own operands as it reads them.
+    if region_shape(part) == piece.shape and not isinstance(_unwrap(piece), DerivedPiece):
+        return read_whole(piece, verify=False)
+    return read_part(piece, part, with_crc=False)[0]
+
+
+def _crop(values: Array, box: Region, part: Region) -> Array:
+    """Return those of a box's values that lie in `part`."""
+    if part == box:
+        return values
+    index = []
+    for wanted, computed in zip(part, box, strict=True):
+        index.append(slice(wanted.start - computed.start, wanted[-1] + 1 - computed.start, wanted.step))
+    return values[tuple(index)]

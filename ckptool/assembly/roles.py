@@ -25,7 +25,7 @@ _Clue: TypeAlias = Literal[
     "keras normalization",
     "backbone norm",
 ]
-"""A name either shows a role, or shows a kind of tensor whose role depends on more than the name."""
+"""What a name shows: a role, or a kind of tensor whose role depends on more than the name."""
 
 _OPTIMIZER_BRANCH = re.compile(
     r"(?:^|[./])(?:\w+_)?(?:optimizers?|optim|opt_state)(?:_states?|_state_dict|_weights|_[a-z0-9]?)?[./]|^opt[./]",
@@ -76,7 +76,7 @@ _COUNTER = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-"""These are the trainer's only if they hold a single value."""
+"""The names that are the trainer's only if they hold a single value."""
 _BUFFER = re.compile(
     r"""(^|[./])(
         running_mean | running_var | num_batches_tracked | moving_mean | moving_variance

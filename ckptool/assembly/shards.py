@@ -1,6 +1,6 @@
-"""Merges the tables of a checkpoint's shards. A shard that failed to open costs only the tensors in it.
+"""Merges the tables of a checkpoint's shards, and checks that the pieces of each tensor fill it exactly once.
 
-Checks that the pieces of each tensor fill it exactly once. A fault costs only the tensor that has it.
+A shard that failed to open costs only the tensors in it, and an overlap or a gap only the tensor that has it.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from ckptool.errors import CkptoolError, CorruptError, MissingError, UsageError,
 from ckptool.tables.table import Entry, Piece
 from ckptool.tensors.boxes import BoxIndex, format_box
 
-_Part: TypeAlias = tuple[str, Entry]
-"""A part is the path of a shard, and that shard's entry for some tensor."""
+_HeldEntry: TypeAlias = tuple[str, Entry]
+"""The path of a shard, and that shard's entry for some tensor."""
 
 
-class ShardsDisagreeError(CorruptError):
-    """Two shards give one tensor different dtypes or shapes."""
+class _ShardsDisagreeError(CorruptError):
+    """A tensor to which two shards give different dtypes or shapes."""
 
 
 def merge_shards(
@@ -44,6 +44,40 @@ def merge_shards(
     return Catalog(path=path, shards=shards, entries=entries, problems=problems, lost=lost, listing_error=listing_error)
 
 
+def check_coverage(catalog: Catalog, *, is_from_pattern: bool) -> Catalog:
+    """Return the catalog with an index of each partitioned tensor's pieces, and with errors for overlaps and gaps.
+
+    If the shards are just the matches of a pattern, a conflict between two of them means that they are several
+    checkpoints. That raises a `UsageError`.
+    """
+    if any(table.has_replicas for table in catalog.tables):
+        from ckptool.assembly.ranks.rank_files import refuse_mixed_saves, settle_copies
+
+        catalog = refuse_mixed_saves(settle_copies(catalog))
+    boxes: dict[str, BoxIndex[Piece]] = {}
+    gaps: list[CkptoolError] = []
+    overlapping: dict[str, Entry] = {}
+    for name, entry in catalog.entries.items():
+        if len(entry.pieces) == 1 and entry.pieces[0].shape == entry.shape:
+            continue
+        if is_from_pattern and isinstance(entry.error, _ShardsDisagreeError):
+            raise _not_one_checkpoint_error(catalog.path, name, entry.error.cause)
+        if isinstance(entry.error, CorruptError):
+            continue
+        boxes[name] = BoxIndex(entry.pieces)
+        if overlap := boxes[name].find_overlap():
+            places = [f"{format_box(piece)} in {short_path(piece.file)}" for piece in overlap]
+            cause = f"stored slices overlap: {' and '.join(places)}"
+            if is_from_pattern and overlap[0].file != overlap[1].file:
+                raise _not_one_checkpoint_error(catalog.path, name, cause)
+            overlapping[name] = replace(entry, error=CorruptError(cause, path=catalog.path))
+        elif missing := _count_missing_values(entry):
+            cause = f"its stored slices leave a gap: {missing} of its values are missing"
+            gaps.append(MissingError(cause, path=catalog.path, tensor=name))
+    entries = catalog.entries | overlapping if overlapping else catalog.entries
+    return replace(catalog, entries=entries, boxes=boxes, gaps=gaps)
+
+
 def _merge_entries(shards: Sequence[Shard], shard_of_tensor: Mapping[str, str]) -> dict[str, Entry]:
     tables = [(shard.file.path, shard.table) for shard in shards if shard.table]
     entries: dict[str, Entry] = {}
@@ -52,27 +86,27 @@ def _merge_entries(shards: Sequence[Shard], shard_of_tensor: Mapping[str, str]) 
         repeated_names |= table.entries.keys() & entries.keys()
         entries.update(table.entries)
 
-    parts_by_name: dict[str, list[_Part]] = defaultdict(list)
+    held_by_name: dict[str, list[_HeldEntry]] = defaultdict(list)
     for path, table in tables:
         for name in table.entries.keys() & repeated_names:
-            parts_by_name[name].append((path, table.entries[name]))
-    for name, parts in parts_by_name.items():
-        indexed = [entry for path, entry in parts if path == shard_of_tensor.get(name)]
-        entries[name] = indexed[0] if indexed else _join_parts(parts)
+            held_by_name[name].append((path, table.entries[name]))
+    for name, held in held_by_name.items():
+        indexed = [entry for path, entry in held if path == shard_of_tensor.get(name)]
+        entries[name] = indexed[0] if indexed else _join_entries(held)
     return entries
 
 
-def _join_parts(parts: Sequence[_Part]) -> Entry:
-    """Return one entry with the pieces of all the parts."""
-    first_path, first = parts[0]
-    for path, entry in parts:
+def _join_entries(held: Sequence[_HeldEntry]) -> Entry:
+    """Return one entry with the pieces that all these shards hold of a tensor."""
+    first_path, first = held[0]
+    for path, entry in held:
         if (entry.dtype, entry.shape) != (first.dtype, first.shape):
             cause = (
                 f"the shards disagree: it is {first.dtype} {list(first.shape)} in {short_path(first_path)}, "
                 f"but {entry.dtype} {list(entry.shape)} in {short_path(path)}"
             )
-            return replace(first, pieces=(), error=ShardsDisagreeError(cause))
-    entries = [entry for _, entry in parts]
+            return replace(first, pieces=(), error=_ShardsDisagreeError(cause))
+    entries = [entry for _, entry in held]
     sizes = [entry.nbytes for entry in entries if entry.nbytes is not None]
     return replace(
         first,
@@ -104,40 +138,6 @@ def _find_lost_tensors(
         cause = "the index puts it in this file, but it is missing from it"
         lost[name] = damage.get(path) or MissingError(cause, path=path, tensor=name)
     return lost
-
-
-def check_coverage(catalog: Catalog, *, is_from_pattern: bool) -> Catalog:
-    """Return the catalog with an index of each partitioned tensor's pieces, and with errors for overlaps and gaps.
-
-    If the shards are just the matches of a pattern, a conflict between two of them means that they are several
-    checkpoints. That raises a `UsageError`.
-    """
-    if any(table.has_replicas for table in catalog.tables):
-        from ckptool.assembly.ranks.rank_files import refuse_mixed_saves, settle_copies
-
-        catalog = refuse_mixed_saves(settle_copies(catalog))
-    boxes: dict[str, BoxIndex[Piece]] = {}
-    gaps: list[CkptoolError] = []
-    overlapping: dict[str, Entry] = {}
-    for name, entry in catalog.entries.items():
-        if len(entry.pieces) == 1 and entry.pieces[0].shape == entry.shape:
-            continue
-        if is_from_pattern and isinstance(entry.error, ShardsDisagreeError):
-            raise _not_one_checkpoint_error(catalog.path, name, entry.error.cause)
-        if isinstance(entry.error, CorruptError):
-            continue
-        boxes[name] = BoxIndex(entry.pieces)
-        if overlap := boxes[name].find_overlap():
-            places = [f"{format_box(piece)} in {short_path(piece.file)}" for piece in overlap]
-            cause = f"stored slices overlap: {' and '.join(places)}"
-            if is_from_pattern and overlap[0].file != overlap[1].file:
-                raise _not_one_checkpoint_error(catalog.path, name, cause)
-            overlapping[name] = replace(entry, error=CorruptError(cause, path=catalog.path))
-        elif missing := _count_missing_values(entry):
-            cause = f"its stored slices leave a gap: {missing} of its values are missing"
-            gaps.append(MissingError(cause, path=catalog.path, tensor=name))
-    entries = catalog.entries | overlapping if overlapping else catalog.entries
-    return replace(catalog, entries=entries, boxes=boxes, gaps=gaps)
 
 
 def _count_missing_values(entry: Entry) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ckptool.assembly.catalog import Catalog, Shard
+from ckptool.assembly.catalog import Catalog, Shard, join_parts
 from ckptool.assembly.shards import check_coverage, merge_shards
 from ckptool.discovery.source import Source
 from ckptool.errors import MissingError, UsageError
@@ -43,8 +43,6 @@ def _assemble_files(source: Source, shards: Sequence[Shard], indexes: Sequence[S
 
 def _assemble_parts(source: Source, shards: Sequence[Shard], indexes: Sequence[ShardIndex]) -> Catalog:
     """Return the tensors of all the models of a pipeline. A missing model costs only its own tensors."""
-    from ckptool.assembly.catalog import join_parts
-
     if source.join:
         raise UsageError("`join=` needs the files of several ranks, but this is a diffusers pipeline", path=source.name)
     catalogs = {}

@@ -154,9 +154,10 @@ class _ReinterpretedPiece(DerivedPiece):
 
 
 class _ReshapedPiece(DerivedPiece):
-    """Axes of length 1 are ignored, and leading axes that both shapes share map to each other.
+    """Its operand in another shape.
 
-    The remaining axes hold one run of values in both shapes, which is cut only along the first of them.
+    Axes of length 1 are ignored, and leading axes that both shapes share map to each other. The remaining axes hold one
+    run of values in both shapes, which is cut only along the first of them.
     """
 
     def _match_axes(self) -> tuple[list[tuple[int, int]], list[int], list[int]]:

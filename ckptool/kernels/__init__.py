@@ -1,1 +1,1 @@
-"""This package does arithmetic on one block of values, and merges the results of blocks. It does no I/O."""
+"""Does arithmetic on one block of values, and merges the results of blocks. It does no I/O."""

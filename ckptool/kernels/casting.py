@@ -1,8 +1,6 @@
-"""Decode bytes through lookup tables, which is several times as fast as converting narrow floats one by one.
+"""Converts values between dtypes: casts floats, rounding to nearest even, and packs values of 4 bits.
 
-Convert values between floating-point dtypes, rounding to nearest even.
-
-Pack values that are narrower than a byte.
+Floats of one byte go through lookup tables, which is several times as fast as converting them one by one.
 """
 
 from __future__ import annotations
@@ -20,48 +18,11 @@ from msgspec import Struct
 from ckptool.errors import UsageError
 from ckptool.tensors.dtypes import DTYPES, Array, array_dtype, raw_bytes, widen_to_numpy
 
-_CHUNK_INDICES = 64 * 1024
+_INDICES_PER_LOOKUP = 64 * 1024
 """NumPy widens the indices of a lookup to 8 bytes. This many of them still fit in the processor's cache."""
 
-
-def look_up(table: Array, indices: Array) -> Array:
-    """Return the row of `table` for each of the flat `indices`, all of which must lie within it."""
-    rows = np.empty((len(indices), *table.shape[1:]), table.dtype)
-    for start in range(0, len(indices), _CHUNK_INDICES):
-        chunk = slice(start, start + _CHUNK_INDICES)
-        # The default mode checks the indices, and for that makes a copy of the output.
-        table.take(indices[chunk], axis=0, out=rows[chunk], mode="wrap")
-    return rows
-
-
-def cast_byte_floats(values: Array, target: str) -> Array:
-    """Return floats of one byte each as a new array of the dtype `target`."""
-    codes = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-    if len(codes) % 2 or len(codes) < _CHUNK_INDICES:
-        result = look_up(_cast_every_byte(values.dtype.name, target), codes)
-    else:
-        result = look_up(_cast_every_pair(values.dtype.name, target), codes.view(np.uint16))
-    return result.view(array_dtype(target)).reshape(values.shape)
-
-
-@cache
-def _cast_every_byte(source: str, target: str) -> Array:
-    """Return the bits that each of the 256 values of `source` has as `target`."""
-    every_value = np.arange(256, dtype=np.uint8).view(array_dtype(source))
-    with np.errstate(all="ignore"):
-        table = every_value.astype(np.float32).astype(array_dtype(target))
-    return table.view(f"u{table.itemsize}")
-
-
-@cache
-def _cast_every_pair(source: str, target: str) -> Array:
-    """Return a table that decodes two neighbouring bytes with one lookup."""
-    every_pair = np.arange(65536, dtype=np.uint16).view(np.uint8).reshape(-1, 2)
-    return _cast_every_byte(source, target)[every_pair]
-
-
 _REFUSED_TARGETS = ("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e8m0fnu")
-"""These dtypes have no sign or no NaN, so a cast to one of them would hide what it lost."""
+"""The dtypes that have no sign or no NaN, so a cast to one of them would hide what it lost."""
 _TARGETS = [name for name, dtype in DTYPES.items() if dtype.kind == "float" and name not in _REFUSED_TARGETS]
 _FULL_NAMES = {
     "bf16": "bfloat16",
@@ -72,7 +33,16 @@ _FULL_NAMES = {
     "fp8_e4m3": "float8_e4m3fn",  # The name in vLLM.
 }
 _NUMKONG_TARGETS: dict[str, Literal["bf16", "f16"]] = {"bfloat16": "bf16", "float16": "f16"}
-_FEW_VALUES = 4096
+_MIN_VALUES_FOR_EXTREMES = 4096
+
+
+class KindChanges(Struct, frozen=True, gc=False):
+    """The counts of the values whose kind a cast has changed: finite, infinite or NaN."""
+
+    overflowed: int = 0
+    """The finite values that became infinite or NaN."""
+    infinities_made_nan: int = 0
+    nonfinite_made_finite: int = 0
 
 
 def parse_target_dtype(name: str) -> str:
@@ -85,15 +55,6 @@ def parse_target_dtype(name: str) -> str:
     if target not in _TARGETS:
         raise UsageError(f'cannot cast to "{name}"', hint=f"Choose from {', '.join(reversed(_TARGETS))}.")
     return target
-
-
-class KindChanges(Struct, frozen=True, gc=False):
-    """Counts the values whose kind a cast has changed: finite, infinite or NaN."""
-
-    overflowed: int = 0
-    """So many finite values became infinite or NaN."""
-    infinities_made_nan: int = 0
-    nonfinite_made_finite: int = 0
 
 
 def cast_floats(values: Array, target: str) -> tuple[Array, KindChanges | None]:
@@ -119,13 +80,42 @@ def cast_floats(values: Array, target: str) -> tuple[Array, KindChanges | None]:
         return result, _count_kind_changes(values, result)
 
 
+def cast_byte_floats(values: Array, target: str) -> Array:
+    """Return floats of one byte each as a new array of the dtype `target`."""
+    codes = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    if len(codes) % 2 or len(codes) < _INDICES_PER_LOOKUP:
+        result = look_up(_cast_every_byte(values.dtype.name, target), codes)
+    else:
+        result = look_up(_cast_every_pair(values.dtype.name, target), codes.view(np.uint16))
+    return result.view(array_dtype(target)).reshape(values.shape)
+
+
+def look_up(table: Array, indices: Array) -> Array:
+    """Return the row of `table` for each of the flat `indices`, all of which must lie within it."""
+    rows = np.empty((len(indices), *table.shape[1:]), table.dtype)
+    for start in range(0, len(indices), _INDICES_PER_LOOKUP):
+        chunk = slice(start, start + _INDICES_PER_LOOKUP)
+        # The default mode checks the indices, and for that makes a copy of the output.
+        table.take(indices[chunk], axis=0, out=rows[chunk], mode="wrap")
+    return rows
+
+
+def pack_nibbles(parts: Sequence[Array]) -> memoryview:
+    """Pack the 4-bit values of `parts` two to a byte, the first in the low bits. Their number must be even."""
+    one_per_byte = b"".join(raw_bytes(part) for part in parts)
+    nibbles = np.frombuffer(one_per_byte, np.uint8) & 0x0F
+    return raw_bytes(nibbles[::2] | (nibbles[1::2] << 4))
+
+
 def _may_change_kind(values: Array, dtype: np.dtype[Any]) -> bool:
     """Return whether a value may be too large for `dtype`, or infinite. This is far cheaper than counting."""
     largest = float(ml_dtypes.finfo(dtype).max)
     keeps_infinities = _has_infinity(dtype) or not _has_infinity(values.dtype)
     if values.size == 0 or (keeps_infinities and float(ml_dtypes.finfo(values.dtype).max) <= largest):
         return False
-    if values.itemsize < 4 or values.size < _FEW_VALUES:  # For these, the extremes cost more than counting.
+    if (
+        values.itemsize < 4 or values.size < _MIN_VALUES_FOR_EXTREMES
+    ):  # For these, the extremes cost more than counting.
         return True
     return not -largest <= float(values.min()) <= float(values.max()) <= largest  # A NaN fails this test too.
 
@@ -135,15 +125,15 @@ def _has_infinity(dtype: np.dtype[Any]) -> bool:
     return bool(np.isinf(np.array(np.inf, np.float32).astype(dtype)))
 
 
-def _count_kind_changes(source: Array, result: Array) -> KindChanges | None:
-    was_finite = np.isfinite(source)
+def _count_kind_changes(original: Array, result: Array) -> KindChanges | None:
+    was_finite = np.isfinite(original)
     is_finite = np.isfinite(result)
-    if np.count_nonzero(was_finite) == np.count_nonzero(is_finite) == source.size:
+    if np.count_nonzero(was_finite) == np.count_nonzero(is_finite) == original.size:
         return None
     # No target turns a NaN into an infinity, since every one of them has a NaN.
     return KindChanges(
         overflowed=int(np.count_nonzero(was_finite & ~is_finite)),
-        infinities_made_nan=int(np.count_nonzero(np.isinf(source) & np.isnan(result))),
+        infinities_made_nan=int(np.count_nonzero(np.isinf(original) & np.isnan(result))),
         nonfinite_made_finite=int(np.count_nonzero(~was_finite & is_finite)),
     )
 
@@ -164,8 +154,17 @@ def _round_to_odd(values: Array) -> Array:
     return rounded.reshape(values.shape)
 
 
-def pack_nibbles(parts: Sequence[Array]) -> memoryview:
-    """Pack the 4-bit values of `parts` two to a byte, the first in the low bits. Their number must be even."""
-    one_per_byte = b"".join(raw_bytes(part) for part in parts)
-    nibbles = np.frombuffer(one_per_byte, np.uint8) & 0x0F
-    return raw_bytes(nibbles[::2] | (nibbles[1::2] << 4))
+@cache
+def _cast_every_byte(dtype: str, target: str) -> Array:
+    """Return the bits that each of the 256 values of `dtype` has as `target`."""
+    every_value = np.arange(256, dtype=np.uint8).view(array_dtype(dtype))
+    with np.errstate(all="ignore"):
+        table = every_value.astype(np.float32).astype(array_dtype(target))
+    return table.view(f"u{table.itemsize}")
+
+
+@cache
+def _cast_every_pair(dtype: str, target: str) -> Array:
+    """Return a table that decodes two neighbouring bytes with one lookup."""
+    every_pair = np.arange(65536, dtype=np.uint16).view(np.uint8).reshape(-1, 2)
+    return _cast_every_byte(dtype, target)[every_pair]

@@ -1,12 +1,4 @@
-"""Measure how two blocks of values, A and B, differ. Any difference is found, whatever their dtypes.
-
-Compare and digest many small tensors at once, whose values lie end to end in one flat array.
-
-Calling NumPy for each would cost far more than the arithmetic. No tensor may be empty, or hold strings or complex
-numbers. A tensor's result does not depend on which others come with it.
-
-Measure how alike the rows of two matrices are. Both hold finite float64 values.
-"""
+"""Measures how values of A and B differ. Any difference is found, whatever their dtypes."""
 
 from __future__ import annotations
 
@@ -15,37 +7,50 @@ from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
-from blake3 import blake3
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ckptool.kernels.digests import digest_concatenated as digest_concatenated
 from ckptool.kernels.moments import Norms, compute_l2_norm, is_exact_in_float32, measure_norms, merge_norms
 from ckptool.kernels.reordering import make_contiguous
-from ckptool.tensors.dtypes import Array, raw_bytes, widen_to_numpy
+from ckptool.tensors.dtypes import Array, widen_to_numpy
 
-_CHUNK_VALUES = 256 * 1024
+_BLOCK_VALUES_PER_STEP = 256 * 1024
 """Only this many values are compared at a time, since their float64 copies take up to eight times their size."""
 _MAX_SPARSE_SHARE = 1 / 16
 """If at most this share of two blocks differs, the differing values are picked out and compared alone."""
 _BITS_BEYOND_FLOAT64 = 2**11 - 1
-"""This masks the low 11 bits of a 64-bit integer. float64 holds the other 53 exactly."""
+"""A mask of the low 11 bits of a 64-bit integer. float64 holds the other 53 exactly."""
+
+_CONCATENATED_VALUES_PER_STEP = 64 * 1024
+"""Small tensors are compared this many values at a time, so that their copies stay in the processor's cache."""
+_MIN_MAGNITUDE = 1e-140
+_MAX_MAGNITUDE = 1e140
+"""If a tensor's largest magnitude lies outside these bounds, its squares may vanish or overflow in float64."""
+_MIN_INEXACT_INTEGER = 2**53
+"""From this magnitude on, a float64 may be a rounded integer."""
+
+_TINY = 1e-300
+"""What is added to a divisor that may be zero."""
+_MIN_SPREAD = 0.02
+"""A row that is nearly constant is treated as if it varied by this share of its norm."""
 
 
 class Difference(Struct, frozen=True, gc=False):
-    """This describes how some values of A differ from those of B. States save its fields by name."""
+    """How some values of A differ from those of B. States save its fields by name."""
 
     changed: int = 0
-    """This many values differ by more than the tolerances."""
+    """The number of values that differ by more than the tolerances."""
     max_abs: float = 0.0
-    """This is the largest difference. It is infinite where a NaN or an infinity meets another value."""
+    """The largest difference. It is infinite where a NaN or an infinity meets another value."""
     where: int | None = None
-    """This is the position, in C order, of the first largest difference."""
+    """The position, in C order, of the first largest difference."""
     distance: float = 0.0
-    """This is the L2 norm of the differences."""
+    """The L2 norm of the differences."""
     norms: Norms | None = None
     """The norms of the two sides, if they are known."""
     magnitude: float = 0.0
-    """This is the larger magnitude of the two values at `where`, which says how much rounding may have moved them."""
+    """The larger magnitude of the two values at `where`, which says how much rounding may have moved them."""
 
     def compute_cosine(self) -> float | None:
         """Return the cosine of the angle between A and B, or None if either is zero or they are infinitely apart."""
@@ -74,6 +79,9 @@ def merge_differences(first: Difference, second: Difference) -> Difference:
         norms=merge_norms(first.norms, second.norms) if first.norms and second.norms else None,
         magnitude=largest.magnitude,
     )
+
+
+# Two blocks
 
 
 def compare_blocks(a: Array, b: Array, *, atol: float, rtol: float) -> Difference:
@@ -105,7 +113,7 @@ def subtract_blocks(minuend: Array, subtrahend: Array) -> Array:
         a, a_remainders = _round_to_float64(widen_to_numpy(minuend.reshape(-1)))
         b, b_remainders = _round_to_float64(widen_to_numpy(subtrahend.reshape(-1)))
         differences: Array = (a - b) + (a_remainders - b_remainders)
-        differences[~np.isfinite(a) & equal_or_both_nan(a, b)] = 0.0
+        differences[~np.isfinite(a) & _equal_or_both_nan(a, b)] = 0.0
     return differences.reshape(minuend.shape)
 
 
@@ -140,9 +148,9 @@ def _compare_all(a: Array, b: Array, *, atol: float, rtol: float) -> Difference:
     """Compare every value, a chunk at a time: in float32 where that is enough, and otherwise in float64."""
     may_use_float32 = not atol and not rtol and is_exact_in_float32(a) and is_exact_in_float32(b)
     differences = []
-    for start in range(0, a.size, _CHUNK_VALUES):
-        chunk_a = widen_to_numpy(a[start : start + _CHUNK_VALUES])
-        chunk_b = widen_to_numpy(b[start : start + _CHUNK_VALUES])
+    for start in range(0, a.size, _BLOCK_VALUES_PER_STEP):
+        chunk_a = widen_to_numpy(a[start : start + _BLOCK_VALUES_PER_STEP])
+        chunk_b = widen_to_numpy(b[start : start + _BLOCK_VALUES_PER_STEP])
         difference = _compare_in_float32(chunk_a, chunk_b, start) if may_use_float32 else None
         if difference is None:
             difference = _compare_in_float64(chunk_a, chunk_b, offset=start, atol=atol, rtol=rtol)
@@ -185,7 +193,7 @@ def _compare_in_float64(a: Array, b: Array, *, offset: int, atol: float, rtol: f
     b_magnitudes = np.abs(b)
     if not np.isfinite(gaps).all():
         # A NaN or an infinity is no distance from its like, and infinitely far from any other value.
-        is_equal = equal_or_both_nan(a.real, b.real) & equal_or_both_nan(a.imag, b.imag)
+        is_equal = _equal_or_both_nan(a.real, b.real) & _equal_or_both_nan(a.imag, b.imag)
         is_equal &= a_remainders == b_remainders
         gaps[np.isnan(gaps)] = np.inf
         gaps[is_equal] = 0.0
@@ -216,37 +224,22 @@ def _round_to_float64(values: Array) -> tuple[Array, Array | float]:
     return nearest, high_part - nearest + low_part
 
 
-def equal_or_both_nan(a: Array, b: Array) -> Array:
+def _equal_or_both_nan(a: Array, b: Array) -> Array:
     """Return for each pair of values whether they count as equal, which two NaNs do."""
     is_equal: Array = (a == b) | (np.isnan(a) & np.isnan(b))
     return is_equal
 
 
-_VALUES_PER_STEP = 64 * 1024
-"""At most this many values are compared at a time, so that their float64 copies stay in the processor's cache."""
-_MIN_MAGNITUDE = 1e-140
-_MAX_MAGNITUDE = 1e140
-"""If a tensor's largest magnitude lies outside these bounds, its squares may vanish or overflow in float64."""
-_MIN_INEXACT_INTEGER = 2**53
-"""From this magnitude on, a float64 may be a rounded integer."""
-
-
-def digest_concatenated(values: Array, sizes: Sequence[int]) -> list[str]:
-    """Return the digest of each tensor, as `kernels/digests.py` defines it. Each must fit into one leaf."""
-    data = bytes(raw_bytes(values))
-    digests = []
-    start = 0
-    for size in sizes:
-        stop = start + size * values.itemsize
-        digests.append(blake3(blake3(data[start:stop]).digest()).hexdigest())
-        start = stop
-    return digests
+# Many small tensors at once, whose values lie end to end in one flat array
+#
+# Calling NumPy for each would cost far more than the arithmetic. No tensor may be empty, or hold strings or complex
+# numbers. A tensor's result does not depend on which others come with it.
 
 
 def compare_concatenated(a: Array, b: Array, sizes: Sequence[int], *, atol: float, rtol: float) -> list[Difference]:
     """Return how each tensor of A differs from that of B, by the rules of `compare_blocks`."""
     differences = []
-    tensors_per_step = max(1, _VALUES_PER_STEP // max(sizes))
+    tensors_per_step = max(1, _CONCATENATED_VALUES_PER_STEP // max(sizes))
     start = 0
     for first in range(0, len(sizes), tensors_per_step):
         step_sizes = sizes[first : first + tensors_per_step]
@@ -285,7 +278,7 @@ def _find_gaps_and_clear_nonfinite(a: Array, b: Array) -> Array:
     gaps: Array = np.abs(a - b)
     if not np.isfinite(gaps).all():
         gaps[np.isnan(gaps)] = np.inf
-        gaps[equal_or_both_nan(a, b)] = 0.0
+        gaps[_equal_or_both_nan(a, b)] = 0.0
         a[~np.isfinite(a)] = 0.0
         b[~np.isfinite(b)] = 0.0
     return gaps
@@ -333,9 +326,7 @@ def _describe_equal_tensors(norm: float) -> Difference:
     return Difference(norms=Norms(norm, norm, 1.0 if norm else 0.0))
 
 
-_TINY = 1e-300
-_MIN_SPREAD = 0.02
-"""A row that is nearly constant is treated as if it varied by this share of its norm."""
+# How alike the rows of two matrices are. Both hold finite float64 values.
 
 
 def correlate_rows(a: Array, b: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Compute digests of tensors, which are the same in any format and sharding.
+"""Computes digests of tensors, which are the same in any format and sharding.
 
 A tensor's raw bytes are cut into leaves of `LEAF_BYTES`. Its digest is the BLAKE3 hash of the BLAKE3 hashes of its
 leaves, joined. So the leaves can be hashed on many threads, and a digest can be saved half done.
@@ -24,12 +24,12 @@ _Base64 = Annotated[str, msgspec.Meta(pattern=r"\A(?:[A-Za-z0-9+/]{2}(?:[A-Za-z0
 
 
 class Digest(msgspec.Struct, frozen=True):
-    """This is the digest of the blocks of a tensor that have been read so far. States save its fields by name."""
+    """The digest of the blocks of a tensor that have been read so far. States save its fields by name."""
 
     leaves: _HexHashes = ""
-    """These are the hashes of the finished leaves, in hexadecimal and joined."""
+    """The hashes of the finished leaves, in hexadecimal and joined."""
     pending: _Base64 = ""
-    """These are the bytes of an unfinished leaf. Only strings leave any, since their blocks may end anywhere."""
+    """The bytes of an unfinished leaf. Only strings leave any, since their blocks may end anywhere."""
 
     def with_block(self, hashed_block: str | bytes) -> Digest:
         """Return the digest after one more block, given what `hash_block` returned for it."""
@@ -60,6 +60,18 @@ def hash_block(parts: Sequence[Array]) -> str | bytes:
     for part in parts:
         hasher.update(raw_bytes(make_contiguous(part)))
     return hasher.hexdigest()
+
+
+def digest_concatenated(values: Array, sizes: Sequence[int]) -> list[str]:
+    """Return the digest of each tensor of numbers that lies in the flat `values`. Each must fit into one leaf."""
+    data = bytes(raw_bytes(values))
+    digests = []
+    start = 0
+    for size in sizes:
+        stop = start + size * values.itemsize
+        digests.append(blake3(blake3(data[start:stop]).digest()).hexdigest())
+        start = stop
+    return digests
 
 
 def _encode_strings(strings: Array) -> bytes:

@@ -16,7 +16,7 @@ _MAX_TILE_MULTIPLICATIONS = 2**18
 """OpenBLAS computes a product of up to this many multiplications on the thread that asks for it."""
 _MAX_TILE_ROWS = 32
 _MAX_TILE_COLUMNS = 256
-_BAND_VALUES = 128 * 1024
+_VALUES_PER_STEP = 128 * 1024
 """So many values are summed at a time, to stay in the processor's cache."""
 
 
@@ -60,17 +60,17 @@ def add_product(weight: Array, left: Array, right: Array, *, scale: float, corne
     height, width = left.shape[2], right.shape[2]
     top, first_column = corner
     columns = slice(first_column, first_column + weight.shape[1])
-    tiles_in_band = min(len(left), max(1, _BAND_VALUES // (height * width * len(right))))
-    buffer = np.empty((tiles_in_band, height, len(right), width), np.float32)
+    tiles_per_step = min(len(left), max(1, _VALUES_PER_STEP // (height * width * len(right))))
+    buffer = np.empty((tiles_per_step, height, len(right), width), np.float32)
     with np.errstate(all="ignore"):
-        for first_tile in range(0, len(left), tiles_in_band):
-            tiles = left[first_tile : first_tile + tiles_in_band]
+        for first_tile in range(0, len(left), tiles_per_step):
+            tiles = left[first_tile : first_tile + tiles_per_step]
             product = buffer[: len(tiles)]
             np.matmul(tiles, right, out=product.transpose(0, 2, 1, 3))
             product *= np.float32(scale)
-            band_start = first_tile * height - top
-            start, stop = max(0, band_start), min(len(weight), band_start + len(tiles) * height)
-            update = product.reshape(len(tiles) * height, -1)[start - band_start : stop - band_start, columns]
+            step_start = first_tile * height - top
+            start, stop = max(0, step_start), min(len(weight), step_start + len(tiles) * height)
+            update = product.reshape(len(tiles) * height, -1)[start - step_start : stop - step_start, columns]
             if weight.dtype == np.float64:
                 update = update.astype(np.float64)
             update += _widen_float16(weight[start:stop])

@@ -1,20 +1,4 @@
-"""Sum the products of many values quickly, in the dtype in which they are stored.
-
-The products are summed in short rows, so that rounding errors cannot build up, and the sums of the rows are added in
-float64. NumPy multiplies float32 and float64 with vector instructions. For the narrower dtypes it would convert one
-value at a time, so NumKong multiplies those.
-
-Compute the mean, standard deviation and L2 norm of many finite values, at the speed of vector dot products.
-
-A variance from the sums of the values and of their squares is inaccurate if the mean is far from zero. So a *pivot*
-near the mean is subtracted from each value first. If the mean turns out to lie more than one standard deviation from
-the pivot, the pivot moves to the mean and the sums are taken again. That keeps the relative error near 1e-6 for any
-data.
-
-Measure the L2 norms of two blocks of values, A and B, and the cosine of the angle between them.
-
-A NaN or an infinity counts as zero.
-"""
+"""Computes the mean, standard deviation and L2 norms of many values, at the speed of vector dot products."""
 
 from __future__ import annotations
 
@@ -41,13 +25,234 @@ _NUMKONG_NAMES: dict[type, Any] = {
     np.uint8: "uint8",
 }
 
+_MAX_PASSES = 3
+_VALUES_PER_CONVERSION = 256 * 1024
+"""Only this many values are converted at a time, so that the copy stays in the processor's cache."""
 
-def can_multiply_as_stored(values: Array) -> bool:
-    """Return whether the functions of this module take the array's dtype."""
+_DIRECT_DTYPES = ("float64", "float32", "float16", "bfloat16")
+"""The dtypes that are multiplied as they are stored, and whose NaNs and infinities show in the result."""
+_MIN_MEAN_SQUARE = 1e-28
+_MAX_SUM_OF_SQUARES = 1e36
+"""Beyond these two limits, products may have vanished or overflowed in float32."""
+
+
+class Moments(Struct, frozen=True, gc=False):
+    """The mean and the standard deviation of some values. Renaming a field breaks saved states.
+
+    The mean is `pivot + offset`. Kept apart, the two lose no digits when the mean is far larger than `std`.
+    """
+
+    pivot: float
+    offset: float
+    std: float
+
+
+class Norms(Struct, frozen=True, gc=False):
+    """The L2 norms of some values of A and of B, and their cosine. States save its fields by name."""
+
+    a: float = 0.0
+    b: float = 0.0
+    cosine: float = 0.0
+    """0 if either norm is. It stands in for the dot product, which could overflow."""
+
+
+# The moments of one array
+
+
+def compute_moments(values: Array, low: float, high: float) -> Moments:
+    """Return the moments of a flat, contiguous array of finite values, whose extremes are `low` and `high`.
+
+    A variance from the sums of the values and of their squares is inaccurate if the mean is far from zero. So a *pivot*
+    near the mean is subtracted from each value first. If the mean turns out to lie more than one standard deviation
+    from the pivot, the pivot moves to the mean and the sums are taken again. That keeps the relative error near 1e-6
+    for any data.
+    """
+    if float(low) == float(high):
+        return Moments(pivot=float(low), offset=0.0, std=0.0)
+    scale = _choose_scale(values, max_magnitude=max(abs(low), abs(high)))
+    # The pivot is rounded to the dtype in which it is subtracted, so that adding it back is exact.
+    working_dtype = _choose_working_dtype(values)
+    # Values of one sign are sure to need a pivot if they lie farther from zero than half of their spread.
+    is_far_from_zero = abs(high - low) < 2 * min(abs(low), abs(high)) and low * high > 0
+    pivot = float(working_dtype(low * scale)) if is_far_from_zero else 0.0
+    for pass_number in range(1, _MAX_PASSES + 1):
+        total, total_of_squares = _sum_deviations(values, scale=scale, pivot=pivot)
+        offset = total / values.size
+        variance = total_of_squares / values.size - offset * offset
+        if offset * offset <= variance or pass_number == _MAX_PASSES:
+            break
+        pivot = float(working_dtype(pivot + offset))
+    return Moments(pivot=pivot / scale, offset=offset / scale, std=math.sqrt(max(variance, 0.0)) / scale)
+
+
+def merge_moments(a: Moments, a_count: int, b: Moments, b_count: int) -> Moments:
+    """Return the moments of two sets of values together, given the moments and the size of each.
+
+    No square is formed, so that nothing overflows or vanishes at the ends of float64's range.
+    """
+    a_share = a_count / (a_count + b_count)
+    b_share = b_count / (a_count + b_count)
+    # Near the ends of the range, the distance between the means would overflow unless all is halved first.
+    is_huge = max(abs(a.pivot), abs(b.pivot), abs(a.offset), abs(b.offset)) > 1e300
+    scale = 0.5 if is_huge else 1.0
+    scaled_distance = (b.pivot * scale - a.pivot * scale) + (b.offset * scale - a.offset * scale)
+    std_of_means = math.sqrt(a_share * b_share) * scaled_distance / scale
+    std = math.hypot(math.sqrt(a_share) * a.std, math.sqrt(b_share) * b.std, std_of_means)
+    scaled_offset = a.offset * scale + scaled_distance * b_share
+    if is_huge:
+        return Moments(pivot=(a.pivot * scale + scaled_offset) / scale, offset=0.0, std=std)
+    return Moments(pivot=a.pivot, offset=scaled_offset, std=std)
+
+
+def compute_l2_norm(values: Array, max_magnitude: float) -> float:
+    """Return the L2 norm of a flat, contiguous array of finite values, whose largest magnitude is given."""
+    if not max_magnitude:
+        return 0.0
+    scale = _choose_scale(values, max_magnitude)
+    _, total_of_squares = _sum_deviations(values, scale=scale, pivot=0.0)
+    return math.sqrt(total_of_squares) / scale
+
+
+def derive_l2_norm(count: int, mean: float, std: float) -> float:
+    """Return the L2 norm of `count` values from their mean and population standard deviation, forming no square."""
+    return math.sqrt(count) * math.hypot(mean, std)
+
+
+def is_exact_in_float32(values: Array) -> bool:
+    """Return whether float32 holds every value of the array's dtype exactly."""
+    return values.itemsize <= 2 or values.dtype == np.float32
+
+
+def copy_as_floats(values: Array, dtype: type[np.floating[Any]]) -> Array:
+    """Return a copy in float32 or float64, which the caller may change."""
+    if dtype is np.float32 and values.dtype.type in _NUMKONG_NAMES:
+        return np.asarray(numkong.astype(np.require(values, values.dtype.type, requirements="A"), "float32"))
+    return values.astype(dtype)
+
+
+def _choose_working_dtype(values: Array) -> type[np.floating[Any]]:
+    return np.float32 if is_exact_in_float32(values) else np.float64
+
+
+def _choose_scale(values: Array, max_magnitude: float) -> float:
+    """Return a power of two by which to multiply the values, so that their squares neither overflow nor vanish."""
+    # These lie a little inside the range of exponents of float32 and of float64.
+    max_exponent = 120 if is_exact_in_float32(values) else 1000
+    _, exponent = math.frexp(max_magnitude)
+    # Squaring doubles an exponent. The rest of the range is room for sums, and for values far below the largest.
+    lowest_safe_exponent = -max_exponent // 4
+    highest_safe_exponent = max_exponent // 3
+    if lowest_safe_exponent < exponent < highest_safe_exponent:
+        return 1.0
+    clamped_exponent = max(-max_exponent, min(max_exponent, exponent))
+    return 2.0**-clamped_exponent
+
+
+def _sum_deviations(values: Array, *, scale: float, pivot: float) -> tuple[float, float]:
+    """Return the sum of `values * scale - pivot`, and the sum of its squares."""
+    if scale == 1.0 and pivot == 0.0 and _can_multiply_as_stored(values):
+        return sum_values_and_squares(values)
+    total = 0.0
+    total_of_squares = 0.0
+    for start in range(0, values.size, _VALUES_PER_CONVERSION):
+        deviations = copy_as_floats(values[start : start + _VALUES_PER_CONVERSION], _choose_working_dtype(values))
+        if scale != 1.0:
+            deviations *= scale
+        deviations -= pivot
+        chunk_total, chunk_total_of_squares = sum_values_and_squares(deviations)
+        total += chunk_total
+        total_of_squares += chunk_total_of_squares
+    return total, total_of_squares
+
+
+# The norms of two arrays, and the cosine between them
+
+
+def measure_norms(a: Array, b: Array) -> Norms:
+    """Return the norms of two flat, contiguous arrays of equal size, in which a NaN or an infinity counts as zero.
+
+    If `a is b`, that takes a third of the work.
+    """
+    if a.dtype == b.dtype and a.dtype.name in _DIRECT_DTYPES and (norms := _measure_as_stored(a, b)):
+        return norms
+    may_use_float32 = is_exact_in_float32(a) and is_exact_in_float32(b)
+    total = Norms()
+    for start in range(0, a.size, _VALUES_PER_CONVERSION):
+        chunk_a = a[start : start + _VALUES_PER_CONVERSION]
+        chunk_b = b[start : start + _VALUES_PER_CONVERSION]
+        norms = None
+        if may_use_float32:
+            floats_a = _to_float32(chunk_a)
+            norms = _measure_as_stored(floats_a, floats_a if a is b else _to_float32(chunk_b))
+        total = merge_norms(total, norms or _measure_with_scaling(chunk_a, chunk_b))
+    return total
+
+
+def merge_norms(first: Norms, second: Norms) -> Norms:
+    """Return the norms of two sets of values together, given those of each."""
+    a = math.hypot(first.a, second.a)
+    b = math.hypot(first.b, second.b)
+    if not (0 < a < math.inf and 0 < b < math.inf):
+        return Norms(a, b)
+    cosine = sum(part.cosine * (part.a / a) * (part.b / b) for part in (first, second))
+    return Norms(a, b, cosine)
+
+
+def _to_float32(values: Array) -> Array:
+    if values.itemsize == 1 and DTYPES[values.dtype.name].kind == "float":
+        return cast_byte_floats(values, "float32")
+    return values.astype(np.float32, copy=False)
+
+
+def _measure_as_stored(a: Array, b: Array) -> Norms | None:
+    """Measure two arrays of one float dtype, or return None if their values are too large, too small or not finite."""
+    with np.errstate(all="ignore"):
+        square_a = _sum_products(a, a)
+        square_b = square_a if a is b else _sum_products(b, b)
+    for values, square in ((a, square_a), (b, square_b)):
+        is_in_range = values.size * _MIN_MEAN_SQUARE < square < _MAX_SUM_OF_SQUARES
+        if not is_in_range and (square != 0 or values.view(np.uint8).any()):
+            return None
+    norm_a = math.sqrt(square_a)
+    norm_b = math.sqrt(square_b)
+    if not norm_a or not norm_b:
+        return Norms(norm_a, norm_b)
+    return Norms(norm_a, norm_b, cosine=1.0 if a is b else _sum_products(a, b) / norm_a / norm_b)
+
+
+def _measure_with_scaling(a: Array, b: Array) -> Norms:
+    scaled_a, scale_a = _divide_by_largest(a)
+    scaled_b, scale_b = _divide_by_largest(b)
+    norm_a = math.sqrt(np.vdot(scaled_a, scaled_a).real)
+    norm_b = math.sqrt(np.vdot(scaled_b, scaled_b).real)
+    cosine = float(np.vdot(scaled_a, scaled_b).real) / norm_a / norm_b if norm_a and norm_b else 0.0
+    return Norms(norm_a * scale_a, norm_b * scale_b, cosine)
+
+
+def _divide_by_largest(values: Array) -> tuple[Array, float]:
+    """Return the finite values over their largest magnitude, in double precision, and that magnitude."""
+    scaled = widen_to_numpy(values).astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+    scaled[~np.isfinite(scaled)] = 0
+    parts = scaled.view(np.float64)
+    largest = float(np.abs(parts).max())
+    if largest:
+        parts /= largest
+    return scaled, largest
+
+
+# Dot products, in the dtype in which the values are stored
+#
+# The products are summed in short rows, so that rounding errors cannot build up, and the sums of the rows are added in
+# float64. NumPy multiplies float32 and float64 with vector instructions. For the narrower dtypes it would convert one
+# value at a time, so NumKong multiplies those.
+
+
+def _can_multiply_as_stored(values: Array) -> bool:
+    """Return whether the sums below take the array's dtype."""
     return values.dtype.type in (np.float32, np.float64) or values.dtype.type in _NUMKONG_NAMES
 
 
-def sum_products(a: Array, b: Array) -> float:
+def _sum_products(a: Array, b: Array) -> float:
     """Return the dot product of two flat, contiguous arrays of one dtype and size."""
     rows_a, rest_a = _split_into_rows(a)
     rows_b, rest_b = (rows_a, rest_a) if a is b else _split_into_rows(b)
@@ -67,13 +272,6 @@ def sum_values_and_squares(values: Array) -> tuple[float, float]:
         total += float(rest.sum())
         total_of_squares += float(np.dot(rest, rest))
     return total, total_of_squares
-
-
-def copy_as_floats(values: Array, dtype: type[np.floating[Any]]) -> Array:
-    """Return a copy in float32 or float64, which the caller may change."""
-    if dtype is np.float32 and values.dtype.type in _NUMKONG_NAMES:
-        return np.asarray(numkong.astype(np.require(values, values.dtype.type, requirements="A"), "float32"))
-    return values.astype(dtype)
 
 
 def _split_into_rows(values: Array) -> tuple[Array, Array]:
@@ -102,199 +300,3 @@ def _sum_row_products(rows_a: Array, rows_b: Array) -> float:
 def _make_row_of_ones(dtype: np.dtype[Any]) -> Array:
     """Return the row whose dot product with any other is that row's sum."""
     return np.ones((1, _ROW_VALUES), dtype)
-
-
-_MAX_PASSES = 3
-_VALUES_PER_CONVERSION = 256 * 1024
-"""Only this many values are converted at a time, so that the copy stays in the processor's cache."""
-
-
-class Moments(Struct, frozen=True, gc=False):
-    """This holds the mean and the standard deviation of some values. Renaming a field breaks saved states.
-
-    The mean is `pivot + offset`. Kept apart, the two lose no digits when the mean is far larger than `std`.
-    """
-
-    pivot: float
-    offset: float
-    std: float
-
-
-def merge_moments(a: Moments, a_count: int, b: Moments, b_count: int) -> Moments:
-    """Return the moments of two sets of values together, given the moments and the size of each.
-
-    No square is formed, so that nothing overflows or vanishes at the ends of float64's range.
-    """
-    a_share = a_count / (a_count + b_count)
-    b_share = b_count / (a_count + b_count)
-    # Near the ends of the range, the distance between the means would overflow unless all is halved first.
-    is_huge = max(abs(a.pivot), abs(b.pivot), abs(a.offset), abs(b.offset)) > 1e300
-    scale = 0.5 if is_huge else 1.0
-    scaled_distance = (b.pivot * scale - a.pivot * scale) + (b.offset * scale - a.offset * scale)
-    std_of_means = math.sqrt(a_share * b_share) * scaled_distance / scale
-    std = math.hypot(math.sqrt(a_share) * a.std, math.sqrt(b_share) * b.std, std_of_means)
-    scaled_offset = a.offset * scale + scaled_distance * b_share
-    if is_huge:
-        return Moments(pivot=(a.pivot * scale + scaled_offset) / scale, offset=0.0, std=std)
-    return Moments(pivot=a.pivot, offset=scaled_offset, std=std)
-
-
-def compute_moments(values: Array, low: float, high: float) -> Moments:
-    """Return the moments of a flat, contiguous array of finite values, whose extremes are `low` and `high`."""
-    if float(low) == float(high):
-        return Moments(pivot=float(low), offset=0.0, std=0.0)
-    scale = _choose_scale(values, max_magnitude=max(abs(low), abs(high)))
-    # The pivot is rounded to the dtype in which it is subtracted, so that adding it back is exact.
-    working_dtype = _choose_working_dtype(values)
-    # Values of one sign are sure to need a pivot if they lie farther from zero than half of their spread.
-    is_far_from_zero = abs(high - low) < 2 * min(abs(low), abs(high)) and low * high > 0
-    pivot = float(working_dtype(low * scale)) if is_far_from_zero else 0.0
-    for pass_number in range(1, _MAX_PASSES + 1):
-        total, total_of_squares = _sum_deviations(values, scale=scale, pivot=pivot)
-        offset = total / values.size
-        variance = total_of_squares / values.size - offset * offset
-        if offset * offset <= variance or pass_number == _MAX_PASSES:
-            break
-        pivot = float(working_dtype(pivot + offset))
-    return Moments(pivot=pivot / scale, offset=offset / scale, std=math.sqrt(max(variance, 0.0)) / scale)
-
-
-def compute_l2_norm(values: Array, max_magnitude: float) -> float:
-    """Return the L2 norm of a flat, contiguous array of finite values, whose largest magnitude is given."""
-    if not max_magnitude:
-        return 0.0
-    scale = _choose_scale(values, max_magnitude)
-    _, total_of_squares = _sum_deviations(values, scale=scale, pivot=0.0)
-    return math.sqrt(total_of_squares) / scale
-
-
-def derive_l2_norm(count: int, mean: float, std: float) -> float:
-    """Return the L2 norm of `count` values from their mean and population standard deviation, forming no square."""
-    return math.sqrt(count) * math.hypot(mean, std)
-
-
-def is_exact_in_float32(values: Array) -> bool:
-    """Return whether float32 holds every value of the array's dtype exactly."""
-    return values.itemsize <= 2 or values.dtype == np.float32
-
-
-def _choose_working_dtype(values: Array) -> type[np.floating[Any]]:
-    return np.float32 if is_exact_in_float32(values) else np.float64
-
-
-def _choose_scale(values: Array, max_magnitude: float) -> float:
-    """Return a power of two by which to multiply the values, so that their squares neither overflow nor vanish."""
-    # These lie a little inside the range of exponents of float32 and of float64.
-    max_exponent = 120 if is_exact_in_float32(values) else 1000
-    _, exponent = math.frexp(max_magnitude)
-    # Squaring doubles an exponent. The rest of the range is room for sums, and for values far below the largest.
-    lowest_safe_exponent = -max_exponent // 4
-    highest_safe_exponent = max_exponent // 3
-    if lowest_safe_exponent < exponent < highest_safe_exponent:
-        return 1.0
-    clamped_exponent = max(-max_exponent, min(max_exponent, exponent))
-    return 2.0**-clamped_exponent
-
-
-def _sum_deviations(values: Array, *, scale: float, pivot: float) -> tuple[float, float]:
-    """Return the sum of `values * scale - pivot`, and the sum of its squares."""
-    if scale == 1.0 and pivot == 0.0 and can_multiply_as_stored(values):
-        return sum_values_and_squares(values)
-    total = 0.0
-    total_of_squares = 0.0
-    for start in range(0, values.size, _VALUES_PER_CONVERSION):
-        deviations = copy_as_floats(values[start : start + _VALUES_PER_CONVERSION], _choose_working_dtype(values))
-        if scale != 1.0:
-            deviations *= scale
-        deviations -= pivot
-        chunk_total, chunk_total_of_squares = sum_values_and_squares(deviations)
-        total += chunk_total
-        total_of_squares += chunk_total_of_squares
-    return total, total_of_squares
-
-
-_CHUNK_VALUES = 256 * 1024
-"""Only this many values are converted at a time, so that the copy stays in the processor's cache."""
-_DIRECT_DTYPES = ("float64", "float32", "float16", "bfloat16")
-"""These dtypes are multiplied as they are stored, and a NaN or an infinity shows in the result."""
-_MIN_MEAN_SQUARE = 1e-28
-_MAX_SUM_OF_SQUARES = 1e36
-"""Beyond these two limits, products may have vanished or overflowed in float32."""
-
-
-class Norms(Struct, frozen=True, gc=False):
-    """This holds the L2 norms of some values of A and of B, and their cosine. States save its fields by name."""
-
-    a: float = 0.0
-    b: float = 0.0
-    cosine: float = 0.0
-    """This is 0 if either norm is. It stands in for the dot product, which could overflow."""
-
-
-def merge_norms(first: Norms, second: Norms) -> Norms:
-    """Return the norms of two sets of values together, given those of each."""
-    a = math.hypot(first.a, second.a)
-    b = math.hypot(first.b, second.b)
-    if not (0 < a < math.inf and 0 < b < math.inf):
-        return Norms(a, b)
-    cosine = sum(part.cosine * (part.a / a) * (part.b / b) for part in (first, second))
-    return Norms(a, b, cosine)
-
-
-def measure_norms(a: Array, b: Array) -> Norms:
-    """Return the norms of two flat, contiguous arrays of equal size. If `a is b`, that takes a third of the work."""
-    if a.dtype == b.dtype and a.dtype.name in _DIRECT_DTYPES and (norms := _measure_as_stored(a, b)):
-        return norms
-    may_use_float32 = is_exact_in_float32(a) and is_exact_in_float32(b)
-    total = Norms()
-    for start in range(0, a.size, _CHUNK_VALUES):
-        chunk_a = a[start : start + _CHUNK_VALUES]
-        chunk_b = b[start : start + _CHUNK_VALUES]
-        norms = None
-        if may_use_float32:
-            floats_a = _to_float32(chunk_a)
-            norms = _measure_as_stored(floats_a, floats_a if a is b else _to_float32(chunk_b))
-        total = merge_norms(total, norms or _measure_with_scaling(chunk_a, chunk_b))
-    return total
-
-
-def _to_float32(values: Array) -> Array:
-    if values.itemsize == 1 and DTYPES[values.dtype.name].kind == "float":
-        return cast_byte_floats(values, "float32")
-    return values.astype(np.float32, copy=False)
-
-
-def _measure_as_stored(a: Array, b: Array) -> Norms | None:
-    """Measure two arrays of one float dtype, or return None if their values are too large, too small or not finite."""
-    with np.errstate(all="ignore"):
-        square_a = sum_products(a, a)
-        square_b = square_a if a is b else sum_products(b, b)
-    for values, square in ((a, square_a), (b, square_b)):
-        is_in_range = values.size * _MIN_MEAN_SQUARE < square < _MAX_SUM_OF_SQUARES
-        if not is_in_range and (square != 0 or values.view(np.uint8).any()):
-            return None
-    norm_a = math.sqrt(square_a)
-    norm_b = math.sqrt(square_b)
-    if not norm_a or not norm_b:
-        return Norms(norm_a, norm_b)
-    return Norms(norm_a, norm_b, cosine=1.0 if a is b else sum_products(a, b) / norm_a / norm_b)
-
-
-def _measure_with_scaling(a: Array, b: Array) -> Norms:
-    scaled_a, scale_a = _divide_by_largest(a)
-    scaled_b, scale_b = _divide_by_largest(b)
-    norm_a = math.sqrt(np.vdot(scaled_a, scaled_a).real)
-    norm_b = math.sqrt(np.vdot(scaled_b, scaled_b).real)
-    cosine = float(np.vdot(scaled_a, scaled_b).real) / norm_a / norm_b if norm_a and norm_b else 0.0
-    return Norms(norm_a * scale_a, norm_b * scale_b, cosine)
-
-
-def _divide_by_largest(values: Array) -> tuple[Array, float]:
-    """Return the finite values over their largest magnitude, in double precision, and that magnitude."""
-    scaled = widen_to_numpy(values).astype(np.complex128 if values.dtype.kind == "c" else np.float64)
-    scaled[~np.isfinite(scaled)] = 0
-    parts = scaled.view(np.float64)
-    largest = float(np.abs(parts).max())
-    if largest:
-        parts /= largest
-    return scaled, largest

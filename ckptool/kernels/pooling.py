@@ -1,6 +1,7 @@
-"""Pool a selection of any size into a small grid of cells, without losing an extreme value or a NaN.
+"""Finds what stands out in a selection of any size, for a person to look at.
 
-Find the first NaN, the largest value or the smallest in one block of real numbers.
+`CellGrid` pools the values into a small grid, without losing an extreme value or a NaN. `find_candidate` finds where
+the first NaN, the largest value or the smallest lies in one block of real numbers.
 """
 
 from __future__ import annotations
@@ -20,9 +21,12 @@ from ckptool.tensors.tiling import divide_rounding_up
 _HIGHEST, _NEGATED_LOWEST, _HAS_NAN, _HAS_INF = range(4)
 _LAYERS = 4
 
+Goal: TypeAlias = Literal["nan", "largest", "smallest"]
+"""Where there is no NaN, an infinity meets that goal. The largest and the smallest are among the finite values."""
+
 
 class PooledBlock(NamedTuple):
-    """These are the cells that one block touches, and the block's maxima in them."""
+    """The cells that one block touches, and the block's maxima in them."""
 
     cell_rows: Array
     cell_columns: Array
@@ -30,8 +34,18 @@ class PooledBlock(NamedTuple):
     """The axes are layer, cell row and cell column."""
 
 
+class Candidate(NamedTuple):
+    """The value of a block that best meets a goal."""
+
+    position: int
+    """Its position among the block's values, in C order."""
+    rank: float
+    """Of two blocks' candidates, the one with the higher rank is the better."""
+    is_unbeatable: bool = False
+
+
 class CellGrid:
-    """This grid treats a selection as a matrix, and pools it into at most `max_cells` rows and columns of cells.
+    """A selection as a matrix, pooled into at most `max_cells` rows and columns of cells.
 
     The last axis that is longer than 1 gives the matrix's columns, and the axes before it together give its rows.
     """
@@ -90,15 +104,37 @@ class CellGrid:
 
     @property
     def nan_cells(self) -> Array:
-        """Return the mask of the cells that hold a NaN."""
+        """The mask of the cells that hold a NaN."""
         mask: Array = self._maxima[_HAS_NAN] > 0
         return mask
 
     @property
     def inf_cells(self) -> Array:
-        """Return the mask of the cells that hold an infinity."""
+        """The mask of the cells that hold an infinity."""
         mask: Array = self._maxima[_HAS_INF] > 0
         return mask
+
+
+def find_candidate(values: Array, goal: Goal) -> Candidate | None:
+    """Return the first value that best meets `goal`, or None if none does."""
+    flat = widen_to_numpy(values).reshape(-1)
+    is_finite = np.isfinite(flat)
+    if goal == "nan":
+        if is_finite.all():
+            return None
+        is_nan = np.isnan(flat)
+        if is_nan.any():
+            return Candidate(int(is_nan.argmax()), rank=1, is_unbeatable=True)
+        return Candidate(int(is_finite.argmin()), rank=0)
+    if not is_finite.any():
+        return None
+    if not is_finite.all():
+        flat = np.where(is_finite, flat, -np.inf if goal == "largest" else np.inf)
+    if goal == "largest":
+        position = int(flat.argmax())
+        return Candidate(position, rank=flat[position].item())
+    position = int(flat.argmin())
+    return Candidate(position, rank=-flat[position].item())
 
 
 def _group_into_cells(positions: Array, cell_size: int) -> tuple[Array, Array]:
@@ -128,39 +164,3 @@ def _pool_row_of_cells(rows: Array, column_starts: Array) -> Array:
             maxima[_HAS_NAN] = reduce_cells(np.maximum, np.isnan(rows))
             maxima[_HAS_INF] = reduce_cells(np.maximum, np.isinf(rows))
     return maxima
-
-
-Goal: TypeAlias = Literal["nan", "largest", "smallest"]
-"""Where there is no NaN, an infinity meets that goal. The largest and the smallest are among the finite values."""
-
-
-class Candidate(NamedTuple):
-    """The value of a block that best meets a goal."""
-
-    position: int
-    """This counts the block's values in C order."""
-    rank: float
-    """Of two blocks' candidates, the one with the higher rank is the better."""
-    is_unbeatable: bool = False
-
-
-def find_candidate(values: Array, goal: Goal) -> Candidate | None:
-    """Return the first value that best meets `goal`, or None if none does."""
-    flat = widen_to_numpy(values).reshape(-1)
-    is_finite = np.isfinite(flat)
-    if goal == "nan":
-        if is_finite.all():
-            return None
-        is_nan = np.isnan(flat)
-        if is_nan.any():
-            return Candidate(int(is_nan.argmax()), rank=1, is_unbeatable=True)
-        return Candidate(int(is_finite.argmin()), rank=0)
-    if not is_finite.any():
-        return None
-    if not is_finite.all():
-        flat = np.where(is_finite, flat, -np.inf if goal == "largest" else np.inf)
-    if goal == "largest":
-        position = int(flat.argmax())
-        return Candidate(position, rank=flat[position].item())
-    position = int(flat.argmin())
-    return Candidate(position, rank=-flat[position].item())

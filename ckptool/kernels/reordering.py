@@ -1,4 +1,4 @@
-"""Copy values between arrays whose axes lie in memory in different orders, faster than NumPy does in one go."""
+"""Copies values between arrays whose axes lie in memory in different orders, faster than NumPy does in one go."""
 
 from collections.abc import Sequence
 from itertools import cycle, product
@@ -12,7 +12,7 @@ from ckptool.tensors.dtypes import Array
 _CACHE_LINE_BYTES = 64
 _BOX_BYTES = 256 * 1024
 """A box of this size stays in the processor's cache while it is reordered."""
-_MIN_VALUES = 32 * 1024
+_MIN_VALUES_FOR_BOXES = 32 * 1024
 
 
 def make_contiguous(values: Array) -> Array:
@@ -38,7 +38,7 @@ def copy_values(target: Array, values: Array) -> None:
     # As plain integers, the dtypes that NumPy does not know are copied as fast as its own.
     target = target.squeeze().view(f"u{values.itemsize}")
     values = values.squeeze().view(target.dtype)
-    if values.size < _MIN_VALUES or _list_fastest_axes(target)[0] == _list_fastest_axes(values)[0]:
+    if values.size < _MIN_VALUES_FOR_BOXES or _list_fastest_axes(target)[0] == _list_fastest_axes(values)[0]:
         target[...] = values
     else:
         _copy_in_boxes(target, values)

@@ -1,4 +1,4 @@
-"""Measure the rows of a tensor, which are its parts along the first axis, and keep only those that stand out.
+"""Measures the rows of a tensor, which are its parts along the first axis, and keeps only those that stand out.
 
 The values come in C order, so each block holds either whole rows or a part of one row.
 """
@@ -28,7 +28,7 @@ RankedRow: TypeAlias = tuple[int, float]
 
 
 class RowPart(Struct, frozen=True, gc=False):
-    """This covers some of the values of one row. States save its fields by name."""
+    """The norm of some of the values of one row. States save its fields by name."""
 
     row: int
     count: int
@@ -37,7 +37,7 @@ class RowPart(Struct, frozen=True, gc=False):
 
 
 class EqualRun(Struct, frozen=True, gc=False):
-    """Each of these neighbouring rows has nearly the norm of the one before. States save its fields by name."""
+    """Neighbouring rows, each with nearly the norm of the one before. States save its fields by name."""
 
     start: int
     stop: int
@@ -46,7 +46,7 @@ class EqualRun(Struct, frozen=True, gc=False):
 
 
 class RowNorms(Struct, frozen=True, gc=False):
-    """This holds what stands out among some consecutive rows. States save its fields by name.
+    """What stands out among some consecutive rows. States save its fields by name.
 
     A row is *ranked* if it has a finite value and is not all zeros. Its norm covers its finite values.
     """
@@ -56,9 +56,9 @@ class RowNorms(Struct, frozen=True, gc=False):
     smallest: tuple[RankedRow, ...] = ()
     largest: tuple[RankedRow, ...] = ()
     last_run: EqualRun | None = None
-    """This is the run that ends with the last ranked row."""
+    """The run that ends with the last ranked row."""
     unfinished: RowPart | None = None
-    """This is the part of a row that follows the whole ones."""
+    """The part of a row that follows the whole ones."""
 
 
 def measure_rows(values: Array, offset: int, row_size: int) -> RowNorms:

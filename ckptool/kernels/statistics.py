@@ -1,11 +1,7 @@
-"""Find the smallest and the largest of many real numbers, and count the zeros among them.
-
-Summarise blocks of values by their extremes, moments and counts of special values, and merge the summaries.
+"""Summarises blocks of values by their extremes, moments, counts of special values and histograms, and merges those.
 
 A large block is summarised alone. Small blocks of one dtype and size are stacked as the rows of a matrix and summarised
 together, since the cost of calling NumPy for each would far exceed that of the arithmetic.
-
-Choose the bins of a histogram, and count the values of a block in them.
 """
 
 from __future__ import annotations
@@ -25,64 +21,9 @@ from ckptool.tensors.dtypes import DTYPES, Array, widen_to_numpy
 from ckptool.tensors.selection import Region, Selection, Shape, select_all, unravel
 
 _SIGNED_AND_UNSIGNED = {1: (np.int8, np.uint8), 2: (np.int16, np.uint16), 4: (np.int32, np.uint32)}
-"""These are the two integer dtypes of each size in bytes."""
+"""The two integer dtypes of each size in bytes."""
 _SEGMENT_VALUES = 16 * 1024
 """Minima are taken for each segment of this length, which costs no more and tells where to look for zeros."""
-
-
-class Extremes(NamedTuple):
-    """This holds the smallest and the largest of some finite values, and how many of the values are zero."""
-
-    low: float
-    high: float
-    zeros: int
-
-
-def find_extremes(values: Array) -> Extremes | None:
-    """Return the extremes of a flat array in a dtype of NumPy's own, or None if a value is not finite."""
-    low = values.min().item()
-    high = values.max().item()
-    if not (math.isfinite(low) and math.isfinite(high)):
-        return None
-    return Extremes(low, high, zeros=int(np.count_nonzero(values == 0)) if low <= 0 <= high else 0)
-
-
-def find_extremes_by_bits(values: Array) -> Extremes | None:
-    """Return the extremes of a flat array of floats of up to 32 bits, or None if one of them is not finite.
-
-    NumPy compares narrow floats one at a time, but integers with vector instructions, and floats of one sign are
-    ordered as their bits are. So the extremes, both zeros, and any NaN or infinity are all among four bit patterns:
-    the smallest and the largest, read as signed and as unsigned integers.
-    """
-    signed_dtype, unsigned_dtype = _SIGNED_AND_UNSIGNED[values.itemsize]
-    signed = values.view(signed_dtype)
-    unsigned = values.view(unsigned_dtype)
-    segment_starts = np.arange(0, values.size, _SEGMENT_VALUES)
-    signed_minima = np.minimum.reduceat(signed, segment_starts)
-    unsigned_minima = np.minimum.reduceat(unsigned, segment_starts)
-    patterns = [signed_minima.min(), unsigned_minima.min(), signed.max(), unsigned.max()]
-    # The cast turns a negative integer into the unsigned one that has the same bits.
-    candidates = np.array(patterns).astype(unsigned_dtype).view(values.dtype).astype(np.float64).tolist()
-    if not all(map(math.isfinite, candidates)):
-        return None
-    # Negative zero is the smallest of all signed patterns, and positive zero the smallest of all unsigned ones.
-    zeros = 0
-    if candidates[0] == 0 and patterns[0] < 0:
-        zeros += _count_minimum(signed, signed_minima)
-    if candidates[1] == 0 and patterns[1] == 0:
-        zeros += _count_minimum(unsigned, unsigned_minima)
-    return Extremes(min(candidates), max(candidates), zeros)
-
-
-def _count_minimum(integers: Array, segment_minima: Array) -> int:
-    """Return how often the smallest of some integers occurs. Zeros are rare in weights, so most segments are spared."""
-    minimum = segment_minima.min()
-    segments = np.flatnonzero(segment_minima == minimum)
-    span = integers[segments[0] * _SEGMENT_VALUES : (segments[-1] + 1) * _SEGMENT_VALUES]
-    if minimum == 0:
-        return span.size - int(np.count_nonzero(span))  # This is twice as fast as comparing.
-    return int(np.count_nonzero(span == minimum))
-
 
 _FLOATS_NARROWER_THAN_A_BYTE = ("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn")
 """The sign of these is not the top bit of their byte, so their extremes cannot be found from their bits."""
@@ -92,26 +33,26 @@ _MAX_STACKED_STD = 1e140
 
 
 class PlacedBlock(Struct, gc=False):
-    """This is a block of values, with its place in the selection that it is part of."""
+    """A block of values, with its place in the selection that it is part of."""
 
     values: Any
-    """This is an array, or None if the values cannot be decoded."""
+    """An array, or None if the values cannot be decoded."""
     region: Region
     selection: Selection
 
 
 class Magnitudes(Struct, frozen=True, gc=False):
-    """This holds the L2 norm and the largest modulus of some complex numbers. States save its fields by name."""
+    """The L2 norm and the largest modulus of some complex numbers. States save its fields by name."""
 
     l2: float = 0.0
     abs_max: float | None = None
 
 
 class Summary(Struct, frozen=True, gc=False):
-    """This holds the statistics of some values. States save its fields by name."""
+    """The statistics of some values. States save its fields by name."""
 
     finite: int = 0
-    """This many values are covered by `min`, `max` and `moments`."""
+    """The number of values that `min`, `max` and `moments` cover."""
     min: int | float | None = None
     max: int | float | None = None
     moments: Moments | None = None
@@ -119,63 +60,44 @@ class Summary(Struct, frozen=True, gc=False):
     nan: int = 0
     inf: int = 0
     first_nonfinite: int | None = None
-    """This is the position of the first NaN or infinity in the selection, in C order."""
+    """The position of the first NaN or infinity in the selection, in C order."""
     magnitudes: Magnitudes | None = None
     """The figures of the finite complex values. It is None for other dtypes, and if it is unknown for any part."""
 
     @property
     def mean(self) -> float | None:
-        """Return the mean of the finite values, or None if there are none."""
+        """The mean of the finite values, or None if there are none."""
         return self.moments.pivot + self.moments.offset if self.moments else None
 
     @property
     def std(self) -> float | None:
-        """Return the population standard deviation of the finite values, or None if there are none."""
+        """The population standard deviation of the finite values, or None if there are none."""
         return self.moments.std if self.moments else None
 
     @property
     def l2_norm(self) -> float:
-        """Return the L2 norm of the finite values."""
+        """The L2 norm of the finite values."""
         if self.moments:
             return derive_l2_norm(self.finite, self.moments.pivot + self.moments.offset, self.moments.std)
         return self.magnitudes.l2 if self.magnitudes else 0.0
 
     @property
     def abs_max(self) -> int | float | None:
-        """Return the largest magnitude among the finite values, or None if there are none."""
+        """The largest magnitude among the finite values, or None if there are none."""
         if self.min is None or self.max is None:
             return self.magnitudes.abs_max if self.magnitudes else None
         return max(abs(self.min), abs(self.max))
 
 
-def merge_summaries(a: Summary, b: Summary) -> Summary:
-    """Return the summary of two parts of a selection together, given that of each."""
-    if a.moments and b.moments:
-        assert a.min is not None and a.max is not None and b.min is not None and b.max is not None
-        of_finite_values = Summary(
-            finite=a.finite + b.finite,
-            min=min(a.min, b.min),
-            max=max(a.max, b.max),
-            moments=merge_moments(a.moments, a.finite, b.moments, b.finite),
-        )
-    else:
-        of_finite_values = a if a.moments else b
-    nonfinite_positions = [part.first_nonfinite for part in (a, b) if part.first_nonfinite is not None]
-    return replace(
-        of_finite_values,
-        zeros=a.zeros + b.zeros,
-        nan=a.nan + b.nan,
-        inf=a.inf + b.inf,
-        first_nonfinite=min(nonfinite_positions, default=None),
-        magnitudes=_merge_magnitudes(a.magnitudes, b.magnitudes),
-    )
+class Extremes(NamedTuple):
+    """The smallest and the largest of some finite values, and how many of the values are zero."""
+
+    low: float
+    high: float
+    zeros: int
 
 
-def _merge_magnitudes(a: Magnitudes | None, b: Magnitudes | None) -> Magnitudes | None:
-    if a is None or b is None:
-        return None
-    maxima = [part.abs_max for part in (a, b) if part.abs_max is not None]
-    return Magnitudes(l2=math.hypot(a.l2, b.l2), abs_max=max(maxima, default=None))
+# Summaries
 
 
 def summarise_blocks(blocks: Sequence[PlacedBlock], max_stacked_values: int) -> list[Summary]:
@@ -220,6 +142,36 @@ def summarise_concatenated(values: Array, shapes: Sequence[Shape]) -> list[Summa
             for number, summary in zip(numbers.tolist(), _summarise_rows(rows), strict=True):
                 summaries[number] = summary
         return [summarise_alone(number) if summary is None else summary for number, summary in enumerate(summaries)]
+
+
+def merge_summaries(a: Summary, b: Summary) -> Summary:
+    """Return the summary of two parts of a selection together, given that of each."""
+    if a.moments and b.moments:
+        assert a.min is not None and a.max is not None and b.min is not None and b.max is not None
+        of_finite_values = Summary(
+            finite=a.finite + b.finite,
+            min=min(a.min, b.min),
+            max=max(a.max, b.max),
+            moments=merge_moments(a.moments, a.finite, b.moments, b.finite),
+        )
+    else:
+        of_finite_values = a if a.moments else b
+    nonfinite_positions = [part.first_nonfinite for part in (a, b) if part.first_nonfinite is not None]
+    return replace(
+        of_finite_values,
+        zeros=a.zeros + b.zeros,
+        nan=a.nan + b.nan,
+        inf=a.inf + b.inf,
+        first_nonfinite=min(nonfinite_positions, default=None),
+        magnitudes=_merge_magnitudes(a.magnitudes, b.magnitudes),
+    )
+
+
+def _merge_magnitudes(a: Magnitudes | None, b: Magnitudes | None) -> Magnitudes | None:
+    if a is None or b is None:
+        return None
+    maxima = [part.abs_max for part in (a, b) if part.abs_max is not None]
+    return Magnitudes(l2=math.hypot(a.l2, b.l2), abs_max=max(maxima, default=None))
 
 
 def _summarise_rows(rows: Array) -> list[Summary | None]:
@@ -319,11 +271,63 @@ def _summarise_if_finite(values: Array) -> Summary | None:
         extremes = find_extremes_by_bits(values)
     else:
         values = values.astype(np.uint8) if kind == "bool" else widen_to_numpy(values)
-        extremes = find_extremes(values)
+        extremes = _find_extremes(values)
     if extremes is None:
         return None
     low, high, zeros = extremes
     return Summary(finite=values.size, min=low, max=high, moments=compute_moments(values, low, high), zeros=zeros)
+
+
+# Extremes
+
+
+def _find_extremes(values: Array) -> Extremes | None:
+    """Return the extremes of a flat array in a dtype of NumPy's own, or None if a value is not finite."""
+    low = values.min().item()
+    high = values.max().item()
+    if not (math.isfinite(low) and math.isfinite(high)):
+        return None
+    return Extremes(low, high, zeros=int(np.count_nonzero(values == 0)) if low <= 0 <= high else 0)
+
+
+def find_extremes_by_bits(values: Array) -> Extremes | None:
+    """Return the extremes of a flat array of floats of up to 32 bits, or None if one of them is not finite.
+
+    NumPy compares narrow floats one at a time, but integers with vector instructions, and floats of one sign are
+    ordered as their bits are. So the extremes, both zeros, and any NaN or infinity are all among four bit patterns:
+    the smallest and the largest, read as signed and as unsigned integers.
+    """
+    signed_dtype, unsigned_dtype = _SIGNED_AND_UNSIGNED[values.itemsize]
+    signed = values.view(signed_dtype)
+    unsigned = values.view(unsigned_dtype)
+    segment_starts = np.arange(0, values.size, _SEGMENT_VALUES)
+    signed_minima = np.minimum.reduceat(signed, segment_starts)
+    unsigned_minima = np.minimum.reduceat(unsigned, segment_starts)
+    patterns = [signed_minima.min(), unsigned_minima.min(), signed.max(), unsigned.max()]
+    # The cast turns a negative integer into the unsigned one that has the same bits.
+    candidates = np.array(patterns).astype(unsigned_dtype).view(values.dtype).astype(np.float64).tolist()
+    if not all(map(math.isfinite, candidates)):
+        return None
+    # Negative zero is the smallest of all signed patterns, and positive zero the smallest of all unsigned ones.
+    zeros = 0
+    if candidates[0] == 0 and patterns[0] < 0:
+        zeros += _count_minimum(signed, signed_minima)
+    if candidates[1] == 0 and patterns[1] == 0:
+        zeros += _count_minimum(unsigned, unsigned_minima)
+    return Extremes(min(candidates), max(candidates), zeros)
+
+
+def _count_minimum(integers: Array, segment_minima: Array) -> int:
+    """Return how often the smallest of some integers occurs. Zeros are rare in weights, so most segments are spared."""
+    minimum = segment_minima.min()
+    segments = np.flatnonzero(segment_minima == minimum)
+    span = integers[segments[0] * _SEGMENT_VALUES : (segments[-1] + 1) * _SEGMENT_VALUES]
+    if minimum == 0:
+        return span.size - int(np.count_nonzero(span))  # This is twice as fast as comparing.
+    return int(np.count_nonzero(span == minimum))
+
+
+# Histograms
 
 
 def compute_bin_edges(low: float, high: float, bins: int) -> list[float]:

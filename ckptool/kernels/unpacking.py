@@ -1,4 +1,4 @@
-"""Unpack the codes of quantized weights, and apply the scales and zero points that blocks of them share."""
+"""Unpacks the codes of quantized weights, and applies the scales and zero points that blocks of them share."""
 
 from collections.abc import Sequence
 

@@ -1,6 +1,6 @@
-"""The interface through which the record reader reads a tensor, one block at a time.
+"""Cuts a selection into blocks, and defines the interface through which the record reader reads them.
 
-Cuts a selection of one tensor into blocks. States count blocks, so a change here needs a new state version.
+States count blocks, so a change to their edges needs a new state version.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ from ckptool.tensors.boxes import subregion
 from ckptool.tensors.selection import Region, Selection, Shape, region_shape
 
 Order: TypeAlias = Literal["c", "storage"]
-"""Blocks follow either the C order of the values, or the order in which they lie in the files."""
+"""The order of blocks: either the C order of the values, or the order in which they lie in the files."""
 
 
 class Block(Struct, gc=False):
-    """A block is a few MiB of a selection. Its edges depend only on the selection, the dtype and the stored layout."""
+    """A few MiB of a selection. Its edges depend only on the selection, the dtype and the stored layout."""
 
     region: Region
     nbytes: int
@@ -31,21 +31,21 @@ class Block(Struct, gc=False):
     sequential: bool = False
     """Whether it must be read after the block before it, and not beside it."""
     tensors: int = 1
-    """This is how many tensors the block holds, which is more than one only for a bundle."""
+    """How many tensors the block holds, which is more than one only for a bundle."""
 
 
 class ChecksumProgress(NamedTuple):
     """What one block has read towards the checksum of a piece that spans several blocks."""
 
     piece: Shape
-    """This is the start of the piece, which no other piece of the tensor has."""
+    """The start of the piece, which no other piece of the tensor has."""
     spans: Sequence[PartialCrc]
     final: bool
     """Whether no later block touches the piece."""
 
 
 class Readable(Protocol):
-    """A readable is a tensor, or something that a job makes of tensors, such as a pair or a bundle."""
+    """A tensor, or something that a job makes of tensors, such as a pair or a bundle."""
 
     @property
     def stores(self) -> Sequence[Store]:

@@ -35,14 +35,14 @@ class MemberGroup(NamedTuple):
     """The values of those members of a bundle that have the same dtypes."""
 
     members: Sequence[int]
-    """These are their numbers within the bundle."""
+    """Their numbers within the bundle."""
     shapes: Sequence[Shape]
     values: Sequence[Array]
-    """Each side has a flat array here, in which the members' values lie end to end, each in C order."""
+    """A flat array for each side, in which the members' values lie end to end, each in C order."""
 
 
 class Bundle:
-    """A bundle reads whole tensors of one piece each as one block, which fails if any of them does."""
+    """Whole tensors of one piece each, read as one block, which fails if any of them does."""
 
     def __init__(self, sides: Sequence[Sequence[Tensor]]) -> None:
         self._sides = [_Side(tensors) for tensors in sides]
@@ -95,7 +95,7 @@ class _Side:
         self.pieces = join_neighbours(own_pieces)
         """Each of these holds one member, or several that lie end to end."""
         self._order = list(range(len(tensors)))
-        """These are the members that the pieces hold, one after another."""
+        """The members that the pieces hold, one after another."""
         if len(self.pieces) > 1:
             places = [(piece.file, piece.position) for piece in own_pieces]
             if places != sorted(places):

@@ -1,7 +1,4 @@
-"""Opens a mapping from names to live arrays, such as a `state_dict()`, as a checkpoint.
-
-The process-wide cache of open checkpoints.
-"""
+"""Opens checkpoints: files through the process-wide cache, and live arrays, such as a `state_dict()`, without it."""
 
 from __future__ import annotations
 
@@ -28,62 +25,37 @@ from ckptool.storage.store import EmptyStore, Store
 from ckptool.storage.system import call_in_forked_children
 from ckptool.tables.table import OpenFunction, Table
 
-DEFAULT_NAME = "<memory>"
-
-
-class InMemoryCheckpoint(Checkpoint):
-    """A checkpoint of live arrays. It fixes their names when it is made, and reads their values when it is asked.
-
-    No reader cache holds one, since nothing tells when a mapping has changed, and a cache would keep a model alive.
-    """
-
-    def __init__(self, source: Source, table: Table) -> None:
-        self._table = table
-        super().__init__(source, lambda path: table, store=EmptyStore())
-
-    def show_as(self, source: Source) -> InMemoryCheckpoint:
-        """Return the same arrays, shown with the options of `source`."""
-        if source.join:
-            raise UsageError("`join=` is for the files of ranks, and not for arrays in memory", path=self.path)
-        return self if source.key == self._source.key else InMemoryCheckpoint(source, self._table)
-
-    def iter_files(self, catalog: Catalog | None = None) -> Iterator[File]:
-        """Yield the files of its adapter, which are the only ones that it can have."""
-        return (file for file in super().iter_files(catalog) if file.store is not self.store)
-
-    def _open_shard(self, path: str) -> Shard:
-        return Shard(File(self.store, path), self._table)
-
-
-def refuse_unnamed_arrays(given: object, *, may_be_several: bool = False) -> None:
-    """Raise if a model, an optimizer or one array is given in place of a mapping from names to arrays."""
-    if isinstance(given, Mapping | str | os.PathLike):
-        return
-    if hasattr(type(given), "state_dict"):
-        hint = "Pass its `state_dict()`."
-    elif hasattr(given, "dtype") or hasattr(given, "__dataclass_fields__"):
-        hint = 'Give it a name, as in `{"name": value}`.'
-    elif isinstance(given, tuple | Iterator) and not may_be_several:
-        hint = "Pass a mapping from names to arrays, such as `dict(model.named_parameters())`."
-    else:
-        return
-    raise UsageError(f"a {type(given).__name__} is no checkpoint", hint=hint)
-
-
-def open_mapping(mapping: Mapping[Any, Any], name: str = DEFAULT_NAME) -> InMemoryCheckpoint:
-    """Return the arrays of `mapping` as a checkpoint that rows and errors call `name`. No value is read or copied."""
-    from ckptool.formats.memory import list_arrays  # It needs NumPy, which `ls` of a file does without.
-
-    table = list_arrays(mapping, name)
-    # The shard's name makes this source differ from that of any other mapping.
-    return InMemoryCheckpoint(Source(name, format=None, shards=(f"{name}@{id(table):x}",), dequantize=None), table)
-
-
 _all_caches: weakref.WeakSet[ReaderCache] = weakref.WeakSet()
 
 
+def open(
+    path: str | os.PathLike[str] | Mapping[Any, Any],
+    open_function: OpenFunction | None = None,
+    preferred_shard: int | None = None,
+    *,
+    join: Mapping[str, int] | None = None,
+    dequantize: bool | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+) -> Checkpoint:
+    """Open the checkpoint at `path`: a file, prefix, index, folder or file pattern, local or as a URL.
+
+    The same files and open function give the same object, while it is held and they are unchanged.
+    `open_function` turns one file into its table, and defaults to that of the format found.
+    `preferred_shard` is a position among the shards, sorted by name: that one is opened first, and the
+    others only when a request is not covered. With an index and no `open_function`, the default is the first.
+
+    `path` may also be a mapping from names to arrays, such as a `state_dict()`. That is opened anew each time.
+
+    `join` joins the files of ranks, and `adapter` merges a LoRA. Quantized weights are shown as their values, and with
+    `dequantize=False` as the stored codes and scales.
+    """
+    return ReaderCache.shared().open(
+        path, open_function, preferred_shard, join=join, dequantize=dequantize, adapter=adapter
+    )
+
+
 class ReaderCache:
-    """A cache holds open checkpoints, and finds them by their files and their open function.
+    """Open checkpoints, found by their files and their open function.
 
     It keeps the `max_open_readers` that were used last. One that a caller still holds is found again even after
     that, and eviction closes nothing: a checkpoint lives as long as anyone refers to it.
@@ -224,6 +196,54 @@ def _identify_function(function: OpenFunction | None) -> Hashable:
     return id(owner), id(getattr(function, "__func__", function))
 
 
+class InMemoryCheckpoint(Checkpoint):
+    """A checkpoint of live arrays. It fixes their names when it is made, and reads their values when it is asked.
+
+    No reader cache holds one, since nothing tells when a mapping has changed, and a cache would keep a model alive.
+    """
+
+    def __init__(self, source: Source, table: Table) -> None:
+        self._table = table
+        super().__init__(source, lambda path: table, store=EmptyStore())
+
+    def show_as(self, source: Source) -> InMemoryCheckpoint:
+        """Return the same arrays, shown with the options of `source`."""
+        if source.join:
+            raise UsageError("`join=` is for the files of ranks, and not for arrays in memory", path=self.path)
+        return self if source.key == self._source.key else InMemoryCheckpoint(source, self._table)
+
+    def iter_files(self, catalog: Catalog | None = None) -> Iterator[File]:
+        """Yield the files of its adapter, which are the only ones that it can have."""
+        return (file for file in super().iter_files(catalog) if file.store is not self.store)
+
+    def _open_shard(self, path: str) -> Shard:
+        return Shard(File(self.store, path), self._table)
+
+
+def open_mapping(mapping: Mapping[Any, Any], name: str = "<memory>") -> InMemoryCheckpoint:
+    """Return the arrays of `mapping` as a checkpoint that rows and errors call `name`. No value is read or copied."""
+    from ckptool.formats.memory import list_arrays  # It needs NumPy, which `ls` of a file does without.
+
+    table = list_arrays(mapping, name)
+    # The shard's name makes this source differ from that of any other mapping.
+    return InMemoryCheckpoint(Source(name, format=None, shards=(f"{name}@{id(table):x}",), dequantize=None), table)
+
+
+def refuse_unnamed_arrays(given: object, *, may_be_several: bool = False) -> None:
+    """Raise if a model, an optimizer or one array is given in place of a mapping from names to arrays."""
+    if isinstance(given, Mapping | str | os.PathLike):
+        return
+    if hasattr(type(given), "state_dict"):
+        hint = "Pass its `state_dict()`."
+    elif hasattr(given, "dtype") or hasattr(given, "__dataclass_fields__"):
+        hint = 'Give it a name, as in `{"name": value}`.'
+    elif isinstance(given, tuple | Iterator) and not may_be_several:
+        hint = "Pass a mapping from names to arrays, such as `dict(model.named_parameters())`."
+    else:
+        return
+    raise UsageError(f"a {type(given).__name__} is no checkpoint", hint=hint)
+
+
 def _reset_locks_after_fork() -> None:
     for cache in _all_caches:
         cache._reset_locks()
@@ -231,29 +251,3 @@ def _reset_locks_after_fork() -> None:
 
 _shared_cache = ReaderCache()
 call_in_forked_children(_reset_locks_after_fork)
-
-
-def open(
-    path: str | os.PathLike[str] | Mapping[Any, Any],
-    open_function: OpenFunction | None = None,
-    preferred_shard: int | None = None,
-    *,
-    join: Mapping[str, int] | None = None,
-    dequantize: bool | None = None,
-    adapter: str | os.PathLike[str] | None = None,
-) -> Checkpoint:
-    """Open the checkpoint at `path`: a file, prefix, index, folder or file pattern, local or as a URL.
-
-    The same files and open function give the same object, while it is held and they are unchanged.
-    `open_function` turns one file into its table, and defaults to that of the format found.
-    `preferred_shard` is a position among the shards, sorted by name: that one is opened first, and the
-    others only when a request is not covered. With an index and no `open_function`, the default is the first.
-
-    `path` may also be a mapping from names to arrays, such as a `state_dict()`. That is opened anew each time.
-
-    `join` joins the files of ranks, and `adapter` merges a LoRA. Quantized weights are shown as their values, and with
-    `dequantize=False` as the stored codes and scales.
-    """
-    return ReaderCache.shared().open(
-        path, open_function, preferred_shard, join=join, dequantize=dequantize, adapter=adapter
-    )

@@ -1,9 +1,4 @@
-"""A set of tensor names that may have lost some to damage, and what to say of a name that is not in it.
-
-Opens one shard of a checkpoint through its format. A caller's open function counts as a format too.
-
-The slice reader: a checkpoint's shards as one read-only mapping of tensors.
-"""
+"""The slice reader: a checkpoint's shards, each opened through its format, as one read-only mapping of tensors."""
 
 from __future__ import annotations
 
@@ -39,6 +34,9 @@ from ckptool.tables.pickle_globals import (
 from ckptool.tables.table import OpenFunction, Table
 from ckptool.tensors.names import Role, closest_names, natural_order
 
+_MAX_SHARDS_OPENED_SINGLY = 8
+"""Each opening assembles the catalog anew, so a caller who goes on to more shards than this gets all the rest."""
+
 
 class Namespace(Protocol):
     """The names that selectors are matched against: those of a checkpoint, or of both sides of a `diff`."""
@@ -68,94 +66,8 @@ class Namespace(Protocol):
         """Yield the names in natural order."""
 
 
-def explain_absence(names: Namespace, name: str) -> CkptoolError:
-    """Return the error for a name that is not there: the damage that took it, or else the closest names."""
-    if damage := names.lost.get(name):
-        return damage.for_tensor(name)
-    if names.listing_error:
-        error = names.listing_error.for_tensor(None)
-        error.cause += f', and tensor "{name}" is not in the rest of the checkpoint'
-        return error
-    closest = ", ".join(f'"{similar}"' for similar in closest_names(str(name), names))
-    hint = f"Closest: {closest}." if closest else "`ckptool ls` shows the names."
-    if name in names.stored_parts:
-        weight = names.stored_parts[name]
-        what = f'a stored part of the quantized weight "{weight}"' if weight else "a stored scale of activations"
-        hint = f"It is {what}. Add `dequantize=False` to see the stored tensors."
-    elif codes := find_codes_of(str(name), names):
-        hint = f'It is stored quantized, as "{codes}". Give `dequantize=True` to read it.'
-    return NotFoundError(f'no tensor matches "{name}"', path=names.path, hint=hint)
-
-
-def choose_format(source: Source, open_function: OpenFunction | None) -> Format:
-    """Return the format that opens the shards of `source`: the caller's function, or else what discovery found."""
-    if open_function is not None:
-        return Format("custom", open=lambda file: open_function(file.path), sniff=lambda probe: True)
-    if source.format is None:
-        return Format("unknown", open=_refuse_unknown_format, sniff=lambda probe: True)
-    return registry.format_named(source.format)
-
-
-def _refuse_unknown_format(file: File) -> Table:
-    raise registry.unknown_format_error(Probe(file))
-
-
-def open_shard(file: File, format: Format) -> Shard:
-    """Return the shard in `file`. If the file is absent, damaged or unsupported, the shard holds the error."""
-    if error := file.missing_bytes_error(0):
-        return Shard(file, error=error)
-    try:
-        inside = open_as_archive(file.store, file.path) if format.opens_folder else None
-        opened = File(inside, file.path) if inside else file
-        return Shard(file, _add_archive_facts(opened, format.open(opened)))
-    except (CorruptError, MissingError, UnsupportedError) as error:
-        if file.archive_damage and isinstance(error, CorruptError):
-            return Shard(file, error=file.archive_damage)
-        return Shard(file, error=_diagnose_wrong_content(file, format) or error)
-
-
-def _add_archive_facts(file: File, table: Table) -> Table:
-    """If the shard lies in an archive, add the archive's damage and its checksums to what the format has found."""
-    if file.archive is None:
-        return table
-    files = {each.path: each for each in (*table.files, file) if each.is_regular}.values()
-    crcs = {id(each.stored_crc.source): each.stored_crc for each in files if each.stored_crc}.values()
-    checksums = [Checksum(source, offset=0, size=source.size, expected=crc, crc=CRC32) for source, crc in crcs]
-    return replace(
-        table,
-        problems=[file.archive_damage, *table.problems] if file.archive_damage else table.problems,
-        checksums=[*table.checksums, *checksums],
-        checksums_cover_values=table.checksums_cover_values or all(each.stored_crc for each in files if each.size),
-    )
-
-
-def _diagnose_wrong_content(file: File, format: Format) -> CkptoolError | None:
-    """Return a better error than the parser's if the file is something else altogether, such as a web page."""
-    if not file.is_regular:
-        return None
-    try:
-        probe = Probe(file)
-    except (CorruptError, UnsupportedError) as error:  # An archive cannot give the file's bytes.
-        return error
-    with suppress(CorruptError):
-        if _should_have_signature(file, format) and not format.sniff(probe) and not registry.detect_format(probe):
-            return registry.unknown_format_error(probe)
-    return diagnose_failed_download(probe)
-
-
-def _should_have_signature(file: File, format: Format) -> bool:
-    """Return whether the format should know the file by its content. An entry file may have no signature."""
-    if format.find_entry_file is None:
-        return True
-    return format.entry_file_name is not None and os.path.basename(file.path) != format.entry_file_name
-
-
-_MAX_SHARDS_OPENED_SINGLY = 8
-"""Each opening assembles the catalog anew, so a caller who goes on to more shards than this gets all the rest."""
-
-
 class Checkpoint(Mapping[str, Tensor]):
-    """A checkpoint maps names to tensors, in natural order. `ckptool.open` makes one, and any thread may use it.
+    """A mapping from names to tensors, in natural order. `ckptool.open` makes one, and any thread may use it.
 
     It needs no closing: its file descriptors come from a bounded pool, and are closed when it is freed.
     """
@@ -398,8 +310,8 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def _open_shard(self, path: str) -> Shard:
         part = self._source.find_part(path)  # The parts of a pipeline may differ in format.
-        format = choose_format(part.source if part else self._source, self.open_function)
-        return open_shard(self._local_shard_files.get(path) or find_file(self.store, path), format)
+        format = _choose_format(part.source if part else self._source, self.open_function)
+        return _open_shard_file(self._local_shard_files.get(path) or find_file(self.store, path), format)
 
     def _assemble(self, shards: Sequence[Shard]) -> Catalog:
         # The warning comes first, since assembly may fail.
@@ -428,6 +340,88 @@ class Checkpoint(Mapping[str, Tensor]):
         if spared_paths and self._source.shows_values and (catalog.quantization or may_be_quantized(catalog)):
             return self._open_and_assemble(opened, spared_paths)  # Codes and their scales may be in different shards.
         return catalog
+
+
+def explain_absence(names: Namespace, name: str) -> CkptoolError:
+    """Return the error for a name that is not there: the damage that took it, or else the closest names."""
+    if damage := names.lost.get(name):
+        return damage.for_tensor(name)
+    if names.listing_error:
+        error = names.listing_error.for_tensor(None)
+        error.cause += f', and tensor "{name}" is not in the rest of the checkpoint'
+        return error
+    closest = ", ".join(f'"{similar}"' for similar in closest_names(str(name), names))
+    hint = f"Closest: {closest}." if closest else "`ckptool ls` shows the names."
+    if name in names.stored_parts:
+        weight = names.stored_parts[name]
+        what = f'a stored part of the quantized weight "{weight}"' if weight else "a stored scale of activations"
+        hint = f"It is {what}. Add `dequantize=False` to see the stored tensors."
+    elif codes := find_codes_of(str(name), names):
+        hint = f'It is stored quantized, as "{codes}". Give `dequantize=True` to read it.'
+    return NotFoundError(f'no tensor matches "{name}"', path=names.path, hint=hint)
+
+
+def _choose_format(source: Source, open_function: OpenFunction | None) -> Format:
+    """Return the format that opens the shards of `source`: the caller's function, or else what discovery found."""
+    if open_function is not None:
+        return Format("custom", open=lambda file: open_function(file.path), sniff=lambda probe: True)
+    if source.format is None:
+        return Format("unknown", open=_refuse_unknown_format, sniff=lambda probe: True)
+    return registry.format_named(source.format)
+
+
+def _refuse_unknown_format(file: File) -> Table:
+    raise registry.unknown_format_error(Probe(file))
+
+
+def _open_shard_file(file: File, format: Format) -> Shard:
+    """Return the shard in `file`. If the file is absent, damaged or unsupported, the shard holds the error."""
+    if error := file.missing_bytes_error(0):
+        return Shard(file, error=error)
+    try:
+        inside = open_as_archive(file.store, file.path) if format.opens_folder else None
+        opened = File(inside, file.path) if inside else file
+        return Shard(file, _add_archive_facts(opened, format.open(opened)))
+    except (CorruptError, MissingError, UnsupportedError) as error:
+        if file.archive_damage and isinstance(error, CorruptError):
+            return Shard(file, error=file.archive_damage)
+        return Shard(file, error=_diagnose_wrong_content(file, format) or error)
+
+
+def _add_archive_facts(file: File, table: Table) -> Table:
+    """If the shard lies in an archive, add the archive's damage and its checksums to what the format has found."""
+    if file.archive is None:
+        return table
+    files = {each.path: each for each in (*table.files, file) if each.is_regular}.values()
+    crcs = {id(each.stored_crc.source): each.stored_crc for each in files if each.stored_crc}.values()
+    checksums = [Checksum(source, offset=0, size=source.size, expected=crc, crc=CRC32) for source, crc in crcs]
+    return replace(
+        table,
+        problems=[file.archive_damage, *table.problems] if file.archive_damage else table.problems,
+        checksums=[*table.checksums, *checksums],
+        checksums_cover_values=table.checksums_cover_values or all(each.stored_crc for each in files if each.size),
+    )
+
+
+def _diagnose_wrong_content(file: File, format: Format) -> CkptoolError | None:
+    """Return a better error than the parser's if the file is something else altogether, such as a web page."""
+    if not file.is_regular:
+        return None
+    try:
+        probe = Probe(file)
+    except (CorruptError, UnsupportedError) as error:  # An archive cannot give the file's bytes.
+        return error
+    with suppress(CorruptError):
+        if _should_have_signature(file, format) and not format.sniff(probe) and not registry.detect_format(probe):
+            return registry.unknown_format_error(probe)
+    return diagnose_failed_download(probe)
+
+
+def _should_have_signature(file: File, format: Format) -> bool:
+    """Return whether the format should know the file by its content. An entry file may have no signature."""
+    if format.find_entry_file is None:
+        return True
+    return format.entry_file_name is not None and os.path.basename(file.path) != format.entry_file_name
 
 
 def _list_pickle_globals(shards: Sequence[Shard]) -> list[Collection[str]]:

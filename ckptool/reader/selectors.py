@@ -1,4 +1,4 @@
-"""Selectors say which tensors a job takes: each is a name or a glob, with or without a NumPy index."""
+"""Matches selectors, which say what tensors a job takes: each is a name or a glob, with or without a NumPy index."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ckptool.tensors.names import Role, glob_matcher, is_glob
 from ckptool.tensors.selection import Selection, parse_index, select_all
 
 Match: TypeAlias = tuple[str, str | None]
-"""A match is the name of a tensor, and the index that applies to it if there is one."""
+"""The name of a tensor, and the index that applies to it if there is one."""
 
 
 class Selected(Struct):
@@ -24,7 +24,7 @@ class Selected(Struct):
     tensor: Tensor
     selection: Selection
     index: str | None = None
-    """This is the index as the user wrote it, without the brackets."""
+    """The index as the user wrote it, without the brackets."""
 
 
 class Selectors(Struct, frozen=True):
@@ -33,9 +33,9 @@ class Selectors(Struct, frozen=True):
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     index: str | None = None
-    """This index applies to every match."""
+    """The index that applies to every match."""
     roles: tuple[str, ...] = ()
-    """If there are any, only tensors of these roles are selected."""
+    """The only roles that are selected, if there are any."""
 
     @classmethod
     def of(

@@ -1,7 +1,7 @@
-"""A shared checksum covers many tensors at once, so no read of one tensor checks it.
+"""Chooses the shared checksums that a job should check, and lets the record reader read their bytes.
 
-A Keras archive has one for all its weights, and a torch file has one for a storage of which each tensor views a part.
-This module chooses those that a job should check, and lets the record reader read their bytes.
+A *shared* checksum covers many tensors at once, so no read of one tensor checks it. A Keras archive has one for all its
+weights, and a torch file has one for a storage of which each tensor views a part.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ckptool.tensors.selection import Region, Selection
 
 
 class ChecksumAddress(NamedTuple):
-    """Says where a checksum is in a checkpoint, in terms that hold in another process too."""
+    """Where a checksum is in a checkpoint, in terms that hold in another process too."""
 
     shard: str
     """The path of the shard's file."""

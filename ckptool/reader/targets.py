@@ -20,11 +20,11 @@ from ckptool.storage.registry import open_store, resolve_name
 from ckptool.storage.store import Store
 
 CheckpointLike: TypeAlias = str | os.PathLike[str] | Checkpoint | Mapping[Any, Any]
-"""A job takes a checkpoint by any name that `open` accepts, already open, or as a mapping from names to arrays."""
+"""A checkpoint as a job takes it: by any name that `open` accepts, already open, or as a mapping of arrays."""
 
 
 class Target:
-    """A target finds and opens what one argument of a job means."""
+    """One checkpoint argument of a job, which it can find and open. It is an input, and never the output."""
 
     def __init__(self, given: CheckpointLike, options: ModelOptions, own_cache: ReaderCache | None = None) -> None:
         """A job that must see every byte as it is now gives its `own_cache`, and gets no older reader."""
@@ -82,7 +82,10 @@ class Target:
         return [self.options.apply_to(source) for source in sources]
 
     def open_source(self, store: Store, source: Source, wanted_names: WantedNames = ()) -> Checkpoint:
-        """Open a checkpoint that the target led to, as `ReaderCache.open_source` does, unless it was given open."""
+        """Open a checkpoint that the target led to, as `ReaderCache.open_source` does, unless it was given open.
+
+        `reader/cache.py` makes the `Checkpoint`, and `assembly/steps.py` its catalog.
+        """
         opened = self._opened
         if opened is None:
             return self._cache.open_source(source, store=store, wanted_names=wanted_names)

@@ -1,7 +1,4 @@
-"""Lets reads outside any job check the small checksums that cover them, and a loop of such reads check each once.
-
-Joins the pieces of one tensor into any selection, whole or block by block.
-"""
+"""Joins the pieces of one tensor into any selection, whole or block by block."""
 
 from __future__ import annotations
 
@@ -41,51 +38,8 @@ from ckptool.tensors.selection import Region, Selection, Shape, region_shape, se
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
 
-
 _MAX_IDLE_BANDS = 2
 """A loop over the rows of a quantized weight shares its bands too. Threads may work on both sides of a band's edge."""
-
-
-class SmallChecksums:
-    """The checks and bands that the slices of one open checkpoint share. No job, and no `verify=True`, relies on it."""
-
-    def __init__(self) -> None:
-        self.forget()
-        self._index: tuple[Catalog, dict[str, list[Checksum]]] | None = None
-        """The small checksums of a catalog's tables, by the files whose tensors they cover."""
-
-    def forget(self) -> None:
-        """Start anew, so that each checksum is checked again."""
-        self.read_context = ReadContext(_MAX_IDLE_BANDS)
-
-    def list_covering(self, catalog: Catalog, files: Iterable[str]) -> list[Checksum]:
-        """Return the small checksums that cover all of one of these files, such as that of a zip archive's member."""
-        index = self._index
-        if index is None or len(index[0].shards) < len(catalog.shards):
-            index = self._index = (catalog, _index_by_file(catalog))
-        _, checksums_of_file = index
-        if not checksums_of_file:
-            return []
-        return [checksum for file in set(files) for checksum in checksums_of_file.get(file, ())]
-
-
-_of_checkpoint: WeakKeyDictionary[object, SmallChecksums] = WeakKeyDictionary()
-
-
-def get_small_checksums(checkpoint: object) -> SmallChecksums:
-    """Return the record of a checkpoint, which is freed with it."""
-    return _of_checkpoint.get(checkpoint) or _of_checkpoint.setdefault(checkpoint, SmallChecksums())
-
-
-def _index_by_file(catalog: Catalog) -> dict[str, list[Checksum]]:
-    checksums_of_file: dict[str, list[Checksum]] = {}
-    for shard in catalog.shards:
-        for checksum in shard.table.checksums if shard.table else ():
-            if checksum.affects_tensors and checksum.is_small:
-                for path in {shard.file.path, checksum.source.path}:
-                    checksums_of_file.setdefault(path, []).append(checksum)
-    return checksums_of_file
-
 
 _STRING_OBJECT_BYTES = 64
 """Python needs about this much memory for each string, besides its text."""
@@ -94,7 +48,7 @@ _MAX_SMALL_PIECE_BYTES = 256 * 1024
 
 
 class _Checkpoint(Protocol):
-    """This is as much as a tensor needs of the checkpoint that holds it."""
+    """As much as a tensor needs of the checkpoint that holds it."""
 
     @property
     def path(self) -> str: ...
@@ -185,20 +139,20 @@ class Tensor:
         """Return `tensor[index]`. With `verify`, large pieces that it reads only in part are checked too."""
         selection = self.select(index)
         self.require_values(selection)
-        small = get_small_checksums(self._checkpoint)
-        read_context = get_read_context(default=None if verify else small.read_context)
+        shared = _get_slice_context(self._checkpoint)
+        read_context = get_read_context(default=None if verify else shared.read_context)
         pieces = self.entry.pieces
         # Only a loop over rows, or over the views of one storage, would check the same bytes again and again.
         shares_checks = selection.size < self.size or not all(piece.checked_on_read for piece in pieces)
         try:
             with read_context.in_use() if shares_checks else nullcontext():
                 values: Array = self.read_block(selection, selection.region, verify)[0]
-            for checksum in small.list_covering(self._catalog, (piece.file for piece in pieces)):
+            for checksum in shared.list_small_checksums(self._catalog, (piece.file for piece in pieces)):
                 with read_context.in_use():
                     if not checksum.matches():
                         raise self._name_error(checksum.mismatch_error())
         except CkptoolError:
-            small.forget()  # The fault may pass, so it is not remembered.
+            shared.forget()  # The fault may pass, so it is not remembered.
             raise
         return values.reshape(selection.shape)
 
@@ -381,3 +335,47 @@ def _check_or_defer(piece: Piece, part: Region, selected: Region, crcs: list[Par
         piece.check(crcs)
         return []
     return [ChecksumProgress(piece.start, crcs, final=ends_selection(part, selected_part))]
+
+
+class _SliceContext:
+    """The checks and bands that the slices of one open checkpoint share. No job, and no `verify=True`, relies on it.
+
+    A read outside any job checks the small checksums that cover it. With this, a loop of such reads checks each once.
+    """
+
+    def __init__(self) -> None:
+        self.forget()
+        self._index: tuple[Catalog, dict[str, list[Checksum]]] | None = None
+        """The small checksums of a catalog's tables, by the files whose tensors they cover."""
+
+    def forget(self) -> None:
+        """Start anew, so that each checksum is checked again."""
+        self.read_context = ReadContext(_MAX_IDLE_BANDS)
+
+    def list_small_checksums(self, catalog: Catalog, files: Iterable[str]) -> list[Checksum]:
+        """Return the small checksums that cover all of one of these files, such as that of a zip archive's member."""
+        index = self._index
+        if index is None or len(index[0].shards) < len(catalog.shards):
+            index = self._index = (catalog, _index_small_checksums(catalog))
+        _, checksums_of_file = index
+        if not checksums_of_file:
+            return []
+        return [checksum for file in set(files) for checksum in checksums_of_file.get(file, ())]
+
+
+_slice_contexts: WeakKeyDictionary[object, _SliceContext] = WeakKeyDictionary()
+
+
+def _get_slice_context(checkpoint: object) -> _SliceContext:
+    """Return what the slices of a checkpoint share, which is freed with it."""
+    return _slice_contexts.get(checkpoint) or _slice_contexts.setdefault(checkpoint, _SliceContext())
+
+
+def _index_small_checksums(catalog: Catalog) -> dict[str, list[Checksum]]:
+    checksums_of_file: dict[str, list[Checksum]] = {}
+    for shard in catalog.shards:
+        for checksum in shard.table.checksums if shard.table else ():
+            if checksum.affects_tensors and checksum.is_small:
+                for path in {shard.file.path, checksum.source.path}:
+                    checksums_of_file.setdefault(path, []).append(checksum)
+    return checksums_of_file

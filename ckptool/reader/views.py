@@ -92,7 +92,7 @@ class Transposed(TensorView):
 
 
 class Flattened:
-    """This reads a selection as one row, in blocks of exactly `block_values` whatever its shape.
+    """A selection, read as one row, in blocks of exactly `block_values` whatever its shape.
 
     A block's value is a list of arrays, which hold its values one after another.
     """
@@ -133,7 +133,7 @@ class Flattened:
 
 
 class Paired:
-    """This reads two tensors of one shape in step. A block's value is their two arrays."""
+    """Two tensors of one shape, read in step. A block's value is their two arrays."""
 
     def __init__(self, a: Tensor, b: Tensor) -> None:
         self._tensors = (a, b)
@@ -212,7 +212,7 @@ def _join_parts(parts: list[Array]) -> Array:
 
 
 class Subtracted(Paired):
-    """This reads two tensors of numbers as their difference. A block's value is one array, B - A."""
+    """Two tensors of numbers, read as their difference. A block's value is one array, B - A."""
 
     def read_block(self, selection: Selection, region: Region, verify: bool) -> tuple[Any, Sequence[ChecksumProgress]]:
         from ckptool.kernels.comparison import subtract_blocks
@@ -222,7 +222,7 @@ class Subtracted(Paired):
 
 
 class ReshapedPair(Paired):
-    """This reads all of two tensors of one size, each as one flat row."""
+    """All of two tensors of one size, each read as one flat row."""
 
     def iter_blocks(self, selection: Selection, order: Order, block_bytes: int, first: int = 0) -> Iterator[Block]:
         if not selection.size:
@@ -239,7 +239,7 @@ class ReshapedPair(Paired):
 
 
 class ReorderedPair(Paired):
-    """This reads two tensors whose values lie in different orders, in tiles, and gives those of A in the order of B.
+    """Two tensors whose values lie in different orders, read in tiles that give those of A in the order of B.
 
     Its axes are the reordered factors of the layout. It can be sliced only if those are the axes of both tensors.
     """

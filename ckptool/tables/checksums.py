@@ -20,7 +20,7 @@ MAX_SMALL_BYTES = 2 * 1024 * 1024
 """Checking this much takes under a millisecond from a disk, and little longer than any request from a server."""
 _READ_BYTES = 1024 * 1024
 _POLYNOMIAL_ONE = 0x80000000
-"""This is the polynomial 1. Both of our CRCs keep their bits reflected, with the lowest power in the highest bit."""
+"""The polynomial 1. Both of our CRCs keep their bits reflected, with the lowest power in the highest bit."""
 
 
 class PartialCrc(NamedTuple):
@@ -39,7 +39,7 @@ class Crc(NamedTuple):
     """One kind of 32-bit CRC."""
 
     compute: Callable[..., int]
-    """This function takes the data and, optionally, the CRC of what came before."""
+    """A function that takes the data and, optionally, the CRC of what came before."""
     polynomial: int
 
     def concatenate(self, first: int, second: int, second_bytes: int) -> int:
@@ -83,9 +83,9 @@ class Checksum(Struct):
     expected: int
     crc: Crc
     explain: Callable[[], str | None] | None = None
-    """This function gives a better hint for a mismatch, if it has one."""
+    """A function that gives a better hint for a mismatch, if it has one."""
     affects_tensors: bool = True
-    """This is False for bytes that no tensor depends on, such as the configuration in a Keras archive."""
+    """False for bytes that no tensor depends on, such as the configuration in a Keras archive."""
 
     @property
     def is_small(self) -> bool:

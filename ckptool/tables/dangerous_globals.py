@@ -1,11 +1,12 @@
-"""This module lists the globals that `torch.load` accepts by default, in torch 2.13 after a plain `import torch`.
+"""Knows the globals that `torch.load` accepts by default, and those that are dangerous.
 
-Recognise the globals that run commands, evaluate code, import, or touch files or the network.
-
-Any function can hide one of these, so no such list is complete. That is why ckptool never calls a pickle safe.
+A dangerous one runs commands, evaluates code, imports, or touches files or the network. Any function can hide one of
+these, so no such list is complete. That is why ckptool never calls a pickle safe.
 """
 
 from __future__ import annotations
+
+# What `torch.load` accepts by default, in torch 2.13 after a plain `import torch`
 
 _FUNCTIONS_AND_CLASSES = """
     _codecs.encode builtins.bytearray builtins.complex builtins.set collections.Counter collections.OrderedDict
@@ -49,8 +50,10 @@ WEIGHTS_ONLY_GLOBALS = frozenset().union(
 """A program may allow more: importing `torch.distributed.tensor`, for one, adds the classes of a DTensor."""
 
 
+# What is dangerous
+
 COMPUTED_NAME = "<a name computed on loading>"
-"""This stands for a global whose name the pickle does not spell out, which no ordinary pickler does."""
+"""What stands for a global whose name the pickle does not spell out, which no ordinary pickler does."""
 
 _SYSTEM_MODULES = """
     os _os posix nt sys _sys subprocess _posixsubprocess _winapi pty shutil socket _socket ctypes _ctypes
@@ -102,7 +105,7 @@ _FUNCTIONS_OF_MODULE = {
     "torch": "load _load _legacy_load save from_file load_library _load_from_bytes _pickle_load_obj CompilationUnit "
     "reduce_graph_module reduce_package_graph_module reduce_deploy_graph_module",
 }
-"""These functions are dangerous anywhere below their module, or below its private twin such as `_pickle`."""
+"""The functions that are dangerous anywhere below their module, or below its private twin such as `_pickle`."""
 
 _FUNCTIONS_OF_ANY_MODULE = """
     system popen Popen check_call check_output getoutput getstatusoutput execv execve spawnv startfile
@@ -116,7 +119,7 @@ _HARMLESS = """
     socket.AddressFamily socket.SocketKind signal.Signals subprocess.CompletedProcess inspect._empty
     inspect.Parameter inspect.Signature inspect._ParameterKind
 """
-"""These are plain data, though their modules are dangerous."""
+"""The names that are plain data, though their modules are dangerous."""
 
 _SYSTEM_MODULE_NAMES = frozenset(_SYSTEM_MODULES.split())
 _PACKAGE_PREFIXES = tuple(f"{package}." for package in _PACKAGES.split())

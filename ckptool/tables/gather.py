@@ -1,4 +1,4 @@
-"""This module collects the scattered values of a region with few reads, without holding all that lies between them."""
+"""Collects the scattered values of a region with few reads, without holding all that lies between them."""
 
 from collections.abc import Callable, Iterator
 from math import prod
@@ -11,7 +11,7 @@ from ckptool.tensors.dtypes import Array
 from ckptool.tensors.selection import Region, Shape, region_shape
 
 Fetch: TypeAlias = Callable[[list[int], int], Array]
-"""This function takes the starts of some runs and their common length, and returns their values as one flat array."""
+"""A function that takes the starts of some runs and their common length, and returns their values as one flat array."""
 
 _MIN_LONG_RUN = 64
 _MAX_DIRECT_FETCHES = 16

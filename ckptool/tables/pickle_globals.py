@@ -1,4 +1,4 @@
-"""Report on the globals that a checkpoint's pickles name: the classes and functions that loading it would import."""
+"""Reports on the globals that a checkpoint's pickles name: the classes and functions that loading it would import."""
 
 from __future__ import annotations
 
@@ -13,25 +13,25 @@ from ckptool.errors import CkptoolError, join_abridged, short_path
 
 
 class PickleReport(Struct):
-    """This says what loading a checkpoint's pickles would import. It can show danger, but never that there is none."""
+    """What loading a checkpoint's pickles would import. It can show danger, but never that there is none."""
 
     globals: list[str]
-    """These are the dotted names of all the classes, functions and constants that the pickles name."""
+    """The dotted names of all the classes, functions and constants that the pickles name."""
     weights_only: bool
-    """This is true if `torch.load` would accept the pickles with its default, `weights_only=True`."""
+    """Whether `torch.load` would accept the pickles with its default, `weights_only=True`."""
     dangerous: list[str]
-    """These are the globals that are known to run commands, evaluate code, import, or touch files or the network."""
+    """The globals that are known to run commands, evaluate code, import, or touch files or the network."""
 
 
 class PickleGlobals(set[str]):
-    """This set of the globals in a file's pickles also records what the names alone do not tell."""
+    """The set of the globals in a file's pickles, with what the names alone do not tell."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         super().__init__(names)
         self.needs_full_unpickler = False
-        """This is true if torch's weights-only unpickler would fail whatever the names, as it does on protocol 4."""
+        """Whether torch's weights-only unpickler would fail whatever the names, as it does on protocol 4."""
         self.unexplained_lookups: Counter[str] = Counter()
-        """For each function that looks up a name, such as `getattr`, this counts the uses that were not ordinary."""
+        """The number of uses that were not ordinary, for each function that looks up a name, such as `getattr`."""
 
     def merge(self, other: PickleGlobals) -> None:
         """Add all that `other` has recorded."""

@@ -42,7 +42,7 @@ def fortran_strides(shape: Shape) -> Shape:
     return c_strides(shape[::-1])[::-1]
 
 
-def locate_run(region: Region, strides: Shape) -> tuple[int, int | None]:
+def _locate_run(region: Region, strides: Shape) -> tuple[int, int | None]:
     """Return the position of the first value of `region`, and its length if its values are consecutive, else None."""
     first = 0
     length = 1
@@ -57,7 +57,7 @@ def locate_run(region: Region, strides: Shape) -> tuple[int, int | None]:
 
 @lru_cache(maxsize=256)  # Many small tensors need the same plan.
 def _plan_read(region: Region, strides: Shape) -> tuple[int, int | None, Shape]:
-    return *locate_run(region, strides), region_shape(region)
+    return *_locate_run(region, strides), region_shape(region)
 
 
 class EncodedPiece(Piece):
@@ -73,7 +73,7 @@ class EncodedPiece(Piece):
         from ckptool.tables.gather import gather
 
         strides = c_strides(self.shape)
-        first, length = locate_run(region, strides)
+        first, length = _locate_run(region, strides)
         if length is not None:
             return self.read_run(first, first + length).reshape(region_shape(region))
 
@@ -89,13 +89,13 @@ class StridedPiece(Piece):
     source: ByteSource
     offset_bytes: int
     dtype: str
-    """This is one of `DTYPES`, or a name like NumPy's `V18` for items of 18 bytes that the format decodes further."""
+    """One of `DTYPES`, or a name like NumPy's `V18` for items of 18 bytes that the format decodes further."""
     strides: Shape | None = None
     """The strides count values, and are never negative. None stands for C order."""
     big_endian: bool = False
     stored_checksum: Checksum | None = None
     source_position: int = 0
-    """This is roughly where `source` lies in its file, as for a member of an archive."""
+    """Roughly where `source` lies in its file, as for a member of an archive."""
 
     def checksum(self) -> Checksum | None:
         return self.stored_checksum
@@ -210,7 +210,7 @@ class BytesPiece(EncodedPiece):
 
     @property
     def data(self) -> SubSource:
-        """This source holds the piece's bytes alone."""
+        """A source of the piece's bytes alone."""
         return SubSource(self.source, self.offset_bytes, self.nbytes)
 
     def checksum(self) -> Checksum | None:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Piece(Struct):
-    """A piece is a box of a tensor that is stored in one place. A format subclasses it, with `read` at the least."""
+    """A box of a tensor that is stored in one place. A format subclasses it, with `read` at the least."""
 
     file: str
     start: Shape
@@ -108,7 +108,7 @@ class Piece(Struct):
 
 @final
 class BrokenPiece(Piece):
-    """A broken piece stands for a box whose values are known to be lost."""
+    """A box whose values are known to be lost."""
 
     error: CkptoolError
 
@@ -120,45 +120,45 @@ class BrokenPiece(Piece):
 
 
 class Entry(Struct):
-    """An entry describes one tensor as far as one file knows it."""
+    """One tensor, as far as one file knows it."""
 
     dtype: str
     shape: Shape
-    """This is the shape of the whole tensor, of which other files may hold other pieces."""
+    """The shape of the whole tensor, of which other files may hold other pieces."""
     pieces: Sequence[Piece]
     nbytes: int | None = None
-    """This is the size of the pieces here, in the stored dtype and before compression."""
+    """The size of the pieces here, in the stored dtype and before compression."""
     reads_as: str | None = None
-    """The values read as this dtype, where decoding changes it."""
+    """The dtype that the values read as, where decoding changes it."""
     error: CkptoolError | None = None
-    """This says why its values are refused. An `UnsupportedError` means that nothing is wrong with the file."""
+    """Why its values are refused. An `UnsupportedError` means that nothing is wrong with the file."""
     storage: Hashable = None
-    """Tensors of one file that share their bytes have equal values here."""
+    """What is equal for the tensors of one file that share their bytes."""
     role: SavedRole | None = None
-    """This is its role as far as the structure of the file shows it. Otherwise its name decides."""
+    """Its role, as far as the structure of the file shows it. Otherwise its name decides."""
 
 
 class RankShare(Struct):
-    """A share says how one rank's file fits into a distributed save. `rank_shares.py` has the kinds."""
+    """How one rank's file fits into a distributed save. `rank_shares.py` has the kinds."""
 
     world_size: int
 
 
 class Table(Struct):
-    """A table lists the tensors of one file by name, with whatever else opening the file has found."""
+    """The tensors of one file by name, with whatever else opening the file has found."""
 
     format: str
     entries: dict[str, Entry]
     files: Sequence[File] = ()
-    """The table depends on these files, absent ones too. A change to one outdates the table."""
+    """The files on which the table depends, absent ones too. A change to one outdates the table."""
     read_metadata: Callable[[], dict[str, Any]] = dict
-    """This returns what is stored beside the tensors, as plain data. Only `info` calls it."""
+    """A function that returns what is stored beside the tensors, as plain data. Only `info` calls it."""
     problems: Sequence[CkptoolError] = ()
-    """This is the damage that opening found, other than the entries' errors."""
+    """The damage that opening found, other than the entries' errors."""
     complete: bool = True
-    """This is false if damage may have hidden the names of some tensors."""
+    """False if damage may have hidden the names of some tensors."""
     notes: Sequence[str] = ()
-    """The user is told these things, which are no damage."""
+    """What the format has to tell the user, which is no damage."""
     checksums: Sequence[Checksum] = ()
     """Those that cover many tensors at once, and so are checked only on request."""
     checksums_cover_values: bool = False
@@ -166,23 +166,23 @@ class Table(Struct):
     is_lone_array: bool = False
     """Whether the file is one array with no name of its own."""
     pickle_globals: Collection[str] | None = None
-    """The file's pickles refer to these dotted names. A file with no pickle has None."""
+    """The dotted names to which the file's pickles refer. A file with no pickle has None."""
     rank_share: RankShare | None = None
-    """The file is one rank's, and says this about its place. Its `notes` then hold only while it is opened alone."""
+    """What a rank's file says about its place. Its `notes` then hold only while it is opened alone."""
     has_replicas: bool = False
     """Whether the table is that of several ranks, each of which may have saved its own copy of a tensor."""
     quantization: str | None = None
-    """The file itself says that its weights are codes, which this method has made."""
+    """The method that made the weights, if the file itself says that they are codes."""
     codes_have_real_shapes: bool = False
     """Whether each such weight has one code for each value, so that it can be counted as it is stored."""
     state_dicts: Sequence[str] = ()
-    """The file's structure shows that the names under each of these prefixes are one module's. It may be ""."""
+    """The prefixes under each of which the file's structure shows one module's names. One may be ""."""
     read_metadata_under: Callable[[Collection[str]], dict[str, Any]] | None = None
-    """This returns the metadata under some top-level keys, in a format that can pass over the rest, such as a log."""
+    """A function for the metadata under some top-level keys, if the format can pass over the rest, such as a log."""
 
 
 OpenFunction: TypeAlias = Callable[[str], Table]
-"""An open function takes the path of one file and returns its table."""
+"""A function that takes the path of one file and returns its table."""
 
 
 def count_values(shape: Shape, path: str, tensor: str | None = None) -> int:

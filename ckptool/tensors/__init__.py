@@ -1,1 +1,1 @@
-"""This package defines dtypes, names, selections and the arithmetic of boxes. It does no I/O."""
+"""Defines dtypes, names, selections and the arithmetic of boxes. It does no I/O."""

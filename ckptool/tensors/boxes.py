@@ -1,4 +1,4 @@
-"""Work out how a region of a tensor meets the boxes in which the tensor is stored.
+"""Works out how a region of a tensor meets the boxes in which the tensor is stored.
 
 A *box* is a rectangular part of a tensor. A *region* takes a range of indices along each axis, with any step. An
 *index* counts along the tensor's axis, and a *position* counts along such a range: in `range(10, 20, 2)`, index 14 is
@@ -16,7 +16,7 @@ from ckptool.tensors.selection import Region, Shape
 
 
 class Box(Protocol):
-    """A box is any object that gives a rectangular part of a tensor by its first index and its shape."""
+    """Any object that gives a rectangular part of a tensor by its first index and its shape."""
 
     @property
     def start(self) -> Shape: ...
@@ -85,7 +85,7 @@ def _boxes_overlap(a: Box, b: Box) -> bool:
 
 
 class BoxIndex(Generic[BoxT]):
-    """This tree finds the boxes that meet a region, or each other, without looking at every box or pair of boxes.
+    """A tree that finds the boxes that meet a region, or each other, without looking at every box or pair of boxes.
 
     A node splits its boxes into children wherever a plane across one axis passes between them, and each child does the
     same. The boxes need not form a grid: those that no plane separates stay together in a leaf. A child with one box

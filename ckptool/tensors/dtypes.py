@@ -1,7 +1,4 @@
-"""Define the dtypes whose values can be read. `ls` needs this module, so each function imports NumPy for itself.
-
-Lists the dtypes in which quantized codes are stored.
-"""
+"""Defines the dtypes whose values can be read. `ls` needs this module, so each function imports NumPy for itself."""
 
 from __future__ import annotations
 
@@ -19,13 +16,13 @@ Kind: TypeAlias = Literal["bool", "int", "uint", "float", "complex", "string"]
 
 
 class DType(Struct, frozen=True):
-    """This describes how the values of a dtype are held in memory."""
+    """How the values of a dtype are held in memory."""
 
     kind: Kind
     item_bytes: int
-    """This is the size of one value. A value narrower than a byte takes a whole one, and a string takes a pointer."""
+    """The size of one value. A value narrower than a byte takes a whole one, and a string takes a pointer."""
     array_name: str
-    """This is what NumPy or ml_dtypes calls the dtype of the arrays that hold such values."""
+    """What NumPy or ml_dtypes calls the dtype of the arrays that hold such values."""
 
 
 def _define_dtypes(kind: Kind, item_bytes: int, *names: str) -> dict[str, DType]:
@@ -51,13 +48,18 @@ DTYPES: dict[str, DType] = {
     **_define_dtypes("complex", 8, "complex64"),
     **_define_dtypes("complex", 16, "complex128"),
 }
-"""These are the dtypes whose values can be read, by the names that ckptool shows."""
+"""The dtypes whose values can be read, by the names that ckptool shows."""
 # TensorFlow's quantized types store no scale: they are plain integers under another name.
 DTYPES.update({f"q{name}": DTYPES[name] for name in ("int8", "uint8", "int16", "uint16", "int32")})
 DTYPES["string"] = DType("string", item_bytes=8, array_name="object")
 
+FLOAT8 = frozenset(f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"))
+BYTE_CODES = FLOAT8 | {"int8", "uint8", "float4_e2m1fn"}
+CODE_DTYPES = BYTE_CODES | {"int2", "uint2", "int4", "uint4", "int16", "uint16", "int32", "uint32"}
+"""The dtypes in which quantized codes are stored."""
+
 NUMPY_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex", "V": "void"}
-"""This maps the letter in a NumPy type string, such as `<f4`, to a dtype's name without its number of bits."""
+"""A dtype's name without its number of bits, by the letter in a NumPy type string such as `<f4`."""
 STRUCT_CODES = {
     "bool": "?",
     "float16": "e",
@@ -110,8 +112,3 @@ def string_array(strings: list[bytes]) -> Array:
     import numpy as np
 
     return np.fromiter(strings, object, len(strings))
-
-
-FLOAT8 = frozenset(f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"))
-BYTE_CODES = FLOAT8 | {"int8", "uint8", "float4_e2m1fn"}
-CODE_DTYPES = BYTE_CODES | {"int2", "uint2", "int4", "uint4", "int16", "uint16", "int32", "uint32"}

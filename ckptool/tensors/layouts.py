@@ -1,4 +1,4 @@
-"""Describe how the values of a tensor A lie in a tensor B, and map parts of one to parts of the other."""
+"""Describes how the values of a tensor A lie in a tensor B, and maps parts of one to parts of the other."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ LayoutKind: TypeAlias = Literal["same", "transposed", "reshaped", "permuted"]
 
 
 class Layout(Struct, frozen=True, gc=False):
-    """A layout says that B is `A.reshape(factors).transpose(order).reshape(B.shape)`. States save its fields by name.
+    """How A becomes B: `A.reshape(factors).transpose(order).reshape(B.shape)`. States save its fields by name.
 
     Each axis of A is a run of the factors, and each axis of B is a run of the factors in their new order.
     A layout without factors keeps the values in their order.

@@ -1,7 +1,4 @@
-"""Sort, match and suggest tensor names, and make them distinct.
-
-The roles that a tensor can have.
-"""
+"""Sorts, matches and suggests tensor names, makes them distinct, and lists the roles that a tensor can have."""
 
 from __future__ import annotations
 
@@ -15,41 +12,16 @@ from ckptool.errors import join_abridged
 
 T = TypeVar("T")
 
+Role: TypeAlias = Literal["weight", "buffer", "optimizer", "trainer"]
+"""What a tensor is for. Buffers belong to the model but are not trained, and the trainer's are counters."""
+SavedRole: TypeAlias = Role | Literal["model"]
+"""A file may show only that a tensor belongs to the model, and not whether it is a weight or a buffer."""
+
 _NUMBER = re.compile(r"([0-9]+)")
 _MAX_ENCODED_LENGTH = 0xD000
 """A sort key holds a number's length as one character, and this keeps it below the surrogates."""
 _MAX_COMPARED_NAMES = 4000
 """Comparing spellings is slow, so only this many names around a mistyped one are considered."""
-
-
-class _SortKeyCache(dict[str, str]):
-    """This maps a part of a name to its sort key, which it computes when first asked.
-
-    A key is the text with each number replaced by "0", the number's length as one character, and its digits. So a
-    longer number sorts after a shorter one, and among letters a number sorts as a digit does.
-    """
-
-    def make_key(self, name: str) -> str:
-        """Join the keys of three parts of a name into its own. Names are many, but distinct parts are few."""
-        separator = "/" if "/" in name else "."  # The choice changes how often the cache hits, and never the key.
-        head, last_separator, last = name.rpartition(separator)
-        head, middle_separator, middle = head.rpartition(separator)
-        return f"{self[head]}{middle_separator}{self[middle]}{last_separator}{self[last]}"
-
-    def __missing__(self, part: str) -> str:
-        if part.isdigit() and part.isascii():
-            key = _make_number_key(part)
-        else:
-            segments = _NUMBER.split(part)  # This leaves the numbers at the odd positions.
-            segments[1::2] = map(_make_number_key, segments[1::2])
-            key = "".join(segments)
-        self[part] = key
-        return key
-
-
-def _make_number_key(number: str) -> str:
-    digits = number.lstrip("0")
-    return f"0{chr(min(len(digits), _MAX_ENCODED_LENGTH))}{digits}"
 
 
 def natural_order(names: Iterable[str]) -> list[str]:
@@ -107,7 +79,31 @@ def number_duplicate_names(leaves: Iterable[tuple[str, T]]) -> tuple[dict[str, T
     return leaf_of_name, [note]
 
 
-Role: TypeAlias = Literal["weight", "buffer", "optimizer", "trainer"]
-"""A role says what a tensor is for. Buffers belong to the model but are not trained, and the trainer's are counters."""
-SavedRole: TypeAlias = Role | Literal["model"]
-"""A file may show only that a tensor belongs to the model, and not whether it is a weight or a buffer."""
+class _SortKeyCache(dict[str, str]):
+    """The sort key of each part of a name, computed when it is first asked for.
+
+    A key is the text with each number replaced by "0", the number's length as one character, and its digits. So a
+    longer number sorts after a shorter one, and among letters a number sorts as a digit does.
+    """
+
+    def make_key(self, name: str) -> str:
+        """Join the keys of three parts of a name into its own. Names are many, but distinct parts are few."""
+        separator = "/" if "/" in name else "."  # The choice changes how often the cache hits, and never the key.
+        head, last_separator, last = name.rpartition(separator)
+        head, middle_separator, middle = head.rpartition(separator)
+        return f"{self[head]}{middle_separator}{self[middle]}{last_separator}{self[last]}"
+
+    def __missing__(self, part: str) -> str:
+        if part.isdigit() and part.isascii():
+            key = _make_number_key(part)
+        else:
+            segments = _NUMBER.split(part)  # This leaves the numbers at the odd positions.
+            segments[1::2] = map(_make_number_key, segments[1::2])
+            key = "".join(segments)
+        self[part] = key
+        return key
+
+
+def _make_number_key(number: str) -> str:
+    digits = number.lstrip("0")
+    return f"0{chr(min(len(digits), _MAX_ENCODED_LENGTH))}{digits}"

@@ -1,4 +1,4 @@
-"""Parse NumPy's basic indices, and reduce each to one range of indices for each axis of a tensor."""
+"""Parses NumPy's basic indices, and reduces each to one range of indices for each axis of a tensor."""
 
 from __future__ import annotations
 
@@ -13,19 +13,19 @@ from ckptool.errors import SelectionError
 
 Shape: TypeAlias = tuple[int, ...]
 Region: TypeAlias = tuple[range, ...]
-"""A region holds the indices that are taken along each axis of a tensor. A range may descend."""
+"""The indices that are taken along each axis of a tensor. A range may descend."""
 
 
 class Selection(Struct, frozen=True, gc=False):
-    """A selection is what an index takes from a tensor: which values, and the shape that they come in."""
+    """What an index takes from a tensor: which values, and the shape that they come in."""
 
     region: Region
     shape: Shape
-    """This is the shape that NumPy gives: without the axes that an integer took, and with those that `None` added."""
+    """The shape that NumPy gives: without the axes that an integer took, and with those that `None` added."""
 
     @property
     def size(self) -> int:
-        """Return how many values are selected."""
+        """How many values are selected."""
         return prod(self.shape)
 
     def flat_index(self, index: Shape) -> int:

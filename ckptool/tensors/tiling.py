@@ -1,9 +1,7 @@
-"""Cut a region of a tensor into the blocks that a job reads one at a time.
+"""Cuts a region of a tensor into the blocks that a job reads one at a time, or between the chunks that hold it.
 
 A *tile* is the shape that those blocks have; the last along an axis may be shorter. A *chunk* is the unit in which a
 format stores and decodes values. Saved states count blocks, so a change here needs a new state version.
-
-Work out how a region of a tensor meets a regular grid of chunks.
 """
 
 from __future__ import annotations

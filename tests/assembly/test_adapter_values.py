@@ -68,7 +68,7 @@ def test_the_bits_do_not_depend_on_the_edges_of_a_read(tmp_path, monkeypatch, ra
         assert_same(tensor[index], whole[index])
     monkeypatch.setattr(derived, "_MAX_BOX_VALUES", 9000)
     monkeypatch.setattr(update, "_MAX_FACTOR_VALUES", 100)
-    monkeypatch.setattr(low_rank, "_BAND_VALUES", 100)
+    monkeypatch.setattr(low_rank, "_VALUES_PER_STEP", 100)
     assert_same(tensor[()], whole)
 
 

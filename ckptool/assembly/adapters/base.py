@@ -1,9 +1,8 @@
-"""Finds the names under which a base stores the modules that an adapter names.
+"""Works out which of a base's tensors an adapter's names mean, and which of those tensors are tied.
 
 An adapter has the names of the model in memory. They differ from those in the base's files where transformers adds or
-drops the model's prefix while loading, or renames modules.
-
-Finds the tensors of a base that are one parameter in the model, and the tied ones that its files leave out.
+drops the model's prefix while loading, or renames modules. Tied tensors are one parameter in the model, and the files
+may leave out all but one of them.
 """
 
 from __future__ import annotations
@@ -43,7 +42,7 @@ _SUBSTITUTIONS_OF_FAMILIES: tuple[_Substitutions, ...] = (
         (r"\.mlp\.fc2\.", ".output.dense."),
     ),
 )
-"""Each of these turns the names that transformers 5 gives a family of models into the names in its files."""
+"""For each family of models, what turns the names that transformers 5 gives it into the names in its files."""
 
 _OTHER_SPELLINGS: _Substitutions = (
     (r"LayerNorm\.weight$", "LayerNorm.gamma"),
@@ -51,11 +50,36 @@ _OTHER_SPELLINGS: _Substitutions = (
     (r"^lm_head\.", "embed_out."),  # GPT-NeoX
     (r"\.decoder\.bias$", ".bias"),  # BERT ties this bias to that of the head around it.
 )
-"""These are tried on a tensor that the base does not have."""
+"""The spellings to try for a tensor that the base does not have."""
+
+T5_MODEL_TYPES = ("t5", "mt5", "umt5", "longt5", "pop2piano", "switch_transformers")
+"""To these, `tie_word_embeddings` means that the decoder's output is scaled. A head that is stored is never tied."""
+_MODEL_TYPES_THAT_SHARE = (
+    *T5_MODEL_TYPES,
+    *("bart", "mbart", "plbart", "marian", "m2m_100", "nllb-moe", "mvp", "led", "blenderbot", "blenderbot-small"),
+    *("pegasus", "pegasus_x", "bigbird_pegasus"),
+)
+"""Their encoder and decoder have an embedding each, and both are tied to one called `shared`."""
+_SHARING_MODULES = ("shared", "encoder.embed_tokens", "decoder.embed_tokens")
+_SHARED_EMBEDDING = re.compile(r"(.*?)(shared|(en|de)coder\.embed_tokens)\.weight")
+_HEAD_OF_MODEL_TYPE = {
+    **dict.fromkeys(("whisper", "moonshine", "moonshine_streaming", "canary", "cohere_asr"), "proj_out"),
+    **dict.fromkeys(("biogpt", "trocr"), "output_projection"),
+    "gpt_neox": "embed_out",
+    "gpt_neox_japanese": "embed_out",
+    "git": "output",
+    "kosmos-2": "text_model.lm_head",
+    "rwkv": "head",
+    "t5gemma": "lm_head.out_proj",
+}
+_MODEL_TYPES_WITH_ONE_TIE = (*_HEAD_OF_MODEL_TYPE, "speech_to_text")
+"""The encoder-decoders that tie nothing but the decoder's embedding and the head."""
+_GENERATING_ARCHITECTURE = re.compile(r"For(CausalLM|MaskedLM|ConditionalGeneration)|LMHeadModel|MTModel")
+_PREDICTION_BIAS = re.compile(r"((.*\.)?(predictions|lm_head|mlm_score))(\.decoder)?\.bias")
 
 
 class Renaming(Struct, frozen=True):
-    """A renaming is one way to turn an adapter's names into a base's."""
+    """One way to turn an adapter's names into a base's."""
 
     substitutions: _Substitutions = ()
     dropped_prefix: str = ""
@@ -69,7 +93,7 @@ class Renaming(Struct, frozen=True):
 
 
 class BaseNames:
-    """Looks up an adapter's names in a base, by the one renaming under which the base has most of its targets."""
+    """A base's names, in which an adapter's are looked up by the one renaming that finds most of its targets."""
 
     def __init__(self, names: Collection[str], targeted_modules: Sequence[str], path: str) -> None:
         self._names = names
@@ -129,34 +153,8 @@ class BaseNames:
                     yield Renaming(family, added_prefix=module.removesuffix(renamed))
 
 
-T5_MODEL_TYPES = ("t5", "mt5", "umt5", "longt5", "pop2piano", "switch_transformers")
-"""To these, `tie_word_embeddings` means that the decoder's output is scaled. A head that is stored is never tied."""
-_MODEL_TYPES_THAT_SHARE = (
-    *T5_MODEL_TYPES,
-    *("bart", "mbart", "plbart", "marian", "m2m_100", "nllb-moe", "mvp", "led", "blenderbot", "blenderbot-small"),
-    *("pegasus", "pegasus_x", "bigbird_pegasus"),
-)
-"""Their encoder and decoder have an embedding each, and both are tied to one called `shared`."""
-_SHARING_MODULES = ("shared", "encoder.embed_tokens", "decoder.embed_tokens")
-_SHARED_EMBEDDING = re.compile(r"(.*?)(shared|(en|de)coder\.embed_tokens)\.weight")
-_HEAD_OF_MODEL_TYPE = {
-    **dict.fromkeys(("whisper", "moonshine", "moonshine_streaming", "canary", "cohere_asr"), "proj_out"),
-    **dict.fromkeys(("biogpt", "trocr"), "output_projection"),
-    "gpt_neox": "embed_out",
-    "gpt_neox_japanese": "embed_out",
-    "git": "output",
-    "kosmos-2": "text_model.lm_head",
-    "rwkv": "head",
-    "t5gemma": "lm_head.out_proj",
-}
-_MODEL_TYPES_WITH_ONE_TIE = (*_HEAD_OF_MODEL_TYPE, "speech_to_text")
-"""These encoder-decoders tie nothing but the decoder's embedding and the head."""
-_GENERATING_ARCHITECTURE = re.compile(r"For(CausalLM|MaskedLM|ConditionalGeneration)|LMHeadModel|MTModel")
-_PREDICTION_BIAS = re.compile(r"((.*\.)?(predictions|lm_head|mlm_score))(\.decoder)?\.bias")
-
-
 class Ties:
-    """The ties of one base."""
+    """The tensors of a base that are one parameter in the model, and the tied ones that its files leave out."""
 
     def __init__(
         self,
@@ -212,7 +210,8 @@ class Ties:
             name = f"{match[1]}{module}.weight"
             parent = f"{match[1]}{module.rpartition('.')[0]}"
             has_module = any(stored.startswith(parent) for stored in self._entries)  # T5's encoder is saved alone too.
-            if are_stored_ones_tied if name in self._entries else has_module:
+            is_tied = are_stored_ones_tied if name in self._entries else has_module
+            if is_tied:
                 self._tie(name, embedding)
 
     def _tie_head(self, embedding: str, task_type: str | None, adapter_names: Iterable[str]) -> None:

@@ -1,6 +1,7 @@
-"""Reads `adapter_config.json`, and refuses every setting whose effect on the weights ckptool does not compute.
+"""Reads what an adapter holds: the settings in its `adapter_config.json`, and its tensors, sorted by what they do.
 
-Sorts the tensors of an adapter by what they do. Names here are those of the model that PEFT wrapped.
+A setting or a tensor whose effect on the weights ckptool does not compute is refused. Names here are those of the
+model that PEFT wrapped.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ _IGNORED_SETTINGS = frozenset(
     runtime_config target_modules_to_tie
     """.split()  # noqa: SIM905
 )
-"""These concern only training, or take effect only through another setting or through the tensors that are saved."""
+"""Those that concern only training, or take effect only through another setting or through the saved tensors."""
 _REFUSED_SETTINGS = {
     "alora_invocation_tokens": "an Activated LoRA (aLoRA) applies to some tokens only, so no weights can stand for it",
     "arrow_config": "Arrow routes between adapters, so no weights can stand for it",
@@ -51,6 +52,17 @@ _INITIALIZATIONS_THAT_CHANGE_THE_BASE = {
     "olora": "OLoRA",
     "pissa": "PiSSA",
 }
+
+_PEFT_PREFIX = "base_model.model."
+_LORA_TENSOR = re.compile(
+    r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector)(?:\.weight)?", re.DOTALL
+)
+_TOKEN_ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
+_UNKNOWN_TENSOR = re.compile(r"(^|\.)lora_(A|B|E|embedding_[AB]|magnitude_vector)(\.|$)")
+_WRAPPER = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save)(?=\.|$)")
+"""PEFT's wrappers put these into the names of the modules that they hold."""
+_KOHYA_TENSOR = re.compile(r"^lora_(unet|te\d?)_|[._]lora[._](down|up)\.weight$|\.(hada_w1_a|lokr_w1)$")
+_DIFFUSERS_TENSOR = re.compile(r"^(unet|transformer|diffusion_model|text_encoder(_\d)?)\..*\.lora_[AB]\.weight$")
 
 
 class _PeftFields(Struct, frozen=True):
@@ -167,6 +179,31 @@ class LoraConfig(_PeftFields, frozen=True, kw_only=True):
         return any(name == end or name.endswith(f".{end}") for end in setting)
 
 
+class LoraLayer(Struct):
+    """The tensors with which an adapter changes one weight."""
+
+    module: str
+    depth: int
+    """Several `target_parameters` of one module wrap it one around another. The outermost has the depth 0."""
+    a: Operand
+    b: Operand
+    is_embedding: bool
+    bias: Operand | None
+    magnitudes: Operand | None
+
+
+class AdapterContents(Struct):
+    """The tensors of an adapter by what they do. Each is in one of these fields."""
+
+    layers: list[LoraLayer] = []
+    saved: dict[str, Operand] = {}
+    """Those that are loaded into the base's own tensors: trained biases, and embeddings that were saved whole."""
+    copies: dict[str, Operand] = {}
+    """Those of `modules_to_save`, which PEFT trains as copies that are tied to nothing."""
+    token_rows: dict[str, Operand] = {}
+    """The rows that `trainable_token_indices` names, by module."""
+
+
 def parse_config(side_file: SideFile) -> LoraConfig:
     """Return the settings in an adapter's config file, or raise if the adapter cannot be merged with them."""
     path = side_file.path
@@ -220,43 +257,6 @@ def _pattern_expression(key: str) -> str:
 
 def _as_list(value: list[T] | T) -> list[T]:
     return value if isinstance(value, list) else [value]
-
-
-_PEFT_PREFIX = "base_model.model."
-_LORA_TENSOR = re.compile(
-    r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector)(?:\.weight)?", re.DOTALL
-)
-_TOKEN_ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
-_UNKNOWN_TENSOR = re.compile(r"(^|\.)lora_(A|B|E|embedding_[AB]|magnitude_vector)(\.|$)")
-_WRAPPER = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save)(?=\.|$)")
-"""PEFT's wrappers put these into the names of the modules that they hold."""
-_KOHYA_TENSOR = re.compile(r"^lora_(unet|te\d?)_|[._]lora[._](down|up)\.weight$|\.(hada_w1_a|lokr_w1)$")
-_DIFFUSERS_TENSOR = re.compile(r"^(unet|transformer|diffusion_model|text_encoder(_\d)?)\..*\.lora_[AB]\.weight$")
-
-
-class LoraLayer(Struct):
-    """These are the tensors with which an adapter changes one weight."""
-
-    module: str
-    depth: int
-    """Several `target_parameters` of one module wrap it one around another. The outermost has the depth 0."""
-    a: Operand
-    b: Operand
-    is_embedding: bool
-    bias: Operand | None
-    magnitudes: Operand | None
-
-
-class AdapterContents(Struct):
-    """Every tensor of an adapter is in one of these fields."""
-
-    layers: list[LoraLayer] = []
-    saved: dict[str, Operand] = {}
-    """These are loaded into the base's own tensors: trained biases, and embeddings that were saved whole."""
-    copies: dict[str, Operand] = {}
-    """These belong to `modules_to_save`, which PEFT trains as copies that are tied to nothing."""
-    token_rows: dict[str, Operand] = {}
-    """These are the rows that `trainable_token_indices` names, by module."""
 
 
 def refuse_other_layouts(adapter: Catalog, *, has_config: bool) -> None:

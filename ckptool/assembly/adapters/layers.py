@@ -1,14 +1,7 @@
-"""Decides whether a linear layer stores its weight as [outputs, inputs], or transposed as GPT-2's `Conv1D` does.
+"""Merges each LoRA layer of an adapter into the tensor that it adapts.
 
-PEFT goes by the layer's class and overrides `fan_in_fan_out`, so the config cannot be trusted, and one model can have
-both kinds. Shapes tell for every weight but a square one.
-
-Merges the LoRA layers of `target_modules`: linear layers, embeddings, convolutions and torch's attention.
-
-Merges the LoRA layers of `target_parameters`, which adapt bare tensors such as stacked experts.
-
-An adapter names only the module of such a layer. Which parameter it belongs to, and which way round that is stored,
-follows from the shapes.
+`merge_module` takes the layers of `target_modules`: linear layers, embeddings, convolutions and torch's attention.
+`merge_parameters` takes those of `target_parameters`, which adapt bare tensors such as stacked experts.
 """
 
 from __future__ import annotations
@@ -35,14 +28,42 @@ from ckptool.conventions import CONV1D_MODEL_TYPES, has_conv1d_name
 from ckptool.errors import UnsupportedError
 from ckptool.tensors.selection import Shape
 
+_FUSED_MODULES = {
+    "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
+    "down_proj": (("down_proj",), ("w2",)),
+}
+"""transformers stacks each of these parameters from modules that files store for each expert, in either spelling."""
+_TRANSPOSED_MODEL_TYPES = ("aria", "aria_text", "ergo", "gpt_oss", "openai_privacy_filter")
+"""The experts of these models tell PEFT that they are stored as [experts, inputs, outputs]."""
+_FIRST_RELEASE_WITH_BOTH_LAYOUTS = (0, 20)
+"""Earlier releases of PEFT may have taken every stack for [experts, inputs, outputs]."""
+_MAX_PARAMETERS = 6
+"""Every order of a module's targeted parameters is tried, so their number is bounded."""
+
+
+class TargetedParameter(Struct):
+    """A parameter of the model that `target_parameters` names."""
+
+    name: str
+    """The adapter's name for it."""
+    shape: Shape
+    stored_as: str | None = None
+    """The base's name for it, unless the base stores each expert apart."""
+    expert_modules: Sequence[str] = ()
+    """Otherwise, the modules of an expert whose weights, one below the other, make that expert's matrix."""
+
 
 class Orientations:
-    """Tells the orientation of the square weights of one model, from what its other weights show."""
+    """The orientation of one model's square weights: [outputs, inputs], or transposed as in GPT-2's `Conv1D`.
+
+    PEFT goes by the layer's class and overrides `fan_in_fan_out`, so the config cannot be trusted, and one model can
+    have both kinds. Shapes tell for every other weight, so a square one goes by what those show.
+    """
 
     def __init__(self, model: AdaptedModel, layers: Sequence[LoraLayer]) -> None:
         self._model = model
         self._seen_in_conv1d: set[bool] = set()
-        """For each layer that is named like a `Conv1D` and is not square, this has whether it is transposed."""
+        """For each layer that is named like a `Conv1D` and is not square, whether it is transposed."""
         self._seen_in_others: set[bool] = set()
         for name, entry in model.base.entries.items():
             bias = model.base.entries.get(name.removesuffix("weight") + "bias")
@@ -94,8 +115,8 @@ def merge_module(model: AdaptedModel, layer: LoraLayer, orientations: Orientatio
     update = LowRankUpdate(a=layer.a, b=layer.b, scale=scale, is_transposed=is_transposed, outputs=outputs, cache=cache)
     if layer.magnitudes:
         piece_type = ColumnDoraPiece if is_transposed else RowDoraPiece
-        sources = [layer.a, layer.b, layer.magnitudes]
-        model.apply_update(name, piece_type, sources, update=update, magnitudes=layer.magnitudes)
+        operands = [layer.a, layer.b, layer.magnitudes]
+        model.apply_update(name, piece_type, operands, update=update, magnitudes=layer.magnitudes)
     else:
         model.apply_update(name, LoraPiece, [layer.a, layer.b], update=update)
     if layer.bias:
@@ -163,31 +184,6 @@ def _merge_bias(model: AdaptedModel, module: str, bias: Operand, scale: float) -
     model.apply_update(name, BiasPiece, [bias], scale=scale)
 
 
-_FUSED_MODULES = {
-    "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
-    "down_proj": (("down_proj",), ("w2",)),
-}
-"""transformers stacks each of these parameters from modules that files store for each expert, in either spelling."""
-_TRANSPOSED_MODEL_TYPES = ("aria", "aria_text", "ergo", "gpt_oss", "openai_privacy_filter")
-"""The experts of these models tell PEFT that they are stored as [experts, inputs, outputs]."""
-_FIRST_RELEASE_WITH_BOTH_LAYOUTS = (0, 20)
-"""Earlier releases of PEFT may have taken every stack for [experts, inputs, outputs]."""
-_MAX_PARAMETERS = 6
-"""Every order of a module's targeted parameters is tried, so their number is bounded."""
-
-
-class TargetedParameter(Struct):
-    """A parameter of the model that `target_parameters` names."""
-
-    name: str
-    """This is the adapter's name for it."""
-    shape: Shape
-    stored_as: str | None = None
-    """This is the base's name for it, unless the base stores each expert apart."""
-    expert_modules: Sequence[str] = ()
-    """Otherwise the weights of these modules of an expert, one below the other, make that expert's matrix."""
-
-
 def find_parameters(model: AdaptedModel, module: str) -> list[TargetedParameter]:
     """Return the parameters of a module that `target_parameters` names."""
     parameters = []
@@ -217,7 +213,11 @@ def find_parameters(model: AdaptedModel, module: str) -> list[TargetedParameter]
 def merge_parameters(
     model: AdaptedModel, layers: Sequence[LoraLayer], parameters: Sequence[TargetedParameter], cache: FactorCache
 ) -> None:
-    """Add the updates of one module's layers to the module's targeted parameters."""
+    """Add the updates of one module's layers to the module's targeted parameters.
+
+    An adapter names only the module of such a layer. Which parameter it belongs to, and which way round that is stored,
+    follows from the shapes.
+    """
     ordered, is_transposed = _match_layers_to_parameters(model, layers, parameters)
     for layer, parameter in zip(layers, ordered, strict=True):
         is_stack = len(parameter.shape) == 3

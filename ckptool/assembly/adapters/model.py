@@ -3,8 +3,6 @@
 The result must compute what the base does with the adapter beside it. There an update or a trained copy acts in its
 own module alone, so it unties that module's tensor. PEFT's merge adds it to all that are tied, and warns that this is
 another model.
-
-Finds the settings in the base's `config.json` that no longer hold once an adapter is merged.
 """
 
 from __future__ import annotations
@@ -33,9 +31,11 @@ _QUANTIZATION_TENSOR = re.compile(r"qweight|weight_packed|weight_scale(_inv)?|sc
 _RESIZABLE_HEAD = re.compile(r"(^|\.)(classifier|score|qa_outputs|lm_head|predictions|head|fc)(\.out_proj)?\.\w+$")
 _NUMBER = re.compile(r"\d+")
 
+_CLASSIFIER = re.compile(r"(classifier|score)(\.out_proj)?\.weight")
+
 
 class AdaptedModel:
-    """An adapted model starts as the base.
+    """A model that starts as the base, and that an adapter changes step by step.
 
     The adapter may know a tensor by another name than the base does. A parameter called `adapter_name` is the
     adapter's name, and one called `name` is the base's.
@@ -59,7 +59,7 @@ class AdaptedModel:
         self._tied_names = self._ties.groups
         self._tied_at_first = {name: set(names) for name, names in self._tied_names.items() if len(names) > 1}
         self.entries = base.entries | {name: base.entries[stored] for name, stored in self._ties.absent.items()}
-        """Tied tensors that the base does not store are here too, so that they can be changed like any other."""
+        """The tensors, with the tied ones that the base does not store, so that they can be changed like any other."""
         self.lost = dict(base.lost)
         self.names = BaseNames(self.entries.keys() | base.lost.keys(), modules, base.path)
         self.notes: list[str] = []
@@ -198,7 +198,9 @@ class AdaptedModel:
             rows = self.entries[name].shape[:1]
             if entry.shape[:1] == (old_size,) and rows != (size,) and is_head(name):
                 raise self.misfit_error(name, f"it leaves the embedding with {size} rows, and the head with {rows[0]}")
-        for name, entry in list(self.entries.items()) if size != old_size else ():
+        if size == old_size:
+            return
+        for name, entry in list(self.entries.items()):
             is_bias = name.endswith("final_logits_bias") or is_head(re.sub(r"bias$", "weight", name))
             if is_bias and name.endswith("bias") and entry.shape[-1:] == (old_size,) and entry.pieces:
                 shape = (*entry.shape[:-1], size)
@@ -225,26 +227,8 @@ class AdaptedModel:
         self.entries[name] = replace(_make_saved_entry(saved, dtype if is_cast else saved.dtype), role=entry.role)
 
 
-def _is_resized(name: str, stored: Sequence[int], saved: Sequence[int]) -> bool:
-    """Return whether two shapes differ only in the number of tokens or labels."""
-    as_weight = re.sub(r"bias$", "weight", name)
-    is_resizable = is_embedding(name) or is_head(as_weight) or _RESIZABLE_HEAD.search(name)
-    return bool(is_resizable) and len(stored) == len(saved) and stored[1:] == saved[1:] and saved[0] > 0
-
-
-def _make_saved_entry(saved: Operand, dtype: str) -> Entry:
-    shape = saved.shape
-    if dtype not in DTYPES or not saved.entry.pieces:
-        return saved.entry
-    piece = SavedPiece(saved.entry.pieces[0].file, (0,) * len(shape), shape, operands=[saved], dtype=dtype)
-    return Entry(dtype, shape, [piece], nbytes=prod(shape) * DTYPES[dtype].item_bytes)
-
-
-_CLASSIFIER = re.compile(r"(classifier|score)(\.out_proj)?\.weight")
-
-
 def list_config_changes(model: AdaptedModel) -> dict[str, int]:
-    """Return the new value of each such setting, under the key that transformers has for it."""
+    """Return the new value of each setting in the base's `config.json` that no longer holds after the merge."""
     changes: dict[str, int] = _list_changes_of_ties(model) if model.is_untied else {}
     for name, entry in model.entries.items():
         before = model.base.entries.get(name)
@@ -269,3 +253,18 @@ def _list_changes_of_ties(model: AdaptedModel) -> dict[str, int]:
     is_scaled = config.get("scale_decoder_outputs", is_head_tied(config) is not False)
     # Without this key, `"tie_word_embeddings": false` would switch the scaling off. mT5 never scales.
     return {TIE_KEY: False} | ({} if config["model_type"] == "mt5" else {"scale_decoder_outputs": is_scaled})
+
+
+def _is_resized(name: str, stored: Sequence[int], saved: Sequence[int]) -> bool:
+    """Return whether two shapes differ only in the number of tokens or labels."""
+    as_weight = re.sub(r"bias$", "weight", name)
+    is_resizable = is_embedding(name) or is_head(as_weight) or _RESIZABLE_HEAD.search(name)
+    return bool(is_resizable) and len(stored) == len(saved) and stored[1:] == saved[1:] and saved[0] > 0
+
+
+def _make_saved_entry(saved: Operand, dtype: str) -> Entry:
+    shape = saved.shape
+    if dtype not in DTYPES or not saved.entry.pieces:
+        return saved.entry
+    piece = SavedPiece(saved.entry.pieces[0].file, (0,) * len(shape), shape, operands=[saved], dtype=dtype)
+    return Entry(dtype, shape, [piece], nbytes=prod(shape) * DTYPES[dtype].item_bytes)

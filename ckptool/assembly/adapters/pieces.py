@@ -1,6 +1,6 @@
-"""Reads the two factors of a LoRA layer as far as a part of the weight needs them, and adds their product to it.
+"""The pieces that compute a merged tensor. The first operand of each is the tensor that it changes.
 
-These pieces compute a merged tensor. The first operand of each is the tensor that it changes.
+The two factors of a LoRA layer are read only as far as the wanted part of the weight needs them.
 """
 
 from __future__ import annotations
@@ -21,13 +21,14 @@ from ckptool.tensors.tiling import divide_rounding_up
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
 
-
 _MAX_FACTOR_VALUES = 1024 * 1024
 """No more of a factor than this is read at once."""
 _MAX_CACHED_FACTORS = 8
+_NORM_BLOCK_VALUES = 1024 * 1024
+"""The norms of columns are summed over blocks of rows that have about this many values."""
 
 FactorCache: TypeAlias = "Callable[[LowRankUpdate, range], Array]"
-"""A factor cache returns some columns of an update's right factor, which every block of rows needs again."""
+"""A function that returns some columns of an update's right factor, which every block of rows needs again."""
 
 
 def make_factor_cache() -> FactorCache:
@@ -36,7 +37,7 @@ def make_factor_cache() -> FactorCache:
 
 
 class LowRankUpdate(Struct, eq=False, kw_only=True):
-    """An update is the matrix `scale * B @ A`, or its transpose. A convolution's kernel axes count as columns."""
+    """The matrix `scale * B @ A`, or its transpose. A convolution's kernel axes count as columns."""
 
     a: Operand
     b: Operand
@@ -44,10 +45,10 @@ class LowRankUpdate(Struct, eq=False, kw_only=True):
     is_transposed: bool = False
     """Whether the weight is stored as [inputs, outputs]."""
     experts: int = 1
-    """The factors hold the updates of this many stacked experts."""
+    """The number of stacked experts whose updates the factors hold."""
     expert: int = 0
     outputs: range
-    """The weight has these rows of B. They are half of them where the adapter targets two weights that are fused."""
+    """The rows of B that the weight has: half of them where the adapter targets two weights that are fused."""
     cache: FactorCache
 
     @property
@@ -102,16 +103,12 @@ class LowRankUpdate(Struct, eq=False, kw_only=True):
         return self.b.read((self.outputs[outputs.start : outputs.stop], ranks, *kernel)).reshape(-1, self.rank)
 
 
-_NORM_BLOCK_VALUES = 1024 * 1024
-"""The norms of columns are summed over blocks of rows that have about this many values."""
-
-
 class MergedPiece(DerivedPiece):
     """A tensor that an adapter has changed."""
 
 
 class LoraPiece(MergedPiece):
-    """This is the weight of a linear layer, an embedding or a convolution, plus its update."""
+    """The weight of a linear layer, an embedding or a convolution, plus its update."""
 
     update: LowRankUpdate
 
@@ -139,7 +136,7 @@ class LoraPiece(MergedPiece):
 
 
 class RowDoraPiece(LoraPiece):
-    """This is a weight plus its update, with each row scaled to a trained length. A value needs its whole row."""
+    """A weight plus its update, with each row scaled to a trained length. A value needs its whole row."""
 
     magnitudes: Operand
 
@@ -159,7 +156,7 @@ class RowDoraPiece(LoraPiece):
 
 
 class ColumnDoraPiece(LoraPiece, dict=True):
-    """This is DoRA on a weight whose columns are its outputs. The first read takes a pass over it for their norms."""
+    """DoRA on a weight whose columns are its outputs. The first read takes a pass over it for their norms."""
 
     magnitudes: Operand
     lock: ProcessLock = field(default_factory=ProcessLock)
@@ -193,7 +190,7 @@ class ColumnDoraPiece(LoraPiece, dict=True):
 
 
 class StackedExpertsPiece(MergedPiece):
-    """This is a stack of weights along the first axis, each plus its own update."""
+    """A stack of weights along the first axis, each plus its own update."""
 
     updates: Sequence[LowRankUpdate]
 
@@ -208,7 +205,7 @@ class StackedExpertsPiece(MergedPiece):
 
 
 class BiasPiece(MergedPiece):
-    """This is a bias plus `scale` times the second operand, which is the bias of B."""
+    """A bias plus `scale` times the second operand, which is the bias of B."""
 
     scale: float
 
@@ -219,7 +216,7 @@ class BiasPiece(MergedPiece):
 
 
 class TokenRowsPiece(MergedPiece):
-    """This is an embedding in which the rows `tokens` are replaced by those of the second operand."""
+    """An embedding in which the rows `tokens` are replaced by those of the second operand."""
 
     tokens: Sequence[int]
 
@@ -256,7 +253,7 @@ class PaddedPiece(MergedPiece):
 
 
 class SavedPiece(MergedPiece):
-    """This is a tensor that the adapter holds whole, in the dtype of the base's tensor that it replaces."""
+    """A tensor that the adapter holds whole, in the dtype of the base's tensor that it replaces."""
 
     dtype: str
 

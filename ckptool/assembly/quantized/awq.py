@@ -27,7 +27,7 @@ _GEMM_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 """A word of the GEMM layout holds eight outputs. This has the nibble of each."""
 
 
-class _Settings(Struct):
+class _AwqSettings(Struct):
     bits: int = 4
     group_size: int = 128
     version: str | None = None
@@ -39,7 +39,7 @@ class _Settings(Struct):
 
 
 def _decode(layer: Layer) -> Weight:
-    settings = layer.config.parse(_Settings)
+    settings = layer.config.parse(_AwqSettings)
     layout = "llm-awq" if settings.backend == "llm-awq" else (settings.version or settings.format or "gemm").lower()
     group_size = settings.q_group_size or settings.group_size
     if (bits := settings.w_bit or settings.bits) != 4:

@@ -31,7 +31,7 @@ class _QuantState(Struct):
     blocksize: PositiveInt
     shape: Annotated[tuple[PositiveInt, ...], Meta(min_length=1, max_length=8)]
     nested_blocksize: PositiveInt | None = None
-    """This is given if the scales are quantized too."""
+    """The size of the scales' blocks, if they are quantized too."""
     nested_offset: float = 0.0
 
 

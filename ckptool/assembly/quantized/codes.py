@@ -1,6 +1,7 @@
-"""Shows the codes that are packed into the words of a stored tensor as one value each.
+"""The two operations of which a scheme makes a weight: unpacking its codes, and scaling them.
 
-Computes `(code - zero point) * scale + bias`, where the codes of a block share the other three.
+Unpacking shows the codes in the words of a stored tensor as one value each. Scaling computes
+`(code - zero point) * scale + bias`, where the codes of a block share the other three.
 """
 
 from __future__ import annotations
@@ -20,9 +21,14 @@ from ckptool.tensors.tiling import divide_rounding_up
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
 
-
 _MIN_BLOCK_BYTES = 64 * 1024
 """A read of fewer stored bytes is a slice and no block of a job, and takes only what it needs."""
+
+_Operation: TypeAlias = Literal["subtract", "multiply", "divide", "add"]
+"""The name of a NumPy function."""
+
+
+# Unpacking
 
 
 def word_bits(words: Operand) -> int:
@@ -71,17 +77,17 @@ def _unpack(operands: list[Operand], bits: int, count: int | None, **fields: obj
     expected = (*words.shape[:-1], divide_rounding_up(count * bits, word_bits(words)))
     if words.shape != expected:
         raise misfit_error(words, expected)
-    return derive(UnpackedPiece, operands, (*words.shape[:-1], count), "float32", bits=bits, **fields)
+    return derive(_UnpackedPiece, operands, (*words.shape[:-1], count), "float32", bits=bits, **fields)
 
 
-class UnpackedPiece(DerivedPiece):
-    """This piece decodes codes into a new array. A second operand is the codebook, which has the level of each code."""
+class _UnpackedPiece(DerivedPiece):
+    """Codes, decoded into a new array. A second operand is the codebook, which has the level of each code."""
 
     bits: int
     offset: int = 0
-    """This is added to integer codes."""
+    """What is added to integer codes."""
     float_dtype: str | None = None
-    """The codes are floats of this dtype, if it is given."""
+    """The dtype of the codes, if they are floats."""
     high_first: bool = False
 
     @property
@@ -148,8 +154,7 @@ class _BandedPiece(DerivedPiece):
         return words.read(box)
 
 
-_Operation: TypeAlias = Literal["subtract", "multiply", "divide", "add"]
-"""An operation is named as its NumPy function is."""
+# Scaling
 
 
 def full_block(shape: Shape, block: Shape) -> Shape:
@@ -218,7 +223,7 @@ def apply_scalar(values: Operand, operation: _Operation, scalar: Operand) -> Ope
 
 
 class _ScaledPiece(DerivedPiece):
-    """The operands are the codes, the factors of each operation, and then the group of each column if it is stored."""
+    """Scaled codes. The operands are the codes, each operation's factors, and then any stored group of each column."""
 
     block: Shape
     operations: tuple[_Operation, ...]
@@ -231,7 +236,7 @@ class _ScaledPiece(DerivedPiece):
         codes = self.operands[0]
         values = codes.read(box)
         # Only an unpacked array is sure to be ours to overwrite.
-        if not isinstance(codes.entry.pieces[0], UnpackedPiece):
+        if not isinstance(codes.entry.pieces[0], _UnpackedPiece):
             values = copy_as_float32(values)
 
         block = self.block

@@ -78,7 +78,7 @@ class _Transforms(Struct):
     config_groups: dict[str, _Transform] = {}
 
 
-class _Settings(Struct):
+class _CompressedSettings(Struct):
     config_groups: dict[str, _ConfigGroup] = {}
     format: str = "dense"
     sparsity_config: dict[str, Any] | None = None
@@ -91,7 +91,7 @@ def is_compressed(settings: dict[str, Any]) -> bool:
 
 
 def _decode(layer: Layer) -> Weight:
-    settings = layer.config.parse(_Settings)
+    settings = layer.config.parse(_CompressedSettings)
     _refuse_sparse_or_rotated(layer, settings)
     fitting: dict[tuple[int, Shape], Weight] = {}
     errors: list[CkptoolError] = []
@@ -116,7 +116,7 @@ def _decode(layer: Layer) -> Weight:
     raise CorruptError(f"it does not fit any config group of its settings{causes}")
 
 
-def _refuse_sparse_or_rotated(layer: Layer, settings: _Settings) -> None:
+def _refuse_sparse_or_rotated(layer: Layer, settings: _CompressedSettings) -> None:
     if any(part in layer.parts for part in _SPARSE_PARTS):
         name = (settings.sparsity_config or {}).get("format") if "bitmask" in layer.parts else settings.format
         raise UnsupportedError(f'the sparse compressed-tensors format "{name}" is not supported')

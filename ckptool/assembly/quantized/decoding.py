@@ -1,10 +1,7 @@
-"""Finds the scales of activations and of the KV cache, which an unquantized model does not have.
+"""Replaces the stored codes and scales of each quantized weight with one tensor of values, or with why it has none.
 
-Checks what ComfyUI records of each layer: JSON in a tensor called `comfy_quant`, or in the file's metadata.
-
-Its FP8 weights are ordinary. Its other formats have tiled scales or rotated inputs, which the shapes do not show.
-
-Replaces each quantized group of one model with its weight, or with the reason why it has no values.
+No value is computed here. The weight's scheme, which is a module such as `gptq.py` that `registry.py` lists, describes
+the computation, and its piece does it when a block is read (`assembly/derived.py`).
 """
 
 from __future__ import annotations
@@ -32,7 +29,7 @@ from ckptool.assembly.quantized.groups import (
     guess_method,
 )
 from ckptool.assembly.quantized.registry import is_unknown_method
-from ckptool.assembly.quantized.scheme import Layer, read_descriptor
+from ckptool.assembly.quantized.scheme import STORED_VIEW_HINT, Layer, read_descriptor
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, join_abridged
 from ckptool.formats.shards import ShardName
 from ckptool.tables.table import Entry, Piece
@@ -42,61 +39,6 @@ _ACTIVATION_SCALE = re.compile(
 )
 _CACHE_SCALE = re.compile(r"(q|k|v|kv|prob)_(scale|zero_point)")
 _COMFYUI_MARKER = "scaled_fp8"
-
-
-def find_activation_scales(catalog: Catalog, groups: list[Group]) -> set[str]:
-    """Return the names of the tensors that quantize activations and the KV cache, and not weights."""
-    weights = {group.name for group in groups}
-    found = set()
-    for name in (*catalog.entries, *catalog.lost):
-        leaf = name.rpartition(".")[2]
-        if _ACTIVATION_SCALE.fullmatch(leaf):
-            sibling = name.removesuffix(leaf) + "weight"
-            is_activation_scale = sibling in weights or sibling in catalog.entries
-        elif _CACHE_SCALE.fullmatch(leaf):
-            # Some models learn a vector of this name. A cache has one scale, or one for each head.
-            shape = catalog.entries[name].shape if name in catalog.entries else ()
-            is_activation_scale = prod(shape) == 1 or shape[1:] == (1, 1)
-        elif leaf.endswith(("_activation_scale", "_input_scale")):  # Stacked experts have no module of their own.
-            is_activation_scale = name.rsplit("_", 2)[0] in weights
-        else:
-            is_activation_scale = leaf == _COMFYUI_MARKER
-        if is_activation_scale:
-            found.add(name)
-    return found
-
-
-class _Metadata(Struct):
-    layers: dict[str, dict[str, Any]] = {}
-
-
-def require_plain_layout(layer: Layer) -> None:
-    """Refuse a weight of which ComfyUI's settings say more than that it is FP8."""
-    try:
-        place, settings = _find_settings(layer)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise UnsupportedError(f"its ComfyUI settings cannot be read ({error})") from error
-    if setting := find_unknown_setting(settings, COMFYUI_SETTINGS):
-        raise UnsupportedError(f"the setting {setting} in its {place} is not supported")
-
-
-def _find_settings(layer: Layer) -> tuple[str, dict[str, Any]]:
-    """Return where the settings of a layer are, and the settings, which are empty if it has none."""
-    if marker := layer.find("comfy_quant", ("uint8",)):
-        return "comfy_quant", msgspec.json.decode(bytes(read_descriptor(marker)), type=dict[str, Any])
-    layers = _parse_metadata(str(layer.config.metadata.get("_quantization_metadata", "{}"))).layers
-    module = layer.name.removesuffix(".weight")
-    while layers and module and module not in layers:  # The metadata may leave out a prefix such as `model.`.
-        module = module.partition(".")[2]
-    return "file's _quantization_metadata", layers.get(module, {})
-
-
-@lru_cache(maxsize=1)
-def _parse_metadata(text: str) -> _Metadata:
-    return msgspec.json.decode(text, type=_Metadata)
-
-
-_STORED_VIEW_HINT = "`dequantize=False` shows the stored codes and scales."
 
 
 def decode_model(catalog: Catalog) -> Catalog:
@@ -119,7 +61,7 @@ def decode_model(catalog: Catalog) -> Catalog:
     if not (groups and method):
         return replace(catalog, side_files=side_files)
 
-    used: dict[str, str | None] = dict.fromkeys(find_activation_scales(catalog, groups))
+    used: dict[str, str | None] = dict.fromkeys(_find_activation_scales(catalog, groups))
     used |= {name: group.name for group in groups for name in group.stored_names.values()}
     entries = {name: entry for name, entry in catalog.entries.items() if name not in used}
     damaged: dict[str, CkptoolError] = {}
@@ -174,7 +116,7 @@ def _decode_group(catalog: Catalog, group: Group, config: QuantizationConfig) ->
         for operand in parts.values():
             if not operand.entry.pieces and (damage := operand.damage()):
                 raise damage
-        require_plain_layout(layer)
+        _require_plain_comfyui_layout(layer)
         scheme = find_scheme(catalog, group, config.method)
         if scheme is None or group.is_stray or group.is_cast:
             raise _explain_unknown_layout(group, parts[group.codes], config.method)
@@ -219,7 +161,7 @@ def _describe_codes(catalog: Catalog, group: Group, method: str) -> Entry:
 
 def _refuse(entry: Entry, error: UnsupportedError, path: str) -> Entry:
     """Return an entry that is listed as `entry` is, and whose reading raises `error`."""
-    hint = f"{error.hint} {_STORED_VIEW_HINT}" if error.hint else _STORED_VIEW_HINT
+    hint = f"{error.hint} {STORED_VIEW_HINT}" if error.hint else STORED_VIEW_HINT
     whole = Piece(path, start=(0,) * len(entry.shape), shape=entry.shape)
     refusal = UnsupportedError(error.cause, path=error.path or path, hint=hint)
     return replace(entry, pieces=(whole,), reads_as=None, error=refusal)
@@ -229,3 +171,61 @@ def _count_bytes(catalog: Catalog, group: Group) -> int | None:
     """Return the stored size of all the parts of a weight, if that of each is known."""
     sizes = [catalog.entries[name].nbytes for name in group.stored_names.values()]
     return None if None in sizes else sum(size or 0 for size in sizes)
+
+
+def _find_activation_scales(catalog: Catalog, groups: list[Group]) -> set[str]:
+    """Return the names of the tensors that scale activations and the KV cache, which an unquantized model lacks."""
+    weights = {group.name for group in groups}
+    found = set()
+    for name in (*catalog.entries, *catalog.lost):
+        leaf = name.rpartition(".")[2]
+        if _ACTIVATION_SCALE.fullmatch(leaf):
+            sibling = name.removesuffix(leaf) + "weight"
+            is_activation_scale = sibling in weights or sibling in catalog.entries
+        elif _CACHE_SCALE.fullmatch(leaf):
+            # Some models learn a vector of this name. A cache has one scale, or one for each head.
+            shape = catalog.entries[name].shape if name in catalog.entries else ()
+            is_activation_scale = prod(shape) == 1 or shape[1:] == (1, 1)
+        elif leaf.endswith(("_activation_scale", "_input_scale")):  # Stacked experts have no module of their own.
+            is_activation_scale = name.rsplit("_", 2)[0] in weights
+        else:
+            is_activation_scale = leaf == _COMFYUI_MARKER
+        if is_activation_scale:
+            found.add(name)
+    return found
+
+
+class _ComfyuiMetadata(Struct):
+    layers: dict[str, dict[str, Any]] = {}
+
+
+def _require_plain_comfyui_layout(layer: Layer) -> None:
+    """Refuse a weight of which ComfyUI's settings say more than that it is FP8.
+
+    Its FP8 weights are ordinary. Its other formats have tiled scales or rotated inputs, which the shapes do not show.
+    """
+    try:
+        place, settings = _find_comfyui_settings(layer)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise UnsupportedError(f"its ComfyUI settings cannot be read ({error})") from error
+    if setting := find_unknown_setting(settings, COMFYUI_SETTINGS):
+        raise UnsupportedError(f"the setting {setting} in its {place} is not supported")
+
+
+def _find_comfyui_settings(layer: Layer) -> tuple[str, dict[str, Any]]:
+    """Return where the settings of a layer are, and the settings, which are empty if it has none.
+
+    They are JSON in a tensor called `comfy_quant`, or in the file's metadata.
+    """
+    if marker := layer.find("comfy_quant", ("uint8",)):
+        return "comfy_quant", msgspec.json.decode(bytes(read_descriptor(marker)), type=dict[str, Any])
+    layers = _parse_comfyui_metadata(str(layer.config.metadata.get("_quantization_metadata", "{}"))).layers
+    module = layer.name.removesuffix(".weight")
+    while layers and module and module not in layers:  # The metadata may leave out a prefix such as `model.`.
+        module = module.partition(".")[2]
+    return "file's _quantization_metadata", layers.get(module, {})
+
+
+@lru_cache(maxsize=1)
+def _parse_comfyui_metadata(text: str) -> _ComfyuiMetadata:
+    return msgspec.json.decode(text, type=_ComfyuiMetadata)

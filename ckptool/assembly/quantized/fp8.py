@@ -14,7 +14,7 @@ from msgspec import Struct
 from ckptool.assembly.derived import DerivedPiece, Operand, derive
 from ckptool.assembly.quantized.codes import apply_scalar, count_blocks, decode_exponents, scale_blocks, unpack_floats
 from ckptool.assembly.quantized.config import FP8_SETTINGS, PositiveInt
-from ckptool.assembly.quantized.scheme import SCALES, Layer, Scheme, Weight
+from ckptool.assembly.quantized.scheme import SCALES, STORED_VIEW_HINT, Layer, Scheme, Weight
 from ckptool.assembly.views import reshape
 from ckptool.errors import CorruptError, UnsupportedError
 from ckptool.tensors.dtypes import FLOAT8
@@ -30,7 +30,7 @@ _MAX_MULTIPLIER = 16
 """A scale above this would make weights of over 7,000. One that divides is above it for any weight under 28."""
 
 
-class _Settings(Struct):
+class _Fp8Settings(Struct):
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
     weight_scale_method: str | None = None
     weight_scale_semantics: str | None = None
@@ -44,7 +44,7 @@ def _decode(layer: Layer) -> Weight:
         values = unpack_floats(codes, "float4_e2m1fn") if codes.dtype == "int8" else codes
         return Weight("mxfp4", scale_blocks(values, scales, _MX_BLOCK))
 
-    settings = layer.config.parse(_Settings)
+    settings = layer.config.parse(_Fp8Settings)
     divides = bool(settings.weight_scale_semantics or settings.weight_scale_method)
     if settings.weight_block_size and len(scales.shape) > 1:
         return Weight("fp8_block", scale_blocks(codes, scales, settings.weight_block_size, divides=divides))
@@ -83,7 +83,7 @@ class _MultipliersPiece(DerivedPiece):
             cause = (
                 f'"{self.operands[0].name}" seems to divide, which cannot be decoded without the model\'s config.json'
             )
-            raise UnsupportedError(cause, hint="`dequantize=False` shows the stored codes and scales.")
+            raise UnsupportedError(cause, hint=STORED_VIEW_HINT)
         return scales
 
 

@@ -45,7 +45,7 @@ class _Override(Struct):
     group_size: int | None = None
 
 
-class _Settings(Struct):
+class _GptqSettings(Struct):
     bits: int
     group_size: int = -1
     desc_act: bool | None = None
@@ -61,23 +61,23 @@ class _Settings(Struct):
 
     @property
     def widths(self) -> set[int]:
-        """A layer's codes have one of these numbers of bits."""
+        """The numbers of bits that a layer's codes may have."""
         return {self.bits, *(override.bits for override in self._overrides if override.bits)}
 
     @property
     def group_sizes(self) -> set[int]:
-        """A layer's groups have one of these sizes."""
+        """The sizes that a layer's groups may have."""
         return {self.group_size, *(override.group_size for override in self._overrides if override.group_size)}
 
     @property
     def _overrides(self) -> list[_Override]:
-        """These are the settings of particular layers. A layer's shapes show which it has, so no name is matched."""
+        """The settings of particular layers. A layer's shapes show which it has, so no name is matched."""
         overrides = [*(self.dynamic or {}).values(), *(self.extra_config or {}).values()]
         return [override for override in overrides if isinstance(override, _Override)]
 
 
 def _decode(layer: Layer) -> Weight:
-    settings = layer.config.parse(_Settings)
+    settings = layer.config.parse(_GptqSettings)
     stored_format = _find_format(layer, settings)
     if stored_format == "awq":
         return awq.decode_gemm(layer, settings.group_sizes)
@@ -86,7 +86,7 @@ def _decode(layer: Layer) -> Weight:
     return _decode_packed(layer, settings, stores_zeros_less_one=stored_format == "gptq")
 
 
-def _decode_packed(layer: Layer, settings: _Settings, *, stores_zeros_less_one: bool) -> Weight:
+def _decode_packed(layer: Layer, settings: _GptqSettings, *, stores_zeros_less_one: bool) -> Weight:
     """Return a weight in GPTQ's own layout."""
     words = layer.require("qweight", _WORDS, axis_counts=(2,))
     zero_words = layer.require("qzeros", _WORDS, axis_counts=(2,))
@@ -119,7 +119,7 @@ def _decode_packed(layer: Layer, settings: _Settings, *, stores_zeros_less_one: 
     return Weight(f"gptq_int{bits}", layer.orient(values))
 
 
-def _find_format(layer: Layer, settings: _Settings) -> str:
+def _find_format(layer: Layer, settings: _GptqSettings) -> str:
     """Return `gptq` if zero points are stored less one, `gptq_v2` if they are not, or the name of another layout."""
     if settings.is_marlin_format or "B" in layer.parts:
         return "marlin"
@@ -152,7 +152,7 @@ def _add_one_to_zero_points(words: Operand, bits: int, count: int, *, borrows: b
 
 
 class _SumPiece(DerivedPiece):
-    """This piece adds a number to its operand. The sum wraps around at `modulus`, or else as the dtype does."""
+    """Its operand plus a number. The sum wraps around at `modulus`, or else as the dtype does."""
 
     addend: int
     modulus: int | None = None

@@ -53,11 +53,11 @@ class Group(Struct):
     """The names of the stored tensors that encode one weight. Some may be lost."""
 
     name: str
-    """This is the name of the weight in the unquantized model."""
+    """The name of the weight in the unquantized model."""
     stored_names: dict[str, str]
-    """This has the name of the tensor that holds each part."""
+    """The name of the tensor that holds each part."""
     codes: str | None
-    """This part holds the codes. It is None if they are absent."""
+    """The part that holds the codes, or None if they are absent."""
     is_cast: bool = False
     """Whether there are wide floats where the codes should be."""
     is_stray: bool = False

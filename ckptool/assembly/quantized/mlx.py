@@ -44,7 +44,7 @@ _UNCHANGED_MODEL_TYPES = """
 """mlx-lm keeps the names and the values of these models. Others it may rename, transpose, shift or cut down."""
 
 
-class _Settings(Struct):
+class _MlxSettings(Struct):
     bits: int | None = None
     group_size: int | None = None
     mode: str | None = None
@@ -55,7 +55,7 @@ def _decode(layer: Layer) -> Weight:
     words = layer.require("weight", ("uint32",), axis_counts=range(2, 6))
     # The settings of one layer may leave out the mode. Only the affine mode has scales that are not bytes.
     has_float_scales = layer.require("scales", FLOATS | {"uint8"}).dtype in FLOATS
-    mode = settings.mode or ("affine" if has_float_scales else layer.config.parse(_Settings).mode)
+    mode = settings.mode or ("affine" if has_float_scales else layer.config.parse(_MlxSettings).mode)
     if "global_scale" in layer.parts:
         raise UnsupportedError(f'the MLX mode "{mode}" with a global scale is not supported')
     if mode in _FLOAT_MODES:
@@ -72,14 +72,14 @@ def _decode(layer: Layer) -> Weight:
     return Weight(f"mlx_int{bits}", values)
 
 
-def _find_settings(layer: Layer) -> _Settings:
+def _find_settings(layer: Layer) -> _MlxSettings:
     """Return the settings that are listed under the name of the layer's module, or else those of the model."""
     module = layer.name.removesuffix(".weight")
     own = layer.config.settings.get(module)
     if not isinstance(own, dict):
-        return layer.config.parse(_Settings)
+        return layer.config.parse(_MlxSettings)
     try:
-        return msgspec.convert(own, _Settings)
+        return msgspec.convert(own, _MlxSettings)
     except msgspec.ValidationError as error:
         raise UnsupportedError(f"its mlx settings are not understood ({error})") from error
 

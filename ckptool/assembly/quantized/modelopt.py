@@ -18,13 +18,13 @@ _NVFP4 = ("NVFP4", "W4A16_NVFP4", "NVFP4_AWQ", "W4A8_NVFP4_FP8")
 _MXFP4 = ("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8")
 
 
-class _Settings(Struct):
+class _ModelOptSettings(Struct):
     quant_algo: str | None = None
     group_size: int | None = None
-    quantized_layers: dict[str, _Settings] = {}
-    """Under the algorithm `MIXED_PRECISION`, this has the settings of each module."""
+    quantized_layers: dict[str, _ModelOptSettings] = {}
+    """The settings of each module, under the algorithm `MIXED_PRECISION`."""
 
-    def of_module(self, module: str) -> _Settings:
+    def of_module(self, module: str) -> _ModelOptSettings:
         """Return the settings of `module`, or of the nearest module around it that has any."""
         while module and module not in self.quantized_layers:
             module = module.rpartition(".")[0]
@@ -32,7 +32,7 @@ class _Settings(Struct):
 
 
 def _decode(layer: Layer) -> Weight:
-    settings = layer.config.parse(_Settings).of_module(layer.name)
+    settings = layer.config.parse(_ModelOptSettings).of_module(layer.name)
     weight = _decode_algorithm(layer, settings)
     # AWQ and SmoothQuant scale the inputs before the layer sees them, which is the same as scaling its columns.
     if input_scales := layer.find("pre_quant_scale", FLOATS):
@@ -41,7 +41,7 @@ def _decode(layer: Layer) -> Weight:
     return weight
 
 
-def _decode_algorithm(layer: Layer, settings: _Settings) -> Weight:
+def _decode_algorithm(layer: Layer, settings: _ModelOptSettings) -> Weight:
     algorithm = settings.quant_algo
     if algorithm not in (*_FP8, *_INT8, *_NVFP4, *_MXFP4, "FP8_PB_WO", "MXFP8"):
         raise UnsupportedError(f'the ModelOpt algorithm "{algorithm}" is not supported')

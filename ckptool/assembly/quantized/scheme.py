@@ -20,6 +20,7 @@ from ckptool.tensors.dtypes import DTYPES, STRUCT_CODES
 FLOATS = frozenset(name for name, dtype in DTYPES.items() if dtype.kind == "float")
 SCALES = FLOATS | {"uint8"}
 """A scale is a float, or a byte that holds an exponent."""
+STORED_VIEW_HINT = "`dequantize=False` shows the stored codes and scales."
 
 _MAX_DESCRIPTOR_VALUES = 4096
 
@@ -28,7 +29,7 @@ class Weight(NamedTuple):
     """A weight that a scheme has recognised. Its values are computed when they are read."""
 
     dtype: str
-    """This names the scheme, as in `gptq_int4`."""
+    """The name of the scheme, as in `gptq_int4`."""
     values: Operand
 
 
@@ -36,9 +37,9 @@ class Layer(Struct):
     """The stored tensors of one quantized weight, with the settings of its checkpoint."""
 
     name: str
-    """This is the name of the weight in the unquantized model."""
+    """The name of the weight in the unquantized model."""
     parts: dict[str, Operand]
-    """Each stored tensor is under the name that it has within its module, such as `qzeros`."""
+    """Each stored tensor, under the name that it has within its module, such as `qzeros`."""
     config: QuantizationConfig
 
     def require(self, part: str, dtypes: Collection[str], *, axis_counts: Collection[int] | None = None) -> Operand:
@@ -66,7 +67,7 @@ class Layer(Struct):
 
 
 class Scheme(Struct, frozen=True, kw_only=True):
-    """A scheme is one library's way to store a weight as several tensors.
+    """One library's way to store a weight as several tensors.
 
     Parts are named as within a module whose weight is called `weight`. One that starts with that word is found beside
     a tensor of any name: `weight_scale` also stands for `gate_up_proj_scale`.
@@ -74,16 +75,17 @@ class Scheme(Struct, frozen=True, kw_only=True):
 
     name: str
     methods: Collection[str]
-    """It applies under these values of `quant_method`."""
+    """The values of `quant_method` under which it applies."""
     self_describing_dtypes: Collection[str] = ()
-    """It applies to codes of these dtypes even if there are no settings."""
+    """The dtypes of the codes to which it applies even if there are no settings."""
     codes: Collection[str]
-    """One of these parts holds the codes."""
+    """The parts of which one holds the codes."""
     parts: Collection[str]
-    """These other parts may belong to a weight."""
+    """The other parts that may belong to a weight."""
     settings: AllowList = {}
     """The settings that it implements, and those that cannot change what the codes mean."""
     decode: Callable[[Layer], Weight]
+    """A function that checks a layer and describes how its weight is computed. It computes no value yet."""
 
     def has_parts(self, parts: Collection[str]) -> bool:
         """Return whether each of `parts` may belong to a weight of this scheme."""

@@ -1,13 +1,13 @@
 """The step of assembly that shows quantized weights as their values. A plain model passes through untouched.
 
-Tells how a checkpoint is quantized, even if it is shown as stored.
+The same step tells how a checkpoint is quantized, even one that is shown as stored.
 """
 
 from __future__ import annotations
 
 from collections.abc import Container
 
-from ckptool.assembly.catalog import Catalog
+from ckptool.assembly.catalog import Catalog, join_parts
 from ckptool.tensors.dtypes import CODE_DTYPES
 
 _TELLING_WORDS = ("weight_scale", "_scale_inv", "proj_scale", "weight.quant_", "comfy_quant", "SCB", "nbits", "bitmask")
@@ -15,12 +15,13 @@ _TELLING_WORDS = ("weight_scale", "_scale_inv", "proj_scale", "weight.quant_", "
 
 
 def dequantize(catalog: Catalog) -> Catalog:
-    """Return the catalog with one tensor for each quantized weight, and without the scales of activations."""
+    """Return the catalog with one tensor for each quantized weight, and without the scales of activations.
+
+    This only describes the weights. Their values are computed when they are read.
+    """
     if not may_be_quantized(catalog):
         return catalog
     if catalog.parts:  # Each part of a pipeline has settings of its own.
-        from ckptool.assembly.catalog import join_parts
-
         return join_parts(catalog.path, {name: dequantize(part) for name, part in catalog.parts.items()})
     from ckptool.assembly.quantized.decoding import decode_model
 

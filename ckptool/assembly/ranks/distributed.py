@@ -1,7 +1,4 @@
-"""Works out which indices of a distributed tensor each of its shards holds. It does no I/O.
-
-Joins the ranks' files of tensors that record their own layout, as DTensors and ShardedTensors do.
-"""
+"""Joins the ranks' files of tensors that record their own layout, as DTensors and ShardedTensors do."""
 
 from __future__ import annotations
 
@@ -47,67 +44,8 @@ from ckptool.tables.table import Entry, Piece, Table
 from ckptool.tensors.selection import Region, Shape, region_shape
 from ckptool.tensors.tiling import divide_rounding_up
 
-Runs: TypeAlias = list[list[range]]
-"""For each axis, a shard holds these runs of indices, end to end. Only a strided split gives more than one."""
-
-
-@lru_cache(maxsize=64)  # The layers of a model repeat a few shapes.
-def list_shards(layout: MeshLayout | ListedLayout, shape: Shape, *, as_fully_shard: bool) -> list[tuple[Shape, Runs]]:
-    """Return the key and the indices of each shard that is not empty.
-
-    With `as_fully_shard`, a strided split cuts what the splits after it have left to a rank, and does not come first.
-    """
-    shards = []
-    if isinstance(layout, ListedLayout):
-        for start, sizes in layout.boxes:
-            if 0 not in sizes:
-                shards.append((start, [[range(first, first + size)] for first, size in zip(start, sizes, strict=True)]))
-    elif 0 not in shape:
-        cuts = _nest_strided_splits(layout.splits) if as_fully_shard else list(enumerate(layout.splits))
-        for chunk_numbers in product(*(range(split.chunk_count) for split in layout.splits)):
-            runs = [[range(size)] for size in shape]
-            for position, split in cuts:
-                runs[split.axis] = _take_split(runs[split.axis], split, chunk_numbers[position])
-            if all(runs):
-                shards.append((chunk_numbers, runs))
-    return shards
-
-
-def measure_shard(runs: Runs) -> Shape:
-    """Return the shape in which a shard is stored."""
-    return tuple(sum(len(run) for run in axis) for axis in runs)
-
-
-def _nest_strided_splits(splits: tuple[Split, ...]) -> list[tuple[int, Split]]:
-    """Return the splits with their positions, with each strided one as a plain one after those that make its factor."""
-    cuts: list[tuple[int, Split]] = []
-    for position, split in reversed(list(enumerate(splits))):
-        factors = [other.chunk_count if other.axis == split.axis else 1 for _, other in cuts]
-        part_counts = list(accumulate(factors, mul, initial=1))
-        if split.split_factor not in part_counts:  # No split made its parts, as with the parts of a fused weight.
-            return list(enumerate(splits))
-        cuts.insert(part_counts.index(split.split_factor), (position, split._replace(split_factor=1)))
-    return cuts
-
-
-def _take_split(runs: list[range], split: Split, number: int) -> list[range]:
-    """Return the indices that chunk `number` of a split takes from `runs`."""
-    positions = range(sum(len(run) for run in runs))
-    taken: list[range] = []
-    for part in range(min(split.split_factor, len(positions))):
-        chunk = _take_chunk(_take_chunk(positions, split.split_factor, part), split.chunk_count, number)
-        offset = 0
-        for run in runs:
-            if indices := run[max(0, chunk.start - offset) : max(0, chunk.stop - offset)]:
-                taken.append(indices)
-            offset += len(run)
-    return taken
-
-
-def _take_chunk(positions: range, count: int, number: int) -> range:
-    """Cut as `torch.chunk` does: the chunks have one size, except that the last ones may be shorter or empty."""
-    size = divide_rounding_up(len(positions), count)
-    return positions[number * size : (number + 1) * size]
+_Indices: TypeAlias = list[list[range]]
+"""For each axis, the runs of indices that a shard holds end to end. Only a strided split gives more than one."""
 
 
 class _Rank(NamedTuple):
@@ -192,7 +130,7 @@ def _find_unmatched_ranks(path: str, ranks: Sequence[_Rank], shards: Sequence[Sh
 
 
 class _DistributedJoiner:
-    """A joiner makes one entry of the local shards that the ranks have of a tensor."""
+    """A joiner of the local shards that the ranks have of a tensor."""
 
     def __init__(self, path: str, lost_ranks: dict[int, CkptoolError]) -> None:
         self._path = path
@@ -234,9 +172,9 @@ class _DistributedJoiner:
                 cause = f'its ranks are from different world sizes or meshes: {files} cut "{name}" differently'
                 raise mixed_saves_error(self._path, cause)
 
-    def _place_shard(self, dtype: str, runs: Runs, copies: Sequence[Entry]) -> Iterator[Piece]:
+    def _place_shard(self, dtype: str, runs: _Indices, copies: Sequence[Entry]) -> Iterator[Piece]:
         """Yield a piece for each box of one shard, which some ranks hold `copies` of."""
-        shape = measure_shard(runs)
+        shape = _measure_shard(runs)
         error = None if copies else self._lost_shard_error
         for copy in copies:
             if not copy.error and (copy.dtype, copy.shape) != (dtype, shape):
@@ -259,20 +197,20 @@ def _place_box(shard: Entry, box: Region, start: Shape) -> Piece:
 
 def _list_fitting_shards(
     layout: MeshLayout | ListedLayout, shape: Shape, copies: dict[Shape, list[Entry]]
-) -> list[tuple[Shape, Runs]]:
+) -> list[tuple[Shape, _Indices]]:
     """Return the shards as `fully_shard` cuts them, unless the stored shapes show that `distribute_tensor` did.
 
     Both record the same `_StridedShard`. Where they place a row differently, they also give a shard another length.
     """
-    shards = list_shards(layout, shape, as_fully_shard=True)
-    shapes = {key: measure_shard(runs) for key, runs in shards}
+    shards = _list_shards(layout, shape, as_fully_shard=True)
+    shapes = {key: _measure_shard(runs) for key, runs in shards}
     stored_shapes = {key: held[0].shape for key, held in copies.items() if not held[0].error}
     if all(stored == shapes[key] if key in shapes else 0 in stored for key, stored in stored_shapes.items()):
         return shards
-    return list_shards(layout, shape, as_fully_shard=False)
+    return _list_shards(layout, shape, as_fully_shard=False)
 
 
-def _iter_boxes(runs: Runs) -> Iterator[tuple[Shape, Region]]:
+def _iter_boxes(runs: _Indices) -> Iterator[tuple[Shape, Region]]:
     """Yield each box of a shard: where it starts in the whole tensor, and where it lies in the shard."""
     axes = []
     for axis in runs:
@@ -294,3 +232,67 @@ def _lost_shard_error(path: str, lost_ranks: dict[int, CkptoolError]) -> Ckptool
         return MissingError("a shard of it is missing from every rank's file", path=path)
     numbers = join_abridged([f"rank {rank}" for rank in lost_ranks])
     return MissingError(f"the files of several ranks are missing or damaged: {numbers}", path=path)
+
+
+# Which indices of a tensor each shard holds
+
+
+@lru_cache(maxsize=64)  # The layers of a model repeat a few shapes.
+def _list_shards(
+    layout: MeshLayout | ListedLayout, shape: Shape, *, as_fully_shard: bool
+) -> list[tuple[Shape, _Indices]]:
+    """Return the key and the indices of each shard that is not empty.
+
+    With `as_fully_shard`, a strided split cuts what the splits after it have left to a rank, and does not come first.
+    """
+    shards = []
+    if isinstance(layout, ListedLayout):
+        for start, sizes in layout.boxes:
+            if 0 not in sizes:
+                shards.append((start, [[range(first, first + size)] for first, size in zip(start, sizes, strict=True)]))
+    elif 0 not in shape:
+        cuts = _nest_strided_splits(layout.splits) if as_fully_shard else list(enumerate(layout.splits))
+        for chunk_numbers in product(*(range(split.chunk_count) for split in layout.splits)):
+            runs = [[range(size)] for size in shape]
+            for position, split in cuts:
+                runs[split.axis] = _take_split(runs[split.axis], split, chunk_numbers[position])
+            if all(runs):
+                shards.append((chunk_numbers, runs))
+    return shards
+
+
+def _measure_shard(runs: _Indices) -> Shape:
+    """Return the shape in which a shard is stored."""
+    return tuple(sum(len(run) for run in axis) for axis in runs)
+
+
+def _nest_strided_splits(splits: tuple[Split, ...]) -> list[tuple[int, Split]]:
+    """Return the splits with their positions, with each strided one as a plain one after those that make its factor."""
+    cuts: list[tuple[int, Split]] = []
+    for position, split in reversed(list(enumerate(splits))):
+        factors = [other.chunk_count if other.axis == split.axis else 1 for _, other in cuts]
+        part_counts = list(accumulate(factors, mul, initial=1))
+        if split.split_factor not in part_counts:  # No split made its parts, as with the parts of a fused weight.
+            return list(enumerate(splits))
+        cuts.insert(part_counts.index(split.split_factor), (position, split._replace(split_factor=1)))
+    return cuts
+
+
+def _take_split(runs: list[range], split: Split, number: int) -> list[range]:
+    """Return the indices that chunk `number` of a split takes from `runs`."""
+    positions = range(sum(len(run) for run in runs))
+    taken: list[range] = []
+    for part in range(min(split.split_factor, len(positions))):
+        chunk = _take_chunk(_take_chunk(positions, split.split_factor, part), split.chunk_count, number)
+        offset = 0
+        for run in runs:
+            if indices := run[max(0, chunk.start - offset) : max(0, chunk.stop - offset)]:
+                taken.append(indices)
+            offset += len(run)
+    return taken
+
+
+def _take_chunk(positions: range, count: int, number: int) -> range:
+    """Cut as `torch.chunk` does: the chunks have one size, except that the last ones may be shorter or empty."""
+    size = divide_rounding_up(len(positions), count)
+    return positions[number * size : (number + 1) * size]

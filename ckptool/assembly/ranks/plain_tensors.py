@@ -1,7 +1,4 @@
-"""Joins tensors that do not record their layout: along the axis that a rule gives, or else as copies of one another.
-
-Makes the pieces of a joined tensor that no view gives: runs of a flat buffer, and boxes that are lost.
-"""
+"""Joins tensors that do not record their layout: along a rule's axis, as copies, or from flat buffers."""
 
 from __future__ import annotations
 
@@ -27,19 +24,19 @@ _NO_RULE_HINT = "If the ranks each hold a part of it, give its axis with `join=`
 
 
 class PlainTensorJoiner:
-    """A joiner makes one entry of the tensors that the ranks have under one name."""
+    """A joiner of the tensors that the ranks have under one name."""
 
     def __init__(self, source: Source, tables: dict[str, dict[str, Entry]], lost_rank: CkptoolError | None) -> None:
         """`tables` has each file's entries, in rank order. `lost_rank` is the error of a file that gave none."""
         self.lost: dict[str, CkptoolError] = {}
-        """A tensor that is cut along an axis has no known shape without one of its ranks."""
+        """The tensors that are cut along an axis and lack a rank, so that their shapes are not known."""
         self.maybe_split: set[str] = set()
         """The tensors without a rule in the modules that have one, such as the statistics of a norm that is split."""
         self._source = source
         self._files = list(tables)
         self._lost_rank = lost_rank
         self._parts: dict[str, dict[str, Entry]] = {}
-        """This holds the entries of each name, by the paths of their files."""
+        """The entries of each name, by the paths of their files."""
         for file, entries in tables.items():
             for name, entry in entries.items():
                 self._parts.setdefault(name, {})[file] = entry
@@ -135,14 +132,6 @@ def identify_storage(parts: Sequence[Entry]) -> Hashable:
     return tuple(places) if places else None
 
 
-class _BufferPart(StridedPiece):
-    """A part of a flat buffer, whose checksum covers the rest of the buffer too."""
-
-    @property
-    def checked_on_read(self) -> bool:
-        return False
-
-
 def view_flat_run(stored: Entry | CkptoolError, *, offset: int, shape: Shape, run: range) -> Iterator[Piece]:
     """Yield the few boxes that hold a run of a tensor's values, counted in C order.
 
@@ -186,6 +175,14 @@ def make_joined_entry(dtype: str, shape: Shape, pieces: list[Piece], *, file: st
         pieces = [Piece(file, (0,) * len(shape), shape)]
     nbytes = prod(shape) * DTYPES[dtype].item_bytes if dtype in DTYPES else None
     return Entry(dtype, shape, pieces=pieces, nbytes=nbytes)
+
+
+class _BufferPart(StridedPiece):
+    """A part of a flat buffer, whose checksum covers the rest of the buffer too."""
+
+    @property
+    def checked_on_read(self) -> bool:
+        return False
 
 
 def _find_viewable_piece(stored: Entry) -> StridedPiece | CkptoolError:

@@ -1,8 +1,7 @@
-"""Does what every layout needs for the files of its ranks: it names those that are lost, and refuses mixed saves.
+"""Does what every layout needs for the files of its ranks.
 
-Decides what it means that the ranks' copies of a tensor differ: an error, unless each rank keeps its own.
-
-Refuses ranks whose files record different training steps.
+It names those that are lost, refuses files that were not saved together, and decides what it means that the ranks'
+copies of a tensor differ: an error, unless each rank keeps its own.
 """
 
 from __future__ import annotations
@@ -22,30 +21,10 @@ from ckptool.formats.replicas import CopiesDifferError, ReplicatedPiece
 from ckptool.tables.table import Entry
 from ckptool.tensors.names import natural_order
 
+_SHARED_PARAMETER = re.compile(r"(?!.*expert).*\.(weight|bias)")
+"""Matches the name of a parameter that no kind of parallelism gives each rank its own of."""
 
-def lost_rank_error(shard: Shard, rank: int) -> CkptoolError:
-    """Return the error for what only a rank holds whose file is absent, damaged or of another kind."""
-    if isinstance(shard.error, MissingError) and not shard.file.exists:
-        return MissingError(f"the file of rank {rank} is missing", path=shard.file.path)
-    return shard.error or CorruptError(f"it is not the file of rank {rank} of this save", path=shard.file.path)
-
-
-def require_one_save(path: str, what: str, value_of_file: Mapping[str, Hashable]) -> None:
-    """Raise unless the files agree on a value, such as their step. `what` is its plural, and None is unknown."""
-    file_of_value: dict[Hashable, str] = {}
-    for file, value in value_of_file.items():
-        if value is not None:
-            file_of_value.setdefault(value, file)
-    if len(file_of_value) > 1:
-        examples = []
-        for value, file in list(file_of_value.items())[:2]:
-            examples.append(f"{value} in {short_path(file)}" if type(value) is int else short_path(file))
-        raise mixed_saves_error(path, f"its ranks are from different {what}: {' and '.join(examples)}")
-
-
-def mixed_saves_error(path: str, cause: str) -> CorruptError:
-    """Return the error for rank files that were not saved together."""
-    return CorruptError(cause, path=path, hint="Keep the files of each save in a folder of their own.")
+_OPTIMIZER_STEP = re.compile(r"(.*\.)?state\..*\.step")
 
 
 def make_catalog(
@@ -76,29 +55,43 @@ def make_catalog(
     )
 
 
-_SHARED_PARAMETER = re.compile(r"(?!.*expert).*\.(weight|bias)")
-"""Matches the name of a parameter that no kind of parallelism gives each rank its own of."""
+def lost_rank_error(shard: Shard, rank: int) -> CkptoolError:
+    """Return the error for what only a rank holds whose file is absent, damaged or of another kind."""
+    if isinstance(shard.error, MissingError) and not shard.file.exists:
+        return MissingError(f"the file of rank {rank} is missing", path=shard.file.path)
+    return shard.error or CorruptError(f"it is not the file of rank {rank} of this save", path=shard.file.path)
 
 
-def settle_copies(catalog: Catalog, *, maybe_split: Container[str] = ()) -> Catalog:
-    """Return the catalog with the lowest rank's buffers and trainer state, and with errors for other differing copies.
+def mixed_saves_error(path: str, cause: str) -> CorruptError:
+    """Return the error for rank files that were not saved together."""
+    return CorruptError(cause, path=path, hint="Keep the files of each save in a folder of their own.")
 
-    The tensors in `maybe_split` must be equal whatever their role. A difference that the stored CRCs do not show is
-    found when the values are read.
-    """
-    entries = dict(catalog.entries)
-    differing_own_names = []
-    for name, entry in catalog.entries.items():
-        if not _has_copies(entry):
+
+def require_one_save(path: str, what: str, value_of_file: Mapping[str, Hashable]) -> None:
+    """Raise unless the files agree on a value, such as their step. `what` is its plural, and None is unknown."""
+    file_of_value: dict[Hashable, str] = {}
+    for file, value in value_of_file.items():
+        if value is not None:
+            file_of_value.setdefault(value, file)
+    if len(file_of_value) > 1:
+        examples = []
+        for value, file in list(file_of_value.items())[:2]:
+            examples.append(f"{value} in {short_path(file)}" if type(value) is int else short_path(file))
+        raise mixed_saves_error(path, f"its ranks are from different {what}: {' and '.join(examples)}")
+
+
+def require_one_step(path: str, shards: Sequence[Shard]) -> None:
+    """Raise if the files differ in a step that they record as a number or as a tensor. No tensor is read."""
+    tables = {shard.file.path: shard.table for shard in shards if shard.table}
+    require_one_save(path, "steps", {file: read_step(table) for file, table in tables.items()})
+    first_file, first = next(iter(tables.items()))
+    for name, entry in first.entries.items():
+        if entry.shape or not (name in STEP_KEYS or _OPTIMIZER_STEP.fullmatch(name)):
             continue
-        # The CRCs of DCP lie beside each chunk's values, and a listing does not go there.
-        error = _find_known_difference(entry) if catalog.is_joined else None
-        if catalog.role_of(name) in ("buffer", "trainer") and name not in maybe_split:
-            entries[name] = _keep_lowest_copy(entry)
-            differing_own_names += [name] if error else []
-        elif error and not entry.error:
-            entries[name] = replace(entry, error=error)
-    return replace(catalog, entries=entries, notes=[*catalog.notes, *_describe(catalog.path, differing_own_names)])
+        for file, table in tables.items():
+            if name in table.entries and _are_known_to_differ([entry, table.entries[name]]):
+                files = f"{short_path(first_file)} and {short_path(file)}"
+                raise mixed_saves_error(path, f'its ranks are from different steps: "{name}" differs between {files}')
 
 
 def refuse_mixed_saves(catalog: Catalog) -> Catalog:
@@ -119,7 +112,30 @@ def refuse_mixed_saves(catalog: Catalog) -> Catalog:
     return replace(catalog, entries=entries)
 
 
-def are_known_to_differ(copies: Sequence[Entry]) -> bool:
+def settle_copies(catalog: Catalog, *, maybe_split: Container[str] = ()) -> Catalog:
+    """Return the catalog with the lowest rank's buffers and trainer state, and with errors for other differing copies.
+
+    The tensors in `maybe_split` must be equal whatever their role. A difference that the stored CRCs do not show is
+    found when the values are read.
+    """
+    entries = dict(catalog.entries)
+    differing_own_names = []
+    for name, entry in catalog.entries.items():
+        if not _has_copies(entry):
+            continue
+        # The CRCs of DCP lie beside each chunk's values, and a listing does not go there.
+        error = _find_known_difference(entry) if catalog.is_joined else None
+        if catalog.role_of(name) in ("buffer", "trainer") and name not in maybe_split:
+            entries[name] = _keep_lowest_copy(entry)
+            differing_own_names += [name] if error else []
+        elif error and not entry.error:
+            entries[name] = replace(entry, error=error)
+    return replace(
+        catalog, entries=entries, notes=[*catalog.notes, *_describe_own_copies(catalog.path, differing_own_names)]
+    )
+
+
+def _are_known_to_differ(copies: Sequence[Entry]) -> bool:
     """Return whether the shapes or the stored CRCs of some copies show that they differ. This reads nothing."""
     if any((copy.dtype, copy.shape) != (copies[0].dtype, copies[0].shape) for copy in copies):
         return True
@@ -145,25 +161,8 @@ def _keep_lowest_copy(entry: Entry) -> Entry:
     return replace(entry, pieces=pieces, error=None if isinstance(entry.error, CopiesDifferError) else entry.error)
 
 
-def _describe(path: str, differing_own_names: Iterable[str]) -> list[str]:
+def _describe_own_copies(path: str, differing_own_names: Iterable[str]) -> list[str]:
     quoted_names = join_abridged([f'"{name}"' for name in natural_order(differing_own_names)], at_most=3)
     if not quoted_names:
         return []
     return [f"{short_path(path)}: each rank keeps its own {quoted_names}; the lowest rank's is shown"]
-
-
-_OPTIMIZER_STEP = re.compile(r"(.*\.)?state\..*\.step")
-
-
-def require_one_step(path: str, shards: Sequence[Shard]) -> None:
-    """Raise if the files differ in a step that they record as a number or as a tensor. No tensor is read."""
-    tables = {shard.file.path: shard.table for shard in shards if shard.table}
-    require_one_save(path, "steps", {file: read_step(table) for file, table in tables.items()})
-    first_file, first = next(iter(tables.items()))
-    for name, entry in first.entries.items():
-        if entry.shape or not (name in STEP_KEYS or _OPTIMIZER_STEP.fullmatch(name)):
-            continue
-        for file, table in tables.items():
-            if name in table.entries and are_known_to_differ([entry, table.entries[name]]):
-                files = f"{short_path(first_file)} and {short_path(file)}"
-                raise mixed_saves_error(path, f'its ranks are from different steps: "{name}" differs between {files}')

@@ -1,11 +1,8 @@
-"""Joins ranks whose files do not say how they fit together, by the rules that the user gives with `join=`.
-
-Joins the ranks of a distributed save, by the first layout that recognises them.
-"""
+"""Joins the ranks of a distributed save, by the first layout that recognises them, or else by the rules of `join=`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -23,7 +20,21 @@ _RANK_COUNT_KEYS = ("args.tensor_model_parallel_size", "mp_world_size")
 """Megatron and DeepSpeed record the number of tensor-parallel ranks under these keys."""
 
 
-def join_by_rule(source: Source, shards: Sequence[Shard]) -> Catalog | None:
+def join_ranks(source: Source, shards: Sequence[Shard]) -> Catalog | None:
+    """Return the tensors that the ranks in `shards` hold together, or None if the shards are no ranks."""
+    if not any(shard.table for shard in shards):
+        return None  # The first shard's own error says the most.
+    # Each returns the joined catalog, or None if the shards are not in its layout.
+    for join in (join_zero, join_distributed_tensors, _join_by_rule):
+        if (catalog := join(source, shards)) is not None:
+            return catalog
+    if source.has_ranks:
+        errors = (shard.error for shard in shards if shard.error)
+        raise next(errors, CorruptError("its files do not say how they fit together", path=source.name))
+    return None
+
+
+def _join_by_rule(source: Source, shards: Sequence[Shard]) -> Catalog | None:
     """Return the tensors of `shards`, which are in rank order, or None if the user gave no rule."""
     if not source.join:
         return None
@@ -64,24 +75,3 @@ def _require_all_ranks(path: str, shards: Sequence[Shard]) -> None:
         count = metadata.get(key)
         if type(count) is int and count > len(shards):
             raise MissingError(f'it has the files of {len(shards)} ranks, but its "{key}" is {count}', path=path)
-
-
-_LAYOUTS: list[Callable[[Source, Sequence[Shard]], Catalog | None]] = [
-    join_zero,
-    join_distributed_tensors,
-    join_by_rule,
-]
-"""Each returns the joined catalog, or None if the shards are not in its layout. They are asked in this order."""
-
-
-def join_ranks(source: Source, shards: Sequence[Shard]) -> Catalog | None:
-    """Return the tensors that the ranks in `shards` hold together, or None if the shards are no ranks."""
-    if not any(shard.table for shard in shards):
-        return None  # The first shard's own error says the most.
-    for join in _LAYOUTS:
-        if (catalog := join(source, shards)) is not None:
-            return catalog
-    if source.has_ranks:
-        errors = (shard.error for shard in shards if shard.error)
-        raise next(errors, CorruptError("its files do not say how they fit together", path=source.name))
-    return None

@@ -1,11 +1,7 @@
-"""Sorts the files of a DeepSpeed ZeRO save by kind and rank, and checks that they are one save.
-
-Finds the values of each parameter in the flat buffers of a ZeRO save.
+"""Joins a save of DeepSpeed's ZeRO into its model, as DeepSpeed's `zero_to_fp32.py` does.
 
 Under stages 1 and 2, the parameters of a group lie end to end, and each rank has one partition of that. Under stage 3
 each parameter is padded and cut into equal shares, and a rank's shares lie end to end in its flat buffers.
-
-Joins a save of DeepSpeed's ZeRO into its model, as DeepSpeed's `zero_to_fp32.py` does.
 """
 
 from __future__ import annotations
@@ -40,9 +36,77 @@ from ckptool.tensors.tiling import divide_rounding_up
 
 _Share = TypeVar("_Share", ZeroModel, ZeroPartition)
 
+_SizedBuffer: TypeAlias = tuple[Entry | CkptoolError, int]
+"""A flat buffer, or the reason why it is lost, with its number of values."""
 
-class ZeroFiles:
-    """This holds what each rank's model file and optimizer file say, or the reason why they say nothing."""
+
+def join_zero(source: Source, shards: Sequence[Shard]) -> Catalog | None:
+    """Return the model that the files of a ZeRO save hold, or None if the shards are something else."""
+    ranks = source.list_zero_ranks()
+    if not (ranks and any(shard.table and shard.table.rank_share for shard in shards)):
+        return None
+    for shard in shards:
+        if shard.table and isinstance(shard.table.rank_share, RefusedShare):
+            raise shard.table.rank_share.error.for_tensor(None)
+    if source.join:
+        notes.warn(f"{short_path(source.name)}: a ZeRO save says how its ranks fit together, so `join=` is not used")
+    files = _ZeroFiles(source.name, shards, ranks)
+    model = files.model
+
+    entries = {name: replace(entry, role="weight", storage=name) for name, entry in _join_parameters(files).items()}
+    buffer_names = [name for name in model.buffer_names if name in model.module]
+    entries |= {name: replace(_join_module_copies(files, name), role="buffer") for name in buffer_names}
+    unsaved_names = _add_rest_of_module(entries, files)
+
+    remarks = [f"joined from a DeepSpeed ZeRO save of stage {files.stage} and world size {files.world_size}"]
+    if model.omits_frozen and files.stage > 1:
+        remarks.append("it was saved with exclude_frozen_parameters, so any frozen weights of the model are absent")
+    lost = {}
+    if isinstance(files.models[0], CkptoolError):  # Only rank 0 says what the further names are tied to.
+        lost = dict.fromkeys(unsaved_names, files.models[0])
+    elif not model.omits_frozen:
+        lost = dict.fromkeys(unsaved_names, MissingError("DeepSpeed saved no values for it", path=files.model_path))
+    catalog = make_catalog(source.name, shards, entries, lost_ranks=files.errors, notes=remarks)
+    return replace(settle_copies(catalog), lost=lost)
+
+
+def _add_rest_of_module(entries: dict[str, Entry], files: _ZeroFiles) -> list[str]:
+    """Add the tied names, and what only the model file holds. Return the names for which there are no values."""
+    model = files.model
+    for name, entry in model.module.items():
+        # Stage 1 saves its frozen parameters nowhere else.
+        is_placeholder = files.stage == 3 and entry.shape == (0,)
+        if name not in entries and name not in model.tied_names and not is_placeholder:
+            entries[name] = replace(_join_module_copies(files, name), storage=name)
+    for name, first_name in (_find_unrecorded_ties(model) | model.tied_names).items():
+        if first_name in entries:
+            entries[name] = entries[first_name]
+    return [name for name in model.module if name not in entries]
+
+
+def _find_unrecorded_ties(model: ZeroModel) -> dict[str, str]:
+    """Map each name to the trained parameter whose very bytes it has. DeepSpeed before 0.9 records no tied names."""
+    trained_names = {name for group in model.parameter_groups for name in group}
+    place_of_name = {}
+    for name, entry in model.module.items():
+        if entry.storage is not None:
+            place_of_name[name] = (entry.storage, entry.pieces[0].position, entry.shape)
+    trained_at = {place: name for name, place in place_of_name.items() if name in trained_names}
+    untrained = {name: place for name, place in place_of_name.items() if name not in trained_names}
+    return {name: trained_at[place] for name, place in untrained.items() if place in trained_at}
+
+
+def _join_module_copies(files: _ZeroFiles, name: str) -> Entry:
+    """Return the entry of a tensor that ZeRO does not partition. Under stage 3 each rank's model file has a copy."""
+    copies = {path: model.module[name] for path, model in files.model_of_path.items() if name in model.module}
+    return join_copies(copies, hint=MIXED_SAVES_HINT)
+
+
+# The files, sorted by kind and rank and checked to be one save
+
+
+class _ZeroFiles:
+    """What each rank's model file and optimizer file say, or the reason why they say nothing."""
 
     def __init__(self, path: str, shards: Sequence[Shard], ranks: Mapping[str, ZeroName]) -> None:
         self.path = path
@@ -57,7 +121,7 @@ class ZeroFiles:
 
         self.model_of_path = models
         self.model_path, self.model = next(iter(models.items()))
-        """This is the model file of the lowest rank that has one."""
+        """The model file of the lowest rank that has one."""
         self.partition = next(iter(partitions.values()), None)
         self.world_size = self.model.world_size
         if self.partition and (self.partition.stage == 3) != has_model_per_rank:
@@ -151,11 +215,10 @@ def _refuse_universal_checkpoint(path: str, shard: Shard) -> None:
         raise UnsupportedError("it is a DeepSpeed universal checkpoint, which is not joined", path=path, hint=hint)
 
 
-_SizedBuffer: TypeAlias = tuple[Entry | CkptoolError, int]
-"""This is a flat buffer, or the reason why it is lost, with its number of values."""
+# Where each parameter lies in the flat buffers
 
 
-def join_parameters(files: ZeroFiles) -> dict[str, Entry]:
+def _join_parameters(files: _ZeroFiles) -> dict[str, Entry]:
     """Return the entries of the trained parameters and of the frozen ones."""
     if files.stage == 3:
         return _join_stage_3_parameters(files) | _join_stage_3_frozen(files)
@@ -163,7 +226,7 @@ def join_parameters(files: ZeroFiles) -> dict[str, Entry]:
 
 
 class _FlatValues:
-    """Treats some flat buffers as one, by laying them end to end."""
+    """Some flat buffers, laid end to end as one."""
 
     def __init__(self, buffers: Sequence[_SizedBuffer]) -> None:
         self._buffers = [buffer for buffer, _ in buffers]
@@ -181,7 +244,7 @@ class _FlatValues:
             run = run[count:]
 
 
-def _join_parameter_groups(files: ZeroFiles) -> dict[str, Entry]:
+def _join_parameter_groups(files: _ZeroFiles) -> dict[str, Entry]:
     """Return the trained parameters of stage 1 or 2."""
     groups = files.model.parameter_groups
     paddings = [(0,) * len(group) for group in groups]
@@ -201,7 +264,7 @@ def _join_parameter_groups(files: ZeroFiles) -> dict[str, Entry]:
     return entries
 
 
-def _concatenate_ranks(files: ZeroFiles, group: int, needed: int) -> _FlatValues:
+def _concatenate_ranks(files: _ZeroFiles, group: int, needed: int) -> _FlatValues:
     """Return the flat buffers of one group in rank order, and raise unless they hold the `needed` values."""
     padded_size = (
         files.partition.padded_sizes[group] if files.partition else divide_rounding_up(needed, files.world_size)
@@ -219,7 +282,7 @@ def _concatenate_ranks(files: ZeroFiles, group: int, needed: int) -> _FlatValues
     return values
 
 
-def _join_stage_3_parameters(files: ZeroFiles) -> dict[str, Entry]:
+def _join_stage_3_parameters(files: _ZeroFiles) -> dict[str, Entry]:
     """Return the trained parameters of stage 3."""
     shapes: dict[str, Shape] = {}
     for group in files.model.parameter_groups:
@@ -242,7 +305,7 @@ def _join_stage_3_parameters(files: ZeroFiles) -> dict[str, Entry]:
     return entries
 
 
-def _join_stage_3_frozen(files: ZeroFiles) -> dict[str, Entry]:
+def _join_stage_3_frozen(files: _ZeroFiles) -> dict[str, Entry]:
     """Return the frozen parameters of stage 3, whose shares are in the ranks' model files."""
     entries = {}
     for name, shape in files.model.frozen_shapes.items():
@@ -276,65 +339,3 @@ def _join_shares(ranks: Sequence[_FlatValues], offset: int, shape: Shape) -> lis
 def _wrong_size_error(path: str, *, found: int, needed: int) -> CorruptError:
     cause = f"its flat buffers have {found} values where the parameters of its model file need {needed}"
     return CorruptError(cause, path=path, hint="Are the files from one save?")
-
-
-def join_zero(source: Source, shards: Sequence[Shard]) -> Catalog | None:
-    """Return the model that the files of a ZeRO save hold, or None if the shards are something else."""
-    ranks = source.list_zero_ranks()
-    if not (ranks and any(shard.table and shard.table.rank_share for shard in shards)):
-        return None
-    for shard in shards:
-        if shard.table and isinstance(shard.table.rank_share, RefusedShare):
-            raise shard.table.rank_share.error.for_tensor(None)
-    if source.join:
-        notes.warn(f"{short_path(source.name)}: a ZeRO save says how its ranks fit together, so `join=` is not used")
-    files = ZeroFiles(source.name, shards, ranks)
-    model = files.model
-
-    entries = {name: replace(entry, role="weight", storage=name) for name, entry in join_parameters(files).items()}
-    buffer_names = [name for name in model.buffer_names if name in model.module]
-    entries |= {name: replace(_join_module_copies(files, name), role="buffer") for name in buffer_names}
-    unsaved_names = _add_rest_of_module(entries, files)
-
-    remarks = [f"joined from a DeepSpeed ZeRO save of stage {files.stage} and world size {files.world_size}"]
-    if model.omits_frozen and files.stage > 1:
-        remarks.append("it was saved with exclude_frozen_parameters, so any frozen weights of the model are absent")
-    lost = {}
-    if isinstance(files.models[0], CkptoolError):  # Only rank 0 says what the further names are tied to.
-        lost = dict.fromkeys(unsaved_names, files.models[0])
-    elif not model.omits_frozen:
-        lost = dict.fromkeys(unsaved_names, MissingError("DeepSpeed saved no values for it", path=files.model_path))
-    catalog = make_catalog(source.name, shards, entries, lost_ranks=files.errors, notes=remarks)
-    return replace(settle_copies(catalog), lost=lost)
-
-
-def _add_rest_of_module(entries: dict[str, Entry], files: ZeroFiles) -> list[str]:
-    """Add the tied names, and what only the model file holds. Return the names for which there are no values."""
-    model = files.model
-    for name, entry in model.module.items():
-        # Stage 1 saves its frozen parameters nowhere else.
-        is_placeholder = files.stage == 3 and entry.shape == (0,)
-        if name not in entries and name not in model.tied_names and not is_placeholder:
-            entries[name] = replace(_join_module_copies(files, name), storage=name)
-    for name, first_name in (_find_unrecorded_ties(model) | model.tied_names).items():
-        if first_name in entries:
-            entries[name] = entries[first_name]
-    return [name for name in model.module if name not in entries]
-
-
-def _find_unrecorded_ties(model: ZeroModel) -> dict[str, str]:
-    """Map each name to the trained parameter whose very bytes it has. DeepSpeed before 0.9 records no tied names."""
-    trained_names = {name for group in model.parameter_groups for name in group}
-    place_of_name = {}
-    for name, entry in model.module.items():
-        if entry.storage is not None:
-            place_of_name[name] = (entry.storage, entry.pieces[0].position, entry.shape)
-    trained_at = {place: name for name, place in place_of_name.items() if name in trained_names}
-    untrained = {name: place for name, place in place_of_name.items() if name not in trained_names}
-    return {name: trained_at[place] for name, place in untrained.items() if place in trained_at}
-
-
-def _join_module_copies(files: ZeroFiles, name: str) -> Entry:
-    """Return the entry of a tensor that ZeRO does not partition. Under stage 3 each rank's model file has a copy."""
-    copies = {path: model.module[name] for path, model in files.model_of_path.items() if name in model.module}
-    return join_copies(copies, hint=MIXED_SAVES_HINT)
