@@ -37,7 +37,7 @@ def choose_in_folder(finder: SourceFinder, folder: str, *, has_join_rules: bool)
     [saves] = walk(finder, [folder], Reach.MODEL)
     leaders = _find_leaders(finder, saves, has_join_rules)
     if len(leaders) > 1:
-        raise _riddle_error(folder, [save.source for save in leaders])
+        raise _ambiguous_folder_error(folder, [save.source for save in leaders])
     if leaders:
         if leaders[0].error:
             raise leaders[0].error
@@ -123,7 +123,7 @@ def choose_among_matches(
         if is_archive_name(pattern) and not is_unfinished(path) and not any(save.source.format for save in leaders):
             leaders = [Save(inside)] if (inside := look_into_archive(path)) else leaders
         if len(leaders) > 1 and not allow_several:
-            raise _riddle_error(path, [save.source for save in leaders])
+            raise _ambiguous_folder_error(path, [save.source for save in leaders])
         if len(leaders) == 1 and store.is_folder(path):
             if leaders[0].error and len(matches) == 1:
                 raise leaders[0].error
@@ -240,7 +240,7 @@ def _listing_error(path: str, cause: str, sources: Sequence[Source], hint: str =
     return UsageError(f"{cause}: {join_abridged([source.name for source in sources])}", path=path, hint=hint)
 
 
-def _riddle_error(folder: str, sources: Sequence[Source]) -> UsageError:
+def _ambiguous_folder_error(folder: str, sources: Sequence[Source]) -> UsageError:
     """Return the error for equally good checkpoints. It names the innermost folder that holds them all."""
     sources = distinct_sources(sources)
     common_folder = os.path.dirname(sources[0].name)

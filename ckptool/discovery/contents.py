@@ -12,7 +12,7 @@ from ckptool.storage.store import Store
 from ckptool.tables.table import Table
 
 _CHECKPOINT_FAULTS = (CorruptError, MissingError, NotFoundError, UnsupportedError)
-"""These errors leave a question unanswered. They are reported if the checkpoint is then opened."""
+"""The errors that leave a question unanswered. They are reported if the checkpoint is then opened."""
 _PARAMETER_NAME = re.compile(r"(^|[./_])(weight|bias|kernel)($|[./:_])|(^|/)vars/\d+$")
 
 

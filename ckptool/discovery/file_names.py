@@ -23,14 +23,14 @@ _FRACTION = re.compile(r"\d\.\d")
 LAST_WORDS = frozenset({"last", "latest"})
 """A trainer uses these words for the checkpoint that it overwrites at each save."""
 _TRAINER_WORDS = re.compile(r"optim(izer)?s?|schedulers?|scaler|sampler|dataloader|dl|rng|random|args")
-"""Matches the words for the state that a trainer saves beside the model."""
+"""The words for the state that a trainer saves beside the model."""
 _RECORD_WORDS = re.compile(
     r"loss(es)?|metrics?|history|logs?|stats|statistics|results?|scores?|rewards?|accuracy|accuracies|evaluations?|"
     r"pred(iction)?s?|outputs?|logits|labels?|targets?|samples?|latents|features|data(set)?|indices|vocab|mean|std|class"
 )
-"""Matches the words for arrays that a run reads or logs, and that are no model."""
+"""The words for arrays that a run reads or logs, and that are no model."""
 _NEUTRAL_WORDS = re.compile(r"train(ing|er)?|val(id(ation)?)?|eval|test|states?|dict|steps?|epochs?|rank|lr|checkpoint")
-"""Matches the words that may go with either kind."""
+"""The words that may go with either kind."""
 _MODEL_WORDS = re.compile(
     r".*model|weights|params|adapter|lora|embeds|consolidated|checkpoint|ckpt|best|final|last|latest"
 )

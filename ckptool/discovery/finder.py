@@ -21,7 +21,7 @@ _SetKey: TypeAlias = tuple[str, str, str]
 
 
 class SourceFinder:
-    """Finds the checkpoints that files belong to. It lists each folder once, however many files it is asked about."""
+    """A search for the checkpoints that files belong to. It lists each folder once, however often it is asked."""
 
     def __init__(self, store: Store, *, any_format: bool = False, wanted_names: WantedNames = ()) -> None:
         self.store = store
@@ -118,7 +118,7 @@ class FolderListing:
 
     @cached_property
     def _indexed_set_of_shard(self) -> dict[str, Source]:
-        """Maps the path of each shard that an index names to its set. The first index that names it counts."""
+        """The set of each shard that an index names, by its path. The first index that names it counts."""
         sets: dict[str, Source] = {}
         for name in self.names:
             if is_index_name(name):
@@ -130,7 +130,7 @@ class FolderListing:
 
     @cached_property
     def _present_shards(self) -> dict[_SetKey, dict[int, ShardName]]:
-        """Holds the `-N-of-M` names that are in the folder, by their set and then by N."""
+        """The `-N-of-M` names that are in the folder, by their set and then by N."""
         sets: dict[_SetKey, dict[int, ShardName]] = defaultdict(dict)
         for name in self.names:
             if shard := ShardName.parse(name):

@@ -21,7 +21,7 @@ class ModelOptions(Struct, frozen=True, omit_defaults=True):
     dequantize: bool | None = None
     """None if the user has not chosen, as in `Source`."""
     adapter: str | None = None
-    """This is the absolute path or the URL of the adapter."""
+    """The absolute path or the URL of the adapter."""
     joins_only_ranks: bool = False
     """Whether a checkpoint without ranks ignores `join`, as one side of a `diff` may. Otherwise that is an error."""
 

@@ -40,7 +40,7 @@ class Pipeline(NamedTuple):
 
     source: Source
     description: str
-    """This tells what was chosen, in words that follow the pipeline's name in a note."""
+    """What was chosen, in words that follow the pipeline's name in a note."""
 
 
 class _Weights(NamedTuple):

@@ -26,7 +26,7 @@ class Pointer(NamedTuple):
     label: str
     """What a note calls the file."""
     target_name: str
-    """This is only ever compared with the folder's listing, so it cannot lead outside."""
+    """A name that is only ever compared with the folder's listing, and so cannot lead outside."""
 
     def broken_error(self, *, is_there: bool) -> MissingError:
         """Return the error for a target that is gone, or that holds no model."""

@@ -33,7 +33,7 @@ _RANK_LAYOUTS = {
     r"(?i:(^|[^a-z])pp(_rank)?[-_=.]?0*[1-9])": ("the per-rank files of a pipeline-parallel run", PIPELINE_HINT),
     r"(?i:(^|[^a-z])(rank|[mtp]p)[-_=.]?\d+)": ("per-rank files", _JOIN_HINT),
 }
-"""Maps a pattern of names to what they are called, and to a hint. The first pattern that fits a name counts."""
+"""For each pattern of names, what they are called and a hint. The first pattern that fits a name counts."""
 _ANY_RANK_NAME = "|".join(_RANK_LAYOUTS)
 
 _ZERO_NAME = r"(bf16_)?(?:zero_pp_rank_(0|[1-9][0-9]{0,4})_)?mp_rank_(0[0-9]|[1-9][0-9]{1,4})_(model|optim)_states\.pt"
@@ -68,7 +68,7 @@ class ZeroName(NamedTuple):
     is_model: bool
     """Whether it is a model file, and not an optimizer's."""
     rank: int | None
-    """This is None for the one model file of stages 1 and 2."""
+    """None for the one model file of stages 1 and 2."""
     precision_prefix: str = ""
     mp_rank: int = 0
     """The rank under tensor parallelism. Under Ulysses, DeepSpeed 0.18 puts the sequence-parallel rank here."""

@@ -34,7 +34,8 @@ from ckptool.discovery.step_names import (
 from ckptool.discovery.walk import Kind, Reach, Save, merge_ranks, walk
 from ckptool.errors import NotFoundError, UsageError
 from ckptool.storage.archives.signatures import is_archive_name
-from ckptool.storage.store import Store
+from ckptool.storage.registry import open_store
+from ckptool.storage.store import Identity, Store
 from ckptool.tensors.names import natural_order
 
 _WILDCARD = re.compile(r"[*?[]")
@@ -42,6 +43,8 @@ _MAX_VARIANT_DIGITS = 3
 """A longer number inside a word is a date or a hash, which may differ among the saves of one run."""
 _END_POSITION = 2**62
 """The position of a save that ends its run without a step of its own, to which its `end_rank` is added."""
+_TOP_MODEL_RANK = FINAL + 1
+"""The `end_rank` of the model that a run's folder stands for, which comes after even a save named `final`."""
 
 
 class RunStep(NamedTuple):
@@ -51,10 +54,10 @@ class RunStep(NamedTuple):
     """The file, prefix or folder whose name gives its step. A folder may hold other files beside the checkpoint."""
     source: Source
     series: str
-    """This text is equal for all the steps of one run, and does not depend on which of them exist."""
+    """A text that is equal for all the steps of one run, and does not depend on which of them exist."""
     step: int | None
     position: tuple[int | float, ...]
-    """This orders the steps of a series. It is empty if neither the name nor the checkpoint gives a step."""
+    """The key that orders the steps of a series. It is empty if neither the name nor the checkpoint gives a step."""
 
 
 class RunListing(NamedTuple):
@@ -100,6 +103,20 @@ def list_run_steps(store: Store, names: Sequence[str], *, has_join_rules: bool =
         sorter = _SeriesSorter(finder.store, root, listing, save_of_path, is_one_folder=is_one_folder)
         sorter.sort(is_order_given=len(names) > 1)
     return listing
+
+
+def read_stamp(step: RunStep) -> str:
+    """Return a text that changes when a step is rewritten, and is the same on any machine that mounts its files."""
+    identities = identify_paths(step.source.shards or step.source.indexes)
+    return " ".join(f"{found.size}:{found.modified_ns}:{found.tag}" if found else "missing" for _, found in identities)
+
+
+def identify_paths(paths: Sequence[str]) -> tuple[tuple[str, Identity | None], ...]:
+    """Return each path with the version of the file that is there now."""
+    if not paths:
+        return ()
+    store = open_store(paths[0])
+    return tuple(zip(paths, store.map(store.identity, paths), strict=True))
 
 
 def _find_saves(finder: SourceFinder, name: str, has_join_rules: bool, *, is_only_name: bool) -> list[Save]:
@@ -164,7 +181,7 @@ def _find_shared_folder(names: Sequence[str]) -> str:
 
 
 class _SeriesSorter:
-    """Sorts saves into the series of their runs, and adds them to a listing."""
+    """The sorting of saves into the series of their runs, which it adds to a listing."""
 
     def __init__(
         self, store: Store, root: str, listing: RunListing, save_of_path: dict[str, Save], *, is_one_folder: bool
@@ -289,7 +306,8 @@ class _SeriesSorter:
     def _rank_as_end(self, path: str) -> int:
         """Return the `end_rank` of a save's name, or a higher one for any other model that its folder stands for."""
         name = parse_save_name(self._split_path(path)[1])
-        return name.end_rank or (FINAL + 1 if self._save_of_path[path].is_current and not name.is_milestone else 0)
+        is_top_model = self._save_of_path[path].is_current and not name.is_milestone
+        return name.end_rank or (_TOP_MODEL_RANK if is_top_model else 0)
 
     def _append_if_end(self, path: str, all_series: dict[str, list[RunStep]]) -> None:
         """Put a save that ends a run after the run's steps, unless it is a copy of one or is older."""
@@ -307,14 +325,13 @@ class _SeriesSorter:
         latest_step = self._read_recorded_step(latest.path)
         counts_steps = latest_step is None or abs(latest_step - latest.position[-1]) <= 1
         highest = max(latest.position[-1] if counts_steps else 0, latest_step or 0)
+        end_position = (_END_POSITION + end_rank,)
         if step is not None and step > highest and counts_steps:
             series.append(self._make_step(path, latest.series, step, (*latest.position[:-1], step)))
         elif step == highest and end_rank == LAST:
             return  # It is a copy of a step that is listed.
-        elif (step is None or step >= highest or self._is_chosen(path)) and latest.position < (
-            _END_POSITION + end_rank,
-        ):
-            series.append(self._make_step(path, latest.series, None, (_END_POSITION + end_rank,)))
+        elif (step is None or step >= highest or self._is_chosen(path)) and latest.position < end_position:
+            series.append(self._make_step(path, latest.series, None, end_position))
         else:
             self._listing.left_out.append(path)
 

@@ -45,14 +45,17 @@ class Source(Struct, frozen=True):
     merged: bool = False
     """Whether the files were separate matches, which are taken as the shards of one checkpoint."""
     join: tuple[JoinRule, ...] = ()
-    """This and the next two fields are the user's `ModelOptions`. They tell assembly which steps to take."""
+    """With the next two fields, the user's `ModelOptions`, which tell assembly which steps to take."""
     dequantize: bool | None = False
-    """None gives values as True does, but lets a job that works on stored tensors, such as `verify`, take those."""
+    """None gives values as True does, but lets a job that works on stored tensors, such as `verify`, take those.
+
+    Discovery leaves it False, which is the tensors as stored. `ModelOptions.apply_to` then puts in the user's choice.
+    """
     adapter: Source | None = None
     has_ranks: bool = False
     """Whether the files are those of a distributed save's ranks, in rank order, which assembly joins."""
     parts: tuple[Part, ...] = ()
-    """These are the models of a pipeline, among which its shards and indexes are divided."""
+    """The models of a pipeline, among which its shards and indexes are divided."""
 
     @property
     def is_one_file(self) -> bool:
@@ -84,7 +87,7 @@ class Source(Struct, frozen=True):
 
     @property
     def key(self) -> Hashable:
-        """This is equal for all the ways of naming the same tensors."""
+        """A value that is equal for all the ways of naming the same tensors."""
         files = (self.shards, self.indexes, tuple(part.name for part in self.parts))
         input_keys = [(name, source.key) for name, source in self.inputs.items()]
         return *files, self.has_ranks, self.join, self.dequantize, tuple(input_keys)

@@ -20,23 +20,26 @@ from ckptool.discovery.file_names import (
     without_format_suffix,
 )
 
+LAST = 1
+FINAL = 2
+"""The values of `SaveName.end_rank`. A save named `final` comes after one named `last`."""
+
 _NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]{1,2})?)")
 _WORD_AT_END = r"([a-z]+)[-_=. ]?-?$"
 _BEFORE_VARIANT_NUMBER = r"^mp_rank_[\d_]+$|(^|[^a-z])i?q\d+[-_]$|world_size_$"
-"""Matches the text before a world size, or before the last number of `mp_rank_00_001` or of the type `Q4_1`."""
+"""The text before a world size, or before the last number of `mp_rank_00_001` or of the type `Q4_1`."""
 _LABEL_AT_START = r"[-_]?(step|iter|iteration|epoch)s?(?![a-z])"
 _LABEL_WITHOUT_NUMBER = r"\d[-_]?(step|iter|iteration|epoch)s?(?![a-z]|[-_=.]?\d)"
-"""Finds the sign that a name puts its labels after its numbers, as `2_epochs_100_steps` does."""
-LAST, FINAL = 1, 2
+"""The sign that a name puts its labels after its numbers, as `2_epochs_100_steps` does."""
 _COPY_NUMBER = r"-v([0-9]+)$"
-"""Matches what Lightning appends to a name that is taken, as in `last-v1.ckpt`."""
+"""What Lightning appends to a name that is taken, as in `last-v1.ckpt`."""
 _MILESTONE_WORDS = LAST_WORDS | {"best", "final"}
 _FILLER_WORDS = {"checkpoint", "ckpt", "model", "weights", "train", "val", "valid", "eval", "recovery", "milestone"}
-"""These words come and go among the names of one run's checkpoints."""
+"""Words that come and go among the names of one run's checkpoints."""
 
 
 class Meaning(IntEnum):
-    """Says what a number in a name counts. The counters of training come first, from the outermost inwards."""
+    """What a number in a name counts. The counters of training come first, from the outermost inwards."""
 
     STAGE = auto()
     EPOCH = auto()
@@ -51,8 +54,8 @@ class Meaning(IntEnum):
     """It is part of a word, as in `resnet50` and `llama-7b`."""
 
 
-LABELLED_COUNTERS = (Meaning.STAGE, Meaning.EPOCH, Meaning.STEP)
-_PROGRESS_MEANINGS = (*LABELLED_COUNTERS, Meaning.UNLABELLED, Meaning.METRIC)
+_LABELLED_COUNTERS = (Meaning.STAGE, Meaning.EPOCH, Meaning.STEP)
+_PROGRESS_MEANINGS = (*_LABELLED_COUNTERS, Meaning.UNLABELLED, Meaning.METRIC)
 _LABELS = {
     Meaning.STAGE: r"stage|phase|round",
     Meaning.EPOCH: r".*epochs?|ep",
@@ -61,7 +64,7 @@ _LABELS = {
     Meaning.RUN: r"(rank|consolidated|fold|seed|run|[mtpd]p|i?q)s?",
     Meaning.METRIC: r".*(loss|acc|accuracy|score|error)|auc|bleu|dice|fid|m?iou|map|ppl|psnr|reward|wer|lr",
 }
-"""Holds the pattern of the words that give a number each meaning."""
+"""The pattern of the words that give a number each meaning."""
 _CHECKPOINT_LABEL = r".*(ckpt|checkpoint)s?"
 _MODEL_LABEL = r".*(ckpt|checkpoint|model|weights)s?|cp|chkpt|net|params|save|snapshot|state"
 
@@ -136,7 +139,7 @@ def find_varying_numbers(names: Sequence[str]) -> dict[int, list[Number]]:
 
 def common_meaning(numbers: Iterable[Number]) -> Meaning:
     """Return the meaning of one place in a series. A fraction in one name shows that none of them is a count."""
-    return max(number.meaning for number in numbers)
+    return max(number.meaning for number in numbers)  # The later a `Meaning` is listed, the less it says of progress.
 
 
 def list_counters(name: str) -> list[Number]:
@@ -145,7 +148,7 @@ def list_counters(name: str) -> list[Number]:
     An epoch comes before a step, since some trainers count the steps afresh in each epoch. So does a count of saves.
     """
     numbers = [number for number in parse_numbers(name) if number.label != "version"]
-    labelled = [number for number in numbers if number.meaning in LABELLED_COUNTERS]
+    labelled = [number for number in numbers if number.meaning in _LABELLED_COUNTERS]
     unlabelled = [number for number in numbers if number.meaning == Meaning.UNLABELLED]
     saves = [number for number in unlabelled if re.fullmatch(_CHECKPOINT_LABEL, number.label)]
     return saves + sorted(labelled, key=lambda number: number.meaning) if labelled else unlabelled
@@ -168,7 +171,7 @@ def sort_latest_first(paths: Sequence[str]) -> list[str] | None:
         return None
     if Meaning.STEP not in meanings and meanings[0] == Meaning.OTHER:
         return None
-    if any(meaning in LABELLED_COUNTERS for meaning in meanings):
+    if any(meaning in _LABELLED_COUNTERS for meaning in meanings):
         keys = [read_counts(path) for path in paths]
     elif Meaning.UNLABELLED in meanings:
         # A further number breaks no tie, since it may count shards or ranks.
@@ -187,7 +190,7 @@ def describe_latest(path: str, count: int) -> str:
     if is_version_name(name):
         return f"the latest of {count} versions"
     if is_step_name(name) or any(
-        number.meaning in LABELLED_COUNTERS or re.fullmatch(_MODEL_LABEL, number.label)
+        number.meaning in _LABELLED_COUNTERS or re.fullmatch(_MODEL_LABEL, number.label)
         for number in list_counters(name)
     ):
         return f"the latest of {count} steps"

@@ -1,4 +1,4 @@
-"""The one walk, which finds every checkpoint under a name. Each command filters the list that it gives.
+"""Finds every checkpoint under a name, in one walk for all commands. Each filters the list that it gives.
 
 A folder's entries are visited in tiers, in the order in which a loader would try them. A save is *current* unless
 an earlier tier held one as good. Tiers are made only when they are reached, so a walk for the model alone stops at
@@ -56,7 +56,7 @@ class Reach(Enum):
 
 
 class Kind(IntEnum):
-    """What a save is. Where a folder has several kinds, it stands for the first."""
+    """What a save is. The kinds are listed from the best down, and a folder stands for the best that it has."""
 
     MODEL = auto()
     AUXILIARY = auto()
@@ -92,10 +92,10 @@ def walk(finder: SourceFinder, paths: Sequence[str], reach: Reach, *, are_matche
 
     The matches of a pattern, or several names, are like the entries of a folder: each may be a step, or unfinished.
     """
-    found = [_Walk(finder, path, reach, are_matches, takes_last_resorts=False).run() for path in paths]
+    found = [_Walk(finder, path, reach, are_matches, takes_last_resorts=False).find_saves() for path in paths]
     kinds = {save.kind for saves in found for save in saves}
     if Kind.LAST_RESORT in kinds and Kind.MODEL not in kinds:
-        return [_Walk(finder, path, reach, are_matches, takes_last_resorts=True).run() for path in paths]
+        return [_Walk(finder, path, reach, are_matches, takes_last_resorts=True).find_saves() for path in paths]
     return found
 
 
@@ -175,7 +175,7 @@ class _Walk:
         self._goes_deep = reach != Reach.MODEL
         self._has_deeper_folders = False
 
-    def run(self) -> list[Save]:
+    def find_saves(self) -> list[Save]:
         if is_unfinished(self._top) and self._is_match:
             return [Save.unfinished(self._top)]
         if not self._store.is_folder(self._top):

@@ -1,7 +1,8 @@
-"""Takes a job through a series of checkpoints. A producer opens the next one while the job reads the present one.
+"""Takes a job through its checkpoints. A producer opens the next one while the job reads the present one.
 
-`scan` and `verify` pin their whole series when they begin, and refuse to go on with a file that has changed. The steps
-of `trend` come and go, so it hands them to the driver one by one, and one that is rewritten is begun afresh.
+`scan` and `verify` call `examine_all`, which pins all their inputs when they begin, and refuses to go on with a file
+that has changed. The steps of `trend` come and go, so it calls `examine_one` for each, and one that is rewritten is
+begun afresh. Either way the work is an `Examiner`'s: the `Scanner` of `scan/job.py`, or its like in `verify/job.py`.
 """
 
 from __future__ import annotations
@@ -67,7 +68,7 @@ class Examiner(Generic[RowT]):
 
 
 class Driver(Generic[RowT]):
-    """Gives checkpoints to an examiner in turn. One that fails gets a row, and the job goes on."""
+    """The loop that gives checkpoints to an examiner in turn. One that fails gets a row, and the job goes on."""
 
     def __init__(self, examiner: Examiner[RowT], targets: list[Target]) -> None:
         self._examiner = examiner
@@ -76,20 +77,22 @@ class Driver(Generic[RowT]):
         self._journal = examiner.engine.journal
         self._wanted_names = [] if examiner.needs_every_shard else examiner.selectors.wanted_names
         self._excludes_without_warning = list(examiner.selectors.exclude)
-        self._series: list[PinnedInput] = []
+        self._inputs: list[PinnedInput] = []
         self._finished: dict[int, list[RowT | FailedRow[RowT]]] = {}
-        """The rows of each finished checkpoint, by its number in the series."""
+        """The rows of each finished checkpoint, by its number among the inputs."""
         self._work_key: str | None = None
+        """The prefix under which the journal has the folds of the latest checkpoint."""
         self._attempts: Counter[str] = Counter()
+        """How often these same files have been examined, so that a second try does not take up the first's folds."""
 
     def examine_all(self) -> Report[RowT]:
         """Return the rows of every checkpoint that the targets mean. One that is finished is never opened again."""
         turns: Iterator[tuple[PinnedInput, Opened | None]]
         if self._journal.file is None and self._engine.run.progress is None:
-            # Nothing needs the whole series beforehand, so the reading begins as soon as the first checkpoint is open.
+            # Nothing needs all the inputs beforehand, so the reading begins as soon as the first checkpoint is open.
             turns = self._iter_found()
         else:
-            self._take_up_series()
+            self._take_up_inputs()
             turns = self._iter_reopened()
         all_rows: list[RowT | FailedRow[RowT]] = []
         finished_bytes = 0
@@ -124,8 +127,8 @@ class Driver(Generic[RowT]):
             self._journal.drop(self._work_key)
 
     def reopen(self, number: int) -> Checkpoint:
-        """Open a checkpoint of the pinned series, and refuse the state unless its files are unchanged."""
-        return self._reopen(self._series[number])
+        """Open a pinned checkpoint, and refuse the state unless its files are unchanged."""
+        return self._reopen(self._inputs[number])
 
     def _examine(self, label: str, opened: Opened, key: str, nbytes: int) -> list[RowT | FailedRow[RowT]]:
         """Return the rows of one checkpoint, and save the work under `key`. `nbytes` is 0 if it is not yet known."""
@@ -155,24 +158,24 @@ class Driver(Generic[RowT]):
         self._attempts[digest] += 1
         return f"work/{digest}-{self._attempts[digest]}/"
 
-    def _take_up_series(self) -> None:
-        """Pin the series if this run is the first. If not, load what is finished, and check that the rest is intact."""
-        self._series = self._journal.load("inputs", list[PinnedInput]) or []
-        if any(pinned.argument >= len(self._targets) for pinned in self._series):
+    def _take_up_inputs(self) -> None:
+        """Pin the inputs if this run is the first. If not, load what is finished, and check that the rest is intact."""
+        self._inputs = self._journal.load("inputs", list[PinnedInput]) or []
+        if any(pinned.argument >= len(self._targets) for pinned in self._inputs):
             raise self._journal.damage_error("its inputs do not match its job")
-        for number, pinned in enumerate(self._series):
+        for number, pinned in enumerate(self._inputs):
             if (rows := self._load_rows(number)) is not None:
                 self._finished[number] = rows
             else:
                 inputs.require_pinned_files(self._journal, open_store(pinned.name), pinned)
-        if not self._series:
+        if not self._inputs:
             for pinned, opened in self._iter_found():
                 self._pin(pinned, opened)
-            self._journal.store("inputs", self._series)
-        self._engine.progress.total_bytes = sum(pinned.nbytes for pinned in self._series)
+            self._journal.store("inputs", self._inputs)
+        self._engine.progress.total_bytes = sum(pinned.nbytes for pinned in self._inputs)
 
     def _pin(self, pinned: PinnedInput, opened: Opened) -> None:
-        """Add a checkpoint to the series, without keeping it open. One that fails is finished already."""
+        """Add a checkpoint to the inputs, without keeping it open. One that fails is finished already."""
         if isinstance(opened, Checkpoint):
             try:
                 if self._journal.file:
@@ -182,9 +185,9 @@ class Driver(Generic[RowT]):
             except CkptoolError as error:
                 opened = error
         if isinstance(opened, CkptoolError):
-            self._finish(len(self._series), self._report_failure(pinned.name, opened))
+            self._finish(len(self._inputs), self._report_failure(pinned.name, opened))
             pinned = PinnedInput(pinned.name, pinned.argument)
-        self._series.append(pinned)
+        self._inputs.append(pinned)
 
     def _iter_found(self) -> Iterator[_Turn]:
         """Find and open each checkpoint that the targets mean, once even if several lead to it."""
@@ -218,8 +221,8 @@ class Driver(Generic[RowT]):
             return pinned, error
 
     def _iter_reopened(self) -> Iterator[tuple[PinnedInput, Opened | None]]:
-        """Open each checkpoint of the pinned series. One that is finished comes with None."""
-        for number, pinned in enumerate(self._series):
+        """Open each pinned checkpoint. One that is finished comes with None."""
+        for number, pinned in enumerate(self._inputs):
             yield pinned, None if number in self._finished else self._try_reopening(pinned)
 
     def _try_reopening(self, pinned: PinnedInput) -> Opened:

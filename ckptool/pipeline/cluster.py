@@ -39,7 +39,7 @@ from ckptool.pipeline.cluster_worker import (
 CONNECT_SECONDS = 10.0
 WORKERLESS_SECONDS = 60.0
 """A job ends once the cluster has had no worker for this long."""
-MIN_TASK_BLOCKS = 16
+_MIN_TASK_BLOCKS = 16
 MAX_TASK_BLOCKS = 256
 _POLL_SECONDS = 1.0
 _TASKS_PER_THREAD = 3
@@ -84,7 +84,7 @@ class Cluster:
 
     def size_tasks_for(self, block_count: int) -> None:
         """Make tasks large, since each costs milliseconds, but so that this many blocks give every thread some."""
-        self.task_blocks = max(MIN_TASK_BLOCKS, min(MAX_TASK_BLOCKS, block_count // self.max_tasks + 1))
+        self.task_blocks = max(_MIN_TASK_BLOCKS, min(MAX_TASK_BLOCKS, block_count // self.max_tasks + 1))
 
     def start(self, task: Task, task_reader: TaskReader) -> Callable[[], Task]:
         """Submit the reads of `task` that can run on a worker, and return a function that waits for the whole task."""

@@ -1,4 +1,4 @@
-"""What runs on a Dask worker: it opens the checkpoints for itself, carries out one task, and sends back figures."""
+"""Runs on a Dask worker: opens the checkpoints for itself, carries out one task, and sends back figures."""
 
 from __future__ import annotations
 
@@ -105,7 +105,7 @@ def require_same_version(worker: str, *, worker_version: str | None, client_vers
 
 
 class _TaskUnpickler(pickle.Unpickler):
-    """Reads a task, and opens the checkpoints that it refers to. It never sees anything from a checkpoint's files."""
+    """An unpickler that opens the checkpoints that a task refers to. It sees nothing from a checkpoint's files."""
 
     def __init__(self, parcel: Parcel) -> None:
         super().__init__(io.BytesIO(parcel.payload))

@@ -1,6 +1,8 @@
-"""The options with which a job runs. `engine.py` acts on them.
+"""Executes a job's folds: reads and merges records, saves the state, and stops where it is asked to.
 
-The engine executes a job's folds: it reads and merges records, saves the state, and stops where it is asked to.
+A job passes the caller's `Run` to `start_job`, and gets an `Engine`. The state is opened there, saved between the
+batches of `Engine.fold`, and removed by `Engine.close`. In this package a *run* is one attempt at a job, of which a
+job that is stopped and continued has several.
 """
 
 from __future__ import annotations
@@ -9,7 +11,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ckptool import notes
 from ckptool.errors import CkptoolError, ClusterError, StateError, StoppedError, StorageError, UsageError
@@ -28,14 +30,13 @@ from ckptool.storage.urls import name_output
 if TYPE_CHECKING:
     from ckptool.pipeline.cluster import Cluster
 
+ResultT = TypeVar("ResultT")
 
-class _Job(Protocol):
-    """What a `Run` needs of the job whose state it keeps."""
-
-    @property
-    def is_under_way(self) -> bool: ...
-
-    def close(self, error: BaseException | None) -> None: ...
+_MAX_BATCH_RECORDS = 256
+_BATCHES_PER_BLOCK = 16
+"""A batch of small records ends once they make this fraction of a full block."""
+_TASK_BLOCKS_WITHOUT_VALUES = 4
+"""Tasks that keep no values are larger, since each one that ends takes the interpreter from the threads that read."""
 
 
 class Run:
@@ -76,7 +77,7 @@ class Run:
         self.block_bytes = block_bytes
         self.progress = progress
         self._open_blocks = 0
-        self._job: _Job | None = None
+        self._engine: Engine | None = None
 
     def __enter__(self) -> Self:
         self._open_blocks += 1
@@ -85,27 +86,20 @@ class Run:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._open_blocks -= 1
         if self._open_blocks == 0:
-            self._close_job(error)
+            self._close_engine(error)
 
-    def close_at_exit(self, job: _Job) -> None:
-        """Close `job` when the outermost `with run:` block ends. Jobs call this; programs have no need to."""
-        if self._job and self._job.is_under_way:
+    def close_at_exit(self, job: Engine) -> None:
+        """Close a job's engine when the outermost `with run:` block ends. Only `start_job` needs this."""
+        if self._engine and self._engine.is_under_way:
             raise UsageError("a Run serves one job at a time")
-        self._close_job(None)
-        self._job = job
+        self._close_engine(None)
+        self._engine = job
 
-    def _close_job(self, error: BaseException | None) -> None:
-        job = self._job
-        self._job = None
-        if job:
-            job.close(error)
-
-
-ResultT = TypeVar("ResultT")
-
-_MAX_BATCH_RECORDS = 256
-_TASK_BLOCKS_WITHOUT_VALUES = 4
-"""Tasks that keep no values are larger, since each one that ends takes the interpreter from the threads that read."""
+    def _close_engine(self, error: BaseException | None) -> None:
+        engine = self._engine
+        self._engine = None
+        if engine:
+            engine.close(error)
 
 
 @contextmanager
@@ -121,39 +115,15 @@ def start_job(run: Run | None, job: dict[str, Any], *, may_use_cluster: bool = F
         raise UsageError("only scan, trend, verify and diff run on a cluster")
     if run.state is not None or run.scheduler is not None:
         _refuse_arrays_in_memory(job)
-    with run:
+    with run:  # The command line has a block around this one, so that the state lasts until the report is printed.
         engine = Engine(run)
         run.close_at_exit(engine)
         engine.open(job)
         yield engine
 
 
-def _iter_targets(job: dict[str, Any]) -> Iterator[Target]:
-    for value in job.values():
-        yield from (item for item in (value if isinstance(value, list) else [value]) if isinstance(item, Target))
-
-
-def _describe_job(job: dict[str, Any]) -> dict[str, Any]:
-    """Return the job as a state records it."""
-
-    def describe(value: Any) -> Any:
-        if isinstance(value, list):
-            return [describe(item) for item in value]
-        return value.describe() if isinstance(value, Target) else value
-
-    return {key: describe(value) for key, value in job.items()}
-
-
-def _refuse_arrays_in_memory(job: dict[str, Any]) -> None:
-    """Raise if an input of `job` is in memory, where no later run and no worker of a cluster could read it."""
-    for target in _iter_targets(job):
-        if target.is_in_memory:
-            cause = "`state=` and `scheduler=` need files, since no other process can read arrays in memory"
-            raise UsageError(cause, path=target.name, hint="Leave them out, or save the arrays first.")
-
-
 class Engine:
-    """Executes the folds of one run of one job. Until `open` is called, it has no state and no cluster."""
+    """The executor of the folds of one run of one job. Until `open` is called, it has no state and no cluster."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -232,7 +202,7 @@ class Engine:
             while len(state.results) < len(units):
                 if fold.counts_as_progress:
                     self.progress.current_fold_bytes = state.snapshot.done_bytes
-                self._report_stop_or_save()
+                self._pause_between_batches()
                 self._fold_batch(fold, reader, state, len(units))
         if fold.counts_as_progress:
             self.progress.finish_fold(state.snapshot.done_bytes)
@@ -286,8 +256,8 @@ class Engine:
             reader.use_workers(Threads(self.run.threads, _TASK_BLOCKS_WITHOUT_VALUES), fold.can_run_on_cluster)
         return reader
 
-    def _report_stop_or_save(self) -> None:
-        """Do whatever is due between two batches."""
+    def _pause_between_batches(self) -> None:
+        """Report the progress, stop at `max_bytes`, and save the state if that is due."""
         if self.is_resumed and self.logs_resuming and not self._has_folded_a_batch:
             notes.note(f"continuing from {self.run.state} at {self.progress.percent_done}%")
         self.progress.report()
@@ -301,7 +271,7 @@ class Engine:
 
     def _fold_batch(self, fold: Fold[Any, Any], reader: RecordReader, state: FoldState, unit_count: int) -> None:
         """Merge one full block, or as many small ones as make a batch, so that they do not cost a save each."""
-        stop_bytes = self._bytes_read_by_this_run + self.run.block_bytes // 16
+        stop_bytes = self._bytes_read_by_this_run + self.run.block_bytes // _BATCHES_PER_BLOCK
         if self.run.max_bytes is not None:
             stop_bytes = min(stop_bytes, self.run.max_bytes)
         for _ in range(_MAX_BATCH_RECORDS):
@@ -331,3 +301,27 @@ class Engine:
             state.results.append(fold.finish(record.work, partial))
             partial = None
         state.snapshot = Snapshot(reader.position, partial, snapshot.done_bytes + record.nbytes)
+
+
+def _iter_targets(job: dict[str, Any]) -> Iterator[Target]:
+    for value in job.values():
+        yield from (item for item in (value if isinstance(value, list) else [value]) if isinstance(item, Target))
+
+
+def _describe_job(job: dict[str, Any]) -> dict[str, Any]:
+    """Return the job as a state records it."""
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, list):
+            return [describe(item) for item in value]
+        return value.describe() if isinstance(value, Target) else value
+
+    return {key: describe(value) for key, value in job.items()}
+
+
+def _refuse_arrays_in_memory(job: dict[str, Any]) -> None:
+    """Raise if an input of `job` is in memory, where no later run and no worker of a cluster could read it."""
+    for target in _iter_targets(job):
+        if target.is_in_memory:
+            cause = "`state=` and `scheduler=` need files, since no other process can read arrays in memory"
+            raise UsageError(cause, path=target.name, hint="Leave them out, or save the arrays first.")

@@ -1,7 +1,4 @@
-"""How much of a job's reading is done.
-
-How far one fold has come, and how that is saved and taken up again.
-"""
+"""Tracks how far one fold has come, saves that and takes it up again, and counts the progress of the whole job."""
 
 from __future__ import annotations
 
@@ -16,39 +13,6 @@ from ckptool.pipeline.encoding import SavedError
 from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.record_reader import Position, RecordReader
 from ckptool.pipeline.records import Fold
-
-
-class Progress:
-    """Counts a job's bytes, those of earlier runs included, and tells the caller's callback."""
-
-    def __init__(self, callback: Callable[[int, int], None] | None) -> None:
-        self._callback = callback
-        self.total_bytes = 0
-        """About how much the whole job reads. The job sets this, and raises it if it finds more to do."""
-        self.finished_bytes = 0
-        """The bytes of the folds that are finished."""
-        self.current_fold_bytes = 0
-        """The bytes that the fold under way has merged."""
-
-    @property
-    def done_bytes(self) -> int:
-        """All the bytes that are done."""
-        return self.finished_bytes + self.current_fold_bytes
-
-    @property
-    def percent_done(self) -> int:
-        """The share that is done, for a message about an unfinished job. It is never 100."""
-        return min(99, 100 * self.done_bytes // max(1, self.total_bytes))
-
-    def finish_fold(self, fold_bytes: int) -> None:
-        """Count a fold that has ended after merging `fold_bytes`."""
-        self.current_fold_bytes = 0
-        self.finished_bytes += fold_bytes
-
-    def report(self) -> None:
-        """Call the callback, if there is one."""
-        if self._callback:
-            self._callback(self.done_bytes, self.total_bytes)
 
 
 class Snapshot(Struct, frozen=True, gc=False):
@@ -66,11 +30,6 @@ class _SavedSnapshot(Struct):
     reader: str
     partial: Any
     done_bytes: encoding.Count
-
-
-def has_saved_progress(journal: Journal, key: str) -> bool:
-    """Return whether an earlier run has advanced the fold that is named `key`."""
-    return journal.load(f"{key}/mark", _SavedSnapshot) is not None
 
 
 class FoldState:
@@ -139,3 +98,40 @@ class FoldState:
         if chunk:
             changes[f"{self._key}/results/{first}"] = chunk
         return changes, mark_as_saved
+
+
+def has_saved_progress(journal: Journal, key: str) -> bool:
+    """Return whether an earlier run has advanced the fold that is named `key`."""
+    return journal.load(f"{key}/mark", _SavedSnapshot) is not None
+
+
+class Progress:
+    """The count of a job's bytes, those of earlier runs included, which it tells the caller's callback."""
+
+    def __init__(self, callback: Callable[[int, int], None] | None) -> None:
+        self._callback = callback
+        self.total_bytes = 0
+        """About how much the whole job reads. The job sets this, and raises it if it finds more to do."""
+        self.finished_bytes = 0
+        """The bytes of the folds that are finished."""
+        self.current_fold_bytes = 0
+        """The bytes that the fold under way has merged."""
+
+    @property
+    def done_bytes(self) -> int:
+        return self.finished_bytes + self.current_fold_bytes
+
+    @property
+    def percent_done(self) -> int:
+        """The share that is done, for a message about an unfinished job. It is never 100."""
+        return min(99, 100 * self.done_bytes // max(1, self.total_bytes))
+
+    def finish_fold(self, fold_bytes: int) -> None:
+        """Count a fold that has ended after merging `fold_bytes`."""
+        self.current_fold_bytes = 0
+        self.finished_bytes += fold_bytes
+
+    def report(self) -> None:
+        """Call the callback, if there is one."""
+        if self._callback:
+            self._callback(self.done_bytes, self.total_bytes)

@@ -1,4 +1,4 @@
-"""A job's first run pins its inputs, so that later runs read the same files or refuse."""
+"""Pins a job's inputs in its first run, so that later runs read the same files or refuse."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class PinnedInput(Struct):
     argument: Count
     """The position, among the job's arguments, of the name or pattern that led to it."""
     source: Source | None = None
-    """Its format and files. This is None if it could not be found or opened."""
+    """Its format and files. None if it could not be found or opened."""
     fingerprints: list[tuple[str, str]] = []
     """The path and the fingerprint of each of its files. A run that saves no state takes none."""
     nbytes: Count = 0
@@ -39,8 +39,9 @@ def take_fingerprints(checkpoint: Checkpoint, wanted_names: WantedNames = ()) ->
 
 
 def open_pinned(journal: Journal, key: str, target: Target, wanted_names: WantedNames = ()) -> Checkpoint:
-    """Open the one checkpoint that `target` meant to the job's first run, which pinned it under `key`.
+    """Find and open the one checkpoint that `target` means.
 
+    With a state it is pinned under `key`, and a later run gets the same files or refuses.
     If its index has the `wanted_names`, only the index and the shards of those tensors are opened and pinned.
     """
     store = target.new_store()

@@ -1,8 +1,7 @@
-"""The file in which a job is saved: values by key, in SQLite, under a lock that ends with its process.
+"""Keeps what a job has done, as values by key, and saves it to the state file.
 
-SQLite takes no locks of its own here; `storage/durability.py` says why those would not do.
-
-Keeps what a job has done in memory, and saves whatever part of that its state file still lacks.
+Jobs use the `Journal`, which collects what is unsaved in memory. Under it, the `StateFile` is SQLite with a lock that
+ends with its process. SQLite takes no locks of its own here; `storage/durability.py` says why those would not do.
 """
 
 from __future__ import annotations
@@ -22,8 +21,10 @@ from ckptool.storage.durability import LockingUnsupportedError, open_locked, syn
 from ckptool.storage.local import LOCAL
 from ckptool.storage.os_errors import retry_while_in_use
 
+T = TypeVar("T")
+
 STATE_VERSION = 4
-"""This covers what a state holds, and the rule for the edges of the blocks that it counts."""
+"""The version of what a state holds, and of the rule for the edges of the blocks that it counts."""
 
 # The fields of SQLite's header are in section 1.3 of https://sqlite.org/fileformat.html.
 _HEADER_BYTES = 100
@@ -36,6 +37,110 @@ _APPLICATION_ID = b"ckpt"
 _SCHEMA = "CREATE TABLE entries (key TEXT PRIMARY KEY, value BLOB, crc INTEGER)"
 _TOTAL_KEY = ""
 """The key of the row that holds the sum of all other CRCs, which shows a row that is lost or out of date."""
+
+FIRST_VERSION_KEY = "first_version"
+
+CollectChanges = Callable[[], tuple[dict[str, Any], Callable[[], None]]]
+"""A function that returns some unsaved values by key, and a function to call once they have been saved."""
+
+
+class Journal:
+    """A job's saved values by key. Keys are paths: dropping `a/` drops `a/b`.
+
+    Without a state file it loads nothing and saves nothing, so a job need not ask whether it can be resumed.
+    """
+
+    def __init__(self, file: StateFile | None) -> None:
+        self.file = file
+        self._loaded = file.values if file else {}
+        self._migrated: dict[str, bytes] = {}
+        self._has_committed = False
+        self._unsaved: dict[str, Any] = {}
+        self._dropped_prefixes: list[str] = []
+        self._value_getters: dict[str, Callable[[], Any]] = {}
+        self._change_collectors: dict[str, CollectChanges] = {}
+
+    @property
+    def first_version(self) -> int:
+        """The version of the state when its job began, whose view and plan the job keeps to its end."""
+        return self.load(FIRST_VERSION_KEY, int) or STATE_VERSION
+
+    def migrate(self, migrate: Callable[[Mapping[str, bytes], int], dict[str, bytes]]) -> None:
+        """Add what `migrate` makes of the file's values and version. The file changes at the next commit."""
+        if self.file is None:
+            return
+        try:
+            self._migrated = migrate(self._loaded, self.file.version)
+        except StateError as error:
+            raise self.refusal_error(error.cause) from error
+        self._loaded = self._loaded | self._migrated
+
+    def load(self, key: str, type: type[T]) -> T | None:
+        """Return what an earlier run stored under `key`, or None."""
+        if key not in self._loaded:
+            return None
+        try:
+            return encoding.decode(self._loaded[key], type)
+        except StateError as error:
+            raise self.refusal_error(error.cause) from error
+
+    def store(self, key: str, value: Any) -> None:
+        """Have the next save write `value`."""
+        self.store_all({key: value})
+
+    def store_all(self, values: dict[str, Any]) -> None:
+        """Have the next save write all of `values`. A signal cannot come between them."""
+        if self.file:
+            self._unsaved.update(values)
+
+    def store_on_every_save(self, key: str, get_value: Callable[[], Any]) -> None:
+        """Have every save call `get_value`, and write its answer."""
+        if self.file:
+            self._value_getters[key] = get_value
+
+    def store_changes_on_every_save(self, key: str, collect: CollectChanges) -> None:
+        """Have every save ask `collect` what is new under the prefix `key`."""
+        if self.file:
+            self._change_collectors[key] = collect
+
+    def drop(self, prefix: str) -> None:
+        """Have the next save remove every key that starts with `prefix`."""
+        self._change_collectors = _without_prefix(self._change_collectors, prefix)
+        self._value_getters = _without_prefix(self._value_getters, prefix)
+        self._unsaved = _without_prefix(self._unsaved, prefix)
+        self._migrated = _without_prefix(self._migrated, prefix)
+        self._dropped_prefixes.append(prefix)
+
+    def save(self) -> None:
+        """Write what is new, in one transaction. A run that has not advanced leaves the file as it was."""
+        if self.file is None:
+            return
+        changes = [collect() for collect in self._change_collectors.values()]
+        values = {key: get_value() for key, get_value in self._value_getters.items()} | self._unsaved
+        for changed_values, _ in changes:
+            values |= changed_values
+        encoded = {key: encoding.encode(value) for key, value in values.items()}
+        if encoded and (self._has_committed or not encoded.items() <= self._loaded.items()):
+            self._has_committed = True
+            self.file.commit(self._migrated | encoded, self._dropped_prefixes, version=STATE_VERSION)
+            self._migrated = {}
+        for _, mark_as_saved in changes:
+            mark_as_saved()
+        self._unsaved = {}
+        self._dropped_prefixes = []
+
+    def damage_error(self, detail: str) -> StateError:
+        """Return the error for a state whose values contradict each other or the job."""
+        return self.refusal_error(f"the state is damaged ({detail})")
+
+    def refusal_error(self, cause: str) -> StateError:
+        """Return the error for a state from which the job cannot continue."""
+        assert self.file
+        return self.file.refusal_error(cause)
+
+
+def _without_prefix(values: dict[str, T], prefix: str) -> dict[str, T]:
+    return {key: value for key, value in values.items() if not key.startswith(prefix)}
 
 
 class StateFile:
@@ -229,110 +334,3 @@ def _delete_keys(database: sqlite3.Connection, first: str, last: str) -> int:
 def _crc(key: str, value: bytes) -> int:
     """Return the checksum of a row. SQLite checks its own structure, but not what the rows hold."""
     return zlib.crc32(value, zlib.crc32(key.encode()))
-
-
-T = TypeVar("T")
-
-FIRST_VERSION_KEY = "first_version"
-
-CollectChanges = Callable[[], tuple[dict[str, Any], Callable[[], None]]]
-"""A function that returns some unsaved values by key, and a function to call once they have been saved."""
-
-
-class Journal:
-    """A job's saved values by key. Keys are paths: dropping `a/` drops `a/b`.
-
-    Without a state file it loads nothing and saves nothing, so a job need not ask whether it can be resumed.
-    """
-
-    def __init__(self, file: StateFile | None) -> None:
-        self.file = file
-        self._loaded = file.values if file else {}
-        self._migrated: dict[str, bytes] = {}
-        self._has_committed = False
-        self._unsaved: dict[str, Any] = {}
-        self._dropped_prefixes: list[str] = []
-        self._value_getters: dict[str, Callable[[], Any]] = {}
-        self._change_collectors: dict[str, CollectChanges] = {}
-
-    @property
-    def first_version(self) -> int:
-        """The version of the state when its job began, whose view and plan the job keeps to its end."""
-        return self.load(FIRST_VERSION_KEY, int) or STATE_VERSION
-
-    def migrate(self, migrate: Callable[[Mapping[str, bytes], int], dict[str, bytes]]) -> None:
-        """Add what `migrate` makes of the file's values and version. The file changes at the next commit."""
-        if self.file is None:
-            return
-        try:
-            self._migrated = migrate(self._loaded, self.file.version)
-        except StateError as error:
-            raise self.refusal_error(error.cause) from error
-        self._loaded = self._loaded | self._migrated
-
-    def load(self, key: str, type: type[T]) -> T | None:
-        """Return what an earlier run stored under `key`, or None."""
-        if key not in self._loaded:
-            return None
-        try:
-            return encoding.decode(self._loaded[key], type)
-        except StateError as error:
-            raise self.refusal_error(error.cause) from error
-
-    def store(self, key: str, value: Any) -> None:
-        """Have the next save write `value`."""
-        self.store_all({key: value})
-
-    def store_all(self, values: dict[str, Any]) -> None:
-        """Have the next save write all of `values`. A signal cannot come between them."""
-        if self.file:
-            self._unsaved.update(values)
-
-    def store_on_every_save(self, key: str, get_value: Callable[[], Any]) -> None:
-        """Have every save call `get_value`, and write its answer."""
-        if self.file:
-            self._value_getters[key] = get_value
-
-    def store_changes_on_every_save(self, key: str, collect: CollectChanges) -> None:
-        """Have every save ask `collect` what is new under the prefix `key`."""
-        if self.file:
-            self._change_collectors[key] = collect
-
-    def drop(self, prefix: str) -> None:
-        """Have the next save remove every key that starts with `prefix`."""
-        self._change_collectors = _without_prefix(self._change_collectors, prefix)
-        self._value_getters = _without_prefix(self._value_getters, prefix)
-        self._unsaved = _without_prefix(self._unsaved, prefix)
-        self._migrated = _without_prefix(self._migrated, prefix)
-        self._dropped_prefixes.append(prefix)
-
-    def save(self) -> None:
-        """Write what is new, in one transaction. A run that has not advanced leaves the file as it was."""
-        if self.file is None:
-            return
-        changes = [collect() for collect in self._change_collectors.values()]
-        values = {key: get_value() for key, get_value in self._value_getters.items()} | self._unsaved
-        for changed_values, _ in changes:
-            values |= changed_values
-        encoded = {key: encoding.encode(value) for key, value in values.items()}
-        if encoded and (self._has_committed or not encoded.items() <= self._loaded.items()):
-            self._has_committed = True
-            self.file.commit(self._migrated | encoded, self._dropped_prefixes, version=STATE_VERSION)
-            self._migrated = {}
-        for _, mark_as_saved in changes:
-            mark_as_saved()
-        self._unsaved = {}
-        self._dropped_prefixes = []
-
-    def damage_error(self, detail: str) -> StateError:
-        """Return the error for a state whose values contradict each other or the job."""
-        return self.refusal_error(f"the state is damaged ({detail})")
-
-    def refusal_error(self, cause: str) -> StateError:
-        """Return the error for a state from which the job cannot continue."""
-        assert self.file
-        return self.file.refusal_error(cause)
-
-
-def _without_prefix(values: dict[str, T], prefix: str) -> dict[str, T]:
-    return {key: value for key, value in values.items() if not key.startswith(prefix)}

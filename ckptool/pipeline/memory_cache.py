@@ -1,4 +1,4 @@
-"""The memory cache keeps records for further passes over them."""
+"""Keeps records in memory for further passes over them."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class MemoryCache:
         """Empty the cache for a new writer. Replays under way finish on the old contents."""
         with self._lock:
             self._appended: list[Record] | None = []
-            """The records so far. This is None once they have outgrown the budget, or are completed."""
+            """The records so far. None once they have outgrown the budget, or are completed."""
             self._completed: tuple[Record, ...] | None = None
             self._writer: object = None
             self._memory_used = 0

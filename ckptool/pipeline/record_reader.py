@@ -1,4 +1,7 @@
-"""The record reader takes work units, and gives their values block by block."""
+"""Gives the values of work units block by block and in order, from a position that can be saved.
+
+The reading itself is done ahead of need, in `prefetch.py`.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from ckptool.errors import CkptoolError, InternalError, StateError, UsageError
 from ckptool.pipeline import encoding
 from ckptool.pipeline.encoding import Count
 from ckptool.pipeline.prefetch import BlockRead, Prefetcher, TaskReader, Threads, Workers
-from ckptool.pipeline.records import ListedWork, QueuedWork, Record, Transform, WorkSource, WorkUnit
+from ckptool.pipeline.records import ListedWork, QueuedWork, Record, Transform, WorkSupply, WorkUnit
 from ckptool.pipeline.typed_queue import TypedQueue
 from ckptool.reader.blocks import ChecksumProgress, Order
 from ckptool.storage.read_context import ReadContext
@@ -21,7 +24,7 @@ from ckptool.tensors.selection import Shape
 
 BLOCK_BYTES = 4 * 1024 * 1024
 _READER_STATE_VERSION = 1
-"""This covers what a reader's serialized state holds, and the rule for the edges of the blocks that it counts."""
+"""The version of what a reader's serialized state holds, and of the rule for the edges of the blocks that it counts."""
 
 _PartialCrcsOfPieces = tuple[tuple[Shape, tuple[PartialCrc, ...]], ...]
 
@@ -60,7 +63,7 @@ class _ReaderState(Struct):
 
 
 class RecordReader:
-    """Reads the work units `(checkpoint, tensor name, index)` of `queue`, for one consuming thread.
+    """A reader of the work units `(checkpoint, tensor name, index)` of `queue`, for one consuming thread.
 
     With `order="c"` a unit's records follow one another in C order; with `"storage"`, as they are stored.
     They come in the same order for any number of `threads`, on which `transform` also runs.
@@ -183,13 +186,13 @@ class RecordReader:
         self.position = saved.position
 
     def _start_prefetching(self) -> Prefetcher:
-        source: WorkSource
+        supply: WorkSupply
         if isinstance(self._units, TypedQueue):
-            source = QueuedWork(self._units)
+            supply = QueuedWork(self._units)
         else:
-            source = ListedWork(self._units, first=self.work_units_completed)
+            supply = ListedWork(self._units, first=self.work_units_completed)
         return Prefetcher(
-            source,
+            supply,
             self._task_reader,
             self._workers,
             order=self._order,

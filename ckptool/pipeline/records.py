@@ -1,9 +1,4 @@
-"""Work units, and the two places from which a record reader takes them: a job's list, or a typed queue.
-
-The record, which is what a record reader gives for each block of a work unit.
-
-The base class of a job's work, which is a fold over records.
-"""
+"""Defines what flows through a job: the work units that it wants read, their records, and the fold that merges them."""
 
 from __future__ import annotations
 
@@ -18,6 +13,9 @@ from ckptool.errors import CkptoolError, QueueClosedError
 from ckptool.pipeline.typed_queue import Item, TypedQueue
 from ckptool.reader.blocks import Order, Readable
 from ckptool.tensors.selection import Region, Selection, select_all
+
+PartialT = TypeVar("PartialT")
+ResultT = TypeVar("ResultT")
 
 _MAX_ITEMS_TAKEN_AT_ONCE = 1024
 
@@ -35,56 +33,6 @@ class WorkUnit(Struct):
         """Return the text by which a saved state knows this unit again."""
         axes = [(axis.start, axis.step, len(axis)) for axis in self.selection.region]
         return f"{self.name}{axes}"
-
-
-class WorkSource(Protocol):
-    """Gives work units in order."""
-
-    def take(self) -> WorkUnit | CkptoolError | None:
-        """Return the next unit, or the reason why it cannot be read, or None if none is at hand."""
-
-    def wait(self) -> bool:
-        """Wait until a unit is at hand, and return False if none will ever be."""
-
-
-class ListedWork:
-    """Gives the work units of a list, from number `first` on."""
-
-    def __init__(self, units: Sequence[WorkUnit], first: int) -> None:
-        self._units = deque(units[first:])
-
-    def take(self) -> WorkUnit | None:
-        return self._units.popleft() if self._units else None
-
-    def wait(self) -> bool:
-        return bool(self._units)
-
-
-class QueuedWork:
-    """Makes a work unit of each `(checkpoint, tensor name, index)` that a producer puts on a queue."""
-
-    def __init__(self, queue: TypedQueue) -> None:
-        self._queue = queue
-        self._items: deque[Item] = deque()
-
-    def take(self) -> WorkUnit | CkptoolError | None:
-        if not self._items:
-            self._items.extend(self._queue.get_up_to(_MAX_ITEMS_TAKEN_AT_ONCE, wait=False))
-        if not self._items:
-            return None
-        checkpoint, name, index = self._items.popleft()
-        try:
-            tensor = checkpoint[name]
-            return WorkUnit(tensor, name, index if isinstance(index, Selection) else tensor.select(index))
-        except CkptoolError as error:
-            return error
-
-    def wait(self) -> bool:
-        try:
-            self._items.extend(self._queue.get_up_to(_MAX_ITEMS_TAKEN_AT_ONCE))
-        except QueueClosedError:
-            return False
-        return True
 
 
 class Record(Struct, gc=False):
@@ -119,12 +67,8 @@ Transform: TypeAlias = Callable[[list[Record]], Sequence[Any]]
 """A function that makes a new value for each of some records, which may be of several work units, on any thread."""
 
 
-PartialT = TypeVar("PartialT")
-ResultT = TypeVar("ResultT")
-
-
 class Fold(Generic[PartialT, ResultT]):
-    """Turns each work unit into a result, by way of a partial result that grows with each of the unit's records.
+    """A computation that gives each work unit a result, by way of a partial result that grows with each record.
 
     Both are small and can be saved, and are replaced, never changed. Records are merged in their order, so a result is
     the same for any number of threads and any point of stopping. `work` is always the number of a work unit.
@@ -142,9 +86,9 @@ class Fold(Generic[PartialT, ResultT]):
     block_divisor = 1
     """Blocks are this many times smaller than usual, for a fold that turns each byte into many."""
     counts_as_progress = True
-    """This is False for a fold whose bytes the job cannot know beforehand, and so has left out of its total."""
+    """False for a fold whose bytes the job cannot know beforehand, and so has left out of its total."""
     keeps_values = True
-    """This is False if `transform` keeps only a little of each block, so that more blocks may be under way."""
+    """False if `transform` keeps only a little of each block, so that more blocks may be under way."""
 
     def transform(self, records: list[Record]) -> Sequence[Any]:
         """Return what `merge` needs of each record. This is the heavy work, and runs on any thread or worker."""
@@ -164,3 +108,53 @@ class Fold(Generic[PartialT, ResultT]):
 
     def resume(self, results: Sequence[Any], partial: PartialT | None) -> None:
         """Learn what earlier runs have done. This is called once, before any record."""
+
+
+class WorkSupply(Protocol):
+    """Where a record reader takes its work units from, in order: a job's list, or a typed queue."""
+
+    def take(self) -> WorkUnit | CkptoolError | None:
+        """Return the next unit, or the reason why it cannot be read, or None if none is at hand."""
+
+    def wait(self) -> bool:
+        """Wait until a unit is at hand, and return False if none will ever be."""
+
+
+class ListedWork:
+    """The work units of a list, from number `first` on."""
+
+    def __init__(self, units: Sequence[WorkUnit], first: int) -> None:
+        self._units = deque(units[first:])
+
+    def take(self) -> WorkUnit | None:
+        return self._units.popleft() if self._units else None
+
+    def wait(self) -> bool:
+        return bool(self._units)
+
+
+class QueuedWork:
+    """A work unit for each `(checkpoint, tensor name, index)` that a producer puts on a queue."""
+
+    def __init__(self, queue: TypedQueue) -> None:
+        self._queue = queue
+        self._items: deque[Item] = deque()
+
+    def take(self) -> WorkUnit | CkptoolError | None:
+        if not self._items:
+            self._items.extend(self._queue.get_up_to(_MAX_ITEMS_TAKEN_AT_ONCE, wait=False))
+        if not self._items:
+            return None
+        checkpoint, name, index = self._items.popleft()
+        try:
+            tensor = checkpoint[name]
+            return WorkUnit(tensor, name, index if isinstance(index, Selection) else tensor.select(index))
+        except CkptoolError as error:
+            return error
+
+    def wait(self) -> bool:
+        try:
+            self._items.extend(self._queue.get_up_to(_MAX_ITEMS_TAKEN_AT_ONCE))
+        except QueueClosedError:
+            return False
+        return True

@@ -101,15 +101,15 @@ class SharedChecks:
 
 
 class _SpanCollector:
-    """Gathers the CRCs of the bytes under one checksum, from whichever threads read them."""
+    """The CRCs of the bytes under one checksum, gathered from whichever threads read them."""
 
     def __init__(self, checksum: Checksum) -> None:
         self._checksum = checksum
         self._lock = threading.Lock()
         self._joined: list[PartialCrc] = []
         self._unjoined: list[PartialCrc] = []
-        self._run = PartialCrc(checksum.offset, checksum.offset, 0)
-        """In a compressed stream, this is the span that the latest reads have made, one after the other."""
+        self._open_span = PartialCrc(checksum.offset, checksum.offset, 0)
+        """In a compressed stream, the span that the latest reads have made, one after the other."""
 
     def add_read(self, offset: int, data: Any) -> None:
         """Take the CRC of bytes that were read from the checksum's source."""
@@ -121,21 +121,22 @@ class _SpanCollector:
             self.add_spans([self._checksum.span(offset, data)])
 
     def _add_stream_read(self, offset: int, data: Any) -> None:
-        """Continue the present run of reads however small this one is, or else begin another."""
-        gap_start = self._run.stop
+        """Continue the open span with this read, however small it is, or else begin another."""
+        gap_start = self._open_span.stop
         if 0 < offset - gap_start <= _MAX_BRIDGED_BYTES:
             self._add_stream_read(gap_start, self._checksum.source.read(gap_start, offset - gap_start))
         stop = offset + len(data)
         with self._lock:
-            run = self._run
-            if offset <= run.stop < stop:
-                self._run = PartialCrc(run.start, stop, self._checksum.crc.compute(data[run.stop - offset :], run.crc))
+            span = self._open_span
+            if offset <= span.stop < stop:
+                crc = self._checksum.crc.compute(data[span.stop - offset :], span.crc)
+                self._open_span = PartialCrc(span.start, stop, crc)
                 return
-            if len(data) < _MIN_COLLECTED_BYTES or run.start <= offset <= run.stop:
+            if len(data) < _MIN_COLLECTED_BYTES or span.start <= offset <= span.stop:
                 return
-            self._run = self._checksum.span(offset, data)
-        if run.start < run.stop:
-            self.add_spans([run])
+            self._open_span = self._checksum.span(offset, data)
+        if span.start < span.stop:
+            self.add_spans([span])
 
     def add_spans(self, spans: Sequence[PartialCrc]) -> None:
         """Take CRCs that are known already."""
@@ -151,7 +152,8 @@ class _SpanCollector:
             return [PartialCrc(checksum.offset, checksum.offset + checksum.size, checksum.expected)]
         with self._lock:
             self._join()
-            return checksum.join([*self._joined, self._run]) if self._run.start < self._run.stop else self._joined
+            span = self._open_span
+            return checksum.join([*self._joined, span]) if span.start < span.stop else self._joined
 
     def _join(self) -> None:
         self._joined = self._checksum.join(self._joined + self._unjoined)
@@ -159,7 +161,7 @@ class _SpanCollector:
 
 
 class _CrcFold(Fold[PartialCrc, PartialCrc]):
-    """Joins the CRCs of the blocks of each range of bytes."""
+    """The fold that joins the CRCs of the blocks of each range of bytes."""
 
     partial_type = PartialCrc
     result_type = PartialCrc

@@ -1,9 +1,4 @@
-"""Checks one component of a typed queue's item against its declared type, and counts its bytes.
-
-The typed queue is a bounded, blocking FIFO of tuples whose components have declared types.
-
-Runs a producer on a thread beside its consumer, with a typed queue between them.
-"""
+"""Hands items from a producer's thread to a consumer, through a bounded queue of tuples with declared types."""
 
 from __future__ import annotations
 
@@ -20,65 +15,12 @@ from ckptool.errors import QueueClosedError, UsageError
 from ckptool.storage.system import MAX_WAIT_SECONDS, call_in_forked_children
 from ckptool.tensors.dtypes import DTYPES, array_dtype
 
+T = TypeVar("T")
+
 ShapeRule: TypeAlias = Sequence[int | None] | None
 """The shape that an array must have. None stands for any shape, or inside a shape for any size."""
-Measure: TypeAlias = Callable[[Any], int]
+_Measure: TypeAlias = Callable[[Any], int]
 """A function that returns the bytes of a component, or raises `UsageError` for one of the wrong type."""
-
-
-def make_measure(dtype: Any, shape: ShapeRule, position: int) -> Measure:
-    """Return the measure for the component at `position`, which is declared as a Python class or an array's dtype."""
-    is_python_class = isinstance(dtype, type) and dtype.__module__.partition(".")[0] not in ("numpy", "ml_dtypes")
-    if not is_python_class:
-        return _make_array_measure(dtype, shape, position)
-    if shape is not None:
-        raise UsageError(f"component {position} is no array, so it cannot have a shape")
-    return _make_object_measure(dtype, position)
-
-
-def _make_object_measure(expected: type, position: int) -> Measure:
-    def measure(value: Any) -> int:
-        if not isinstance(value, expected):
-            raise UsageError(f"component {position} must be {expected.__name__}, not {type(value).__name__}")
-        if isinstance(value, str):
-            return len(value.encode(errors="surrogatepass"))
-        return len(value) if isinstance(value, bytes | bytearray) else sys.getsizeof(value)
-
-    return measure
-
-
-def _make_array_measure(dtype_like: Any, shape: ShapeRule, position: int) -> Measure:
-    import numpy as np
-
-    try:
-        dtype = array_dtype(dtype_like) if dtype_like in DTYPES else np.dtype(dtype_like)
-    except TypeError as error:
-        raise UsageError(f"component {position} has no valid dtype: {dtype_like!r}") from error
-    if shape is not None and not all(size is None or (isinstance(size, int) and size >= 0) for size in shape):
-        raise UsageError(f"component {position} has no valid shape: {shape!r}")
-
-    def measure(value: Any) -> int:
-        if not isinstance(value, np.ndarray | np.generic) or value.dtype != dtype:
-            found = getattr(value, "dtype", type(value).__name__)
-            raise UsageError(f"component {position} must be an array of {dtype}, not {found}")
-        if shape is not None and not _has_shape(value.shape, shape):
-            raise UsageError(f"component {position} must have shape {tuple(shape)}, not {value.shape}")
-        return count_array_bytes(value)
-
-    return measure
-
-
-def count_array_bytes(values: Any) -> int:
-    """Return the bytes of an array, with those of the strings that it points to."""
-    string_bytes = sum(len(string) for string in values.flat) if values.dtype == object else 0
-    return int(values.nbytes) + string_bytes
-
-
-def _has_shape(shape: Sequence[int], rule: Sequence[int | None]) -> bool:
-    if len(shape) != len(rule):
-        return False
-    return all(wanted is None or wanted == size for size, wanted in zip(shape, rule, strict=True))
-
 
 Item: TypeAlias = tuple[Any, ...]
 
@@ -86,7 +28,7 @@ _queues: weakref.WeakSet[TypedQueue] = weakref.WeakSet()
 
 
 class TypedQueue:
-    """Hands tuples from producers to consumers, on any threads.
+    """A queue that hands tuples from producers to consumers, on any threads.
 
     Each of `dtypes` is a Python class, or the dtype of an array whose shape `shapes` may fix.
     In a shape, None stands for any size. The queue holds at most `capacity` items and `max_bytes` bytes;
@@ -109,7 +51,7 @@ class TypedQueue:
             raise UsageError("a queue's capacity and max_bytes must be at least 1")
         if shapes is None:
             shapes = [None] * len(dtypes)
-        self._measures = [make_measure(dtype, shapes[position], position) for position, dtype in enumerate(dtypes)]
+        self._measures = [_make_measure(dtype, shapes[position], position) for position, dtype in enumerate(dtypes)]
         self._capacity = capacity
         self._max_bytes = max_bytes
         self._items: deque[tuple[Item, int]] = deque()
@@ -201,17 +143,6 @@ class TypedQueue:
         return sum([measure(value) for measure, value in zip(self._measures, item, strict=True)])
 
 
-def _reset_queues_in_child() -> None:
-    for queue in _queues:
-        queue._reset_after_fork()
-
-
-call_in_forked_children(_reset_queues_in_child)
-
-
-T = TypeVar("T")
-
-
 @contextmanager
 def produce_in_background(items: Iterable[T], item_type: type[T], *, capacity: int) -> Iterator[Iterator[T]]:
     """Give an iterator over `items`, which another thread computes at most `capacity` + 1 items ahead.
@@ -237,3 +168,65 @@ def _fill_queue(queue: TypedQueue, items: Iterable[object]) -> None:
         queue.close(error)
     else:
         queue.close()
+
+
+def _make_measure(dtype: Any, shape: ShapeRule, position: int) -> _Measure:
+    """Return the measure for the component at `position`, which is declared as a Python class or an array's dtype."""
+    is_python_class = isinstance(dtype, type) and dtype.__module__.partition(".")[0] not in ("numpy", "ml_dtypes")
+    if not is_python_class:
+        return _make_array_measure(dtype, shape, position)
+    if shape is not None:
+        raise UsageError(f"component {position} is no array, so it cannot have a shape")
+    return _make_object_measure(dtype, position)
+
+
+def _make_object_measure(expected: type, position: int) -> _Measure:
+    def measure(value: Any) -> int:
+        if not isinstance(value, expected):
+            raise UsageError(f"component {position} must be {expected.__name__}, not {type(value).__name__}")
+        if isinstance(value, str):
+            return len(value.encode(errors="surrogatepass"))
+        return len(value) if isinstance(value, bytes | bytearray) else sys.getsizeof(value)
+
+    return measure
+
+
+def _make_array_measure(dtype_like: Any, shape: ShapeRule, position: int) -> _Measure:
+    import numpy as np
+
+    try:
+        dtype = array_dtype(dtype_like) if dtype_like in DTYPES else np.dtype(dtype_like)
+    except TypeError as error:
+        raise UsageError(f"component {position} has no valid dtype: {dtype_like!r}") from error
+    if shape is not None and not all(size is None or (isinstance(size, int) and size >= 0) for size in shape):
+        raise UsageError(f"component {position} has no valid shape: {shape!r}")
+
+    def measure(value: Any) -> int:
+        if not isinstance(value, np.ndarray | np.generic) or value.dtype != dtype:
+            found = getattr(value, "dtype", type(value).__name__)
+            raise UsageError(f"component {position} must be an array of {dtype}, not {found}")
+        if shape is not None and not _has_shape(value.shape, shape):
+            raise UsageError(f"component {position} must have shape {tuple(shape)}, not {value.shape}")
+        return count_array_bytes(value)
+
+    return measure
+
+
+def count_array_bytes(values: Any) -> int:
+    """Return the bytes of an array, with those of the strings that it points to."""
+    string_bytes = sum(len(string) for string in values.flat) if values.dtype == object else 0
+    return int(values.nbytes) + string_bytes
+
+
+def _has_shape(shape: Sequence[int], rule: Sequence[int | None]) -> bool:
+    if len(shape) != len(rule):
+        return False
+    return all(wanted is None or wanted == size for size, wanted in zip(shape, rule, strict=True))
+
+
+def _reset_queues_in_child() -> None:
+    for queue in _queues:
+        queue._reset_after_fork()
+
+
+call_in_forked_children(_reset_queues_in_child)

@@ -6,12 +6,12 @@ import os
 import posixpath
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from ckptool import notes
-from ckptool.discovery.run_steps import RunStep
+from ckptool.discovery.run_steps import RunStep, identify_paths, read_stamp
 from ckptool.errors import ChangedError, CorruptError, MissingError, NotAuthorisedError, StorageError
 from ckptool.pipeline.typed_queue import produce_in_background
 from ckptool.storage.registry import open_store
@@ -20,7 +20,7 @@ from ckptool.storage.store import Identity
 POLL_SECONDS = 0.2
 _MAX_POLL_SECONDS = 10.0
 _FAILED_LOOKS_BEFORE_WARNING = 10
-_IDLE_FACTOR = 10
+_REST_PER_LOOKING_TIME = 10
 """The watcher rests this many times as long as a look took, so that a long or remote run costs little."""
 
 
@@ -29,7 +29,7 @@ class Sighting(NamedTuple):
 
     step: RunStep
     stamp: str
-    """This is what `read_stamp` gave."""
+    """What `read_stamp` gave."""
     files: tuple[tuple[str, Identity | None], ...]
     """The version of the step's own files and of all that belong with them."""
     is_unchanged: bool
@@ -44,7 +44,7 @@ class Sighting(NamedTuple):
 
 
 class Watcher:
-    """Looks at a run again and again, on a thread of its own."""
+    """An observer that looks at a run again and again, on a thread of its own."""
 
     def __init__(self, list_steps: Callable[[], list[RunStep]]) -> None:
         self._list_steps = list_steps
@@ -96,17 +96,11 @@ class Watcher:
                 notes.warn(f"{error}; trying again")
                 stop.wait(_MAX_POLL_SECONDS)
                 continue
-            rest_seconds = max(POLL_SECONDS, _IDLE_FACTOR * (time.thread_time() - started))
+            rest_seconds = max(POLL_SECONDS, _REST_PER_LOOKING_TIME * (time.thread_time() - started))
             if sightings is not None:
                 yield sightings
             is_remote = any(open_store(path).is_remote for path in list(self._sightings)[:1])
             stop.wait(_MAX_POLL_SECONDS if is_remote else min(rest_seconds, _MAX_POLL_SECONDS))
-
-
-def read_stamp(step: RunStep) -> str:
-    """Return a text that changes when a step is rewritten, and is the same on any machine that mounts its files."""
-    identities = _identify(step.source.shards or step.source.indexes)
-    return " ".join(f"{found.size}:{found.modified_ns}:{found.tag}" if found else "missing" for _, found in identities)
 
 
 def _identify_files(step: RunStep) -> tuple[tuple[str, Identity | None], ...]:
@@ -118,11 +112,4 @@ def _identify_files(step: RunStep) -> tuple[tuple[str, Identity | None], ...]:
     elif not step.source.is_one_file:
         folder, prefix = os.path.split(step.path)
         paths += [posixpath.join(folder, name) for name in store.list_folder(folder) if name.startswith(f"{prefix}.")]
-    return _identify(paths)
-
-
-def _identify(paths: Sequence[str]) -> tuple[tuple[str, Identity | None], ...]:
-    if not paths:
-        return ()
-    store = open_store(paths[0])
-    return tuple(zip(paths, store.map(store.identity, paths), strict=True))
+    return identify_paths(paths)

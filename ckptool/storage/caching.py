@@ -72,7 +72,7 @@ _shared_windows: ByteCache[bytes] = ByteCache(48 * 1024 * 1024)
 
 
 class BufferedSource(ByteSource):
-    """Turns many small reads of another source into few, by reading ahead. Any thread may use it.
+    """A source that turns many small reads of another into few, by reading ahead. Any thread may use it.
 
     What one read brings is a window. Each is twice the last for as long as the reads go straight on. Sources keep
     their windows in one `cache`, which bounds the memory however many files are open.

@@ -1,4 +1,4 @@
-"""This module reads and writes the JSON documents that lie beside or before the tensors.
+"""Reads and writes the JSON documents that lie beside or before the tensors.
 
 ckptool uses msgspec for JSON. Only what msgspec cannot do is left to Python's `json` module, and only here.
 """

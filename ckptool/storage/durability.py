@@ -1,6 +1,4 @@
-"""These functions make changes to local files and folders survive a power cut.
-
-An exclusive lock on a local file, which ends with its process and so is never stale.
+"""Makes changes to local files survive a power cut, and locks a file for as long as its process lives.
 
 The lock is `flock`. A POSIX record lock would not do, since a process loses it when it closes any descriptor of the
 file, as a search for checkpoints in the same folder does. Windows has only locks on ranges of bytes, and these
@@ -19,6 +17,18 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from ckptool.storage.system import call_in_forked_children
+
+_UNSUPPORTED_ERRNOS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL)
+"""NFS without its lock daemon, Lustre without the `flock` option, and some FUSE and SMB mounts give these."""
+
+_WINDOWS_LOCK_OFFSET = 2**30
+"""On Windows nobody else can read a locked byte. SQLite keeps the page here for locks, and stores nothing in it."""
+
+_locked_files: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
+
+
+class LockingUnsupportedError(OSError):
+    """The file system cannot lock files."""
 
 
 def sync_folder(path: str) -> None:
@@ -63,19 +73,6 @@ def start_writeback(stream: BinaryIO | io.RawIOBase) -> None:
     if sys.platform == "linux":
         with suppress(OSError):
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-_UNSUPPORTED_ERRNOS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL)
-"""NFS without its lock daemon, Lustre without the `flock` option, and some FUSE and SMB mounts give these."""
-
-_WINDOWS_LOCK_OFFSET = 2**30
-"""On Windows nobody else can read a locked byte. SQLite keeps the page here for locks, and stores nothing in it."""
-
-_locked_files: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
-
-
-class LockingUnsupportedError(OSError):
-    """The file system cannot lock files."""
 
 
 def open_locked(path: str) -> io.FileIO | None:

@@ -21,7 +21,7 @@ class StoredCrc(NamedTuple):
 
 
 class EnclosedReader(FileReader):
-    """Reads a file that lies in an archive. `File` passes on what it knows of the archive."""
+    """The reader of a file that lies in an archive. `File` passes on what it knows of the archive."""
 
     archive: File
     archive_damage: CkptoolError | None
@@ -36,11 +36,11 @@ class File(ByteSource):
     """
 
     archive: File | None = None
-    """This is the archive that the file lies in, if it lies in one."""
+    """The archive that the file lies in, if it lies in one."""
     archive_damage: CkptoolError | None = None
-    """If an archive around the file is cut short or has lost files, this says so."""
+    """If an archive around the file is cut short or has lost files, the error."""
     stored_crc: StoredCrc | None = None
-    """This is the archive's checksum that covers the file, if there is one."""
+    """The archive's checksum that covers the file, if there is one."""
 
     def __init__(self, store: Store, path: str) -> None:
         self.store = store.owner_of(path)
@@ -58,7 +58,7 @@ class File(ByteSource):
 
     @property
     def outermost(self) -> File:
-        """This is the file on the disk or the server: the archive around this file, or else this file itself."""
+        """The file on the disk or the server: the archive around this file, or else this file itself."""
         return self.archive.outermost if self.archive else self
 
     @property
@@ -67,12 +67,12 @@ class File(ByteSource):
 
     @property
     def exists(self) -> bool:
-        """Return whether anything was at the path when this object was made."""
+        """Whether anything was at the path when this object was made."""
         return self.identity is not None
 
     @property
     def is_regular(self) -> bool:
-        """Return whether the file exists, and is not a folder, a pipe or a device."""
+        """Whether the file exists, and is not a folder, a pipe or a device."""
         return self.identity is not None and self.identity.is_file
 
     def require_unchanged(self) -> None:
@@ -123,6 +123,7 @@ class File(ByteSource):
         self._reader.read_runs((offset,), len(buffer), buffer)
 
     def _fill(self, offset: int, buffer: memoryview) -> None:
+        """Serve `read` and `read_into` from a batch's read-ahead if one has the bytes, or else from the file."""
         for read_ahead in self.store.read_aheads.copy():  # Other threads add and remove their own.
             if read_ahead.serve(self, offset, buffer):
                 return

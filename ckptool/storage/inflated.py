@@ -18,7 +18,7 @@ from ckptool.storage.sources import ByteSource, checksum_error
 from ckptool.storage.system import ProcessLock
 from ckptool.storage.temporary_files import TemporaryFile
 
-MAX_ACTIVE_STREAMS = 8
+_MAX_ACTIVE_STREAMS = 8
 SPILL_SLACK_BYTES = 32 * 1024 * 1024
 """A stream moves to a temporary file once reads have inflated twice its size and this much more."""
 _MIN_INPUT_BYTES = 512
@@ -140,7 +140,7 @@ class _TemporaryCopy:
 
     def read_runs(self, offsets: Sequence[int], run_bytes: int, buffer: memoryview) -> None:
         """Fill `buffer` with `run_bytes` from each of `offsets`."""
-        self._deflated.read(0, 1)  # This raises if the original file has changed.
+        self._deflated.require_unchanged()
         try:
             for number, offset in enumerate(offsets):
                 self._file.read_into(offset, buffer[number * run_bytes : (number + 1) * run_bytes])
@@ -154,9 +154,9 @@ class _SeekIndex:
     def __init__(self, spacing_bytes: int, max_recent_cursors: int) -> None:
         self.spacing_bytes = spacing_bytes
         self.seek_points: dict[int, Cursor] = {}
-        """This holds a cursor for each stretch of `spacing_bytes` that has been inflated, by the stretch's number."""
+        """A cursor for each stretch of `spacing_bytes` that has been inflated, by the stretch's number."""
         self.recent: deque[Cursor] = deque(maxlen=max_recent_cursors)
-        """These cursors stand where the latest reads ended."""
+        """The cursors that stand where the latest reads ended."""
         self.inflated_bytes = 0
         self.temporary_copy: _TemporaryCopy | None = None
 
@@ -186,7 +186,7 @@ class InflatedSource(ByteSource):
     has_headers = False
     may_spill = True
     max_recent_cursors = 2
-    max_active_streams = MAX_ACTIVE_STREAMS
+    max_active_streams = _MAX_ACTIVE_STREAMS
     _active_streams: ClassVar[deque[weakref.ref[InflatedSource]]] = deque()
     """Only these streams, oldest first, keep their seek index, so that memory does not grow with an archive's size."""
 

@@ -10,21 +10,21 @@ from contextlib import contextmanager
 
 from ckptool.errors import CkptoolError, CorruptError, StorageError, UnsupportedError
 
-ABSENT_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
-"""These all say that no file has the name."""
+_ABSENT_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+"""The codes which say that no file has the name."""
 _BAD_OFFSET_ERRNOS = (errno.EINVAL, errno.EOVERFLOW, errno.EFBIG, errno.EISDIR, errno.EFAULT)
 _PARSER_ERRORS = (ValueError, LookupError, ArithmeticError, EOFError, RecursionError, struct.error)
 
 _WINDOWS_ABSENT_CODES = (21, 123, 1921)
-"""These say that a drive has no disk, that no file can have the name (it holds a `*`, for example), or a link loops."""
+"""The codes for a drive without a disk, a name that no file can have (with a `*`, say), and a link that loops."""
 _WINDOWS_IN_USE_CODES = (32, 33)
-"""These say that another program has a file to itself, or has locked a part of it."""
+"""The codes for a file that another program has to itself, or has locked a part of."""
 _IN_USE_PAUSES_SECONDS = (0.01, 0.05, 0.2, 0.5, 1.0, 1.0)
 
 
 def means_absent(error: OSError) -> bool:
     """Return whether a call failed because no file has the name."""
-    return error.errno in ABSENT_ERRNOS or getattr(error, "winerror", None) in _WINDOWS_ABSENT_CODES
+    return error.errno in _ABSENT_ERRNOS or getattr(error, "winerror", None) in _WINDOWS_ABSENT_CODES
 
 
 def retry_while_in_use(change: Callable[..., None], *paths: str) -> None:
@@ -63,7 +63,7 @@ def is_system_failure(code: int | None) -> bool:
 
     The other codes can come from bad offsets or names inside a damaged file.
     """
-    return code not in (None, 0, *_BAD_OFFSET_ERRNOS, *ABSENT_ERRNOS)
+    return code not in (None, 0, *_BAD_OFFSET_ERRNOS, *_ABSENT_ERRNOS)
 
 
 @contextmanager

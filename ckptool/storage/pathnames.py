@@ -1,10 +1,10 @@
-"""Spells local paths with `/` between their parts, as the paths of every store are.
+r"""Spells local paths with `/` between their parts, as the paths of every store are.
 
-Windows takes either separator, but gives back `\\`. So a path is respelled wherever it comes from the user or from the
-system: `C:\\models\a.pt` becomes `C:/models/a.pt`, and `\\server\\share` becomes `//server/share`. Elsewhere a
+Windows takes either separator, but gives back `\`. So a path is respelled wherever it comes from the user or from the
+system: `C:\models\a.pt` becomes `C:/models/a.pt`, and `\\server\share` becomes `//server/share`. Elsewhere a
 backslash is part of a name, and stays.
 
-Spells the commands that messages suggest, for the shells of this system.
+`quote_word` spells a path, or any other word, for a command that a message suggests.
 """
 
 from __future__ import annotations
@@ -14,6 +14,10 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
+
+_PLAIN_ON_WINDOWS = r"[\w./:=+-]+"
+_ACTIVE_ON_WINDOWS = r'["`\u201c-\u201e]|\$(?![/\\=]|$)|%(?=.*%)'
+"""Even between double quotes, cmd or PowerShell would act on these. No way to escape them works in both."""
 
 
 def with_slashes(path: str) -> str:
@@ -90,11 +94,6 @@ def is_same_file(path: str, other_path: str) -> bool:
     if sys.platform in ("darwin", "win32"):  # Their usual file systems ignore case.
         return real(path).casefold() == real(other_path).casefold()
     return real(path) == real(other_path)
-
-
-_PLAIN_ON_WINDOWS = r"[\w./:=+-]+"
-_ACTIVE_ON_WINDOWS = r'["`\u201c-\u201e]|\$(?![/\\=]|$)|%(?=.*%)'
-"""Even between double quotes, cmd or PowerShell would act on these. No way to escape them works in both."""
 
 
 def quote_word(text: str) -> str:

@@ -45,13 +45,13 @@ class ByteSource:
     max_gap_bytes = 8192
     """Reading this many unwanted bytes costs about as much as one more read."""
     is_remote = False
-    """This is true if a read may have to wait for a server."""
+    """Whether a read may have to wait for a server."""
     sequential = False
-    """This is true if reads are cheap only in ascending order."""
+    """Whether reads are cheap only in ascending order."""
 
     @property
     def packed_bytes(self) -> int:
-        """This is the most that it can take on the disk or the server, where it may lie compressed."""
+        """The most that it can take on the disk or the server, where it may lie compressed."""
         return self.size
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -71,7 +71,7 @@ class ByteSource:
         return self.read(offset, min(size, self.size - offset)) if offset < self.size else b""
 
     def read_runs(self, offsets: Sequence[int], run_bytes: int, buffer: memoryview) -> None:
-        """Fill `buffer` with `run_bytes` from each of `offsets`."""
+        """Fill `buffer` with `run_bytes` from each of `offsets`, as for the same columns of several rows."""
         for number, offset in enumerate(offsets):
             self.read_into(offset, buffer[number * run_bytes : (number + 1) * run_bytes])
 
@@ -87,6 +87,10 @@ class ByteSource:
             raise CorruptError(f"a range of {size} bytes at offset {offset}", path=self.path)
         if error := self.missing_bytes_error(offset + size):
             raise error
+
+    def require_unchanged(self) -> None:
+        """Raise `ChangedError` if a read would now find another version of the file. Trying one byte tells."""
+        self.read_available(0, 1)
 
     def stream(self, buffer_bytes: int = 4096) -> io.BufferedReader:
         """Return a file object, for parsers that want one. Only one thread may use it."""

@@ -1,12 +1,7 @@
-"""Defines `Identity`, which tells one version of a file from another.
+"""Defines `Store`, the interface through which every input is found, identified and read.
 
-Serves many small reads that lie close together from one large read.
-
-Defines `Store`, the interface through which every input is found, identified and read.
-
-Matches a pattern against the files of a store whose folders are cheap to list.
-
-Implements `Store` for a checkpoint that is in memory, and so has no files and none beside it.
+A store opens a `FileReader` for each `File` (`files.py`). `local.py`, `remote/` and `archives/` implement both, with
+the help of what follows them here: the merging of near reads, and the matching of patterns.
 """
 
 from __future__ import annotations
@@ -30,6 +25,16 @@ from ckptool.errors import CkptoolError, MissingError, UnsupportedError
 from ckptool.storage import pathnames, urls
 from ckptool.storage.system import ProcessLock
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+Extent: TypeAlias = tuple[str, int, int]
+"""A range of a file: its path, its first byte and the byte after its last."""
+
+_MAX_GAP_BYTES = 4096
+
+ALLOW_OUTSIDE = "CKPTOOL_ALLOW_OUTSIDE"
+
 
 class Identity(NamedTuple):
     """The facts about a file or folder that change when it is rewritten or replaced."""
@@ -38,128 +43,35 @@ class Identity(NamedTuple):
     modified_ns: int
     inode: int
     mode: int
-    """This is the kind of file, as `stat.S_IFMT` gives it."""
+    """The kind of file, as `stat.S_IFMT` gives it."""
     tag: str = ""
-    """For a URL this is its ETag, generation or blob. Where the server gives none, it is `@` and the file's time."""
+    """For a URL, its ETag, generation or blob. Where the server gives none, it is `@` and the file's time."""
 
     @property
     def is_file(self) -> bool:
-        """Return whether this is a regular file, and not a folder, a pipe or a device."""
+        """Whether this is a regular file, and not a folder, a pipe or a device."""
         return self.mode == stat.S_IFREG
 
     @property
     def is_folder(self) -> bool:
-        """Return whether this is a folder."""
         return self.mode == stat.S_IFDIR
 
 
-Extent: TypeAlias = tuple[str, int, int]
-"""An extent is a range of a file: its path, its first byte and the byte after its last."""
-
-_MAX_GAP_BYTES = 4096
-
-
-class _Readable(Protocol):
-    """The part of `File` that a read-ahead uses. `File` itself imports this module."""
-
-    path: str
-    size: int
-    identity: Identity | None
-
-    def read_directly(self, offset: int, buffer: memoryview) -> None: ...
-
-
-class MergedRange(Struct):
-    """A range of bytes that covers several others, and the gaps between them."""
-
-    start: int
-    stop: int
-    numbers: list[int]
-    """The positions of those others among the ranges that were merged, in the order of their starts."""
-
-
-def merge_ranges(
-    ranges: Sequence[tuple[int, int]], max_gap_bytes: int, max_merged_bytes: float = math.inf
-) -> list[MergedRange]:
-    """Return, in order, the reads that cover `ranges`, each a start and a stop. Near ones share a read."""
-    merged: list[MergedRange] = []
-    for number in sorted(range(len(ranges)), key=ranges.__getitem__):
-        start, stop = ranges[number]
-        last = merged[-1] if merged else None
-        if last and start - last.stop <= max_gap_bytes and stop - last.start <= max_merged_bytes:
-            last.stop = max(last.stop, stop)
-            last.numbers.append(number)
-        else:
-            merged.append(MergedRange(start, stop, [number]))
-    return merged
-
-
-class ReadAhead:
-    """The ranges that one batch of reads is about to touch. An extent that is wrong costs only time.
-
-    It holds each range from its first use until the batch ends, so the batch's size bounds its memory.
-    """
-
-    def __init__(self, extents: Iterable[Extent]) -> None:
-        ranges_of_path: dict[str, list[tuple[int, int]]] = defaultdict(list)
-        for path, start, stop in dict.fromkeys(extents):  # Tied tensors share an extent.
-            ranges_of_path[path].append((start, stop))
-        self._ranges: dict[str, list[MergedRange]] = {}
-        self._starts: dict[str, list[int]] = {}
-        for path, ranges in ranges_of_path.items():
-            # An extent with no neighbour is best read straight into its own buffer.
-            shared = [merged for merged in merge_ranges(ranges, _MAX_GAP_BYTES) if len(merged.numbers) > 1]
-            if shared:
-                self._ranges[path] = shared
-                self._starts[path] = [merged.start for merged in shared]
-        self._contents: dict[tuple[str, int], tuple[Identity | None, memoryview]] = {}
-        """The version of the file and the bytes of each range that has been read, by its path and start."""
-
-    def __bool__(self) -> bool:
-        return bool(self._ranges)
-
-    def serve(self, file: _Readable, offset: int, buffer: memoryview) -> bool:
-        """Fill `buffer` from `offset` of `file` if those bytes lie in a merged range, and return whether they do."""
-        position = bisect_right(self._starts.get(file.path, ()), offset) - 1
-        if position < 0:
-            return False
-        found = self._ranges[file.path][position]
-        stop = offset + len(buffer)
-        if stop > found.stop:
-            return False
-        key = (file.path, found.start)
-        if key not in self._contents:
-            data = memoryview(bytearray(min(file.size, found.stop) - found.start))
-            file.read_directly(found.start, data)
-            self._contents[key] = (file.identity, data)
-        identity, data = self._contents[key]
-        if identity != file.identity:
-            return False
-        buffer[:] = data[offset - found.start : stop - found.start]
-        return True
-
-
-T = TypeVar("T")
-R = TypeVar("R")
-
-ALLOW_OUTSIDE = "CKPTOOL_ALLOW_OUTSIDE"
-
-
 class FileReader(ABC):
-    """Reads one version of one file for `File`. Any thread may use it."""
+    """The reader of one version of one file, behind a `File`. Any thread may use it."""
 
     identity: Identity | None
-    """This is the version that is read, or None if nothing was at the path."""
+    """The version that is read, or None if nothing was at the path."""
     access_error: CkptoolError | None = None
-    """If a server would not say what is at the path, this is why."""
+    """If a server would not say what is at the path, the reason."""
     sequential = False
-    """This is true if reads are cheap only in ascending order."""
+    """Whether reads are cheap only in ascending order."""
     max_gap_bytes: int
     """Reading this many unwanted bytes costs about as much as one more read."""
 
     @abstractmethod
     def read_runs(self, offsets: Sequence[int], run_bytes: int, buffer: memoryview) -> None:
-        """Fill `buffer` with `run_bytes` from each of `offsets`, or raise `ChangedError` if the version is gone."""
+        """Fill `buffer` as `ByteSource.read_runs` does, or raise `ChangedError` if the version is gone."""
 
     @abstractmethod
     def require_unchanged(self) -> None:
@@ -178,17 +90,17 @@ class Store(ABC):
     """
 
     is_local: bool
-    """This is true if the store's paths are the operating system's, so that another library can open them."""
+    """Whether the store's paths are the operating system's, so that another library can open them."""
     is_remote: bool
-    """This is true if each question costs a request, so that questions should be few and asked side by side."""
+    """Whether each question costs a request, so that questions should be few and asked side by side."""
     archive_path: str | None = None
-    """If the store's files lie in an archive, this is its normalised path."""
+    """If the store's files lie in an archive, its normalised path."""
 
     def __init__(self) -> None:
         self.read_aheads: list[ReadAhead] = []
-        """This holds the read-ahead of each batch that is under way. Files look here before they read."""
+        """The read-ahead of each batch that is under way. Files look here before they read."""
         self.archives: dict[str, Store] = {}
-        """This holds the stores of the archives among its files that have been opened, by their paths."""
+        """The stores of the archives among its files that have been opened, by their paths."""
         self.archive_lock = ProcessLock()
 
     def owner_of(self, path: str) -> Store:
@@ -331,6 +243,86 @@ class Store(ABC):
 def is_within(path: str, folder: str) -> bool:
     """Return whether `path` lies in or below `folder`. Both must be normalised."""
     return path.startswith(posixpath.join(folder, ""))
+
+
+class MergedRange(Struct):
+    """A range of bytes that covers several others, and the gaps between them."""
+
+    start: int
+    stop: int
+    numbers: list[int]
+    """The positions of those others among the ranges that were merged, in the order of their starts."""
+
+
+def merge_ranges(
+    ranges: Sequence[tuple[int, int]], max_gap_bytes: int, max_merged_bytes: float = math.inf
+) -> list[MergedRange]:
+    """Return, in order, the reads that cover `ranges`, each a start and a stop. Near ones share a read."""
+    merged: list[MergedRange] = []
+    for number in sorted(range(len(ranges)), key=ranges.__getitem__):
+        start, stop = ranges[number]
+        last = merged[-1] if merged else None
+        if last and start - last.stop <= max_gap_bytes and stop - last.start <= max_merged_bytes:
+            last.stop = max(last.stop, stop)
+            last.numbers.append(number)
+        else:
+            merged.append(MergedRange(start, stop, [number]))
+    return merged
+
+
+class _Readable(Protocol):
+    """The part of `File` that a read-ahead uses. `File` itself imports this module."""
+
+    path: str
+    size: int
+    identity: Identity | None
+
+    def read_directly(self, offset: int, buffer: memoryview) -> None: ...
+
+
+class ReadAhead:
+    """The ranges that one batch of reads is about to touch. An extent that is wrong costs only time.
+
+    It holds each range from its first use until the batch ends, so the batch's size bounds its memory.
+    """
+
+    def __init__(self, extents: Iterable[Extent]) -> None:
+        ranges_of_path: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        for path, start, stop in dict.fromkeys(extents):  # Tied tensors share an extent.
+            ranges_of_path[path].append((start, stop))
+        self._ranges: dict[str, list[MergedRange]] = {}
+        self._starts: dict[str, list[int]] = {}
+        for path, ranges in ranges_of_path.items():
+            # An extent with no neighbour is best read straight into its own buffer.
+            shared = [merged for merged in merge_ranges(ranges, _MAX_GAP_BYTES) if len(merged.numbers) > 1]
+            if shared:
+                self._ranges[path] = shared
+                self._starts[path] = [merged.start for merged in shared]
+        self._contents: dict[tuple[str, int], tuple[Identity | None, memoryview]] = {}
+        """The version of the file and the bytes of each range that has been read, by its path and start."""
+
+    def __bool__(self) -> bool:
+        return bool(self._ranges)
+
+    def serve(self, file: _Readable, offset: int, buffer: memoryview) -> bool:
+        """Fill `buffer` from `offset` of `file` if those bytes lie in a merged range, and return whether they do."""
+        position = bisect_right(self._starts.get(file.path, ()), offset) - 1
+        if position < 0:
+            return False
+        found = self._ranges[file.path][position]
+        stop = offset + len(buffer)
+        if stop > found.stop:
+            return False
+        key = (file.path, found.start)
+        if key not in self._contents:
+            data = memoryview(bytearray(min(file.size, found.stop) - found.start))
+            file.read_directly(found.start, data)
+            self._contents[key] = (file.identity, data)
+        identity, data = self._contents[key]
+        if identity != file.identity:
+            return False
+        buffer[:] = data[offset - found.start : stop - found.start]
+        return True
 
 
 def match_pattern(store: Store, pattern: str) -> list[str]:

@@ -1,9 +1,4 @@
-"""These functions hide how operating systems differ in their processes, processors and memory allocator.
-
-Provides a lock and a cached property that still work in a forked child.
-
-Runs calls side by side when they spend their time waiting for the network or a disk.
-"""
+"""Hides how systems differ in signals, cores and memory, and provides locks and threads that are safe with `fork`."""
 
 from __future__ import annotations
 
@@ -18,15 +13,21 @@ from contextvars import copy_context
 from functools import cache
 from typing import Any, TypeVar
 
+T = TypeVar("T")
+R = TypeVar("R")
+
 STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM]
-"""These signals ask the process to stop."""
+"""The signals that ask the process to stop."""
 if sys.platform == "win32":
     STOP_SIGNALS.append(signal.SIGBREAK)  # Ctrl-Break is the only signal that one program can aim at another.
 elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under `nohup` the process is meant to outlive its terminal.
     STOP_SIGNALS.append(signal.SIGHUP)
 
 MAX_WAIT_SECONDS = 0.2 if sys.platform == "win32" else None
-"""This is the timeout for a wait that may be long. On Windows, Ctrl-C takes effect only once a wait has ended."""
+"""The timeout for a wait that may be long. On Windows, Ctrl-C takes effect only once a wait has ended."""
+
+MAX_REQUESTS = 16
+"""A job, or the opening of a checkpoint, keeps this many requests in flight."""
 
 
 def call_in_forked_children(function: Callable[[], None]) -> None:
@@ -59,9 +60,6 @@ def keep_freed_memory() -> None:
     bytes(30 * 1024 * 1024)
 
 
-T = TypeVar("T")
-
-
 class ProcessLock:
     """A lock that is separate in each process, since `fork` copies a held lock but not the thread that holds it."""
 
@@ -84,12 +82,6 @@ class cached_property(functools.cached_property[T]):  # noqa: TID251
     def __init__(self, func: Callable[[Any], T]) -> None:
         super().__init__(func)
         self.lock = nullcontext()
-
-
-R = TypeVar("R")
-
-MAX_REQUESTS = 16
-"""A job, or the opening of a checkpoint, keeps this many requests in flight."""
 
 
 def map_concurrently(function: Callable[[T], R], items: Iterable[T], threads: int = MAX_REQUESTS) -> list[R]:

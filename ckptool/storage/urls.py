@@ -36,7 +36,7 @@ _VERSION_PARAMETERS = {
 """Each object store has a query parameter that chooses one version of an object."""
 
 _spellings: dict[str, str] = {}
-"""This maps a name to the URL to request for it. An entry also serves every name that begins with its own."""
+"""The URL to request for each name. An entry also serves every name that begins with its own."""
 _borrowed: dict[object, Mapping[str, str]] = {}
 """On a cluster's worker, the spellings of each task that is under way."""
 

@@ -11,10 +11,12 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ckptool import notes
+from ckptool.discovery.run_steps import read_stamp
 from ckptool.errors import ChangedError, CkptoolError, CorruptError, MissingError, NotFoundError
 from ckptool.jobs.scan import ScanRow
 from ckptool.jobs.trend.history import History, Reading, StepReader
-from ckptool.pipeline.watcher import Sighting, read_stamp
+from ckptool.jobs.trend.verdict import is_of_floats
+from ckptool.pipeline.watcher import Sighting
 
 SHORT_WAIT_SECONDS = 5.0
 """A step that looks unfinished is given this long to change, if a newer one is there or if it is the run's first."""
@@ -31,15 +33,15 @@ class _DeferredStep(NamedTuple):
 
 
 class Follower:
-    """Reads the steps of a live run in order, each once it is whole."""
+    """The reader of a live run's steps, which takes them in order, each once it is whole."""
 
     def __init__(self, reader: StepReader, history: History) -> None:
         self._reader = reader
         self._history = history
         self._deferred: dict[str, _DeferredStep] = {}
-        """This has, for each series, the step that it is waiting for."""
+        """For each series, the step that it is waiting for."""
         self._skipped: set[object] = set()
-        """This has the `files` of each sighting that was given up on."""
+        """The `files` of each sighting that was given up on."""
 
     def iter_readings(self, sightings: list[Sighting]) -> Iterator[Reading]:
         """Yield a reading of each step that is ready. The caller adds each to the history before it takes the next."""
@@ -130,12 +132,12 @@ def _looks_unfinished(reading: Reading, previous: Reading | None, sighting: Sigh
     if previous is None:
         return sighting.step.source.has_ranks or any(_has_new_zeros(row, 0) for row in reading.rows)
     zeros_before = {(row.name, row.index): row.zeros or 0 for row in previous.rows}
-    if {(row.name, row.index) for row in reading.rows} < zeros_before.keys():
+    has_only_some_of_the_tensors = {(row.name, row.index) for row in reading.rows} < zeros_before.keys()
+    if has_only_some_of_the_tensors:
         return True
     return any(_has_new_zeros(row, zeros_before.get((row.name, row.index), 0)) for row in reading.rows)
 
 
 def _has_new_zeros(row: ScanRow, zeros_before: int) -> bool:
     """Return whether more values have become zero than training would make so."""
-    is_float = isinstance(row.abs_max, float)
-    return is_float and (row.zeros or 0) > 2 * zeros_before + (row.count or 0) / 100
+    return is_of_floats(row) and (row.zeros or 0) > 2 * zeros_before + (row.count or 0) / 100

@@ -1,6 +1,6 @@
-"""Scans one step of a run at a time, and keeps the figures in the state, where they outlive the step's files.
+"""Scans a run's steps one at a time, and turns the readings into rows with each tensor's growth and alert.
 
-Turns the readings of a run's steps into rows, with each tensor's growth and alert.
+Only the readings go into the state, where they outlive the steps' files. The rows are made afresh from them.
 """
 
 from __future__ import annotations
@@ -13,22 +13,23 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from ckptool.discovery.run_steps import RunStep
+from ckptool.discovery.run_steps import RunStep, read_stamp
 from ckptool.errors import CkptoolError, UsageError
 from ckptool.jobs.driver import Driver, Opened
 from ckptool.jobs.report import FailedRow, Report
 from ckptool.jobs.scan.job import Scanner, ScanRow
 from ckptool.jobs.trend.growth import GrowthRule, TensorNorm
-from ckptool.jobs.trend.verdict import TrendRow, TrendStep, judge_trend
+from ckptool.jobs.trend.verdict import TrendRow, TrendStep, is_of_floats, judge_trend
 from ckptool.pipeline.encoding import Count, SavedError
 from ckptool.pipeline.engine import Engine
-from ckptool.pipeline.watcher import read_stamp
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selectors
 from ckptool.reader.targets import Target
 from ckptool.storage.outputs.stream import refuse_overwriting
 from ckptool.storage.registry import open_store
 from ckptool.tensors.selection import Shape
+
+_MASK_NAME = re.compile(r"(mask|bias)[^./]*$")
 
 
 class Reading(Struct):
@@ -39,7 +40,7 @@ class Reading(Struct):
     step: int | None
     position: tuple[int | float, ...]
     stamp: str
-    """This tells the version of the step's files that was read from any other."""
+    """The version of the step's files that was read, as `read_stamp` gives it."""
     nbytes: Count
     rows: list[ScanRow]
     errors: list[SavedError]
@@ -54,7 +55,7 @@ class OpenedStep(Struct):
 
 
 class StepReader:
-    """Has the driver scan steps, and saves their readings."""
+    """The opener and scanner of steps. A step is read by the `Scanner` that `scan` uses."""
 
     def __init__(self, engine: Engine, selectors: Selectors, targets: list[Target], output: str | None) -> None:
         """`output` is the file that the job will write, which must be none of those that it reads."""
@@ -63,7 +64,7 @@ class StepReader:
         self._output = output
         self._driver = Driver(Scanner(engine, selectors), targets)
         self.saved: list[Reading] = []
-        """The readings of this job's earlier runs and of this one, in the order in which they were made."""
+        """The readings that the state held and those kept since, in the order in which they were made."""
         while reading := engine.journal.load(f"steps/{len(self.saved)}", Reading):
             self.saved.append(reading)
 
@@ -83,7 +84,8 @@ class StepReader:
             refuse_overwriting(self._output, inputs=opened.outcome.iter_files())
         bytes_before = self._progress.finished_bytes
         report = self._driver.examine_one(step.source.name, opened.outcome, to_come=steps_to_come)
-        if report.errors and isinstance(report.errors[0], UsageError) and report[0].name is None:
+        has_failed_as_a_whole = bool(report.errors) and report[0].name is None
+        if has_failed_as_a_whole and isinstance(report.errors[0], UsageError):
             raise report.errors[0]  # It would be the same for every step.
         return Reading(
             checkpoint=step.source.name,
@@ -97,12 +99,12 @@ class StepReader:
         )
 
     def keep(self, reading: Reading) -> None:
-        """Have the next save of the state write the latest reading, in place of the work that led to it."""
+        """Put the latest reading in the journal, in place of the work that led to it.
+
+        This writes nothing yet. The engine saves the journal while it reads the next step, or when the job is stopped.
+        """
         self._driver.keep({f"steps/{len(self.saved)}": reading})
         self.saved.append(reading)
-
-
-_MASK_NAME = re.compile(r"(mask|bias)[^./]*$")
 
 
 class History:
@@ -110,7 +112,7 @@ class History:
 
     def __init__(self) -> None:
         self.steps: list[TrendStep] = []
-        self._series: dict[str, _Series] = defaultdict(_Series)
+        self._series: dict[str, _RunHistory] = defaultdict(_RunHistory)
 
     def latest(self, series: str) -> Reading | None:
         """Return the last reading of a series."""
@@ -145,15 +147,15 @@ class History:
 
     def _rewind(self, reading: Reading) -> None:
         """Make the steps before `reading` its past, since the trainer has resumed from one of them."""
-        series = _Series()
+        series = _RunHistory()
         for earlier in self._series[reading.series].readings:
             if earlier.position < reading.position:
                 series.add(earlier)
         self._series[reading.series] = series
 
 
-class _Series:
-    """Judges the steps of one run in order."""
+class _RunHistory:
+    """The steps of one run, which are judged in order."""
 
     def __init__(self) -> None:
         self.readings: list[Reading] = []
@@ -164,7 +166,7 @@ class _Series:
     def add(self, reading: Reading) -> list[TrendRow]:
         self.readings.append(reading)
         rows = []
-        sizes = {}
+        norms = {}
         for scanned in reading.rows:
             row = _make_row(reading, scanned)
             rows.append(row)
@@ -176,12 +178,12 @@ class _Series:
                 row.growth = growth
             earlier.append(row)
             # The norm of integers, such as counters and quantized codes, says nothing of a run's health.
-            if isinstance(row.abs_max, float) and scanned.count and row.role != "trainer" and row.alert is None:
-                sizes[label] = TensorNorm(
+            if is_of_floats(row) and scanned.count and row.role != "trainer" and row.alert is None:
+                norms[label] = TensorNorm(
                     row.l2, scanned.count, _is_matrix(scanned.shape), is_weight=row.role == "weight"
                 )
-        if sizes:
-            for label, length in self._rule.find_rises(reading.step, sizes).items():
+        if norms:
+            for label, length in self._rule.find_rises(reading.step, norms).items():
                 for row in self._measured_rows[label][-length:]:
                     row.alert = row.alert or "growth"
         return rows

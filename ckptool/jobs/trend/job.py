@@ -1,7 +1,4 @@
-"""Keeps the PNG file of `trend` up to date. The drawing itself is a function from `render/`.
-
-Runs `trend`: over the steps that are there, or over each step of a live run as it appears.
-"""
+"""Runs `trend`: over the steps that are there, or over each step of a live run as it appears."""
 
 from __future__ import annotations
 
@@ -14,7 +11,7 @@ from ckptool import notes
 from ckptool.assembly.recorded_step import read_step
 from ckptool.discovery.locate import locate_each
 from ckptool.discovery.model_options import ModelOptions
-from ckptool.discovery.run_steps import RunListing, RunStep, list_run_steps
+from ckptool.discovery.run_steps import RunListing, RunStep, list_run_steps, read_stamp
 from ckptool.errors import NotFoundError, UsageError, join_abridged
 from ckptool.jobs.driver import QUEUED_CHECKPOINTS
 from ckptool.jobs.report import Report
@@ -26,7 +23,7 @@ from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.migrations.trend_steps import move_old_readings
 from ckptool.pipeline.output import open_output, refuse_existing_output
 from ckptool.pipeline.typed_queue import produce_in_background
-from ckptool.pipeline.watcher import Watcher, read_stamp
+from ckptool.pipeline.watcher import Watcher
 from ckptool.reader.cache import InMemoryCheckpoint
 from ckptool.reader.selectors import Selectors
 from ckptool.reader.targets import CheckpointLike, list_targets
@@ -34,58 +31,14 @@ from ckptool.storage import pathnames
 from ckptool.storage.outputs.stream import refuse_overwriting
 from ckptool.storage.registry import open_store
 
-_IDLE_FACTOR = 10
-"""Redrawing a live run's plot takes at most one part in this many of the time, so that no step is missed for it."""
-
-
-class Plot:
-    """A PNG file, and the function that gives its bytes for some steps."""
-
-    def __init__(self, path: str, draw: Callable[[Sequence[TrendStep]], bytes], *, force: bool) -> None:
-        self.path = path
-        self._may_replace = force
-        """Whether a file at the path may be replaced: the user said so, or it is this job's own plot."""
-        self._draw = draw
-        self._drawn_steps = 0
-        self._next_draw_time = 0.0
-
-    @property
-    def is_due(self) -> bool:
-        """Whether enough time has passed to redraw the plot of a live run."""
-        return time.monotonic() >= self._next_draw_time
-
-    def require_writable(self, run: Run | None) -> None:
-        """Refuse a file that cannot be written, before any step is read."""
-        if not self.path.lower().endswith(".png"):
-            raise UsageError("trend writes PNG files", path=self.path, hint="End the name with .png.")
-        refuse_overwriting(self.path, state=run.state if run else None)
-        if not os.path.isdir(os.path.dirname(self.path) or "."):
-            raise UsageError("its folder does not exist", path=self.path)
-
-    def claim(self, journal: Journal) -> None:
-        """Refuse to replace a file, unless an earlier run of this job has drawn there."""
-        is_own = journal.load("plot", str) == pathnames.absolute(self.path)
-        self._may_replace = self._may_replace or is_own
-        refuse_existing_output(self.path, Journal(None), force=self._may_replace)
-        journal.store("plot", pathnames.absolute(self.path))
-
-    def update(self, steps: Sequence[TrendStep]) -> None:
-        """Write the file, unless it has all these steps already."""
-        if len(steps) <= self._drawn_steps:
-            return
-        self._drawn_steps = len(steps)
-        started = time.monotonic()
-        with open_output(self.path, Journal(None), force=self._may_replace) as output:
-            output.write(0, self._draw(steps))
-        self._may_replace = True
-        self._next_draw_time = started + _IDLE_FACTOR * (time.monotonic() - started)
-
+_MIN_INTERVAL_PER_DRAWING_TIME = 10
+"""A live run's plot is redrawn no sooner than this many times as long as drawing took, so that no step is missed."""
 
 DEFAULT_ROLES = ("weight", "buffer")
 
 
 class TrendJob:
-    """Reads the steps that some arguments mean, and builds their history."""
+    """One call of `trend`, which reads the steps that its arguments mean and builds their history."""
 
     def __init__(
         self,
@@ -99,24 +52,27 @@ class TrendJob:
     ) -> None:
         self._check = check
         self._targets = list_targets(runs, options)
+        self._has_open_targets = any(target.is_open for target in self._targets)
+        """Whether any argument is an open checkpoint or arrays in memory, and not a name."""
         self._selectors = selectors
         self._plot = plot
         self._on_step = on_step or (lambda step: None)
         self._noted_paths: set[str] = set()
         self._history = History()
 
-    def read_all(self, run: Run | None) -> Report[TrendRow]:
+    def read_all(self, run_options: Run | None) -> Report[TrendRow]:
         """Read the steps that are there now. Those that the state holds are not read again, and may be gone."""
-        with self._start(run) as engine:
-            reader = self._make_reader(engine)
+        with self._start_job(run_options) as engine:
+            reader = self._load_readings(engine)
             engine.progress.finished_bytes = sum(reading.nbytes for reading in reader.saved)
             unfinished: list[str] = []
-            if any(target.is_open for target in self._targets):
+            if self._has_open_targets:
                 self._read_given(reader)
             else:
                 listing = self._list_steps()
                 self._read_listed(reader, listing)
                 unfinished = listing.unfinished_latest
+            # Growth is judged only now, since a new step may belong before those that the state holds.
             for reading in _sort_readings(reader.saved):
                 self._history.add(reading)
             for step in self._history.steps:
@@ -124,11 +80,11 @@ class TrendJob:
             self._update_plot()
             return self._history.make_report(check=self._check, unfinished=unfinished)
 
-    def follow(self, run: Run | None) -> Report[TrendRow]:
+    def follow(self, run_options: Run | None) -> Report[TrendRow]:
         """Pass on the steps that the state holds, and then each new one, until an exception or a failed check."""
-        if any(target.is_open for target in self._targets):
+        if self._has_open_targets:
             raise UsageError("`follow=True` needs the name of a folder or a pattern, where new checkpoints can appear")
-        with self._start(run) as engine:
+        with self._start_job(run_options) as engine:
             engine.is_endless = True
             try:
                 with closing(self._iter_live_readings(engine)) as readings:
@@ -144,7 +100,7 @@ class TrendJob:
             return self._history.make_report(check=self._check)
 
     def _iter_live_readings(self, engine: Engine) -> Generator[Reading, None, None]:
-        reader = self._make_reader(engine)
+        reader = self._load_readings(engine)
         engine.logs_resuming = False
         yield from list(reader.saved)
         follower = Follower(reader, self._history)
@@ -160,21 +116,23 @@ class TrendJob:
                 if self._plot and self._plot.is_due:
                     self._update_plot()
 
-    def _start(self, run: Run | None) -> AbstractContextManager[Engine]:
+    def _start_job(self, run_options: Run | None) -> AbstractContextManager[Engine]:
+        """Open the state, if there is one, for the length of a `with` block."""
         if self._plot:
-            self._plot.require_writable(run)
+            self._plot.require_writable(run_options)
         job = {"command": "trend", "runs": self._targets, "selection": self._selectors}
-        return start_job(run, job, may_use_cluster=True)
+        return start_job(run_options, job, may_use_cluster=True)
 
     def _update_plot(self) -> None:
         if self._plot:
             self._plot.update(self._history.steps)
 
-    def _make_reader(self, engine: Engine) -> StepReader:
+    def _load_readings(self, engine: Engine) -> StepReader:
+        """Return a step reader with the readings that the state holds, once the plot's file is known to be ours."""
         if self._plot:
             self._plot.claim(engine.journal)
         reader = StepReader(engine, self._selectors, self._targets, self._plot.path if self._plot else None)
-        if not any(target.is_open for target in self._targets):
+        if not self._has_open_targets:
             move_old_readings(engine.journal, reader.saved, lambda: self._list_steps().steps)
         return reader
 
@@ -250,3 +208,46 @@ def _sort_readings(readings: Sequence[Reading]) -> Iterator[Reading]:
     for series in all_series.values():
         for position in sorted(series):
             yield series[position]
+
+
+class Plot:
+    """A PNG file, and the function that gives its bytes for some steps."""
+
+    def __init__(self, path: str, draw: Callable[[Sequence[TrendStep]], bytes], *, force: bool) -> None:
+        self.path = path
+        self._may_replace = force
+        """Whether a file at the path may be replaced: the user said so, or it is this job's own plot."""
+        self._draw = draw
+        self._drawn_steps = 0
+        self._next_draw_time = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        """Whether enough time has passed to redraw the plot of a live run."""
+        return time.monotonic() >= self._next_draw_time
+
+    def require_writable(self, run_options: Run | None) -> None:
+        """Refuse a file that cannot be written, before any step is read."""
+        if not self.path.lower().endswith(".png"):
+            raise UsageError("trend writes PNG files", path=self.path, hint="End the name with .png.")
+        refuse_overwriting(self.path, state=run_options.state if run_options else None)
+        if not os.path.isdir(os.path.dirname(self.path) or "."):
+            raise UsageError("its folder does not exist", path=self.path)
+
+    def claim(self, journal: Journal) -> None:
+        """Refuse to replace a file, unless this job drew it before it was stopped."""
+        is_own = journal.load("plot", str) == pathnames.absolute(self.path)
+        self._may_replace = self._may_replace or is_own
+        refuse_existing_output(self.path, Journal(None), force=self._may_replace)
+        journal.store("plot", pathnames.absolute(self.path))
+
+    def update(self, steps: Sequence[TrendStep]) -> None:
+        """Write the file, unless it has all these steps already. It is written whole, so no journal resumes it."""
+        if len(steps) <= self._drawn_steps:
+            return
+        self._drawn_steps = len(steps)
+        started = time.monotonic()
+        with open_output(self.path, Journal(None), force=self._may_replace) as output:
+            output.write(0, self._draw(steps))
+        self._may_replace = True
+        self._next_draw_time = started + _MIN_INTERVAL_PER_DRAWING_TIME * (time.monotonic() - started)

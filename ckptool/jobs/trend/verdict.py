@@ -1,7 +1,4 @@
-"""The rows of `trend`, and the steps that they are grouped in.
-
-Sums up the rows of `trend`: each step in a few figures, the tensors that moved most, and the verdict.
-"""
+"""Defines the rows of `trend` and sums them up: each step's figures, the tensors that moved most, and the verdict."""
 
 from __future__ import annotations
 
@@ -9,7 +6,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct
 
@@ -17,6 +14,9 @@ from ckptool.errors import CkptoolError, join_abridged, redact
 from ckptool.jobs.report import Verdict
 from ckptool.tensors.names import Role
 from ckptool.text import escape, format_count, selection_label
+
+if TYPE_CHECKING:
+    from ckptool.jobs.scan import ScanRow
 
 Alert: TypeAlias = Literal["growth", "nonfinite"]
 
@@ -26,12 +26,12 @@ class TrendRow(Struct, omit_defaults=True, gc=False):
 
     checkpoint: str
     step: int | None
-    """This is None if neither the checkpoint nor its name gives a step."""
+    """None if neither the checkpoint nor its name gives a step."""
     name: str | None
-    """This is None for an error that concerns no one tensor."""
+    """None for an error that concerns no one tensor."""
     role: Role | None
     l2: float | None
-    """This figure and the next are of the finite values."""
+    """The norm of the finite values. `abs_max` is of those too."""
     abs_max: int | float | None
     nan: int | None
     inf: int | None
@@ -49,7 +49,7 @@ class TrendStep(NamedTuple):
     checkpoint: str
     step: int | None
     series: str
-    """This text is equal for all the steps of one run."""
+    """A text that is equal for all the steps of one run."""
     rows: list[TrendRow]
     errors: list[CkptoolError]
     """The error of each row that failed."""
@@ -69,8 +69,9 @@ class StepSummary(NamedTuple):
     growth: float | None
     """The growth of their joint norm."""
     growing: int
-    """This field and the next count the tensors that have each alert."""
+    """How many tensors have the alert `growth`."""
     nonfinite: int
+    """How many have the alert `nonfinite`."""
 
 
 class Finding(NamedTuple):
@@ -104,6 +105,11 @@ def split_into_runs(steps: Iterable[TrendStep]) -> list[list[TrendStep]]:
     return list(runs.values())
 
 
+def is_of_floats(row: TrendRow | ScanRow) -> bool:
+    """Return whether a row has figures of floats. Those of integers have an int for `abs_max`."""
+    return isinstance(row.abs_max, float)
+
+
 def format_label(row: TrendRow) -> str:
     """Return the name of a row's tensor with its index, escaped."""
     return selection_label(row.name or "", row.index)
@@ -111,7 +117,7 @@ def format_label(row: TrendRow) -> str:
 
 def summarise_step(step: TrendStep) -> StepSummary:
     """Return the figures of one step."""
-    floats = [row for row in step.rows if isinstance(row.abs_max, float)] or step.rows
+    floats = [row for row in step.rows if is_of_floats(row)] or step.rows
     weights = [row for row in floats if row.role == "weight"]
     if not weights:
         # An optimizer's step counters would outweigh its moments. A scalar's norm is its largest magnitude.
@@ -161,7 +167,7 @@ def find_movers(steps: Sequence[TrendStep], count: int) -> list[TensorRows]:
 def _rank_movement(tensor: TensorRows) -> tuple[bool, bool, bool, float]:
     """Return a sort key that puts counters and statistics last, and otherwise goes by the ratio of the norms."""
     rows = [row for row in tensor.rows if row]
-    is_float = any(isinstance(row.abs_max, float) for row in rows)
+    is_float = any(is_of_floats(row) for row in rows)
     has_grown = any(row.alert == "growth" for row in rows)
     norms = [norm for norm in tensor.norms if norm > 0]
     return has_grown, is_float, rows[0].role == "weight", max(norms) / min(norms)

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ckptool.discovery.run_steps import RunStep
+from ckptool.discovery.run_steps import RunStep, read_stamp
 from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.migrations import FIRST_VERSION_WITH_VALUES
-from ckptool.pipeline.watcher import read_stamp
 
 
 def move_old_readings(journal: Journal, readings: Sequence[Any], list_steps: Callable[[], list[RunStep]]) -> None:

@@ -29,7 +29,7 @@ _ERROR_KIND_OF_STATUS = {"corrupt": "CorruptError", "missing": "MissingError"}
 
 
 class _ScanFigures(msgspec.Struct):
-    """These are the figures that version 1 saved in the row of a tensor with finite real values."""
+    """The figures that version 1 saved in the row of a tensor with finite real values."""
 
     count: Count
     nan: Count

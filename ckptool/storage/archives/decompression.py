@@ -1,6 +1,4 @@
-"""Refuses compressed data that expands far more than weights do.
-
-Gives the content of a compressed file, which may be several streams in a row, as parallel compressors write.
+"""Gives the content of a compressed file, which may be several streams in a row, as parallel compressors write.
 
 gzip and zlib are read in place. The other codecs cannot carry on from the middle of a stream, so their content goes to
 a temporary file. The standard library decodes them all, with its backport for zstd before Python 3.14.
@@ -21,14 +19,6 @@ from ckptool.storage.files import File
 from ckptool.storage.inflated import ArchiveStream, Cursor, find_next_stream
 from ckptool.storage.sources import ByteSource
 from ckptool.storage.temporary_files import TemporaryFile
-
-
-def require_plausible_expansion(size: int, packed_bytes: int, path: str) -> None:
-    """Raise if `packed_bytes` of the outermost file are to stand for `size` bytes, and that is beyond the limit."""
-    if size > limits.ARCHIVE_ALLOWANCE_BYTES + limits.MAX_ARCHIVE_RATIO * packed_bytes:
-        cause = f"it expands to over {limits.MAX_ARCHIVE_RATIO} times its size, which is ckptool's limit"
-        raise UnsupportedError(cause, path=path, hint="If you trust it, unpack it first.")
-
 
 _INPUT_BYTES = 64 * 1024
 _OUTPUT_BYTES = 1024 * 1024
@@ -116,6 +106,13 @@ def read_head(file: File, codec: str) -> bytes:
     if codec in ("gzip", "zlib"):
         return Cursor(file, has_headers=True).advance(HEAD_BYTES)
     return next(_Streams(file, codec).iter_content(HEAD_BYTES), b"")
+
+
+def require_plausible_expansion(size: int, packed_bytes: int, path: str) -> None:
+    """Raise if `packed_bytes` of the outermost file are to stand for `size` bytes, far more than weights expand to."""
+    if size > limits.ARCHIVE_ALLOWANCE_BYTES + limits.MAX_ARCHIVE_RATIO * packed_bytes:
+        cause = f"it expands to over {limits.MAX_ARCHIVE_RATIO} times its size, which is ckptool's limit"
+        raise UnsupportedError(cause, path=path, hint="If you trust it, unpack it first.")
 
 
 class _Streams:

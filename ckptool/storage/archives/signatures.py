@@ -3,7 +3,7 @@
 import re
 
 HEAD_BYTES = 512
-"""This many bytes from the start of a file tell what it is."""
+"""How many bytes from the start of a file tell what it is."""
 COMPRESSION_SUFFIXES = (".gz", ".bz2", ".xz", ".lzma", ".zst", ".zstd")
 SUFFIXES = (".zip", ".tar", ".nemo", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst", *COMPRESSION_SUFFIXES)
 """Discovery looks into files with these endings when it has found no other checkpoint."""

@@ -1,14 +1,4 @@
-"""Holds the names in an archive as a tree of folders, in which no name and no link leads outside.
-
-Lists a zip archive as a tree of files.
-
-Lists a tar archive as a tree of files, in one pass from the front. The standard library parses the headers.
-
-Lists a compressed file, which holds a tar archive or one other file.
-
-It has no directory, and need not record its size. So listing takes one pass over the whole content. That pass checks
-the checksums, and leaves behind what later reads need: a copy or places to start from, and a CRC for each file.
-"""
+"""Lists a zip, a tar or a compressed file as a tree of folders, in which no name and no link leads outside."""
 
 from __future__ import annotations
 
@@ -33,15 +23,25 @@ from ckptool.storage.inflated import ArchiveStream
 from ckptool.storage.sources import ByteSource, SubSource
 from ckptool.storage.zip_archive import ZipArchive
 
+_MAX_ZIP_LINK_BYTES = 4096
+_ZIP64_ENTRY_COUNT = struct.Struct("<4s28xQ")
+_ZIP64_END_BYTES = 98
+"""The zip64 end record, its locator and the plain end record take this many bytes."""
+
+_TAR_PARSER_ERRORS = (tarfile.TarError, ValueError, LookupError, ArithmeticError, RecursionError)
+
+_STEP_BYTES = 1024 * 1024
+_KEPT_TAIL_BYTES = 64
+
 
 class Member(NamedTuple):
     """A regular file in an archive."""
 
     size: int
     open: Callable[[], ByteSource]
-    """This function returns the content, or raises if it is stored in a way that cannot be read."""
+    """A function that returns the content, or raises if it is stored in a way that cannot be read."""
     crc: int | None = None
-    """This is the CRC-32 of the content, where the archive has checksums."""
+    """The CRC-32 of the content, where the archive has checksums."""
 
 
 class Link(NamedTuple):
@@ -62,12 +62,12 @@ class Tree:
         self._count = 0
         self._name_bytes = 0
         self.damage: CkptoolError | None = None
-        """If the archive is cut short or its listing is damaged, this says so. Files may then be lost."""
+        """If the archive is cut short or its listing is damaged, the error. Files may then be lost."""
         self.refusal: CkptoolError | None = None
-        """If some files are stored in a way that cannot be read, this is the error of one of them."""
+        """If some files are stored in a way that cannot be read, the error of one of them."""
         self.has_sound_crcs = True
         self.lone_name: str | None = None
-        """If the archive is merely one compressed file, this is that file's name."""
+        """If the archive is merely one compressed file, that file's name."""
 
     def require_room_for(self, count: int) -> None:
         """Raise if that many more entries are beyond the limit."""
@@ -130,12 +130,6 @@ def _split(name: str) -> list[str]:
     return [part for part in name.split("/") if part not in ("", ".")]
 
 
-_MAX_LINK_BYTES = 4096
-_ENTRY_COUNT = struct.Struct("<4s28xQ")
-_ZIP64_END_BYTES = 98
-"""The zip64 end record, its locator and the plain end record take this many bytes."""
-
-
 def list_zip(source: ByteSource) -> Tree:
     """Return the files of a zip archive. If its directory is lost, these are the ones found from the front."""
     tree = Tree(source.path)
@@ -150,7 +144,7 @@ def list_zip(source: ByteSource) -> Tree:
         tree.count_entry(name)
         if name.endswith("/"):
             continue
-        if member.is_link and member.size <= _MAX_LINK_BYTES:
+        if member.is_link and member.size <= _MAX_ZIP_LINK_BYTES:
             tree.add(name, Link(archive.read(member).decode(errors="surrogateescape")))
             continue
         tree.add(name, Member(member.size, _LazyContent(archive, member).open, member.crc or None))
@@ -166,7 +160,7 @@ def _read_stated_count(source: ByteSource) -> int:
     """Return the number of members if the archive has so many that it needs zip64 for them, and otherwise 0."""
     if source.size < _ZIP64_END_BYTES or source.missing_bytes_error(source.size):
         return 0
-    signature, count = _ENTRY_COUNT.unpack(source.read(source.size - _ZIP64_END_BYTES, _ENTRY_COUNT.size))
+    signature, count = _ZIP64_ENTRY_COUNT.unpack(source.read(source.size - _ZIP64_END_BYTES, _ZIP64_ENTRY_COUNT.size))
     return int(count) if signature == b"PK\x06\x06" else 0
 
 
@@ -179,7 +173,7 @@ def _decode_name(member: zip_archive.Member) -> str:
 
 
 class _LazyContent:
-    """Opens a member once, so that all who read it share what is known of its stream."""
+    """A zip member that is opened once, so that all who read it share what is known of its stream."""
 
     def __init__(self, archive: ZipArchive, member: zip_archive.Member) -> None:
         self._archive = archive
@@ -199,38 +193,6 @@ class _LazyContent:
         return self._content
 
 
-_PARSER_ERRORS = (tarfile.TarError, ValueError, LookupError, ArithmeticError, RecursionError)
-
-
-class _HeaderStream:
-    """The file object that `tarfile` reads. It bounds the headers of one member, whose lengths `tarfile` trusts."""
-
-    def __init__(self, source: ByteSource) -> None:
-        self._source = source
-        self._position = 0
-        self.header_bytes = 0
-        """This counts the bytes that were read for the present member."""
-        self.has_ended = False
-        """Whether a read has met the end of the file."""
-        self.last_read = b""
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, position: int) -> None:
-        self._position = position
-
-    def read(self, size: int) -> bytes:
-        if size < 0:
-            raise ValueError("a negative size")
-        self.header_bytes += size
-        limits.require_within(self.header_bytes, limits.MAX_TAR_HEADER_BYTES, "bytes in a header", self._source.path)
-        self.last_read = self._source.read_available(self._position, size)
-        self._position += len(self.last_read)
-        self.has_ended = len(self.last_read) < size
-        return self.last_read
-
-
 def list_plain_tar(source: ByteSource) -> Tree:
     """Return the files of a tar archive that is not compressed. Only its headers are read."""
 
@@ -238,11 +200,11 @@ def list_plain_tar(source: ByteSource) -> Tree:
         present_bytes = max(0, min(size, source.size - offset))
         return Member(present_bytes, partial(SubSource, source, offset, present_bytes))
 
-    return list_tar(source, locate_member)
+    return _list_tar(source, locate_member)
 
 
-def list_tar(source: ByteSource, make_member: Callable[[int, int], Member]) -> Tree:
-    """Return the files of a tar archive. `make_member` is given the offset and the stated size of each in turn.
+def _list_tar(source: ByteSource, make_member: Callable[[int, int], Member]) -> Tree:
+    """Return the files of a tar, in one pass. `make_member` is given the offset and the stated size of each in turn.
 
     A file in which the archive ends has the size of the part that is there, so that its format can save what it can.
     """
@@ -266,7 +228,7 @@ def list_tar(source: ByteSource, make_member: Callable[[int, int], Member]) -> T
             return tree
     except CkptoolError:
         raise
-    except _PARSER_ERRORS:
+    except _TAR_PARSER_ERRORS:
         pass
     if stream.has_ended:
         place = "inside" if source.size < header_offset else "after"
@@ -275,6 +237,35 @@ def list_tar(source: ByteSource, make_member: Callable[[int, int], Member]) -> T
         cause = f"the tar header at byte {header_offset} is damaged, and the files after it are lost"
     tree.damage = CorruptError(cause, path=source.path, hint="Copy or download it again.")
     return tree
+
+
+class _HeaderStream:
+    """The file object that `tarfile` reads. It bounds the headers of one member, whose lengths `tarfile` trusts."""
+
+    def __init__(self, source: ByteSource) -> None:
+        self._source = source
+        self._position = 0
+        self.header_bytes = 0
+        """The count of the bytes that were read for the present member."""
+        self.has_ended = False
+        """Whether a read has met the end of the file."""
+        self.last_read = b""
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        self._position = position
+
+    def read(self, size: int) -> bytes:
+        if size < 0:
+            raise ValueError("a negative size")
+        self.header_bytes += size
+        limits.require_within(self.header_bytes, limits.MAX_TAR_HEADER_BYTES, "bytes in a header", self._source.path)
+        self.last_read = self._source.read_available(self._position, size)
+        self._position += len(self.last_read)
+        self.has_ended = len(self.last_read) < size
+        return self.last_read
 
 
 def _add_entry(tree: Tree, entry: tarfile.TarInfo, make_member: Callable[[int, int], Member]) -> None:
@@ -298,33 +289,15 @@ def _refuse(error: CkptoolError) -> ByteSource:
     raise error.without_traceback()
 
 
-_STEP_BYTES = 1024 * 1024
-_TAIL_BYTES = 64
-
-
-class _FileWithKeptEnds(SubSource):
-    """A part of the content whose two ends are in memory, so that asking each file for its format decodes nothing."""
-
-    def __init__(self, content: Content, offset: int, size: int, head: bytes, tail: bytes) -> None:
-        super().__init__(content, offset, size)
-        self._head = head
-        self._tail = tail
-
-    def _fill(self, offset: int, buffer: memoryview) -> None:
-        tail_offset = self.size - len(self._tail)
-        if offset + len(buffer) <= len(self._head):
-            buffer[:] = self._head[offset : offset + len(buffer)]
-        elif offset >= tail_offset:
-            buffer[:] = self._tail[offset - tail_offset :][: len(buffer)]
-        else:
-            super()._fill(offset, buffer)
-
-
 def list_compressed(file: File, codec: str) -> Tree:
-    """Return the files in a compressed file."""
+    """Return the files in a compressed file, which holds a tar archive or one other file.
+
+    It has no directory, and need not record its size. So listing takes one pass over the whole content. That pass
+    checks the checksums, and leaves what later reads need: a copy or places to start from, and a CRC for each file.
+    """
     content = open_content(file, codec)
     if detect_archive(content.read_available(0, HEAD_BYTES)) == "tar":
-        tree = list_tar(content, partial(_pass_over_member, content))
+        tree = _list_tar(content, partial(_pass_over_member, content))
     else:
         tree = Tree(file.path)
         name = os.path.basename(file.path)
@@ -343,7 +316,25 @@ def _pass_over_member(content: Content, offset: int, stated_bytes: int) -> Membe
     size = crc = 0
     while data := content.read_available(offset + size, min(_STEP_BYTES, stated_bytes - size)):
         head = head or data[:HEAD_BYTES]
-        tail = (tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        tail = (tail + data[-_KEPT_TAIL_BYTES:])[-_KEPT_TAIL_BYTES:]
         crc = crc32.iso_hdlc(data, crc)
         size += len(data)
     return Member(size, partial(_FileWithKeptEnds, content, offset, size, head, tail), crc)
+
+
+class _FileWithKeptEnds(SubSource):
+    """A part of the content whose two ends are in memory, so that asking each file for its format decodes nothing."""
+
+    def __init__(self, content: Content, offset: int, size: int, head: bytes, tail: bytes) -> None:
+        super().__init__(content, offset, size)
+        self._head = head
+        self._tail = tail
+
+    def _fill(self, offset: int, buffer: memoryview) -> None:
+        tail_offset = self.size - len(self._tail)
+        if offset + len(buffer) <= len(self._head):
+            buffer[:] = self._head[offset : offset + len(buffer)]
+        elif offset >= tail_offset:
+            buffer[:] = self._tail[offset - tail_offset :][: len(buffer)]
+        else:
+            super()._fill(offset, buffer)

@@ -1,7 +1,4 @@
-"""An output that is written under a temporary name, and gets its own only once it is whole and durable.
-
-An output of several files, in a folder that has a temporary name until all of them are whole.
-"""
+"""Writes a file or a folder under a temporary name, and gives it its own only once it is whole and durable."""
 
 from __future__ import annotations
 
@@ -23,13 +20,16 @@ from ckptool.storage.local import LOCAL
 from ckptool.storage.os_errors import retry_while_in_use
 from ckptool.storage.outputs.stream import StreamOutput, translate_write_errors
 
-LOCK_SUFFIX = ".partial.lock"
+_LOCK_SUFFIX = ".partial.lock"
 
 _WRITEBACK_BYTES = 32 * 1024 * 1024
 """The disk is given work each time that an output has grown by this much."""
 
 FileStamp: TypeAlias = tuple[int, int]
 """A file's size and modification time, by which it is known again after a rename."""
+
+_INNER_NAME = ".export"
+"""The start of the temporary names within a folder that exists."""
 
 
 class Staging(NamedTuple):
@@ -54,37 +54,19 @@ class Staging(NamedTuple):
         return f"{path}.{self.token}.partial"
 
 
+class FolderContents(NamedTuple):
+    """The files of a folder that is to be written, and what they do to the files of one that exists."""
+
+    sizes: Mapping[str, int]
+    """The size of each file by its path within the folder, in the order of writing."""
+    is_entry: Callable[[str], bool]
+    """Whether a loader finds the others through this file. Such a file arrives last, and an older one goes first."""
+    list_removed: Callable[[], Collection[str]]
+    """The old files that must go. A name that ends in `/` follows the files in it, and goes if no other is left."""
+
+
 class LostOutputError(MissingError):
     """A partial file that an earlier run wrote is gone, or shorter than that run left it."""
-
-
-def read_stamp(path: str) -> FileStamp | None:
-    """Return the stamp of the file at `path`, or None if there is no file."""
-    identity = LOCAL.identity(path)
-    return (identity.size, identity.modified_ns) if identity else None
-
-
-def require_partial_bytes(path: str, stamp: FileStamp | None, nbytes: int) -> None:
-    """Raise unless the partial file with this stamp still holds the `nbytes` that earlier runs wrote."""
-    size = stamp[0] if stamp else 0
-    if size < nbytes:
-        raise LostOutputError(f"the unfinished output {short_path(path)} is gone or cut short")
-
-
-def refuse_existing_file(path: str, staging: Staging) -> None:
-    """Raise if a file or link has the output's name, unless it may be replaced or an earlier run of the job made it."""
-    if not staging.force and os.path.lexists(path) and staging.sealed_stamps != [read_stamp(path)]:
-        raise UsageError("the output exists already", path=path, hint="Add `force=True` to replace it.")
-
-
-def inherit_permissions(path: str, old_path: str) -> None:
-    """Give a new file the mode and group of the one that it replaces, as far as the system lets us."""
-    with suppress(OSError):
-        old = os.stat(old_path)
-        # What a link leads to may be read-only because it is in a store, which the new file is not.
-        os.chmod(path, old.st_mode & 0o777 | (stat.S_IWUSR if os.path.islink(old_path) else 0))
-        if sys.platform != "win32":
-            os.chown(path, -1, old.st_gid)
 
 
 class StagedOutput(StreamOutput):
@@ -120,7 +102,7 @@ class StagedOutput(StreamOutput):
 
     def _lock(self, path: str) -> None:
         """Keep other jobs from the output until it is published or abandoned, by a lock on a file beside `path`."""
-        lock_path = path + LOCK_SUFFIX
+        lock_path = path + _LOCK_SUFFIX
         # Without locks, there is still the check for an existing output just before the rename.
         with suppress(LockingUnsupportedError):
             lock = open_locked(lock_path)
@@ -140,7 +122,7 @@ class StagedOutput(StreamOutput):
 
 
 class FileOutput(StagedOutput):
-    """Writes one file as `NAME.TOKEN.partial`, and renames it at the end. A later run may repeat any step.
+    """One file, written as `NAME.TOKEN.partial` and renamed at the end. A later run may repeat any step.
 
     If NAME is a link, the link is replaced. What it leads to may be shared, as a blob of the hub's cache is.
     """
@@ -150,10 +132,10 @@ class FileOutput(StagedOutput):
         self._staging = staging
         self._path = LOCAL.normalise(path)
         self._partial_path = staging.partial_path(self._path)
-        partial_stamp = read_stamp(self._partial_path)
-        self._was_renamed = partial_stamp is None and staging.sealed_stamps == [read_stamp(self._path)]
+        partial_stamp = _read_file_stamp(self._partial_path)
+        self._was_renamed = partial_stamp is None and staging.sealed_stamps == [_read_file_stamp(self._path)]
         if not self._was_renamed:
-            require_partial_bytes(self._partial_path, partial_stamp, staging.accepted_bytes)
+            _require_partial_bytes(self._partial_path, partial_stamp, staging.accepted_bytes)
         super().__init__(io.BytesIO(), path, staging.accepted_bytes)
         with translate_write_errors(path):
             try:
@@ -165,12 +147,12 @@ class FileOutput(StagedOutput):
                 raise
 
     def read_stamps(self) -> list[FileStamp | None]:
-        return [read_stamp(self._path if self._was_renamed else self._partial_path)]
+        return [_read_file_stamp(self._path if self._was_renamed else self._partial_path)]
 
     def publish(self) -> None:
         with translate_write_errors(self._name):
             if not self._was_renamed:
-                inherit_permissions(self._partial_path, self._path)
+                _inherit_permissions(self._partial_path, self._path)
                 refuse_existing_file(self._name, self._staging)  # One may have appeared since the job began.
                 retry_while_in_use(os.replace, self._partial_path, self._path)
             self._locks.close()
@@ -190,61 +172,11 @@ class FileOutput(StagedOutput):
         retry_while_in_use(os.unlink, self._partial_path)
 
 
-_INNER_NAME = ".export"
-"""The start of the temporary names within a folder that exists."""
-
-
-class _MultiFileStream(io.RawIOBase):
-    """A stream that fills files of known sizes one after another, and has only one of them open."""
-
-    def __init__(self, paths: list[str], starts: list[int], position: int) -> None:
-        """`starts` has the position in the stream at which each file begins, and then the stream's end."""
-        self._paths = paths
-        self._starts = starts
-        self._position = position
-        self._open_file: io.FileIO | None = None
-
-    def write(self, data: Any) -> int:
-        number = bisect_right(self._starts, self._position) - 1
-        file_end = self._starts[number + 1]
-        if self._open_file is None:
-            self._open_file = io.FileIO(self._paths[number], "a")
-            self._open_file.truncate(self._position - self._starts[number])
-            sync_folder(os.path.dirname(self._paths[number]))
-        count = self._open_file.write(data[: file_end - self._position])
-        self._position += count
-        if self._position == file_end:
-            sync_stream(self._open_file)
-            self._close_file()
-        return count
-
-    def fileno(self) -> int:
-        return self._open_file.fileno() if self._open_file else super().fileno()
-
-    def close(self) -> None:
-        super().close()
-        self._close_file()
-
-    def _close_file(self) -> None:
-        file = self._open_file
-        self._open_file = None
-        if file:
-            file.close()
-
-
-class FolderContents(NamedTuple):
-    """The files of a folder that is to be written, and what they do to the files of one that exists."""
-
-    sizes: Mapping[str, int]
-    """The size of each file by its path within the folder, in the order of writing."""
-    is_entry: Callable[[str], bool]
-    """Whether a loader finds the others through this file. Such a file arrives last, and an older one goes first."""
-    list_removed: Callable[[], Collection[str]]
-    """The old files that must go. A name that ends in `/` follows the files in it, and goes if no other is left."""
-
-
 class FolderOutput(StagedOutput):
-    """Writes the files of a folder one after another. A later run may repeat any step.
+    """A folder whose files are written one after another. A later run may repeat any step.
+
+    They are written into a `.partial` folder. `publish` renames that or, if the folder exists, removes the old files
+    and moves the new ones in.
 
     It follows no link within the folder: one that stands in the place of a file or a subfolder is replaced.
     """
@@ -266,7 +198,8 @@ class FolderOutput(StagedOutput):
         with translate_write_errors(path):
             try:
                 self._lock(beside)
-                if self._existed and LOCAL.exists(self._path + LOCK_SUFFIX):  # A job began before the folder was there.
+                # Another job may have begun before the folder was there.
+                if self._existed and LOCAL.exists(self._path + _LOCK_SUFFIX):
                     self._lock(self._path)
                 self._require_replaceable()
                 self._open_partial_files()
@@ -275,7 +208,10 @@ class FolderOutput(StagedOutput):
                 raise
 
     def read_stamps(self) -> list[FileStamp | None]:
-        return [read_stamp(self._partial(name)) or read_stamp(self._final(name)) for name in self._contents.sizes]
+        return [
+            _read_file_stamp(self._partial(name)) or _read_file_stamp(self._final(name))
+            for name in self._contents.sizes
+        ]
 
     def publish(self) -> None:
         try:
@@ -305,7 +241,7 @@ class FolderOutput(StagedOutput):
         """Return whether an earlier run of the job has given this file its final name."""
         if name not in self._sealed_stamps or LOCAL.exists(self._partial(name)):
             return False
-        return self._sealed_stamps[name] == read_stamp(self._final(name))
+        return self._sealed_stamps[name] == _read_file_stamp(self._final(name))
 
     def _require_replaceable(self) -> None:
         """Raise if the folder holds anything but this job's own files and hidden ones, unless `force` is given."""
@@ -332,7 +268,7 @@ class FolderOutput(StagedOutput):
         for name, start in zip(sizes, starts, strict=False):
             if not self._has_arrived(name):
                 path = self._partial(name)
-                require_partial_bytes(path, read_stamp(path), min(sizes[name], accepted_bytes - start))
+                _require_partial_bytes(path, _read_file_stamp(path), min(sizes[name], accepted_bytes - start))
         self._stream = _MultiFileStream([self._partial(name) for name in sizes], starts, accepted_bytes)
         if accepted_bytes:
             return
@@ -396,7 +332,7 @@ class FolderOutput(StagedOutput):
         most_private = min(old_files, key=lambda name: os.stat(self._final(name)).st_mode & 0o077, default=None)
         for name in names:
             if old_name := name if name in old_files else most_private:
-                inherit_permissions(self._partial(name), self._final(old_name))
+                _inherit_permissions(self._partial(name), self._final(old_name))
 
     def _sync_folders_of(self, names: Collection[str]) -> None:
         for folder in dict.fromkeys(posixpath.dirname(self._final(name)) for name in names):
@@ -406,6 +342,73 @@ class FolderOutput(StagedOutput):
         # Once the old files are gone, the partial folder holds the only weights that are left.
         if not self._has_removed_old_files:
             shutil.rmtree(self._partial_path)
+
+
+class _MultiFileStream(io.RawIOBase):
+    """A stream that fills files of known sizes one after another, and has only one of them open."""
+
+    def __init__(self, paths: list[str], starts: list[int], position: int) -> None:
+        """`starts` has the position in the stream at which each file begins, and then the stream's end."""
+        self._paths = paths
+        self._starts = starts
+        self._position = position
+        self._open_file: io.FileIO | None = None
+
+    def write(self, data: Any) -> int:
+        number = bisect_right(self._starts, self._position) - 1
+        file_end = self._starts[number + 1]
+        if self._open_file is None:
+            self._open_file = io.FileIO(self._paths[number], "a")
+            self._open_file.truncate(self._position - self._starts[number])
+            sync_folder(os.path.dirname(self._paths[number]))
+        count = self._open_file.write(data[: file_end - self._position])
+        self._position += count
+        if self._position == file_end:
+            sync_stream(self._open_file)
+            self._close_file()
+        return count
+
+    def fileno(self) -> int:
+        return self._open_file.fileno() if self._open_file else super().fileno()
+
+    def close(self) -> None:
+        super().close()
+        self._close_file()
+
+    def _close_file(self) -> None:
+        file = self._open_file
+        self._open_file = None
+        if file:
+            file.close()
+
+
+def refuse_existing_file(path: str, staging: Staging) -> None:
+    """Raise if a file or link has the output's name, unless it may be replaced or an earlier run of the job made it."""
+    if not staging.force and os.path.lexists(path) and staging.sealed_stamps != [_read_file_stamp(path)]:
+        raise UsageError("the output exists already", path=path, hint="Add `force=True` to replace it.")
+
+
+def _read_file_stamp(path: str) -> FileStamp | None:
+    """Return the stamp of the file at `path`, or None if there is no file."""
+    identity = LOCAL.identity(path)
+    return (identity.size, identity.modified_ns) if identity else None
+
+
+def _require_partial_bytes(path: str, stamp: FileStamp | None, nbytes: int) -> None:
+    """Raise unless the partial file with this stamp still holds the `nbytes` that earlier runs wrote."""
+    size = stamp[0] if stamp else 0
+    if size < nbytes:
+        raise LostOutputError(f"the unfinished output {short_path(path)} is gone or cut short")
+
+
+def _inherit_permissions(path: str, old_path: str) -> None:
+    """Give a new file the mode and group of the one that it replaces, as far as the system lets us."""
+    with suppress(OSError):
+        old = os.stat(old_path)
+        # What a link leads to may be read-only because it is in a store, which the new file is not.
+        os.chmod(path, old.st_mode & 0o777 | (stat.S_IWUSR if os.path.islink(old_path) else 0))
+        if sys.platform != "win32":
+            os.chown(path, -1, old.st_gid)
 
 
 def _list_parents(name: str) -> list[str]:

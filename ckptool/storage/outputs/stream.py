@@ -1,7 +1,4 @@
-"""An output that is a stream. It counts exactly the bytes that the system has accepted.
-
-The check that an output would not take the place of a file that the job needs.
-"""
+"""Writes to a stream or a device, counting exactly the bytes accepted, and keeps any output off the job's own files."""
 
 from __future__ import annotations
 
@@ -24,17 +21,8 @@ _DESCRIPTOR_PATH = re.compile(r"(/dev|/proc/\d+(/task/\d+)?)/fd/\d+")
 _MAX_LINKS = 40
 
 
-@contextmanager
-def translate_write_errors(path: str) -> Iterator[None]:
-    """Turn an `OSError` inside the block into our error for a failed write to `path`."""
-    try:
-        yield
-    except OSError as error:
-        raise translate_os_error(error, path, "write") from error
-
-
 class StreamOutput:
-    """Writes to a stream that the caller owns, and is the base of all other outputs.
+    """An output to a stream that the caller owns, and the base of all other outputs.
 
     A job calls `write` any number of times, then `seal` and `publish`. If it stops before that, it calls `abandon`.
     """
@@ -104,22 +92,8 @@ class StreamOutput:
             raise self._lost_write_error from error
 
 
-def is_device(path: str) -> bool:
-    """Return whether `path` leads to a device, a named pipe or, as `/dev/stdout` does, a file that is open already."""
-    if not LOCAL.is_file(path):
-        return LOCAL.exists(path) and not LOCAL.is_folder(path)
-    for _ in range(_MAX_LINKS):
-        path = LOCAL.normalise(path)
-        if _DESCRIPTOR_PATH.fullmatch(path):
-            return True
-        if not os.path.islink(path):
-            break
-        path = pathnames.follow(os.path.dirname(path), os.readlink(path))
-    return False
-
-
 class DeviceOutput(StreamOutput):
-    """Writes in place to a device or a named pipe, which a rename would destroy."""
+    """An output in place to a device or a named pipe, which a rename would destroy."""
 
     def __init__(self, path: str, accepted_bytes: int) -> None:
         with translate_write_errors(path):
@@ -133,6 +107,29 @@ class DeviceOutput(StreamOutput):
     def abandon(self, *, keep_partial: bool) -> None:
         with suppress(OSError):
             self._stream.close()
+
+
+@contextmanager
+def translate_write_errors(path: str) -> Iterator[None]:
+    """Turn an `OSError` inside the block into our error for a failed write to `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise translate_os_error(error, path, "write") from error
+
+
+def is_device(path: str) -> bool:
+    """Return whether `path` leads to a device, a named pipe or, as `/dev/stdout` does, a file that is open already."""
+    if not LOCAL.is_file(path):
+        return LOCAL.exists(path) and not LOCAL.is_folder(path)
+    for _ in range(_MAX_LINKS):
+        path = LOCAL.normalise(path)
+        if _DESCRIPTOR_PATH.fullmatch(path):
+            return True
+        if not os.path.islink(path):
+            break
+        path = pathnames.follow(os.path.dirname(path), os.readlink(path))
+    return False
 
 
 def refuse_overwriting(path: str, *, inputs: Iterable[File] = (), state: str | None = None) -> None:

@@ -1,9 +1,7 @@
 """Reads from any file system that fsspec knows.
 
-Reads from S3 and Cloud Storage.
-
-Both backends use their libraries' lower-level calls, because `cat_file` does not show which version it has read,
-and asking would double the requests.
+S3 and Cloud Storage have backends of their own, which use their libraries' lower-level calls: `cat_file` does not show
+which version it has read, and asking would double the requests.
 """
 
 from __future__ import annotations
@@ -35,14 +33,16 @@ from ckptool.storage.store import Identity
 _VERSION_KEYS = ("generation", "ETag", "etag", "sha", "md5", "CRC")
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "modificationTime", "modify", "created")
 
+_CHUNK_BYTES = 1024 * 1024
+
 
 class FsspecBackend(Backend):
-    """Reads through fsspec's common interface, with the user's own settings and credentials."""
+    """A backend on fsspec's common interface, with the user's own settings and credentials."""
 
     login_hint = "Check the credentials that fsspec has for it."
     payment_hint = "To pay for the requests, turn on the file system's requester-pays setting in fsspec."
     library_retries = False
-    """This is true where the library has already retried any request that it reports as failed."""
+    """Whether the library has already retried any request that it reports as failed."""
 
     def __init__(self, root: str) -> None:
         self._root = root
@@ -72,9 +72,9 @@ class FsspecBackend(Backend):
     def stat(self, url: str) -> StatResult:
         def request() -> StatResult:
             try:
-                return StatResult(parse_identity(self._fs.info(self._library_path(url))))
+                return StatResult(_parse_identity(self._fs.info(self._library_path(url))))
             except (FileNotFoundError, NotADirectoryError):
-                return StatResult(access_error=absent_version_error(url) if self._version_query else None)
+                return StatResult(access_error=_absent_version_error(url) if self._version_query else None)
 
         try:
             return self.call_with_retries(url, request)
@@ -99,7 +99,7 @@ class FsspecBackend(Backend):
             if path == folder.strip("/") or name in ("", ".", ".."):
                 continue
             # A bucket may have an object and a folder of one name. An empty object then only marks the folder.
-            identity = parse_identity(entry)
+            identity = _parse_identity(entry)
             if name not in found or identity.size or (identity.is_folder and not found[name].size):
                 found[name] = identity
         return found
@@ -110,9 +110,9 @@ class FsspecBackend(Backend):
     def _fetch_once(self, url: str, identity: Identity, offset: int, buffer: memoryview) -> int:
         path = self._library_path(url)
         data = self._fs.cat_file(path, start=offset, end=offset + len(buffer))
-        if parse_identity(self._fs.info(path)) != identity:  # The check follows the read, so two versions never mix.
+        if _parse_identity(self._fs.info(path)) != identity:  # The check follows the read, so two versions never mix.
             raise changed_error(url)
-        return copy_body(url, data, buffer)
+        return _copy_body(url, data, buffer)
 
     def translate_error(self, url: str, error: Exception) -> Exception:
         if isinstance(error, FileNotFoundError):
@@ -131,37 +131,8 @@ class FsspecBackend(Backend):
         return isinstance(error, PermissionError)
 
 
-def absent_version_error(url: str) -> CkptoolError:
-    """Return the error for an object that does not have the version which its URL names."""
-    hint = "A version belongs to one object, so it can only name a checkpoint that is a single file."
-    return NotFoundError("this version of the object is not found", path=url, hint=hint)
-
-
-def parse_identity(entry: dict[str, Any]) -> Identity:
-    """Return the identity of a file or folder from fsspec's description of it."""
-    if entry["type"] == "directory":
-        return FOLDER
-    version = next((entry[key] for key in _VERSION_KEYS if entry.get(key)), None)
-    modified = next((entry[key] for key in _TIME_KEYS if entry.get(key)), None)
-    if isinstance(modified, datetime):  # Some file systems give a number in a listing, and a datetime for one file.
-        modified = modified.timestamp()
-    return file_identity(int(entry["size"] or 0), version, modified)
-
-
-def copy_body(url: str, body: bytes, buffer: memoryview) -> int:
-    """Copy the whole body of an answer into `buffer`, which it must fill exactly, and return its size."""
-    if len(body) > len(buffer):
-        raise no_ranges_error(url)
-    receiver = BodyReceiver(buffer)
-    receiver.add(body)
-    return receiver.finish()
-
-
-_CHUNK_BYTES = 1024 * 1024
-
-
 class S3Backend(FsspecBackend):
-    """Reads from S3. s3fs retries each request, which leaves to us only a body that breaks off."""
+    """The backend for S3. s3fs retries each request, which leaves to us only a body that breaks off."""
 
     library_retries = True
     # To a user who is logged in, S3 refuses a requester-pays bucket in the same words as a private one.
@@ -185,7 +156,7 @@ class S3Backend(FsspecBackend):
         try:
             count, file_bytes = parse_content_range(url, response.get("ContentRange"), offset=offset, size=len(buffer))
             size = identity.size if file_bytes is None else file_bytes
-            if parse_identity(response | {"type": "file", "size": size}) != identity:
+            if _parse_identity(response | {"type": "file", "size": size}) != identity:
                 raise changed_error(url)
             receiver = BodyReceiver(buffer[:count])
             try:
@@ -203,7 +174,7 @@ class S3Backend(FsspecBackend):
         if status == 416:
             return changed_error(url)
         if self._version_query and status in (400, 405):  # The version is malformed, or is a delete marker.
-            return absent_version_error(url)
+            return _absent_version_error(url)
         return super().translate_error(url, error)
 
     def _is_login_failure(self, error: Exception) -> bool:
@@ -212,7 +183,7 @@ class S3Backend(FsspecBackend):
 
 
 class GcsBackend(FsspecBackend):
-    """Reads from Google Cloud Storage. gcsfs retries each request, body and all."""
+    """The backend for Google Cloud Storage. gcsfs retries each request, body and all."""
 
     library_retries = True
     login_hint = "Run `gcloud auth application-default login`, or for a public bucket set FSSPEC_GS_TOKEN=anon."
@@ -226,7 +197,7 @@ class GcsBackend(FsspecBackend):
         count = len(buffer)
         if count < identity.size:
             count = parse_content_range(url, headers.get("Content-Range"), offset=offset, size=count).body_bytes
-        return copy_body(url, body, buffer[:count])
+        return _copy_body(url, body, buffer[:count])
 
     def translate_error(self, url: str, error: Exception) -> Exception:
         # gcsfs raises `FileExistsError` for a precondition that fails.
@@ -238,3 +209,29 @@ class GcsBackend(FsspecBackend):
         if isinstance(error, PermissionError) or getattr(error, "code", None) in (401, 403):
             return True
         return str(error).startswith("Forbidden") or "Refresh" in type(error).__name__
+
+
+def _absent_version_error(url: str) -> CkptoolError:
+    """Return the error for an object that does not have the version which its URL names."""
+    hint = "A version belongs to one object, so it can only name a checkpoint that is a single file."
+    return NotFoundError("this version of the object is not found", path=url, hint=hint)
+
+
+def _parse_identity(entry: dict[str, Any]) -> Identity:
+    """Return the identity of a file or folder from fsspec's description of it."""
+    if entry["type"] == "directory":
+        return FOLDER
+    version = next((entry[key] for key in _VERSION_KEYS if entry.get(key)), None)
+    modified = next((entry[key] for key in _TIME_KEYS if entry.get(key)), None)
+    if isinstance(modified, datetime):  # Some file systems give a number in a listing, and a datetime for one file.
+        modified = modified.timestamp()
+    return file_identity(int(entry["size"] or 0), version, modified)
+
+
+def _copy_body(url: str, body: bytes, buffer: memoryview) -> int:
+    """Copy the whole body of an answer into `buffer`, which it must fill exactly, and return its size."""
+    if len(body) > len(buffer):
+        raise no_ranges_error(url)
+    receiver = BodyReceiver(buffer)
+    receiver.add(body)
+    return receiver.finish()

@@ -38,7 +38,7 @@ _LOGIN_HINT = "Log in with `hf auth login`, or set HF_TOKEN."
 
 
 class HubBackend(Backend):
-    """Reads one revision of one repository. A file at a commit never changes, so reads have no version to check."""
+    """One revision of one repository. A file at a commit never changes, so reads have no version to check."""
 
     stats_by_listing = True
 
