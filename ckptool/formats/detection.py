@@ -21,11 +21,11 @@ _HEAD_BYTES = 512
 
 
 class UnfinishedError(CorruptError):
-    """A save is still under way, or was interrupted. Among the steps of a run it is passed over."""
+    """A save that is still under way, or was interrupted. Among the steps of a run it is passed over."""
 
 
 class Probe:
-    """Holds a file whose format is not yet known, and keeps what one format has read of it for the next."""
+    """A file whose format is not yet known. It keeps what one format has read of it for the next."""
 
     def __init__(self, file: File) -> None:
         self.file = file
@@ -43,7 +43,7 @@ class Probe:
 
 
 class Format(Struct, frozen=True):
-    """Tells the rest of ckptool how to recognise, find and open the checkpoints of one format.
+    """What the rest of ckptool needs to recognise, find and open the checkpoints of one format.
 
     A format's module defines one as `FORMAT`, and imports nothing slow until a file is opened.
     """

@@ -91,7 +91,7 @@ def _find_by_name(path: str) -> _ForeignFormat | None:
 
 
 def _find_by_companion(probe: Probe) -> _ForeignFormat | None:
-    """The `.bin` of OpenVINO and ncnn is bare values, which the file of the same stem describes."""
+    """Recognise the `.bin` of OpenVINO or ncnn, which is bare values, by the description with the same stem."""
     stem, suffix = os.path.splitext(probe.file.path)
     store = probe.file.store
     for path in (f"{stem}.xml", f"{stem}.param") if suffix == ".bin" else ():

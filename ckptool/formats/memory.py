@@ -1,10 +1,7 @@
-"""This package lists and reads arrays that a program holds in memory, such as those of a live `state_dict()`.
+"""Lists and reads the arrays that a program holds in memory, such as those of a live `state_dict()`.
 
-Describes and reads one live array of NumPy, torch, JAX, TensorFlow or Keras, through the array's own methods.
-
-No framework is imported. A read slices the array where it lies, so only that block is copied or leaves its device.
-
-Builds the table of a mapping of live arrays. Its tensors get the names that `torch.save` would give them.
+They get the names that `torch.save` would give them. An array of NumPy, torch, JAX, TensorFlow or Keras is read through
+its own methods, so no framework is imported. A read slices it where it lies, so only that block leaves its device.
 """
 
 from __future__ import annotations
@@ -23,41 +20,78 @@ from ckptool.tensors.dtypes import DTYPES, Array, array_dtype, string_array
 from ckptool.tensors.names import SavedRole, number_duplicate_names
 from ckptool.tensors.selection import Region, Shape, region_shape
 
-
-class LiveArrayPiece(Piece):
-    """A piece that refers to a live array. Each read gives the values that the array has at that moment."""
-
-    array: Any
-    dtype: str
-    offset_values: int = 0
-    """A torch tensor starts this many values into its storage."""
-
-    @property
-    def position(self) -> int:
-        return self.offset_values
-
-    def read(self, region: Region) -> Array:
-        if tuple(self.array.shape) != self.shape or _name_dtype(self.array) != self.dtype:
-            raise ChangedError("its shape or dtype has changed since it was opened", path=self.file)
-        try:
-            block = self.array.detach() if _is_torch_tensor(self.array) else self.array
-            if region_shape(region) != self.shape:
-                block = block[tuple(slice(axis.start, axis.stop, axis.step) for axis in region)]
-            return _copy_to_numpy(block, self.dtype)
-        except MemoryError:
-            raise
-        except Exception as error:  # Each framework has errors of its own, as for an array that JAX has deleted.
-            raise MissingError(f"its library would not give its values ({error})", path=self.file) from error
+_SCALAR_TYPES = (bool, int, float, complex, str, bytes, type(None), np.generic)
 
 
-def is_array(value: Any) -> bool:
+def list_arrays(mapping: Mapping[Any, Any], path: str) -> Table:
+    """Return the table of the arrays in `mapping`, at any depth. The other values become its metadata."""
+    leaves: list[tuple[str, Entry]] = []
+    metadata: dict[str, Any] = {}
+    for keys, value, role in _iter_leaves(mapping, keys=(), role=None, path=path):
+        name = ".".join(keys)
+        if _is_array(value):
+            entry = _describe_array(value, path)
+            entry.role = role
+            leaves.append((name, entry))
+        elif hasattr(type(value), "state_dict"):  # Passing over a whole model would make any answer mislead.
+            cause = f'"{name}" is a {type(value).__name__}, and no array'
+            raise UsageError(cause, path=path, hint="Pass its `state_dict()`.")
+        else:
+            metadata.setdefault(name, _to_plain_value(value))
+    entries, notes = number_duplicate_names(leaves)
+    forget_unshared_storages(entries)
+    return Table("memory", entries, read_metadata=metadata.copy, notes=notes)
+
+
+def _iter_leaves(
+    node: Any, keys: tuple[str, ...], role: SavedRole | None, path: str
+) -> Iterator[tuple[tuple[str, ...], Any, SavedRole | None]]:
+    """Yield the keys that lead to each value that is no container, the value, and the role that its containers show."""
+    if len(keys) > limits.MAX_DEPTH:
+        raise UsageError(f'"{keys[0]}" contains itself, or is nested over {limits.MAX_DEPTH} deep', path=path)
+    children: Any
+    if isinstance(node, Mapping) and (node or not keys):
+        children = node.items()
+        if role is None and "state" in node and "param_groups" in node:
+            role = "optimizer"
+        elif role is None and hasattr(node, "_metadata"):  # Only `Module.state_dict()` adds this attribute.
+            role = "model"
+    elif is_dataclass(node) and not _is_array(node):  # Flax's `TrainState` is one.
+        children = [(field.name, getattr(node, field.name, None)) for field in fields(node)]
+    elif isinstance(node, tuple) and hasattr(node, "_fields"):
+        children = zip(node._fields, node, strict=True)
+    elif isinstance(node, list | tuple) and not _is_list_of_scalars(node):
+        children = enumerate(node)
+    else:
+        yield keys, node, role
+        return
+    for key, child in children:
+        yield from _iter_leaves(child, (*keys, str(key)), role, path)
+
+
+def _is_list_of_scalars(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, _SCALAR_TYPES) for item in value)
+
+
+def _to_plain_value(value: Any) -> Any:
+    """Return a value as metadata. An object of any other class is shown by the class's name alone."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, _SCALAR_TYPES):
+        return value
+    if _is_list_of_scalars(value):
+        return [_to_plain_value(item) for item in value]
+    return {} if isinstance(value, Mapping) else f"<{type(value).__name__}>"
+
+
+def _is_array(value: Any) -> bool:
     """Return whether `value` is an array of any library. A NumPy scalar is a plain number, as it is in a file."""
     if isinstance(value, type | np.generic):
         return False
     return hasattr(value, "dtype") and hasattr(type(value), "__getitem__")
 
 
-def describe_array(array: Any, path: str) -> Entry:
+def _describe_array(array: Any, path: str) -> Entry:
     """Return the entry of a live array, without touching its values. Errors will call its checkpoint `path`."""
     dtype = _name_dtype(array)
     try:
@@ -70,7 +104,7 @@ def describe_array(array: Any, path: str) -> Entry:
         nbytes = prod(shape) * DTYPES[dtype].item_bytes
     if error := _find_refusal(array, dtype, path):
         return Entry(dtype, shape, pieces=(), nbytes=nbytes, error=error, storage=id(array))
-    piece = LiveArrayPiece(path, start=(0,) * len(shape), shape=shape, array=array, dtype=dtype)
+    piece = _LiveArrayPiece(path, start=(0,) * len(shape), shape=shape, array=array, dtype=dtype)
     if _is_torch_tensor(array):
         piece.offset_values = array.storage_offset()
     return Entry(dtype, shape, pieces=(piece,), nbytes=nbytes, storage=_identify_storage(array, shape))
@@ -110,6 +144,32 @@ def _identify_storage(array: Any, shape: Shape) -> Hashable:
     return id(array)
 
 
+class _LiveArrayPiece(Piece):
+    """A piece that refers to a live array. Each read gives the values that the array has at that moment."""
+
+    array: Any
+    dtype: str
+    offset_values: int = 0
+    """Where a torch tensor starts in its storage."""
+
+    @property
+    def position(self) -> int:
+        return self.offset_values
+
+    def read(self, region: Region) -> Array:
+        if tuple(self.array.shape) != self.shape or _name_dtype(self.array) != self.dtype:
+            raise ChangedError("its shape or dtype has changed since it was opened", path=self.file)
+        try:
+            block = self.array.detach() if _is_torch_tensor(self.array) else self.array
+            if region_shape(region) != self.shape:
+                block = block[tuple(slice(axis.start, axis.stop, axis.step) for axis in region)]
+            return _copy_to_numpy(block, self.dtype)
+        except MemoryError:
+            raise
+        except Exception as error:  # Each framework has errors of its own, as for an array that JAX has deleted.
+            raise MissingError(f"its library would not give its values ({error})", path=self.file) from error
+
+
 def _copy_to_numpy(block: Any, dtype: str) -> Array:
     """Return the values in an array of their own, so that nothing done to it can reach the model."""
     if _is_torch_tensor(block):  # A slice of a Keras variable may be one, too.
@@ -131,68 +191,3 @@ def _view_torch_tensor(tensor: Any, dtype: str) -> Array:
         return bits.view(array_dtype(dtype))
     values: Array = tensor.numpy()
     return values
-
-
-FORMAT_NAME = "memory"
-_SCALAR_TYPES = (bool, int, float, complex, str, bytes, type(None), np.generic)
-
-
-def list_arrays(mapping: Mapping[Any, Any], path: str) -> Table:
-    """Return the table of the arrays in `mapping`, at any depth. The other values become its metadata."""
-    leaves: list[tuple[str, Entry]] = []
-    metadata: dict[str, Any] = {}
-    for keys, value, role in _iter_leaves(mapping, keys=(), role=None, path=path):
-        name = ".".join(keys)
-        if is_array(value):
-            entry = describe_array(value, path)
-            entry.role = role
-            leaves.append((name, entry))
-        elif hasattr(type(value), "state_dict"):  # Passing over a whole model would make any answer mislead.
-            cause = f'"{name}" is a {type(value).__name__}, and no array'
-            raise UsageError(cause, path=path, hint="Pass its `state_dict()`.")
-        else:
-            metadata.setdefault(name, _to_plain_value(value))
-    entries, notes = number_duplicate_names(leaves)
-    forget_unshared_storages(entries)
-    return Table(FORMAT_NAME, entries, read_metadata=metadata.copy, notes=notes)
-
-
-def _iter_leaves(
-    node: Any, keys: tuple[str, ...], role: SavedRole | None, path: str
-) -> Iterator[tuple[tuple[str, ...], Any, SavedRole | None]]:
-    """Yield the keys that lead to each value that is no container, the value, and the role that its containers show."""
-    if len(keys) > limits.MAX_DEPTH:
-        raise UsageError(f'"{keys[0]}" contains itself, or is nested over {limits.MAX_DEPTH} deep', path=path)
-    children: Any
-    if isinstance(node, Mapping) and (node or not keys):
-        children = node.items()
-        if role is None and "state" in node and "param_groups" in node:
-            role = "optimizer"
-        elif role is None and hasattr(node, "_metadata"):  # Only `Module.state_dict()` adds this attribute.
-            role = "model"
-    elif is_dataclass(node) and not is_array(node):  # Flax's `TrainState` is one.
-        children = [(field.name, getattr(node, field.name, None)) for field in fields(node)]
-    elif isinstance(node, tuple) and hasattr(node, "_fields"):
-        children = zip(node._fields, node, strict=True)
-    elif isinstance(node, list | tuple) and not _is_list_of_scalars(node):
-        children = enumerate(node)
-    else:
-        yield keys, node, role
-        return
-    for key, child in children:
-        yield from _iter_leaves(child, (*keys, str(key)), role, path)
-
-
-def _is_list_of_scalars(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(item, _SCALAR_TYPES) for item in value)
-
-
-def _to_plain_value(value: Any) -> Any:
-    """Return a value as metadata. An object of any other class is shown by the class's name alone."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, _SCALAR_TYPES):
-        return value
-    if _is_list_of_scalars(value):
-        return [_to_plain_value(item) for item in value]
-    return {} if isinstance(value, Mapping) else f"<{type(value).__name__}>"

@@ -1,4 +1,4 @@
-"""This module parses the header of a `.npy` array, a Python literal that gives its dtype, order and shape."""
+"""Parses the header of a `.npy` array, a Python literal that gives its dtype, order and shape."""
 
 import ast
 import re
@@ -27,10 +27,10 @@ class ItemType(NamedTuple):
 
     dtype: str
     item_bytes: int | None
-    """It is None where the data is a pickle, or the type is unknown."""
+    """None where the data is a pickle, or the type is unknown."""
     big_endian: bool = False
     encoding: str | None = None
-    """Strings of text are stored in this encoding. It is None for strings of bytes."""
+    """The encoding of strings of text, and None for strings of bytes."""
 
 
 class Header(NamedTuple):
@@ -43,7 +43,7 @@ class Header(NamedTuple):
 
     @property
     def nbytes(self) -> int | None:
-        """The values take so many bytes. It is None where the header does not tell."""
+        """The size of the values, or None where the header does not tell."""
         return None if self.item.item_bytes is None else prod(self.shape) * self.item.item_bytes
 
 

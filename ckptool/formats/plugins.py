@@ -15,14 +15,14 @@ from ckptool.formats.detection import Format, Probe
 from ckptool.storage.files import File
 from ckptool.tables.table import Table
 
-GROUP = "ckptool.formats"
+_GROUP = "ckptool.formats"
 
 
 def load_formats(taken_names: Collection[str]) -> dict[str, Format]:
     """Import the format of each installed plugin, and return them by name. None may have one of `taken_names`."""
     formats: dict[str, Format] = {}
     try:
-        found = sorted(entry_points(group=GROUP), key=lambda entry_point: entry_point.name)
+        found = sorted(entry_points(group=_GROUP), key=lambda entry_point: entry_point.name)
     except (OSError, TypeError, ValueError) as error:  # The metadata of some installed package is damaged.
         notes.warn(f"no format plugin is used, since the installed packages cannot be listed ({error!r})")
         return formats
@@ -43,7 +43,7 @@ def load_formats(taken_names: Collection[str]) -> dict[str, Format]:
 
 
 class _GuardedSniff:
-    """Calls a plugin's `sniff`. If that fails, the file counts as not recognised, with a warning the first time."""
+    """A plugin's `sniff`. If it fails, the file counts as not recognised, with a warning the first time."""
 
     def __init__(self, name: str, sniff: Callable[[Probe], bool]) -> None:
         self._name = name

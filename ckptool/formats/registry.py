@@ -1,8 +1,6 @@
 """Lists the formats, and finds the one that a file belongs to.
 
 Finding the formats of other packages is slow, so it is left until a file or a name is none of ckptool's own.
-
-Tells from an output's name which kind of model file other programs will take it for.
 """
 
 from __future__ import annotations
@@ -12,10 +10,8 @@ from functools import cache
 from importlib import import_module
 
 from ckptool.errors import CkptoolError, CorruptError, UnsupportedError, UsageError
-from ckptool.formats import foreign
 from ckptool.formats.detection import Format, Probe, diagnose_failed_download, is_named_as_text
 from ckptool.storage.archives import signatures
-from ckptool.storage.archives.signatures import detect_archive
 from ckptool.storage.registry import open_as_archive, open_file
 from ckptool.storage.sources import advise_joining
 from ckptool.tables.table import OpenFunction, Table
@@ -62,7 +58,7 @@ def _join_format_names() -> str:
     return ", ".join([*_MODULES, *_load_plugin_formats()])
 
 
-class FormatOpenFunction:
+class _FormatOpenFunction:
     """The open function of one of our formats. It takes a path, as a caller's own open function does."""
 
     def __init__(self, format: Format) -> None:
@@ -79,7 +75,7 @@ class FormatOpenFunction:
 
 def open_function_for(format: str) -> OpenFunction:
     """Return the function that turns one file of `format` into its table. It is the same object each time."""
-    return _open_functions.setdefault(format, FormatOpenFunction(format_named(format)))
+    return _open_functions.setdefault(format, _FormatOpenFunction(format_named(format)))
 
 
 def iter_formats() -> Iterator[Format]:
@@ -115,6 +111,14 @@ def implied_suffixes() -> list[str]:
     return [suffix for format in iter_formats() for suffix in format.implied_suffixes]
 
 
+def find_model_suffix(path: str, *, include_generic: bool) -> str | None:
+    """Return the ending of `path` if it is that of a model format. A generic one, like `.bin`, has other uses too."""
+    from ckptool.formats import foreign
+
+    suffixes = (*checkpoint_suffixes(include_generic=include_generic), *foreign.SUFFIXES, *signatures.SUFFIXES)
+    return next((suffix for suffix in suffixes if path.lower().endswith(suffix)), None)
+
+
 def detect_format(probe: Probe) -> Format | None:
     """Return the first format that recognises the file's content. Those of other packages are asked last."""
     formats: Iterable[Format] = iter_formats()
@@ -136,7 +140,7 @@ def unknown_format_error(probe: Probe) -> CkptoolError:
         return error
     if probe.zip and probe.zip.damage:
         return probe.zip.damage
-    if archive_kind := detect_archive(probe.head):
+    if archive_kind := signatures.detect_archive(probe.head):
         return _archive_error(probe, archive_kind)
     from ckptool.formats.unpickling.foreign_pickles import warn_if_dangerous_pickle
 
@@ -162,9 +166,3 @@ def _archive_error(probe: Probe, kind: str) -> CkptoolError:
         return store.tree.damage
     hint = "Name it alone to look inside."
     return UnsupportedError(f"unknown format: an archive ({kind}), not a checkpoint", path=probe.file.path, hint=hint)
-
-
-def find_model_suffix(path: str, *, include_generic: bool) -> str | None:
-    """Return the ending of `path` if it is that of a model format. A generic one, like `.bin`, has other uses too."""
-    suffixes = (*checkpoint_suffixes(include_generic=include_generic), *foreign.SUFFIXES, *signatures.SUFFIXES)
-    return next((suffix for suffix in suffixes if path.lower().endswith(suffix)), None)

@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 
 MIXED_SAVES_HINT = "Are the files from different steps, or does each rank have its own, as with experts?"
 _MAX_COMPARED_VALUES = 4 * 1024 * 1024
-"""No more values of a copy than this are in memory at once."""
+"""The most values of a copy that are in memory at once."""
 
 
 class CopiesDifferError(CorruptError):
-    """The ranks have different values, shapes or dtypes under one name."""
+    """Different values, shapes or dtypes that the ranks have under one name."""
 
 
 class ReplicatedPiece(WrappedPiece):

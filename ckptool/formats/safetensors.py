@@ -1,4 +1,4 @@
-"""A safetensors file holds an 8-byte length, a JSON header of that length, and then raw little-endian values."""
+"""Reads safetensors files: an 8-byte length, a JSON header of that length, and then raw little-endian values."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ STORED_DTYPES = {
     "F6_E2M3": ("float6_e2m3fn", 6),
     "F6_E3M2": ("float6_e3m2fn", 6),
 }
-"""This maps a dtype's name in a header to ckptool's name for it and the bits of one value."""
+"""For each dtype's name in a header, ckptool's name for it and the bits of one value."""
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 

@@ -1,6 +1,6 @@
-"""Parses names that number a file within a set, such as `model-00001-of-00003.safetensors`. No other module does.
+"""Parses the names of shards, and reads the JSON index that Hugging Face and Keras write beside them.
 
-Reads the JSON index that Hugging Face and Keras write beside a set of shards.
+A shard's name numbers it within its set, as in `model-00001-of-00003.safetensors`. No other module parses such names.
 """
 
 from __future__ import annotations
@@ -23,6 +23,15 @@ from ckptool.storage.store import Identity, Store
 _SHARD_NAME = re.compile(r"(.*[-_])(\d{1,6})-of-(\d{1,6})((?:\D.*)?)", re.DOTALL)
 _SET_PATTERN = re.compile(r"([^*?[]*[-_])(\?+|\*)-of-(\d{1,6}|\?+)([^*?[]*)")
 _LIKELY_SHARD_COUNTS = (*range(1, 17), 20, 24, 32, 64, 128, 256, 512, 1024)
+
+INDEX_EXTENSION = ".json"
+_INDEX_NAME = re.compile(r"[^.].*\.(index(\.\w+)?|weights)\.json")
+_REMEMBERED_INDEXES = 2
+"""A model's folder often has two indexes: one for safetensors, and one for torch's files."""
+
+WantedNames: TypeAlias = Sequence[Sequence[str]]
+"""For each tensor that a job asks for, the names that it may have, the likeliest first. If there are none, the
+job needs the whole checkpoint."""
 
 
 class ShardName(NamedTuple):
@@ -109,16 +118,6 @@ def _likely_ends(prefix: str, number_pattern: str, total_pattern: str, suffix: s
     return [str(first._replace(total_text=str(total).zfill(len(total_pattern)))) for total in _LIKELY_SHARD_COUNTS]
 
 
-INDEX_EXTENSION = ".json"
-_INDEX_NAME = re.compile(r"[^.].*\.(index(\.\w+)?|weights)\.json")
-_REMEMBERED_INDEXES = 2
-"""A model's folder often has two indexes: one for safetensors, and one for torch's files."""
-
-WantedNames: TypeAlias = Sequence[Sequence[str]]
-"""For each tensor that a job asks for, this has the names that it may have, the likeliest first. If it is empty, the
-job needs the whole checkpoint."""
-
-
 class _Document(msgspec.Struct):
     """The index as it is stored."""
 
@@ -127,16 +126,16 @@ class _Document(msgspec.Struct):
 
 
 class ShardIndex(msgspec.Struct):
-    """Says which shards a checkpoint has, and which tensors are in each."""
+    """The shards of a checkpoint, and which tensors are in each."""
 
     file: File
     shards: list[str]
     """The paths of the shards, sorted by the names that the index gives them."""
     shard_of_tensor: dict[str, str] | None
-    """Maps each tensor to its shard. It is None for Keras, whose keys are groups and not tensors."""
+    """None for Keras, whose keys are groups and not tensors."""
     metadata: dict[str, Any]
     groups: dict[str, list[str]]
-    """Maps each group of a Keras index to the shards that hold its datasets. It is empty for other indexes."""
+    """The shards that hold the datasets of each group of a Keras index. It is empty for other indexes."""
 
     def find_wanted(self, wanted_names: WantedNames) -> dict[str, str]:
         """Return the shard of each wanted tensor by the tensor's name, or nothing if the index lacks one of them."""

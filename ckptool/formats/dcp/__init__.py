@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint writes a folder of chunks from many ranks, and a pickle that says where each lies."""
+"""Reads torch.distributed.checkpoint: a folder of chunks from many ranks, and a pickle that says where each lies."""
 
 import os
 

@@ -1,11 +1,7 @@
-"""Open a chunk's torch.save archive by comparing it with one that has been parsed, which is many times as fast.
+"""Reads the chunks of a DCP folder. A chunk is the box of a tensor that one rank saved.
 
-The archives of chunks with one dtype and shape are equal byte for byte, but for the values, an id and the CRCs of those
-two. An archive that differs anywhere else is parsed in full, so damage is reported as it would be without a template.
-
-Open a byte range of a DCP data file. Each range is itself a torch.save or safetensors file.
-
-A chunk is the box of a tensor that one rank saved. Its range of the data file is opened when it is first read.
+Each lies in a byte range of a data file. The range is itself a torch.save or safetensors file, and is opened when the
+chunk is first read.
 """
 
 from __future__ import annotations
@@ -39,7 +35,6 @@ from ckptool.tensors.selection import Region, Shape
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
 
-
 _MAX_FRAME_BYTES = 4096
 """An archive with more than this around its values is no plain tensor's."""
 _DESCRIPTOR_SIGNATURE = b"PK\x07\x08"
@@ -47,232 +42,39 @@ _CRC_BYTES = 4
 _CRC_TO_NAME_BYTES = 30
 """In the zip directory, a member's CRC begins this far before its name."""
 
-
-class ArchiveTemplate(Struct, frozen=True):
-    """This holds what the archives of like chunks share: the head before the values, and most of the tail after."""
-
-    piece: ViewPiece
-    """This is the piece in the archive that was parsed."""
-    head: bytes
-    tail_layout: struct.Struct
-    """This unpacks the parts of a tail that do not vary."""
-    tail_parts: tuple[bytes, ...]
-    crc_offset: int
-    """The directory gives the CRC of the values at this byte of the tail."""
-
-    def match(self, archive: SubSource) -> ViewPiece | None:
-        """Return the piece in `archive`, which is as long as the template, or None if it is laid out otherwise."""
-        values_bytes = self.piece.source.size
-        head, tail = _read_frame(archive, len(self.head), values_bytes)
-        if head != self.head or self.tail_layout.unpack(tail) != self.tail_parts:
-            return None
-        values = SubSource(archive.source, archive.offset + len(head), values_bytes)
-        crc = int.from_bytes(tail[self.crc_offset : self.crc_offset + _CRC_BYTES], "little")
-        checksum = Checksum(values, 0, values_bytes, crc, CRC32) if crc else None
-        return replace(self.piece, file=values.path, source=values, stored_checksum=checksum)
-
-
-class Templates:
-    """This has one checkpoint's templates, by the dtype and shape of a chunk and the length of its archive."""
-
-    def __init__(self) -> None:
-        self._templates: dict[tuple[str, Shape, int], ArchiveTemplate | None] = {}
-        self._parsed: set[tuple[str, Shape, int]] = set()
-
-    def match(self, archive: SubSource, dtype: str, shape: Shape) -> ViewPiece | None:
-        """Return the piece in `archive`, or None if it has to be parsed."""
-        template = self._templates.get((dtype, shape, archive.size))
-        return template.match(archive) if template else None
-
-    def learn(self, archive: SubSource, piece: ViewPiece) -> None:
-        """Note that parsing `archive` gave `piece`. A template costs some reads, so only a second like one gives it."""
-        key = (piece.dtype, piece.shape, archive.size)
-        if key in self._parsed and key not in self._templates:
-            with suppress(CorruptError):  # The damage is in a member that reading the values does not need.
-                self._templates[key] = _make_template(archive, piece)
-        self._parsed.add(key)
-
-
-def _make_template(source: SubSource, piece: ViewPiece) -> ArchiveTemplate | None:
-    """Return the template of a zip archive that was found to hold `piece`, or None if it is not as torch writes one."""
-    values_bytes = piece.source.size
-    if source.size - values_bytes > _MAX_FRAME_BYTES:
-        return None
-    archive = ZipArchive(source)
-    storages = [member for member in archive.members.values() if "/data/" in member.name]
-    ids = [member for member in archive.members.values() if member.name.endswith("/.data/serialization_id")]
-    if len(storages) != 1 or any(member.method for member in storages + ids) or storages[0].size != values_bytes:
-        return None
-    head, tail = _read_frame(source, archive.locate(storages[0]), values_bytes)
-    varying = []
-    for member in storages + ids:
-        stop = archive.locate(member) + member.size - len(head) - values_bytes
-        spans = _find_varying_spans(tail, member, stop)
-        if spans is None:
-            return None
-        varying += spans
-    layout = _skip_spans(len(tail), varying)
-    if layout is None:
-        return None
-    crc_offset = _find_directory_crc(tail, storages[0])
-    return ArchiveTemplate(piece, head, layout, layout.unpack(tail), crc_offset)
-
-
-def _read_frame(archive: SubSource, head_bytes: int, values_bytes: int) -> tuple[bytes, bytes]:
-    """Return the bytes before the values, and those after them."""
-    tail_offset = head_bytes + values_bytes
-    if values_bytes <= _MAX_FRAME_BYTES:
-        data = archive.read(0, archive.size)
-        return data[:head_bytes], data[tail_offset:]
-    return archive.read(0, head_bytes), archive.read(tail_offset, archive.size - tail_offset)
-
-
-def _find_directory_crc(tail: bytes, member: Member) -> int:
-    return tail.rfind(member.stored_name) - _CRC_TO_NAME_BYTES
-
-
-def _find_varying_spans(tail: bytes, member: Member, stop: int) -> list[range] | None:
-    """Return where the tail has the content of a member, which ends at `stop`, and the two copies of its CRC."""
-    crc = member.crc.to_bytes(_CRC_BYTES, "little")
-    crc_offset = _find_directory_crc(tail, member)
-    descriptor = _DESCRIPTOR_SIGNATURE + crc
-    if stop < 0 or crc_offset < 0 or not (tail.startswith(descriptor, stop) and tail.startswith(crc, crc_offset)):
-        return None
-    return [range(max(0, stop - member.size), stop + len(descriptor)), range(crc_offset, crc_offset + _CRC_BYTES)]
-
-
-def _skip_spans(size: int, spans: list[range]) -> struct.Struct | None:
-    """Return the layout that unpacks `size` bytes into those between `spans`, or None if the spans overlap."""
-    layout = ""
-    position = 0
-    for span in sorted(spans, key=lambda span: span.start):
-        if span.start < position:
-            return None
-        layout += f"{span.start - position}s{len(span)}x"
-        position = span.stop
-    return struct.Struct(f"{layout}{size - position}s")
-
-
 _CONTAINER_BYTES = 64 * 1024
 """The torch.save file of one chunk takes no more than this beside its values."""
 _MAX_CACHED_BYTES = 64 * 1024 * 1024
 _SAFETENSORS_LENGTH_BYTES = 8
 
+_FILE_ERRORS = (CorruptError, MissingError, UnsupportedError)
+
 
 class ByteRange(Struct, frozen=True):
-    """This is where one chunk, or one item that is no tensor, lies in a data file."""
+    """The place in a data file of one chunk, or of one item that is no tensor."""
 
     file: File
     offset: int
     length: int
     transforms: tuple[str, ...]
-    """The bytes were written through these stream extensions, such as `stream.zstd/1`."""
-
-
-class RangeOpener:
-    """This opens the ranges of one checkpoint, and caches the headers and decompressed bytes that reads share."""
-
-    def __init__(self) -> None:
-        self._safetensors_headers: dict[tuple[File, int], tuple[Table, dict[str, Shape]]] = {}
-        """This holds the table and the chunks' starts of each safetensors file, by its data file and offset."""
-        self._decompressed: ByteCache[memoryview] = ByteCache(_MAX_CACHED_BYTES)
-        self.templates = Templates()
-
-    def open_container(self, byte_range: ByteRange, found_globals: PickleGlobals, max_value_bytes: int) -> Container:
-        """Parse a range that torch.save wrote."""
-        return open_container(self.open_range(byte_range, max_value_bytes), found_globals)
-
-    def open_range(self, byte_range: ByteRange, max_value_bytes: int) -> SubSource:
-        """Return the content of a range. `max_value_bytes` bounds the values that a compressed one may hold."""
-        file = byte_range.file
-        transforms = byte_range.transforms
-        file.require_range(byte_range.offset, byte_range.length)
-        if not transforms:
-            return SubSource(file, byte_range.offset, byte_range.length)
-        if len(transforms) > 1 or not transforms[0].startswith("stream.zstd/1"):
-            cause = f"it is stored through {', '.join(transforms)}, and only stream.zstd/1 can be undone"
-            raise UnsupportedError(cause, path=file.path)
-        capacity = min(max_value_bytes + _CONTAINER_BYTES, byte_range.length * limits.MAX_ZSTD_RATIO)
-        content = _DecompressedSource(self, byte_range, capacity)
-        return SubSource(content, 0, content.size)
-
-    def find_safetensors_chunk(self, byte_range: ByteRange, name: str, start: Shape) -> Entry:
-        """Return the entry of the chunk of tensor `name` at `start`, from the safetensors file in the range."""
-        file = byte_range.file
-        key = (file, byte_range.offset)
-        if key not in self._safetensors_headers:
-            file.require_range(byte_range.offset, _SAFETENSORS_LENGTH_BYTES)
-            # No size is recorded. A window without an end leaves it to the file to say that it is cut short.
-            table = safetensors.read_table(SubSource(file, byte_range.offset, 2**63))
-            self._safetensors_headers[key] = (table, read_chunk_starts(file.path, table))
-        table, starts = self._safetensors_headers[key]
-        if starts.get(name) != start:
-            raise CorruptError(f"the file lacks the chunk at {list(start)}", path=file.path)
-        return table.entries[name]
-
-    def read_decompressed(self, byte_range: ByteRange, capacity: int) -> memoryview:
-        """Return the content of a compressed range, which may take up to `capacity` bytes."""
-        nbytes = max(capacity, _CONTAINER_BYTES)  # Many tiny ranges must not pile up.
-        return self._decompressed.get_or_make(byte_range, nbytes, lambda: _decompress(byte_range, capacity))
-
-
-class _DecompressedSource(ByteSource):
-    """This source reads through the opener's cache, so that a chunk which has been read does not stay in memory."""
-
-    def __init__(self, opener: RangeOpener, byte_range: ByteRange, capacity: int) -> None:
-        self.path = byte_range.file.path
-        self.size = len(opener.read_decompressed(byte_range, capacity))
-        self._opener = opener
-        self._byte_range = byte_range
-        self._capacity = capacity
-
-    def _fill(self, offset: int, buffer: memoryview) -> None:
-        self._byte_range.file.require_unchanged()
-        data = self._opener.read_decompressed(self._byte_range, self._capacity)
-        buffer[:] = data[offset : offset + len(buffer)]
-
-
-def _decompress(byte_range: ByteRange, capacity: int) -> memoryview:
-    import cramjam
-    import numpy as np
-
-    path = byte_range.file.path
-    try:
-        # Unlike a bytearray, an empty array takes memory only as it is filled.
-        stored = np.empty(byte_range.length, np.uint8)
-        output = np.empty(capacity, np.uint8)
-    except MemoryError as error:
-        raise UnsupportedError(f"a compressed chunk of {capacity} bytes does not fit in memory", path=path) from error
-    byte_range.file.read_into(byte_range.offset, stored.data)
-    try:
-        size = cramjam.zstd.decompress_into(stored.data, output.data)
-    except cramjam.DecompressionError as error:
-        if "failed to write whole buffer" in str(error):
-            cause = f"a compressed chunk holds over {capacity} bytes, which is more than a plain tensor of its shape"
-            raise UnsupportedError(cause, path=path) from error
-        raise CorruptError(f"damaged compressed data ({error})", path=path) from error
-    output.resize(size, refcheck=False)  # This gives back the address space that was not needed.
-    return output.data
-
-
-_FILE_ERRORS = (CorruptError, MissingError, UnsupportedError)
+    """The stream extensions through which the bytes were written, such as `stream.zstd/1`."""
 
 
 class Chunk(Piece):
-    """This piece is a chunk as the metadata describes it. It passes reads on to the piece in its byte range."""
+    """A chunk as the metadata describes it. It passes reads on to the piece in its byte range."""
 
     opener: RangeOpener
     byte_range: ByteRange
     tensor_name: str
     dtype: str
     nbytes: int
-    """This is the size of its values, or 0 if its dtype is unknown."""
+    """The size of its values, or 0 if its dtype is unknown."""
     stored: Piece | None = None
-    """This is the piece in the byte range, once that has been opened."""
+    """The piece in the byte range, once that has been opened."""
 
     @property
     def is_safetensors(self) -> bool:
-        """Return whether the range is as long as the values alone, which leaves no room for torch.save's archive."""
+        """Whether the range is as long as the values alone, which leaves no room for torch.save's archive."""
         return self.byte_range.length == self.nbytes and not self.byte_range.transforms
 
     def read(self, region: Region) -> Array:
@@ -390,7 +192,7 @@ class Chunk(Piece):
 
 
 class _UndecodablePiece(Piece):
-    """The values of this piece cannot be decoded, but the storages behind them can still be checked."""
+    """A piece whose values cannot be decoded, though the storages behind them can still be checked."""
 
     error: UnsupportedError
     checksums: list[Checksum]
@@ -405,3 +207,199 @@ class _UndecodablePiece(Piece):
     @property
     def has_checksum(self) -> bool:
         return bool(self.checksums)
+
+
+class RangeOpener:
+    """The opener of one checkpoint's ranges, which caches the headers and decompressed bytes that reads share."""
+
+    def __init__(self) -> None:
+        self._safetensors_headers: dict[tuple[File, int], tuple[Table, dict[str, Shape]]] = {}
+        """The table and the chunks' starts of each safetensors file, by its data file and offset."""
+        self._decompressed: ByteCache[memoryview] = ByteCache(_MAX_CACHED_BYTES)
+        self.templates = _Templates()
+
+    def open_container(self, byte_range: ByteRange, found_globals: PickleGlobals, max_value_bytes: int) -> Container:
+        """Parse a range that torch.save wrote."""
+        return open_container(self.open_range(byte_range, max_value_bytes), found_globals)
+
+    def open_range(self, byte_range: ByteRange, max_value_bytes: int) -> SubSource:
+        """Return the content of a range. `max_value_bytes` bounds the values that a compressed one may hold."""
+        file = byte_range.file
+        transforms = byte_range.transforms
+        file.require_range(byte_range.offset, byte_range.length)
+        if not transforms:
+            return SubSource(file, byte_range.offset, byte_range.length)
+        if len(transforms) > 1 or not transforms[0].startswith("stream.zstd/1"):
+            cause = f"it is stored through {', '.join(transforms)}, and only stream.zstd/1 can be undone"
+            raise UnsupportedError(cause, path=file.path)
+        capacity = min(max_value_bytes + _CONTAINER_BYTES, byte_range.length * limits.MAX_ZSTD_RATIO)
+        content = _DecompressedSource(self, byte_range, capacity)
+        return SubSource(content, 0, content.size)
+
+    def find_safetensors_chunk(self, byte_range: ByteRange, name: str, start: Shape) -> Entry:
+        """Return the entry of the chunk of tensor `name` at `start`, from the safetensors file in the range."""
+        file = byte_range.file
+        key = (file, byte_range.offset)
+        if key not in self._safetensors_headers:
+            file.require_range(byte_range.offset, _SAFETENSORS_LENGTH_BYTES)
+            # No size is recorded. A window without an end leaves it to the file to say that it is cut short.
+            table = safetensors.read_table(SubSource(file, byte_range.offset, 2**63))
+            self._safetensors_headers[key] = (table, read_chunk_starts(file.path, table))
+        table, starts = self._safetensors_headers[key]
+        if starts.get(name) != start:
+            raise CorruptError(f"the file lacks the chunk at {list(start)}", path=file.path)
+        return table.entries[name]
+
+    def read_decompressed(self, byte_range: ByteRange, capacity: int) -> memoryview:
+        """Return the content of a compressed range, which may take up to `capacity` bytes."""
+        nbytes = max(capacity, _CONTAINER_BYTES)  # Many tiny ranges must not pile up.
+        return self._decompressed.get_or_make(byte_range, nbytes, lambda: _decompress(byte_range, capacity))
+
+
+class _DecompressedSource(ByteSource):
+    """A compressed range, read through the opener's cache so that it does not stay in memory afterwards."""
+
+    def __init__(self, opener: RangeOpener, byte_range: ByteRange, capacity: int) -> None:
+        self.path = byte_range.file.path
+        self.size = len(opener.read_decompressed(byte_range, capacity))
+        self._opener = opener
+        self._byte_range = byte_range
+        self._capacity = capacity
+
+    def _fill(self, offset: int, buffer: memoryview) -> None:
+        self._byte_range.file.require_unchanged()
+        data = self._opener.read_decompressed(self._byte_range, self._capacity)
+        buffer[:] = data[offset : offset + len(buffer)]
+
+
+def _decompress(byte_range: ByteRange, capacity: int) -> memoryview:
+    import cramjam
+    import numpy as np
+
+    path = byte_range.file.path
+    try:
+        # Unlike a bytearray, an empty array takes memory only as it is filled.
+        stored = np.empty(byte_range.length, np.uint8)
+        output = np.empty(capacity, np.uint8)
+    except MemoryError as error:
+        raise UnsupportedError(f"a compressed chunk of {capacity} bytes does not fit in memory", path=path) from error
+    byte_range.file.read_into(byte_range.offset, stored.data)
+    try:
+        size = cramjam.zstd.decompress_into(stored.data, output.data)
+    except cramjam.DecompressionError as error:
+        if "failed to write whole buffer" in str(error):
+            cause = f"a compressed chunk holds over {capacity} bytes, which is more than a plain tensor of its shape"
+            raise UnsupportedError(cause, path=path) from error
+        raise CorruptError(f"damaged compressed data ({error})", path=path) from error
+    output.resize(size, refcheck=False)  # This gives back the address space that was not needed.
+    return output.data
+
+
+class _Templates:
+    """One checkpoint's templates, by the dtype and shape of a chunk and the length of its archive.
+
+    Comparing a chunk's torch.save archive with one that has been parsed is many times as fast as parsing it. The
+    archives of like chunks are equal byte for byte, but for the values, an id and the CRCs of those two. One that
+    differs anywhere else is parsed in full, so damage is reported as it would be without a template.
+    """
+
+    def __init__(self) -> None:
+        self._templates: dict[tuple[str, Shape, int], ArchiveTemplate | None] = {}
+        self._parsed: set[tuple[str, Shape, int]] = set()
+
+    def match(self, archive: SubSource, dtype: str, shape: Shape) -> ViewPiece | None:
+        """Return the piece in `archive`, or None if it has to be parsed."""
+        template = self._templates.get((dtype, shape, archive.size))
+        return template.match(archive) if template else None
+
+    def learn(self, archive: SubSource, piece: ViewPiece) -> None:
+        """Note that parsing `archive` gave `piece`. A template costs some reads, so only a second like one gives it."""
+        key = (piece.dtype, piece.shape, archive.size)
+        if key in self._parsed and key not in self._templates:
+            with suppress(CorruptError):  # The damage is in a member that reading the values does not need.
+                self._templates[key] = _make_template(archive, piece)
+        self._parsed.add(key)
+
+
+class ArchiveTemplate(Struct, frozen=True):
+    """What the archives of like chunks share: the head before the values, and most of the tail after."""
+
+    piece: ViewPiece
+    """The piece in the archive that was parsed."""
+    head: bytes
+    tail_layout: struct.Struct
+    """The layout that unpacks the parts of a tail that do not vary."""
+    tail_parts: tuple[bytes, ...]
+    crc_offset: int
+    """The byte of the tail at which the zip directory gives the CRC of the values."""
+
+    def match(self, archive: SubSource) -> ViewPiece | None:
+        """Return the piece in `archive`, which is as long as the template, or None if it is laid out otherwise."""
+        values_bytes = self.piece.source.size
+        head, tail = _read_frame(archive, len(self.head), values_bytes)
+        if head != self.head or self.tail_layout.unpack(tail) != self.tail_parts:
+            return None
+        values = SubSource(archive.source, archive.offset + len(head), values_bytes)
+        crc = int.from_bytes(tail[self.crc_offset : self.crc_offset + _CRC_BYTES], "little")
+        checksum = Checksum(values, 0, values_bytes, crc, CRC32) if crc else None
+        return replace(self.piece, file=values.path, source=values, stored_checksum=checksum)
+
+
+def _make_template(source: SubSource, piece: ViewPiece) -> ArchiveTemplate | None:
+    """Return the template of a zip archive that was found to hold `piece`, or None if it is not as torch writes one."""
+    values_bytes = piece.source.size
+    if source.size - values_bytes > _MAX_FRAME_BYTES:
+        return None
+    archive = ZipArchive(source)
+    storages = [member for member in archive.members.values() if "/data/" in member.name]
+    ids = [member for member in archive.members.values() if member.name.endswith("/.data/serialization_id")]
+    if len(storages) != 1 or any(member.method for member in storages + ids) or storages[0].size != values_bytes:
+        return None
+    head, tail = _read_frame(source, archive.locate(storages[0]), values_bytes)
+    varying = []
+    for member in storages + ids:
+        stop = archive.locate(member) + member.size - len(head) - values_bytes
+        spans = _find_varying_spans(tail, member, stop)
+        if spans is None:
+            return None
+        varying += spans
+    layout = _skip_spans(len(tail), varying)
+    if layout is None:
+        return None
+    crc_offset = _find_directory_crc(tail, storages[0])
+    return ArchiveTemplate(piece, head, layout, layout.unpack(tail), crc_offset)
+
+
+def _read_frame(archive: SubSource, head_bytes: int, values_bytes: int) -> tuple[bytes, bytes]:
+    """Return the bytes before the values, and those after them."""
+    tail_offset = head_bytes + values_bytes
+    if values_bytes <= _MAX_FRAME_BYTES:
+        data = archive.read(0, archive.size)
+        return data[:head_bytes], data[tail_offset:]
+    return archive.read(0, head_bytes), archive.read(tail_offset, archive.size - tail_offset)
+
+
+def _find_directory_crc(tail: bytes, member: Member) -> int:
+    return tail.rfind(member.stored_name) - _CRC_TO_NAME_BYTES
+
+
+def _find_varying_spans(tail: bytes, member: Member, stop: int) -> list[range] | None:
+    """Return where the tail has the content of a member, which ends at `stop`, and the two copies of its CRC."""
+    crc = member.crc.to_bytes(_CRC_BYTES, "little")
+    crc_offset = _find_directory_crc(tail, member)
+    descriptor = _DESCRIPTOR_SIGNATURE + crc
+    if stop < 0 or crc_offset < 0 or not (tail.startswith(descriptor, stop) and tail.startswith(crc, crc_offset)):
+        return None
+    return [range(max(0, stop - member.size), stop + len(descriptor)), range(crc_offset, crc_offset + _CRC_BYTES)]
+
+
+def _skip_spans(size: int, spans: list[range]) -> struct.Struct | None:
+    """Return the layout that unpacks `size` bytes into those between `spans`, or None if the spans overlap."""
+    layout = ""
+    position = 0
+    for span in sorted(spans, key=lambda span: span.start):
+        if span.start < position:
+            return None
+        layout += f"{span.start - position}s{len(span)}x"
+        position = span.stop
+    return struct.Struct(f"{layout}{size - position}s")

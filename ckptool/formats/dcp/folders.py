@@ -1,4 +1,4 @@
-"""Recognise the files of a DCP folder, and choose the one through which the folder is opened."""
+"""Recognises the files of a DCP folder, and chooses the one through which the folder is opened."""
 
 import os
 import posixpath
@@ -10,13 +10,13 @@ from ckptool.storage.files import File
 from ckptool.storage.store import Store
 
 METADATA = ".metadata"
-"""The file of this name describes the whole checkpoint."""
+"""The file that describes the whole checkpoint."""
 RANK_METADATA = re.compile(r"__(?P<rank>\d{1,6})\.metadata")
-"""In a save without collectives, each rank describes its own chunks in a file with such a name."""
+"""The file in which one rank describes its own chunks, in a save without collectives."""
 DATA_FILE = re.compile(r"__(?P<rank>\d{1,6})_\d+\.distcp")
-"""A file with such a name holds chunks of one rank."""
+"""A file with chunks of one rank."""
 HUGGING_FACE_FILE = re.compile(r"shard-(?P<rank>\d{1,6})-(?P<shard>model-\d+-of-(?P<count>\d+))\.safetensors")
-"""A file with such a name holds one rank's part of one shard of a Hugging Face model."""
+"""A file with one rank's part of one shard of a Hugging Face model."""
 
 _METADATA_CLASS = re.compile(rb"\x80.{,16}torch\.distributed\.(_shard\.)?checkpoint\.metadata", re.DOTALL)
 _RANKS_PER_GUESS = 8

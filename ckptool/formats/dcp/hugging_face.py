@@ -1,4 +1,4 @@
-"""Read the folder of `HuggingFaceStorageWriter(save_distributed=True)`, which has safetensors files and no metadata.
+"""Reads the folder of `HuggingFaceStorageWriter(save_distributed=True)`, which has safetensors files and no metadata.
 
 Each file says where its chunks start. A tensor's shape is known only from how far its chunks reach.
 """
@@ -26,13 +26,13 @@ _SHARDING_KEY = "DCP_SHARDING_INFO"
 
 
 class _ShardingInfo(msgspec.Struct):
-    """The safetensors metadata has one of these for each chunk in the file."""
+    """What the safetensors metadata says of one chunk in the file."""
 
     saved_offsets: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
 
 
 class _Box(NamedTuple):
-    """A box is the part of a tensor that one chunk covers."""
+    """The part of a tensor that one chunk covers."""
 
     start: Shape
     shape: Shape

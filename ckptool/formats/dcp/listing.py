@@ -1,11 +1,6 @@
-"""Parse one metadata file of a DCP folder, which is a pickle of torch's `Metadata` class, into plain data.
+"""Builds the table of a DCP folder from its `.metadata`, or from the metadata of each rank.
 
-Find the tensors of a DCP folder that are subclasses, such as torchao's, whose values cannot be decoded.
-
-The metadata describes them as plain tensors. Only a chunk itself tells, and a listing should open as few of
-those as it can, so it opens the chunks whose length does not fit their values.
-
-Build the table of a DCP folder from its `.metadata`, or from the metadata of each rank.
+A metadata file is a pickle of torch's `Metadata` class.
 """
 
 from __future__ import annotations
@@ -49,138 +44,42 @@ from ckptool.tensors.selection import Shape
 
 _MAX_TRANSFORMS = 8
 
+_USUAL_ARCHIVE_BYTES = range(700, 1750)
+"""The archive around the values of a plain tensor takes this much, depending on the release of torch."""
+_MAX_SMALL_CHUNK_BYTES = 16 * 1024
+"""In a chunk up to this size, a subclass's longer pickle can make up for what its quantized values save."""
+
 _RangeIndex: TypeAlias = dict[tuple[str, Shape | None], ByteRange]
-"""The key is a name and the start of a chunk. An item that is no tensor has None for its start."""
+"""Byte ranges by a name and the start of a chunk. An item that is no tensor has None for its start."""
+
+_Box: TypeAlias = tuple[Shape, Shape]
+"""The start and the shape of a chunk."""
 
 
-class ChunkMetadata(Struct):
-    """This is the box that a chunk covers in its tensor, and the byte range that holds it, if one is recorded."""
+class _ChunkMetadata(Struct):
+    """The box that a chunk covers in its tensor, and the byte range that holds it, if one is recorded."""
 
     start: Shape
     shape: Shape
     byte_range: ByteRange | None
 
 
-class TensorMetadata(NamedTuple):
-    """This is a whole tensor, and the chunks of it that one metadata file knows."""
+class _TensorMetadata(NamedTuple):
+    """A whole tensor, and the chunks of it that one metadata file knows."""
 
     dtype: str
     shape: Shape
-    chunks: list[ChunkMetadata]
+    chunks: list[_ChunkMetadata]
 
 
-class Metadata(Struct):
-    """This holds what one metadata file says."""
+class _Metadata(Struct):
+    """What one metadata file says."""
 
-    tensors: dict[str, TensorMetadata] = {}
+    tensors: dict[str, _TensorMetadata] = {}
     items: dict[str, ByteRange] = {}
-    """An item is a saved value that is no tensor, such as the step."""
+    """The saved values that are no tensors, such as the step."""
     facts: dict[str, str] = {}
-    """These are the version of the format and the id of the save, under the keys that `info` shows."""
-
-
-def parse_metadata(file: File, pickled: Any, get_data_file: Callable[[str], File]) -> Metadata:
-    """Parse the unpickled content of `file`. `get_data_file` gives the file to which a relative path refers."""
-    root = get_attributes(pickled)
-    metadata = Metadata()
-    with translate_parser_errors(file.path, "metadata", TypeError, AttributeError):
-        ranges = _parse_ranges(root["storage_data"], get_data_file)
-        descriptions = root["state_dict_metadata"].named_items
-        limits.require_within(len(descriptions), limits.MAX_TENSORS, "tensors", file.path)
-        chunk_count = 0
-        for name, description in descriptions.items():
-            if get_kind(description).endswith(".BytesStorageMetadata"):
-                if (name, None) in ranges:
-                    metadata.items[name] = ranges[name, None]
-                continue
-            attributes = get_attributes(description)
-            # Many tensors could share one long list of chunks, and so multiply the work.
-            chunk_count += len(attributes["chunks"])
-            if chunk_count > file.size:
-                raise ValueError("it lists more chunks than it could describe")
-            metadata.tensors[name] = _parse_tensor(file.path, name, attributes, ranges)
-
-    save_id = get_attributes(root.get("storage_meta")).get("save_id")
-    for key, value in (("dcp_version", root.get("version")), ("dcp_save_id", save_id)):
-        if type(value) is str:
-            metadata.facts[key] = value
-    return metadata
-
-
-def _parse_ranges(storage_data: Any, get_data_file: Callable[[str], File]) -> _RangeIndex:
-    """Parse the dict from each `MetadataIndex` to its `_StorageInfo`."""
-    ranges: _RangeIndex = {}
-    for key, value in storage_data.iter_items():
-        index = get_attributes(key)
-        location = get_attributes(value)
-        name = index["fqn"]
-        relative_path, offset, length = location["relative_path"], location["offset"], location["length"]
-        has_range = type(offset) is int and type(length) is int and offset >= 0 and length >= 0
-        if not has_range or type(name) is not str or type(relative_path) is not str:
-            raise ValueError("the place of a chunk is not a range of a file")
-        transforms = _parse_transforms(location.get("transform_descriptors"))
-        start = None if index.get("offset") is None else parse_shape(index["offset"])
-        ranges[name, start] = ByteRange(get_data_file(relative_path), offset, length, transforms)
-    return ranges
-
-
-def _parse_transforms(descriptors: Any) -> tuple[str, ...]:
-    if not descriptors:
-        return ()
-    transforms = tuple(descriptors[:_MAX_TRANSFORMS])
-    if not all(type(transform) is str for transform in transforms):
-        raise ValueError("a transform has no name")
-    return transforms
-
-
-def _parse_tensor(path: str, name: str, attributes: dict[str, Any], ranges: _RangeIndex) -> TensorMetadata:
-    """Parse the attributes of a `TensorStorageMetadata`."""
-    # Newer releases of torch pickle the properties as a tuple, and older ones as a dict.
-    properties = attributes["properties"].state
-    dtype = parse_dtype(properties[0] if type(properties) is tuple else get_named_items(properties)["dtype"])
-    shape = parse_shape(attributes["size"])
-    count_values(shape, path, name)
-    chunks = []
-    for chunk in attributes["chunks"]:
-        box = get_attributes(chunk)
-        start = parse_shape(box["offsets"])
-        chunks.append(ChunkMetadata(start, parse_shape(box["sizes"]), ranges.get((name, start))))
-    return TensorMetadata(dtype, shape, chunks)
-
-
-_USUAL_ARCHIVE_BYTES = range(700, 1750)
-"""The archive around the values of a plain tensor takes this much, depending on the release of torch."""
-_MAX_SMALL_CHUNK_BYTES = 16 * 1024
-"""In a chunk up to this size, a subclass's longer pickle can make up for what its quantized values save."""
-
-
-def flag_subclasses(store: Store, entries: dict[str, Entry]) -> None:
-    """Give an `UnsupportedError` to each entry whose first chunk is found to be sound, but cannot be decoded."""
-    unusual = []
-    small = []
-    for entry in entries.values():
-        chunk = entry.pieces[0] if entry.pieces else None
-        # A compressed chunk would have to be read whole.
-        if entry.error or not isinstance(chunk, Chunk) or chunk.is_safetensors or chunk.byte_range.transforms:
-            continue
-        if chunk.byte_range.length - chunk.nbytes not in _USUAL_ARCHIVE_BYTES:
-            unusual.append(chunk)
-        elif chunk.nbytes <= _MAX_SMALL_CHUNK_BYTES:
-            small.append(chunk)
-    if _flag_tensors_of(store, entries, unusual):
-        _flag_tensors_of(store, entries, small)
-
-
-def _flag_tensors_of(store: Store, entries: dict[str, Entry], chunks: list[Chunk]) -> bool:
-    """Open `chunks`, set the errors of their tensors, and return whether there was any."""
-    errors = store.map(Chunk.find_decoding_error, chunks)
-    for chunk, error in zip(chunks, errors, strict=True):
-        entries[chunk.tensor_name].error = error
-    return any(errors)
-
-
-_Box: TypeAlias = tuple[Shape, Shape]
-"""The start and the shape of a chunk."""
+    """The version of the format and the id of the save, under the keys that `info` shows."""
 
 
 def read_table(entry_file: File) -> Table:
@@ -200,7 +99,7 @@ def read_table(entry_file: File) -> Table:
 
 
 class _TableBuilder:
-    """This merges the metadata files of one folder into a table."""
+    """A builder that merges the metadata files of one folder into a table."""
 
     def __init__(self, entry_file: File, found_globals: PickleGlobals) -> None:
         self._store = entry_file.store
@@ -209,7 +108,7 @@ class _TableBuilder:
         self._metadata_files: list[File] = []
         self._data_files: dict[str, File] = {}
         self._entries: dict[str, Entry] = {}
-        """These entries have no pieces yet."""
+        """The entries, still without their pieces."""
         self._pieces: dict[str, dict[_Box, Piece]] = defaultdict(dict)
         """The pieces of each tensor, from the lowest rank that has saved them."""
         self._replicas: dict[str, dict[_Box, list[Chunk]]] = defaultdict(dict)
@@ -218,7 +117,7 @@ class _TableBuilder:
         self._found_globals = found_globals
         self._facts: dict[str, Any] = {}
         self._rank_errors: list[CkptoolError] = []
-        """These say which ranks' metadata is missing or damaged."""
+        """The errors for ranks whose metadata is missing or damaged."""
         self._step_items: dict[str, list[ByteRange]] = defaultdict(list)
         """Each rank's copy of the items that count the steps."""
 
@@ -246,7 +145,7 @@ class _TableBuilder:
         """Add the tensors and items that one metadata file describes."""
         self._metadata_files.append(file)
         pickled = Unpickler(file, self._found_globals).load()
-        metadata = parse_metadata(file, pickled, self._get_data_file)
+        metadata = _parse_metadata(file, pickled, self._get_data_file)
         for name, tensor in metadata.tensors.items():
             self._add_tensor(file.path, name, tensor)
         for name, byte_range in metadata.items.items():
@@ -259,7 +158,7 @@ class _TableBuilder:
         """Return the table of all that was added."""
         self._require_one_step()
         entries = {name: self._finish_entry(name, entry) for name, entry in self._entries.items()}
-        flag_subclasses(self._store, entries)
+        _flag_subclasses(self._store, entries)
         for name, replicas in self._replicas.items():
             entry = entries[name]
             entry.pieces = [replicate([piece, *replicas.get((piece.start, piece.shape), ())]) for piece in entry.pieces]
@@ -304,7 +203,7 @@ class _TableBuilder:
             self._data_files[relative_path] = self._open_sibling(relative_path)
         return self._data_files[relative_path]
 
-    def _add_tensor(self, path: str, name: str, tensor: TensorMetadata) -> None:
+    def _add_tensor(self, path: str, name: str, tensor: _TensorMetadata) -> None:
         """Add the chunks that the metadata file at `path` gives for a tensor."""
         entry = self._entries.setdefault(name, Entry(tensor.dtype, tensor.shape, pieces=()))
         if entry.dtype != tensor.dtype or entry.shape != tensor.shape:
@@ -326,7 +225,7 @@ class _TableBuilder:
             elif isinstance(piece, Chunk) and piece.byte_range != first.byte_range:
                 self._replicas[name].setdefault(box, []).append(piece)
 
-    def _make_piece(self, path: str, name: str, dtype: str, chunk: ChunkMetadata) -> Piece:
+    def _make_piece(self, path: str, name: str, dtype: str, chunk: _ChunkMetadata) -> Piece:
         if chunk.byte_range is None:
             error = MissingError(f"the metadata has no place for its chunk at {list(chunk.start)}", path=path)
             return BrokenPiece(path, chunk.start, chunk.shape, error)
@@ -386,8 +285,106 @@ class _TableBuilder:
         return merge_metadata(facts=facts, stored=stored)
 
 
-def _lies_inside(chunk: ChunkMetadata, shape: Shape) -> bool:
+def _lies_inside(chunk: _ChunkMetadata, shape: Shape) -> bool:
     if not len(chunk.start) == len(chunk.shape) == len(shape):
         return False
     stop = map(operator.add, chunk.start, chunk.shape)
     return all(map(operator.le, stop, shape))
+
+
+def _parse_metadata(file: File, pickled: Any, get_data_file: Callable[[str], File]) -> _Metadata:
+    """Parse the unpickled content of `file`. `get_data_file` gives the file to which a relative path refers."""
+    root = get_attributes(pickled)
+    metadata = _Metadata()
+    with translate_parser_errors(file.path, "metadata", TypeError, AttributeError):
+        ranges = _parse_ranges(root["storage_data"], get_data_file)
+        descriptions = root["state_dict_metadata"].named_items
+        limits.require_within(len(descriptions), limits.MAX_TENSORS, "tensors", file.path)
+        chunk_count = 0
+        for name, description in descriptions.items():
+            if get_kind(description).endswith(".BytesStorageMetadata"):
+                if (name, None) in ranges:
+                    metadata.items[name] = ranges[name, None]
+                continue
+            attributes = get_attributes(description)
+            # Many tensors could share one long list of chunks, and so multiply the work.
+            chunk_count += len(attributes["chunks"])
+            if chunk_count > file.size:
+                raise ValueError("it lists more chunks than it could describe")
+            metadata.tensors[name] = _parse_tensor(file.path, name, attributes, ranges)
+
+    save_id = get_attributes(root.get("storage_meta")).get("save_id")
+    for key, value in (("dcp_version", root.get("version")), ("dcp_save_id", save_id)):
+        if type(value) is str:
+            metadata.facts[key] = value
+    return metadata
+
+
+def _parse_ranges(storage_data: Any, get_data_file: Callable[[str], File]) -> _RangeIndex:
+    """Parse the dict from each `MetadataIndex` to its `_StorageInfo`."""
+    ranges: _RangeIndex = {}
+    for key, value in storage_data.iter_items():
+        index = get_attributes(key)
+        location = get_attributes(value)
+        name = index["fqn"]
+        relative_path, offset, length = location["relative_path"], location["offset"], location["length"]
+        has_range = type(offset) is int and type(length) is int and offset >= 0 and length >= 0
+        if not has_range or type(name) is not str or type(relative_path) is not str:
+            raise ValueError("the place of a chunk is not a range of a file")
+        transforms = _parse_transforms(location.get("transform_descriptors"))
+        start = None if index.get("offset") is None else parse_shape(index["offset"])
+        ranges[name, start] = ByteRange(get_data_file(relative_path), offset, length, transforms)
+    return ranges
+
+
+def _parse_transforms(descriptors: Any) -> tuple[str, ...]:
+    if not descriptors:
+        return ()
+    transforms = tuple(descriptors[:_MAX_TRANSFORMS])
+    if not all(type(transform) is str for transform in transforms):
+        raise ValueError("a transform has no name")
+    return transforms
+
+
+def _parse_tensor(path: str, name: str, attributes: dict[str, Any], ranges: _RangeIndex) -> _TensorMetadata:
+    """Parse the attributes of a `TensorStorageMetadata`."""
+    # Newer releases of torch pickle the properties as a tuple, and older ones as a dict.
+    properties = attributes["properties"].state
+    dtype = parse_dtype(properties[0] if type(properties) is tuple else get_named_items(properties)["dtype"])
+    shape = parse_shape(attributes["size"])
+    count_values(shape, path, name)
+    chunks = []
+    for chunk in attributes["chunks"]:
+        box = get_attributes(chunk)
+        start = parse_shape(box["offsets"])
+        chunks.append(_ChunkMetadata(start, parse_shape(box["sizes"]), ranges.get((name, start))))
+    return _TensorMetadata(dtype, shape, chunks)
+
+
+def _flag_subclasses(store: Store, entries: dict[str, Entry]) -> None:
+    """Give an `UnsupportedError` to each tensor of a subclass, such as torchao's, whose values cannot be decoded.
+
+    The metadata describes them as plain tensors. Only a chunk itself tells, and a listing should open as few as it can,
+    so this opens the chunks whose length does not fit their values.
+    """
+    unusual = []
+    small = []
+    for entry in entries.values():
+        chunk = entry.pieces[0] if entry.pieces else None
+        # A compressed chunk would have to be read whole.
+        if entry.error or not isinstance(chunk, Chunk) or chunk.is_safetensors or chunk.byte_range.transforms:
+            continue
+        if chunk.byte_range.length - chunk.nbytes not in _USUAL_ARCHIVE_BYTES:
+            unusual.append(chunk)
+        elif chunk.nbytes <= _MAX_SMALL_CHUNK_BYTES:
+            small.append(chunk)
+    if _flag_tensors_of(store, entries, unusual):
+        _flag_tensors_of(store, entries, small)
+
+
+def _flag_tensors_of(store: Store, entries: dict[str, Entry], chunks: list[Chunk]) -> bool:
+    """Open `chunks`, set the errors of their tensors, and return whether there was any."""
+    errors = store.map(Chunk.find_decoding_error, chunks)
+    for chunk, error in zip(chunks, errors, strict=True):
+        entries[chunk.tensor_name].error = error
+    return any(errors)

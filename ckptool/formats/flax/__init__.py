@@ -1,4 +1,4 @@
-"""A Flax file is one msgpack value, in which each array is an extension that holds its shape, dtype and bytes."""
+"""Reads Flax files. Each is one msgpack value, in which an array is an extension with its shape, dtype and bytes."""
 
 import re
 
@@ -11,7 +11,7 @@ from ckptool.tensors.names import number_duplicate_names
 
 _SUFFIXES = (".msgpack", ".flax")
 _TREE_START = rb"[\x81-\x8f\x91-\x9f\xc7-\xc9\xd8\xdc-\xdf]"
-"""These bytes begin a map or list that is not empty, or an extension that is long enough for an array."""
+"""The first bytes of a map or list that is not empty, or of an extension that is long enough for an array."""
 
 
 def open_flax(file: File) -> Table:

@@ -1,8 +1,6 @@
-"""This module reads msgpack one header at a time. The msgpack libraries would load every array that they pass.
+"""Walks the msgpack tree of a Flax file, and names its leaves. Older Orbax checkpoints have such a tree too.
 
-This module parses the arrays in a Flax file, and seeks past their values.
-
-This module walks the msgpack tree of a Flax file, and names its leaves. Older Orbax checkpoints have one too.
+It reads one header at a time and seeks past the values, where a msgpack library would load every array that it passes.
 """
 
 from __future__ import annotations
@@ -22,12 +20,15 @@ from ckptool.tables.table import Entry, count_values
 from ckptool.tensors.dtypes import DTYPES, STRUCT_CODES
 from ckptool.tensors.selection import Shape
 
-Kind: TypeAlias = Literal["value", "map", "list", "text", "bytes", "extension"]
+_Kind: TypeAlias = Literal["value", "map", "list", "text", "bytes", "extension"]
+
+_Keys: TypeAlias = tuple[str, ...]
+"""The keys that lead from the root of the tree to a node."""
 
 _BUFFER_BYTES = 1024
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 # In these headers a number follows the first byte. It is the value itself, or else a length.
-_HEADERS_WITH_NUMBER: dict[int, tuple[Kind, struct.Struct]] = {
+_HEADERS_WITH_NUMBER: dict[int, tuple[_Kind, struct.Struct]] = {
     0xC4: ("bytes", struct.Struct(">B")),
     0xC5: ("bytes", struct.Struct(">H")),
     0xC6: ("bytes", struct.Struct(">I")),
@@ -53,158 +54,7 @@ _HEADERS_WITH_NUMBER: dict[int, tuple[Kind, struct.Struct]] = {
     0xDF: ("map", struct.Struct(">I")),
 }
 
-
-class Cursor:
-    """A position in msgpack data. Setting `offset` skips bytes without reading them."""
-
-    def __init__(self, source: ByteSource) -> None:
-        self.offset = 0
-        self._source = source
-        self._buffer = b""
-        self._buffer_offset = 0
-
-    def read_bytes(self, size: int) -> bytes:
-        """Return the next `size` bytes, and move past them."""
-        position = self.offset - self._buffer_offset
-        if position < 0 or position + size > len(self._buffer):
-            ahead_bytes = min(_BUFFER_BYTES, self._source.size - self.offset)
-            self._buffer = self._source.read(self.offset, max(size, ahead_bytes))
-            self._buffer_offset = self.offset
-            position = 0
-        self.offset += size
-        return self._buffer[position : position + size]
-
-    def read_header(self) -> tuple[Kind, Any]:
-        """Return the kind of the next item, with its value if it is a number or a constant, and else its length."""
-        position = self.offset - self._buffer_offset
-        if 0 <= position < len(self._buffer):
-            first = self._buffer[position]
-            self.offset += 1
-        else:
-            first = self.read_bytes(1)[0]
-        if first < 0x80:
-            return "value", first
-        if first >= 0xE0:
-            return "value", first - 0x100
-        if first < 0x90:
-            return "map", first & 0x0F
-        if first < 0xA0:
-            return "list", first & 0x0F
-        if first < 0xC0:
-            return "text", first & 0x1F
-        if first in _HEADERS_WITH_NUMBER:
-            kind, number = _HEADERS_WITH_NUMBER[first]
-            return kind, number.unpack(self.read_bytes(number.size))[0]
-        if first in _CONSTANTS:
-            return "value", _CONSTANTS[first]
-        if 0xD4 <= first <= 0xD8:
-            return "extension", 2 ** (first - 0xD4)
-        raise ValueError(f"{first:#x} starts no value")
-
-    def expect(self, *kinds: Kind, at_most: int | None = None) -> Any:
-        """Read a header that must be of one of `kinds`, and return its value or length, which `at_most` bounds."""
-        kind, number = self.read_header()
-        if kind not in kinds or (at_most is not None and number > at_most):
-            raise ValueError(f"a {kind} header that does not belong here")
-        return number
-
-
-class StoredArray(NamedTuple):
-    """An array's dtype and shape, and the range of `source` that holds its values."""
-
-    dtype: str
-    shape: Shape
-    source: ByteSource
-    offset_bytes: int
-    size_bytes: int
-    source_position: int = 0
-    """This is roughly where `source` lies in the file. The chunks of a chunked array make a source of their own."""
-
-    @property
-    def item_bytes(self) -> int:
-        """One value takes so many bytes. It is 0 for a dtype that ckptool cannot read as raw values."""
-        if self.dtype in DTYPES and self.dtype != "string":
-            return DTYPES[self.dtype].item_bytes
-        return 0
-
-    def make_entry(self, name: str) -> Entry:
-        """Return the array's entry in a table. `name` is for errors."""
-        path = self.source.path
-        count = count_values(self.shape, path, name)
-        entry = Entry(self.dtype, self.shape, (), nbytes=self.size_bytes)
-        if not self.item_bytes:
-            entry.error = UnsupportedError(f"values of dtype {self.dtype} cannot be decoded", path=path)
-        elif count * self.item_bytes != self.size_bytes:
-            entry.error = CorruptError(f"it has {self.size_bytes} bytes for {count} {self.dtype} values", path=path)
-        else:
-            entry.pieces = (self._make_piece(),)
-        return entry
-
-    def read_scalar(self) -> Any:
-        """Return the one value as a Python number, or a description of the array if that cannot be done."""
-        if self.shape or not self.item_bytes or self.size_bytes != self.item_bytes:
-            return f"<{self.dtype}, {self.size_bytes} bytes>"
-        if code := STRUCT_CODES.get(self.dtype):  # The usual dtypes need no NumPy.
-            return struct.unpack(f"<{code}", self.source.read(self.offset_bytes, self.size_bytes))[0]
-        return self._make_piece().read(()).item()
-
-    def _make_piece(self) -> StridedPiece:
-        return StridedPiece(
-            file=self.source.path,
-            start=(0,) * len(self.shape),
-            shape=self.shape,
-            source=self.source,
-            offset_bytes=self.offset_bytes,
-            dtype=self.dtype,
-            source_position=self.source_position,
-        )
-
-
-def read_axis_size(cursor: Cursor) -> int:
-    """Read one number of a shape."""
-    size = cursor.expect("value")
-    if type(size) is not int or size < 0:
-        raise ValueError(f"an axis of size {size}")
-    return size
-
-
-def read_array(cursor: Cursor, file: ByteSource, end: int) -> StoredArray:
-    """Parse the list `[shape, dtype, bytes]` that ends at the offset `end`, and leave the cursor there."""
-    if cursor.expect("list") != 3:
-        raise ValueError("an array is not [shape, dtype, bytes]")
-    rank = cursor.expect("list", at_most=limits.MAX_RANK)
-    shape = tuple(read_axis_size(cursor) for _ in range(rank))
-    dtype = cursor.read_bytes(cursor.expect("text", "bytes", at_most=64)).decode("ascii")
-    size = cursor.expect("bytes", "text")
-    if cursor.offset + size != end:
-        raise ValueError("an array does not end where its header says")
-    cursor.offset = end
-    return StoredArray(dtype, shape, source=file, offset_bytes=end - size, size_bytes=size)
-
-
-def make_lost_chunk(chunks: list[StoredArray], shape: Shape, offset: int) -> StoredArray:
-    """Return a chunk at `offset`, past the end of the file, that stands for all that `chunks` lack of `shape`."""
-    first = chunks[0]
-    lost_bytes = prod(shape) * first.item_bytes - sum(chunk.size_bytes for chunk in chunks)
-    return first._replace(shape=(), offset_bytes=offset, size_bytes=max(1, lost_bytes))
-
-
-def join_chunks(chunks: list[StoredArray], shape: Shape) -> StoredArray:
-    """Return the array of `shape` whose flattened values are those of `chunks`, one after another."""
-    if len({chunk.dtype for chunk in chunks}) != 1:
-        raise ValueError("the chunks of an array have no common dtype")
-    first = chunks[0]
-    parts = [SubSource(chunk.source, chunk.offset_bytes, chunk.size_bytes) for chunk in chunks]
-    source = ConcatenatedSource(first.source.path, parts)
-    return StoredArray(
-        first.dtype, shape, source=source, offset_bytes=0, size_bytes=source.size, source_position=first.offset_bytes
-    )
-
-
-_Keys: TypeAlias = tuple[str, ...]
-"""These are the keys that lead from the root of the tree to a node."""
-
-# These are the types of msgpack extension. Only Orbax writes tuples.
+# The types of msgpack extension. Only Orbax writes tuples.
 _ARRAY = 1
 _COMPLEX = 2
 _SCALAR = 3
@@ -217,8 +67,33 @@ _CHUNKED_ARRAY_KEY = "__msgpack_chunked_array__"
 _MAX_SAMPLE_ITEMS = 20_000
 
 
-class _EndOfSampleError(Exception):
-    """A walk that only samples the file has seen enough."""
+def read_tree(file: File, sample: bool = False) -> Tree:
+    """Walk the file. With `sample`, go only as far as it takes to tell whether Flax wrote it."""
+    tree = Tree(file, sample)
+    tree.walk()
+    return tree
+
+
+def is_other_msgpack(file: File) -> bool:
+    """Return whether the file is whole msgpack values from end to end, with nothing that starts as Flax's arrays do."""
+    cursor = _Cursor(file)
+    pending_count = 0
+    with suppress(CorruptError, ValueError):
+        for _ in range(limits.MAX_TENSORS):
+            if cursor.offset >= file.size:
+                return cursor.offset == file.size and pending_count == 0
+            kind, number = cursor.read_header()
+            pending_count = max(0, pending_count - 1)
+            if kind in ("map", "list"):
+                pending_count += 2 * number if kind == "map" else number
+            elif kind == "extension":
+                end = cursor.offset + 1 + number
+                if cursor.read_bytes(min(2, 1 + number)) == _ARRAY_START:
+                    return False
+                cursor.offset = end
+            elif kind != "value":
+                cursor.offset += number
+    return False
 
 
 class Tree:
@@ -230,12 +105,12 @@ class Tree:
         self.problems: list[CkptoolError] = []
         self.complete = False
         self.is_flax = False
-        """It is set once an array is found. msgpack has no signature, and many other files parse as it for a while."""
+        """Whether an array was found. msgpack has no signature, and many other files parse as it for a while."""
         self.has_bytes = False
         """Whether a leaf is a string of bytes, as the arrays of msgpack-numpy and others are."""
         self._file = file
         self._is_sample = sample
-        self._cursor = Cursor(file)
+        self._cursor = _Cursor(file)
         self._item_count = 0
         self._name_bytes = 0
 
@@ -336,7 +211,7 @@ class Tree:
         if self._read_key() != key:
             raise ValueError(f'a chunked array lacks the key "{key}"')
 
-    def _read_plain_value(self, kind: Kind, number: Any) -> Any:
+    def _read_plain_value(self, kind: _Kind, number: Any) -> Any:
         """Return the number or string whose header has just been read. A long string is only described."""
         if kind == "value":
             return number
@@ -347,12 +222,12 @@ class Tree:
         data = self._cursor.read_bytes(number)
         return data.decode(errors="surrogateescape") if kind == "text" else data
 
-    def _read_array(self, end: int) -> StoredArray:
-        array = read_array(self._cursor, self._file, end)
+    def _read_array(self, end: int) -> _StoredArray:
+        array = _parse_array(self._cursor, self._file, end)
         self.is_flax = True
         return array
 
-    def _read_chunked_array(self) -> StoredArray:
+    def _read_chunked_array(self) -> _StoredArray:
         """Parse the map in which Flax stores a large array. If the file ends in it, the earlier chunks still read."""
         cursor = self._cursor
         self.is_flax = True
@@ -361,14 +236,14 @@ class Tree:
         sizes = []
         for axis in range(cursor.expect("map", at_most=limits.MAX_RANK)):
             self._expect_key(str(axis))
-            sizes.append(read_axis_size(cursor))
+            sizes.append(_read_axis_size(cursor))
         shape = tuple(sizes)
 
         self._expect_key("chunks")
-        chunks: list[StoredArray] = []
+        chunks: list[_StoredArray] = []
         for position in range(cursor.expect("map")):
             if chunks and cursor.offset >= self._file.size:
-                chunks.append(make_lost_chunk(chunks, shape, cursor.offset))
+                chunks.append(_make_lost_chunk(chunks, shape, cursor.offset))
                 cursor.offset += chunks[-1].size_bytes
                 break
             self._expect_key(str(position))
@@ -376,37 +251,159 @@ class Tree:
             if cursor.read_bytes(1)[0] != _ARRAY:
                 raise ValueError("a chunk is no array")
             chunks.append(self._read_array(end=cursor.offset + size))
-        return join_chunks(chunks, shape)
+        return _join_chunks(chunks, shape)
 
-    def _add_array(self, keys: _Keys, array: StoredArray) -> None:
+    def _add_array(self, keys: _Keys, array: _StoredArray) -> None:
         name = self._make_name(keys)
         self.arrays.append((name, array.make_entry(name)))
 
 
-def read_tree(file: File, sample: bool = False) -> Tree:
-    """Walk the file. With `sample`, go only as far as it takes to tell whether Flax wrote it."""
-    tree = Tree(file, sample)
-    tree.walk()
-    return tree
+class _EndOfSampleError(Exception):
+    """The end of a walk that only samples the file, once it has seen enough."""
 
 
-def is_other_msgpack(file: File) -> bool:
-    """Return whether the file is whole msgpack values from end to end, with nothing that starts as Flax's arrays do."""
-    cursor = Cursor(file)
-    pending_count = 0
-    with suppress(CorruptError, ValueError):
-        for _ in range(limits.MAX_TENSORS):
-            if cursor.offset >= file.size:
-                return cursor.offset == file.size and pending_count == 0
-            kind, number = cursor.read_header()
-            pending_count = max(0, pending_count - 1)
-            if kind in ("map", "list"):
-                pending_count += 2 * number if kind == "map" else number
-            elif kind == "extension":
-                end = cursor.offset + 1 + number
-                if cursor.read_bytes(min(2, 1 + number)) == _ARRAY_START:
-                    return False
-                cursor.offset = end
-            elif kind != "value":
-                cursor.offset += number
-    return False
+class _StoredArray(NamedTuple):
+    """An array's dtype and shape, and the range of `source` that holds its values."""
+
+    dtype: str
+    shape: Shape
+    source: ByteSource
+    offset_bytes: int
+    size_bytes: int
+    source_position: int = 0
+    """Roughly where `source` lies in the file. The chunks of a chunked array make a source of their own."""
+
+    @property
+    def item_bytes(self) -> int:
+        """The size of one value, or 0 for a dtype that ckptool cannot read as raw values."""
+        if self.dtype in DTYPES and self.dtype != "string":
+            return DTYPES[self.dtype].item_bytes
+        return 0
+
+    def make_entry(self, name: str) -> Entry:
+        """Return the array's entry in a table. `name` is for errors."""
+        path = self.source.path
+        count = count_values(self.shape, path, name)
+        entry = Entry(self.dtype, self.shape, (), nbytes=self.size_bytes)
+        if not self.item_bytes:
+            entry.error = UnsupportedError(f"values of dtype {self.dtype} cannot be decoded", path=path)
+        elif count * self.item_bytes != self.size_bytes:
+            entry.error = CorruptError(f"it has {self.size_bytes} bytes for {count} {self.dtype} values", path=path)
+        else:
+            entry.pieces = (self._make_piece(),)
+        return entry
+
+    def read_scalar(self) -> Any:
+        """Return the one value as a Python number, or a description of the array if that cannot be done."""
+        if self.shape or not self.item_bytes or self.size_bytes != self.item_bytes:
+            return f"<{self.dtype}, {self.size_bytes} bytes>"
+        if code := STRUCT_CODES.get(self.dtype):  # The usual dtypes need no NumPy.
+            return struct.unpack(f"<{code}", self.source.read(self.offset_bytes, self.size_bytes))[0]
+        return self._make_piece().read(()).item()
+
+    def _make_piece(self) -> StridedPiece:
+        return StridedPiece(
+            file=self.source.path,
+            start=(0,) * len(self.shape),
+            shape=self.shape,
+            source=self.source,
+            offset_bytes=self.offset_bytes,
+            dtype=self.dtype,
+            source_position=self.source_position,
+        )
+
+
+def _read_axis_size(cursor: _Cursor) -> int:
+    """Read one number of a shape."""
+    size = cursor.expect("value")
+    if type(size) is not int or size < 0:
+        raise ValueError(f"an axis of size {size}")
+    return size
+
+
+def _parse_array(cursor: _Cursor, file: ByteSource, end: int) -> _StoredArray:
+    """Parse the list `[shape, dtype, bytes]` that ends at the offset `end`, and leave the cursor there."""
+    if cursor.expect("list") != 3:
+        raise ValueError("an array is not [shape, dtype, bytes]")
+    rank = cursor.expect("list", at_most=limits.MAX_RANK)
+    shape = tuple(_read_axis_size(cursor) for _ in range(rank))
+    dtype = cursor.read_bytes(cursor.expect("text", "bytes", at_most=64)).decode("ascii")
+    size = cursor.expect("bytes", "text")
+    if cursor.offset + size != end:
+        raise ValueError("an array does not end where its header says")
+    cursor.offset = end
+    return _StoredArray(dtype, shape, source=file, offset_bytes=end - size, size_bytes=size)
+
+
+def _make_lost_chunk(chunks: list[_StoredArray], shape: Shape, offset: int) -> _StoredArray:
+    """Return a chunk at `offset`, past the end of the file, that stands for all that `chunks` lack of `shape`."""
+    first = chunks[0]
+    lost_bytes = prod(shape) * first.item_bytes - sum(chunk.size_bytes for chunk in chunks)
+    return first._replace(shape=(), offset_bytes=offset, size_bytes=max(1, lost_bytes))
+
+
+def _join_chunks(chunks: list[_StoredArray], shape: Shape) -> _StoredArray:
+    """Return the array of `shape` whose flattened values are those of `chunks`, one after another."""
+    if len({chunk.dtype for chunk in chunks}) != 1:
+        raise ValueError("the chunks of an array have no common dtype")
+    first = chunks[0]
+    parts = [SubSource(chunk.source, chunk.offset_bytes, chunk.size_bytes) for chunk in chunks]
+    source = ConcatenatedSource(first.source.path, parts)
+    return _StoredArray(
+        first.dtype, shape, source=source, offset_bytes=0, size_bytes=source.size, source_position=first.offset_bytes
+    )
+
+
+class _Cursor:
+    """A position in msgpack data. Setting `offset` skips bytes without reading them."""
+
+    def __init__(self, source: ByteSource) -> None:
+        self.offset = 0
+        self._source = source
+        self._buffer = b""
+        self._buffer_offset = 0
+
+    def read_bytes(self, size: int) -> bytes:
+        """Return the next `size` bytes, and move past them."""
+        position = self.offset - self._buffer_offset
+        if position < 0 or position + size > len(self._buffer):
+            ahead_bytes = min(_BUFFER_BYTES, self._source.size - self.offset)
+            self._buffer = self._source.read(self.offset, max(size, ahead_bytes))
+            self._buffer_offset = self.offset
+            position = 0
+        self.offset += size
+        return self._buffer[position : position + size]
+
+    def read_header(self) -> tuple[_Kind, Any]:
+        """Return the kind of the next item, with its value if it is a number or a constant, and else its length."""
+        position = self.offset - self._buffer_offset
+        if 0 <= position < len(self._buffer):
+            first = self._buffer[position]
+            self.offset += 1
+        else:
+            first = self.read_bytes(1)[0]
+        if first < 0x80:
+            return "value", first
+        if first >= 0xE0:
+            return "value", first - 0x100
+        if first < 0x90:
+            return "map", first & 0x0F
+        if first < 0xA0:
+            return "list", first & 0x0F
+        if first < 0xC0:
+            return "text", first & 0x1F
+        if first in _HEADERS_WITH_NUMBER:
+            kind, number = _HEADERS_WITH_NUMBER[first]
+            return kind, number.unpack(self.read_bytes(number.size))[0]
+        if first in _CONSTANTS:
+            return "value", _CONSTANTS[first]
+        if 0xD4 <= first <= 0xD8:
+            return "extension", 2 ** (first - 0xD4)
+        raise ValueError(f"{first:#x} starts no value")
+
+    def expect(self, *kinds: _Kind, at_most: int | None = None) -> Any:
+        """Read a header that must be of one of `kinds`, and return its value or length, which `at_most` bounds."""
+        kind, number = self.read_header()
+        if kind not in kinds or (at_most is not None and number > at_most):
+            raise ValueError(f"a {kind} header that does not belong here")
+        return number

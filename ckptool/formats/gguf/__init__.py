@@ -1,4 +1,4 @@
-"""A GGUF file holds typed metadata, a list of tensors, and then their values, plain or in quantized blocks."""
+"""Reads GGUF files: typed metadata, a list of tensors, and then their values, plain or in quantized blocks."""
 
 from ckptool.formats.detection import Format
 from ckptool.storage.files import File

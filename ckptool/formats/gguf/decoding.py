@@ -1,4 +1,4 @@
-"""This module decodes quantized blocks to float32, bit for bit as the `gguf` package does.
+"""Decodes quantized blocks to float32, bit for bit as the `gguf` package does.
 
 The commonest types are decoded here, in place and in fewer passes, and so is Q2_0, which the package lacks. The order
 of the floating-point operations is the package's, since another could change the last bit or the sign of a zero.
@@ -12,10 +12,10 @@ from ckptool.formats.gguf.header import TensorType
 from ckptool.tensors.dtypes import Array
 
 _STEP_VALUES = 256 * 1024
-"""So many values are decoded in one step, few enough that the passes over them stay in the processor's cache."""
+"""The values decoded in one step, few enough that the passes over them stay in the processor's cache."""
 
 _Q2_0_INTEGERS = ((np.arange(256)[:, None] >> [0, 2, 4, 6]) & 0b11).astype(np.int8) - 1
-"""Each row has the four integers, from -1 to 2, that a byte of Q2_0 stands for."""
+"""For each byte of Q2_0, the four integers from -1 to 2 that it stands for."""
 
 
 def decode(blocks: Array, tensor_type: TensorType) -> Array:

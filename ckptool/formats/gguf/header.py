@@ -1,6 +1,4 @@
-"""This module lists ggml's tensor types. The `gguf` package has such a table too, but importing it imports NumPy.
-
-This module parses the metadata and the list of tensors at the start of a GGUF file.
+"""Parses the metadata and the list of tensors at the start of a GGUF file.
 
 Nothing says where the list begins, so listing has to step through the metadata, though it need not decode it.
 """
@@ -17,6 +15,17 @@ from ckptool.storage.sources import ByteSource
 from ckptool.tensors.selection import Shape
 from ckptool.tensors.tiling import divide_rounding_up
 
+MAGIC = b"GGUF"
+_DEFAULT_ALIGNMENT = 32
+_MIN_READ_BYTES = 4096
+_MAX_READ_BYTES = 1024 * 1024
+
+# The types of metadata values. A number's type maps to its code in the `struct` module.
+_STRING = 8
+_ARRAY = 9
+_NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_LAYOUT_KEYS = {"general.alignment", "split.no", "split.count", "split.tensors.count"}
+
 
 class TensorType(NamedTuple):
     """A ggml type, which stores its values in blocks of one size. A plain type has blocks of one value."""
@@ -26,7 +35,7 @@ class TensorType(NamedTuple):
     block_bytes: int
     decodable: bool = True
     scale_offsets: tuple[int, ...] | None = None
-    """These are the offsets of a block's float16 scales, the only fields that a big-endian file swaps.
+    """The offsets of a block's float16 scales, the only fields that a big-endian file swaps.
 
     It is None for the types that `gguf-convert-endian` does not convert, whose big-endian form is not settled.
     """
@@ -76,28 +85,17 @@ TENSOR_TYPES = {
     41: TensorType("q1_0", 128, 18, decodable=False),
     Q2_0_ID: TensorType("q2_0", 64, 18),
 }
-
-
-MAGIC = b"GGUF"
-_DEFAULT_ALIGNMENT = 32
-_MIN_READ_BYTES = 4096
-_MAX_READ_BYTES = 1024 * 1024
-
-# These are the types of metadata values. A number's type maps to its code in the `struct` module.
-_STRING = 8
-_ARRAY = 9
-_NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_LAYOUT_KEYS = {"general.alignment", "split.no", "split.count", "split.tensors.count"}
+"""ggml's types by their numbers. The `gguf` package has such a table too, but importing it imports NumPy."""
 
 
 class TensorInfo(NamedTuple):
     """One tensor, as the header describes it."""
 
     shape: Shape
-    """The axes are in NumPy's order, which is the reverse of the file's."""
+    """The axes in NumPy's order, which is the reverse of the file's."""
     type_id: int
     offset_bytes: int
-    """The offset counts from the start of the data, and not of the file."""
+    """The offset from the start of the data, and not of the file."""
 
 
 class Header(NamedTuple):
@@ -105,7 +103,7 @@ class Header(NamedTuple):
 
     big_endian: bool
     layout: dict[str, int]
-    """These are the metadata keys that say where the data lies, and which part of a split model the file is."""
+    """The metadata keys that say where the data lies, and which part of a split model the file is."""
     tensors: dict[str, TensorInfo]
     size: int
     alignment: int
@@ -116,7 +114,7 @@ class Header(NamedTuple):
 
     @property
     def data_offset(self) -> int:
-        """The values begin at this offset in the file."""
+        """The offset in the file at which the values begin."""
         return self.align(self.size)
 
 
@@ -167,7 +165,7 @@ class _HeaderParser:
 
     @property
     def offset(self) -> int:
-        """The next unread byte is at this offset in the file."""
+        """The offset in the file of the next unread byte."""
         return self._buffer_offset + self._position
 
     def damage_error(self, cause: str) -> CorruptError:

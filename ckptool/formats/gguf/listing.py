@@ -1,9 +1,4 @@
-"""This module checks where the tensors of a GGUF file lie, and whether the file holds one whole model or part.
-
-This module reads a region of a quantized GGUF tensor, and decodes only the blocks that the region touches.
-
-This module builds the table of one GGUF file from its header.
-"""
+"""Builds the table of one GGUF file from its header, and reads its quantized tensors."""
 
 from __future__ import annotations
 
@@ -34,8 +29,110 @@ from ckptool.tensors.selection import Region, Shape, region_shape
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
 
+_TILE_VALUES = 1024 * 1024
+"""The values decoded at a time, which bounds the decoder's temporaries and the blocks read at once."""
+_SAMPLE_BLOCKS = 64
 
-def check_offsets(path: str, header: Header, entries: dict[str, Entry]) -> tuple[int, Entry | None]:
+
+def read_table(file: File) -> Table:
+    """List the tensors of a GGUF file, with whatever is wrong with its layout."""
+    header = read_header(file)
+    types = {**TENSOR_TYPES, Q2_0_ID: _identify_q2_0(header, file.size)}
+    entries = {
+        name: _make_entry(file, header, name, info, tensor_type=types.get(info.type_id))
+        for name, info in header.tensors.items()
+    }
+    data_end, last_entry = _check_offsets(file.path, header, entries)
+
+    incomplete = _diagnose_joined_files(file, header, data_end) or _diagnose_renamed_part(file.path, header)
+    problems = [error for error in (file.missing_bytes_error(data_end), incomplete) if error]
+    notes = []
+    unused_bytes = file.size - header.align(data_end)
+    is_end_known = last_entry is None or last_entry.nbytes is not None
+    if unused_bytes > 0 and is_end_known and not incomplete:
+        notes.append(f"the last {unused_bytes} bytes belong to no tensor")
+    return Table(
+        format="gguf",
+        entries=entries,
+        files=[file],
+        read_metadata=partial(read_metadata, file),
+        problems=problems,
+        complete=not incomplete,
+        notes=notes,
+    )
+
+
+def _identify_q2_0(header: Header, file_size: int) -> TensorType | None:
+    """Return the type that the number of Q2_0 stands for in this file, or None if it is an unknown one.
+
+    Forks of llama.cpp gave that number to other types before llama.cpp took it, and no key tells them apart. Tensors
+    lie back to back, so the room that each one has does. The room of the last one may have been cut short.
+    """
+    tensors = [info for info in header.tensors.values() if info.type_id == Q2_0_ID and 0 not in info.shape]
+    if not tensors:
+        return TENSOR_TYPES[Q2_0_ID]
+    starts = sorted({info.offset_bytes for info in header.tensors.values()})
+    ends = dict(zip(starts, [*starts[1:], header.align(file_size) - header.data_offset], strict=True))
+
+    def fills_its_room(info: TensorInfo, tensor_type: TensorType) -> bool:
+        if not info.shape or info.shape[-1] % tensor_type.block_values:
+            return False
+        return header.align(info.offset_bytes + tensor_type.size_bytes(prod(info.shape))) == ends[info.offset_bytes]
+
+    candidates = (TENSOR_TYPES[Q2_0_ID], Q2_0_G128)
+    all_but_last = [info for info in tensors if info.offset_bytes != starts[-1]]
+    for evidence in (tensors, all_but_last):
+        for tensor_type in candidates:
+            if evidence and all(fills_its_room(info, tensor_type) for info in evidence):
+                return tensor_type
+    if not all_but_last and ends[starts[-1]] - starts[-1] < Q2_0_G128.size_bytes(prod(tensors[0].shape)):
+        return TENSOR_TYPES[Q2_0_ID]  # The only such tensor is cut short, which the listing will report.
+    return None
+
+
+def _make_entry(file: File, header: Header, name: str, info: TensorInfo, tensor_type: TensorType | None) -> Entry:
+    """Return the entry of one tensor. `tensor_type` is None for a type that ckptool does not know."""
+    path = file.path
+    shape = info.shape
+    origin = (0,) * len(shape)
+    offset = header.data_offset + info.offset_bytes
+    count = count_values(shape, path, name)
+    piece: BytesPiece | StridedPiece | _QuantizedPiece
+    if tensor_type is None:
+        hint = "It is newer than this ckptool, or comes from a fork of llama.cpp."
+        error = UnsupportedError(f"values of the unknown GGUF type {info.type_id} are refused", path=path, hint=hint)
+        piece = BytesPiece(path, origin, shape, source=file, offset_bytes=offset, nbytes=min(count, 1))
+        return Entry(f"ggml_type_{info.type_id}", shape, (piece,), error=error)
+
+    dtype = tensor_type.dtype
+    row_values = shape[-1] if shape else 1
+    if row_values % tensor_type.block_values:
+        cause = f"its rows of {row_values} values are not whole {dtype} blocks of {tensor_type.block_values}"
+        return Entry(dtype, shape, (), error=CorruptError(cause, path=path))
+    nbytes = tensor_type.size_bytes(count)
+    if tensor_type.block_values == 1:
+        piece = StridedPiece(
+            path, origin, shape, source=file, offset_bytes=offset, dtype=dtype, big_endian=header.big_endian
+        )
+        return Entry(dtype, shape, (piece,), nbytes=nbytes)
+
+    if not tensor_type.decodable:
+        cause = f"values of dtype {dtype} cannot be decoded"
+    elif header.big_endian and tensor_type.scale_offsets is None:
+        cause = f"big-endian values of dtype {dtype} cannot be decoded"
+    else:
+        shape_in_blocks = (*shape[:-1], row_values // tensor_type.block_values)
+        block_dtype = f"V{tensor_type.block_bytes}"
+        blocks = StridedPiece(path, origin, shape_in_blocks, source=file, offset_bytes=offset, dtype=block_dtype)
+        piece = _QuantizedPiece(
+            path, origin, shape, blocks=blocks, tensor_type=tensor_type, big_endian=header.big_endian
+        )
+        return Entry(dtype, shape, (piece,), nbytes=nbytes, reads_as="float32")
+    piece = BytesPiece(path, origin, shape, source=file, offset_bytes=offset, nbytes=nbytes)
+    return Entry(dtype, shape, (piece,), nbytes=nbytes, error=UnsupportedError(cause, path=path))
+
+
+def _check_offsets(path: str, header: Header, entries: dict[str, Entry]) -> tuple[int, Entry | None]:
     """Give an error to each entry that is misaligned or overlaps another.
 
     Return the offset in the file at which the last tensor ends, and that tensor's entry if there is one.
@@ -62,7 +159,7 @@ def check_offsets(path: str, header: Header, entries: dict[str, Entry]) -> tuple
     return header.data_offset + data_bytes, entries[last_name]
 
 
-def diagnose_joined_files(file: File, header: Header, data_end: int) -> CkptoolError | None:
+def _diagnose_joined_files(file: File, header: Header, data_end: int) -> CkptoolError | None:
     """Return an error if a second GGUF file begins where the data of the first one ends."""
     # Writers differ in whether they pad the last tensor.
     for start in (data_end, header.align(data_end)):
@@ -85,7 +182,7 @@ def diagnose_joined_files(file: File, header: Header, data_end: int) -> CkptoolE
     return CorruptError(cause, path=file.path, hint=hint)
 
 
-def diagnose_renamed_part(path: str, header: Header) -> CkptoolError | None:
+def _diagnose_renamed_part(path: str, header: Header) -> CkptoolError | None:
     """Return an error if the file is a part of a split model and its name does not say so.
 
     Only its name leads from one part to the others.
@@ -105,16 +202,14 @@ def diagnose_renamed_part(path: str, header: Header) -> CkptoolError | None:
     return MissingError(cause, path=path, hint=hint)
 
 
-_TILE_VALUES = 1024 * 1024
-"""So many values are decoded at a time, which bounds the decoder's temporaries and the blocks read at once."""
-_SAMPLE_BLOCKS = 64
+class _QuantizedPiece(Piece):
+    """A tensor that is stored in quantized blocks along its last axis, and reads as float32.
 
-
-class QuantizedPiece(Piece):
-    """A tensor that is stored in quantized blocks along its last axis, and reads as float32."""
+    A read decodes only the blocks that its region touches.
+    """
 
     blocks: StridedPiece
-    """This is the same tensor undecoded, with one item for each block."""
+    """The same tensor undecoded, with one item for each block."""
     tensor_type: TensorType
     big_endian: bool
 
@@ -179,7 +274,7 @@ class QuantizedPiece(Piece):
 
     @property
     def _big_endian_scale_offsets(self) -> tuple[int, ...]:
-        """The two bytes at each of these offsets in a block must be swapped before it is decoded."""
+        """The offsets in a block at which two bytes must be swapped before it is decoded."""
         if self.big_endian and self.tensor_type.scale_offsets:
             return self.tensor_type.scale_offsets
         return ()
@@ -206,101 +301,3 @@ class QuantizedPiece(Piece):
             cause = f"the file is big-endian, but these {self.tensor_type.dtype} blocks seem to be little-endian"
             hint = "Write the model little-endian, and convert it with `gguf-convert-endian`."
             raise UnsupportedError(cause, path=self.file, hint=hint)
-
-
-def read_table(file: File) -> Table:
-    """List the tensors of a GGUF file, with whatever is wrong with its layout."""
-    header = read_header(file)
-    types = {**TENSOR_TYPES, Q2_0_ID: _identify_q2_0(header, file.size)}
-    entries = {
-        name: _make_entry(file, header, name, info, tensor_type=types.get(info.type_id))
-        for name, info in header.tensors.items()
-    }
-    data_end, last_entry = check_offsets(file.path, header, entries)
-
-    incomplete = diagnose_joined_files(file, header, data_end) or diagnose_renamed_part(file.path, header)
-    problems = [error for error in (file.missing_bytes_error(data_end), incomplete) if error]
-    notes = []
-    unused_bytes = file.size - header.align(data_end)
-    is_end_known = last_entry is None or last_entry.nbytes is not None
-    if unused_bytes > 0 and is_end_known and not incomplete:
-        notes.append(f"the last {unused_bytes} bytes belong to no tensor")
-    return Table(
-        format="gguf",
-        entries=entries,
-        files=[file],
-        read_metadata=partial(read_metadata, file),
-        problems=problems,
-        complete=not incomplete,
-        notes=notes,
-    )
-
-
-def _identify_q2_0(header: Header, file_size: int) -> TensorType | None:
-    """Return the type that the number of Q2_0 stands for in this file, or None if it is an unknown one.
-
-    Forks of llama.cpp gave that number to other types before llama.cpp took it, and no key tells them apart. Tensors
-    lie back to back, so the room that each one has does. The room of the last one may have been cut short.
-    """
-    tensors = [info for info in header.tensors.values() if info.type_id == Q2_0_ID and 0 not in info.shape]
-    if not tensors:
-        return TENSOR_TYPES[Q2_0_ID]
-    starts = sorted({info.offset_bytes for info in header.tensors.values()})
-    ends = dict(zip(starts, [*starts[1:], header.align(file_size) - header.data_offset], strict=True))
-
-    def fills_its_room(info: TensorInfo, tensor_type: TensorType) -> bool:
-        if not info.shape or info.shape[-1] % tensor_type.block_values:
-            return False
-        return header.align(info.offset_bytes + tensor_type.size_bytes(prod(info.shape))) == ends[info.offset_bytes]
-
-    candidates = (TENSOR_TYPES[Q2_0_ID], Q2_0_G128)
-    all_but_last = [info for info in tensors if info.offset_bytes != starts[-1]]
-    for evidence in (tensors, all_but_last):
-        for tensor_type in candidates:
-            if evidence and all(fills_its_room(info, tensor_type) for info in evidence):
-                return tensor_type
-    if not all_but_last and ends[starts[-1]] - starts[-1] < Q2_0_G128.size_bytes(prod(tensors[0].shape)):
-        return TENSOR_TYPES[Q2_0_ID]  # The only such tensor is cut short, which the listing will report.
-    return None
-
-
-def _make_entry(file: File, header: Header, name: str, info: TensorInfo, tensor_type: TensorType | None) -> Entry:
-    """Return the entry of one tensor. `tensor_type` is None for a type that ckptool does not know."""
-    path = file.path
-    shape = info.shape
-    origin = (0,) * len(shape)
-    offset = header.data_offset + info.offset_bytes
-    count = count_values(shape, path, name)
-    piece: BytesPiece | StridedPiece | QuantizedPiece
-    if tensor_type is None:
-        hint = "It is newer than this ckptool, or comes from a fork of llama.cpp."
-        error = UnsupportedError(f"values of the unknown GGUF type {info.type_id} are refused", path=path, hint=hint)
-        piece = BytesPiece(path, origin, shape, source=file, offset_bytes=offset, nbytes=min(count, 1))
-        return Entry(f"ggml_type_{info.type_id}", shape, (piece,), error=error)
-
-    dtype = tensor_type.dtype
-    row_values = shape[-1] if shape else 1
-    if row_values % tensor_type.block_values:
-        cause = f"its rows of {row_values} values are not whole {dtype} blocks of {tensor_type.block_values}"
-        return Entry(dtype, shape, (), error=CorruptError(cause, path=path))
-    nbytes = tensor_type.size_bytes(count)
-    if tensor_type.block_values == 1:
-        piece = StridedPiece(
-            path, origin, shape, source=file, offset_bytes=offset, dtype=dtype, big_endian=header.big_endian
-        )
-        return Entry(dtype, shape, (piece,), nbytes=nbytes)
-
-    if not tensor_type.decodable:
-        cause = f"values of dtype {dtype} cannot be decoded"
-    elif header.big_endian and tensor_type.scale_offsets is None:
-        cause = f"big-endian values of dtype {dtype} cannot be decoded"
-    else:
-        shape_in_blocks = (*shape[:-1], row_values // tensor_type.block_values)
-        block_dtype = f"V{tensor_type.block_bytes}"
-        blocks = StridedPiece(path, origin, shape_in_blocks, source=file, offset_bytes=offset, dtype=block_dtype)
-        piece = QuantizedPiece(
-            path, origin, shape, blocks=blocks, tensor_type=tensor_type, big_endian=header.big_endian
-        )
-        return Entry(dtype, shape, (piece,), nbytes=nbytes, reads_as="float32")
-    piece = BytesPiece(path, origin, shape, source=file, offset_bytes=offset, nbytes=nbytes)
-    return Entry(dtype, shape, (piece,), nbytes=nbytes, error=UnsupportedError(cause, path=path))

@@ -1,4 +1,4 @@
-"""This package reads HDF5 files, and the Keras files made of them. h5py parses them, and is imported only then."""
+"""Reads HDF5 files, and the Keras files made of them. h5py parses them, and is imported only then."""
 
 from ckptool.formats.detection import Format, Probe
 from ckptool.formats.hdf5.keras import KERAS_WEIGHTS

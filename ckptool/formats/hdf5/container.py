@@ -1,13 +1,7 @@
-"""This is Bob Jenkins's lookup3 hash, which HDF5 uses as the checksum of its metadata. h5py does not expose it.
+"""Opens HDF5 files with h5py, which gets their bytes through ckptool's own reads, and follows their links.
 
-This module checks the structures whose damage makes the HDF5 library crash, spin or allocate gigabytes.
-
-Most of them lead into the global heap, which holds strings and virtual mappings and has no checksum. The layouts are
-those of the HDF5 File Format Specification, version 3.
-
-This module opens one HDF5 file with h5py, which gets its bytes through ckptool's own reads.
-
-This module follows the links in an HDF5 file. The library would open any file that a link names, unchecked.
+The HDF5 library trusts a file too far. It would open any file that a link names, so `LinkResolver` follows links in its
+place. Some damage makes it crash, spin or allocate gigabytes, so `CheckedStream` looks at those structures first.
 """
 
 from __future__ import annotations
@@ -33,40 +27,14 @@ from ckptool.storage.files import File
 from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.sources import ByteSource, MemorySource, RawStream, SubSource
 
-_MASK = 0xFFFFFFFF
-_MIX_ROTATIONS = (4, 6, 8, 16, 19, 4)
-_FINAL_ROTATIONS = (14, 11, 25, 16, 4, 14, 24)
-
-
-def lookup3(data: bytes) -> int:
-    """Return the hash of `data`, which must not be empty."""
-    a = b = c = (0xDEADBEEF + len(data)) & _MASK
-    blocks = list(struct.iter_unpack("<3I", data + bytes(-len(data) % 12)))
-    # Each step does the same to the next of the three words, so the words change places after every step.
-    for number, (x, y, z) in enumerate(blocks, 1):
-        a = (a + x) & _MASK
-        b = (b + y) & _MASK
-        c = (c + z) & _MASK
-        if number < len(blocks):
-            for bits in _MIX_ROTATIONS:
-                mixed = ((a - c) ^ _rotate_left(c, bits)) & _MASK
-                a, b, c = b, (c + b) & _MASK, mixed
-    for bits in _FINAL_ROTATIONS:
-        mixed = ((c ^ b) - _rotate_left(b, bits)) & _MASK
-        a, b, c = b, mixed, a
-    return b
-
-
-def _rotate_left(word: int, bits: int) -> int:
-    return ((word << bits) | (word >> (32 - bits))) & _MASK
-
+_SUPERBLOCK_BYTES = 96
 
 _HEAP_SIGNATURE = b"GCOL\x01"
 _HEAP_HEADER_BYTES = 16
-"""A global heap's header has this size, and so has the header of each object in it."""
+"""The size of a global heap's header, and of the header of each object in it."""
 _FIRST_READ_BYTES = 512
 
-# These are types of the messages in an object's header.
+# Types of the messages in an object's header.
 _OLD_FILL = 0x04
 _FILL = 0x05
 _LAYOUT = 0x08
@@ -77,45 +45,202 @@ _SHARED_MESSAGE_FLAG = 0x02
 _VIRTUAL_LAYOUT_CLASS = 3
 _VARIABLE_LENGTH_TYPE_CLASS = 9
 
-# These are flags of a version 2 object header. Each one adds a field.
+# Flags of a version 2 object header. Each one adds a field.
 _HAS_CREATION_ORDER = 0x04
 _HAS_ATTRIBUTE_THRESHOLDS = 0x10
 _HAS_TIMES = 0x20
 
+# The parameters of the lookup3 hash.
+_WORD_MASK = 0xFFFFFFFF
+_MIX_ROTATIONS = (4, 6, 8, 16, 19, 4)
+_FINAL_ROTATIONS = (14, 11, 25, 16, 4, 14, 24)
 
-def _uint_at(data: bytes, offset: int, size: int) -> int:
-    return int.from_bytes(data[offset : offset + size], "little")
+_gc_lock = threading.RLock()
 
 
-def _pad_to_8(size: int) -> int:
-    return size + -size % 8
+class FileLimitError(UnsupportedError):
+    """A limit that a file exceeds as a whole. Unlike other errors, this one ends the listing."""
 
 
-def _is_sound_fill(kind: int, flags: int, message: bytes) -> bool:
-    """Return whether the message that gives a fill value is well formed.
+class Container:
+    """One open HDF5 file. If it is cut short it still opens, and `damage` says so."""
 
-    The library reads it last, and if it fails then, it keeps its hold on our stream, which crashes Python's exit.
+    def __init__(self, source: ByteSource) -> None:
+        self.source = source
+        self.path = source.path
+        self.damage: CkptoolError | None = None
+        # The library reads chunk by chunk, which would take a request for each.
+        self.stream = CheckedStream(BufferedSource(source, min_window_bytes=4096) if source.is_remote else source)
+        with translate_h5py_errors(source):
+            self.root = self._open()
+            # Closing later than Python's own exit would call back into a dead interpreter.
+            weakref.finalize(self, self.root.close)
+            self.stream.use_superblock(self.root)
+
+    def _open(self) -> h5py.File:
+        try:
+            return h5py.File(self.stream, "r")
+        except OSError as error:
+            sizes = re.search(r"truncated file.*base_addr = (?P<base>\d+), stored_eof = (?P<end>\d+)", str(error))
+            if not sizes:
+                if self.source.size < _SUPERBLOCK_BYTES:
+                    self.source.require_range(0, _SUPERBLOCK_BYTES)
+                raise
+        # The library refuses a short file outright. Shown the full size, it reads what is there.
+        expected_bytes = max(int(sizes["end"]), self.source.size + 1)
+        self.damage = self.source.missing_bytes_error(expected_bytes)
+        self.stream = CheckedStream(SubSource(self.source, 0, expected_bytes + int(sizes["base"])))
+        try:
+            return h5py.File(self.stream, "r")
+        except (CorruptError, OSError) as error:
+            if self.damage:
+                raise self.damage from error
+            raise
+
+
+class Node(NamedTuple):
+    """A group or dataset, with the file that holds it."""
+
+    container: Container
+    item: Any
+
+    @property
+    def address(self) -> int:
+        """The address of the object's header, which identifies it within its file."""
+        return int(h5py.h5o.get_info(self.item.id).addr)
+
+    def iter_attributes(self) -> Iterator[tuple[str, Any]]:
+        """Yield the name and value of each attribute, as plain data.
+
+        References and ragged arrays are left out: they mean nothing outside the file, and can crash the library.
+        """
+        attributes = self.item.attrs
+        if len(attributes):
+            self.container.stream.check_attributes(self.address)
+        for key in attributes:
+            with suppress(OSError, TypeError):  # h5py cannot represent every type.
+                dtype = attributes.get_id(key).dtype
+                if not dtype.hasobject or h5py.check_string_dtype(dtype):
+                    value = attributes[key]
+                    if hasattr(value, "tolist"):
+                        value = value.tolist()
+                    yield str(key), value
+
+
+class LinkResolver:
+    """A follower of one HDF5 file's links, which keeps in `files` every file that they have led to."""
+
+    def __init__(self, file: File, main: Container) -> None:
+        self._store = file.store
+        self.files = {file.path: file}
+        self._containers = {main.path: main}
+        self._extra_paths = 0
+
+    def count_extra_path(self, path: str) -> None:
+        """Count one more way to an object, and raise at the limit. A small file can have exponentially many."""
+        self._extra_paths += 1
+        if self._extra_paths > limits.MAX_EXTRA_PATHS:
+            cause = f"its links make over {limits.MAX_EXTRA_PATHS} more names, which is the limit"
+            raise FileLimitError(cause, path=path)
+
+    def find_file(self, container: Container, name: str, raw: bool = False) -> File:
+        """Return the file that `container` refers to by `name`. `raw` says that its bytes will be taken as values.
+
+        As in the library, an absolute name that leads nowhere is looked for beside the container.
+        """
+        if pathnames.is_anchored(name) and not (self._store.may_follow(name) and self._store.exists(name)):
+            name = os.path.basename(name)
+        path = self._store.resolve_reference(container.path, name, raw=raw)
+        if path not in self.files:
+            self.files[path] = File(self._store, path)
+        return self.files[path]
+
+    def open_root(self, container: Container, name: str) -> Node:
+        """Return the root group of the file that `container` refers to by `name`, in which `.` is itself."""
+        if name != ".":
+            file = self.find_file(container, name)
+            if file.path not in self._containers:
+                file.require_range(0, 1)
+                self._containers[file.path] = Container(file)
+            container = self._containers[file.path]
+        return Node(container, container.root)
+
+    def follow_link(self, group: Node, name: bytes, followed: list[bytes] | None = None) -> Node | None:
+        """Return what the link `name` in `group` leads to, or None if it loops, or dangles within its file.
+
+        `followed` gathers all the links that one name leads through.
+        """
+        if followed is None:
+            followed = []
+        links = group.item.id.links
+        if len(followed) > limits.MAX_LINK_HOPS or not links.exists(name):
+            return None
+        link = links.get_info(name)
+        if link.type == h5py.h5l.TYPE_HARD:
+            group.container.stream.check_object(address=link.u)
+            return Node(group.container, group.item[name])
+        followed.append(name)
+        if link.type == h5py.h5l.TYPE_EXTERNAL:
+            file_name, target = links.get_val(name)
+            root = self.open_root(group.container, os.fsdecode(file_name))
+            node = self.follow_path(root, target, followed)
+            if node is None and len(followed) <= limits.MAX_LINK_HOPS:
+                cause = f'a link leads to "{os.fsdecode(target)}" in this file, which has no such name'
+                raise MissingError(cause, path=root.container.path, hint="The files may come from different saves.")
+            return node
+        if link.type == h5py.h5l.TYPE_SOFT:
+            return self.follow_path(group, links.get_val(name), followed)
+        return None
+
+    def follow_path(self, start: Node, path: bytes, followed: list[bytes] | None = None) -> Node | None:
+        """Return the object at `path`, which counts from `start` unless it is absolute, or None if there is none."""
+        if followed is None:
+            followed = []
+        node = Node(start.container, start.container.root) if posixpath.isabs(path) else start
+        for name in path.split(b"/"):
+            if name in (b"", b"."):
+                continue
+            if not isinstance(node.item, h5py.Group):
+                return None
+            child = self.follow_link(node, name, followed)
+            if child is None:
+                return None
+            node = child
+        return node
+
+
+@contextmanager
+def translate_h5py_errors(source: ByteSource) -> Iterator[None]:
+    """Turn what h5py raises while it reads `source` into ckptool's errors, which name the file."""
+    with (
+        translate_parser_errors(source.path, "HDF5 data", OSError, RuntimeError, TypeError),
+        _gc_paused() if source.is_remote else nullcontext(),
+    ):
+        yield
+
+
+@contextmanager
+def _gc_paused() -> Iterator[None]:
+    """Pause garbage collection, as h5py's manual advises for remote files.
+
+    h5py holds its lock while a read waits for the thread that makes requests, and takes the same lock to free an
+    object. A collection on that thread would deadlock.
     """
-    if flags & _SHARED_MESSAGE_FLAG:
-        return message.startswith(b"\3\1")  # The value is in the file's heap of shared messages.
-    if kind == _OLD_FILL:
-        has_value = True
-        size_offset = 0
-    elif message[0] in (1, 2):  # The first byte is the message's version.
-        has_value = bool(message[3])
-        size_offset = 4
-    elif message[0] == 3 and message[1] < 0x30:
-        has_value = bool(message[1] & 0x20)
-        size_offset = 2
-    else:
-        return False
-    return not has_value or size_offset + 4 + _uint_at(message, size_offset, 4) <= len(message)
+    with _gc_lock:  # The lock costs nothing, since h5py serves one thread at a time.
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 class CheckedStream(RawStream):
     """The stream through which h5py reads a file. It checks each global heap that is read, and more on request.
 
-    Its checks raise `ValueError`.
+    Most of what it checks leads into the global heap, which holds strings and virtual mappings and has no checksum. The
+    layouts are those of the HDF5 File Format Specification, version 3. A failed check raises `ValueError`.
     """
 
     def __init__(self, source: ByteSource) -> None:
@@ -127,9 +252,9 @@ class CheckedStream(RawStream):
 
     def use_superblock(self, root: Any) -> None:
         """Take the base address and the sizes of addresses and lengths from the opened file."""
-        settings = root.id.get_create_plist()
-        self._base = settings.get_userblock()
-        self._address_bytes, self._length_bytes = settings.get_sizes()
+        properties = root.id.get_create_plist()
+        self._base = properties.get_userblock()
+        self._address_bytes, self._length_bytes = properties.get_sizes()
 
     def readinto(self, buffer: Any) -> int:
         offset = self.tell()
@@ -175,7 +300,7 @@ class CheckedStream(RawStream):
 
     @property
     def string_bytes(self) -> int:
-        """A reference to a string of variable length takes so many bytes: its length, and its place in the heap."""
+        """The size of a reference to a string of variable length: its length, and its place in the heap."""
         return 8 + self._address_bytes
 
     def check_strings(self, references: bytes) -> None:
@@ -200,7 +325,7 @@ class CheckedStream(RawStream):
             if object_index == index:
                 limits.require_within(size, limits.MAX_DOCUMENT_BYTES, "bytes of virtual mappings", self._source.path)
                 mappings = self._source.read(heap_offset + position, size)
-                if size > 4 and lookup3(mappings[:-4]) == _uint_at(mappings, size - 4, 4):
+                if size > 4 and _lookup3(mappings[:-4]) == _uint_at(mappings, size - 4, 4):
                     return
                 break
         raise ValueError("the mappings of a virtual dataset do not match their checksum")
@@ -280,183 +405,56 @@ class CheckedStream(RawStream):
         return start, size
 
 
-_SUPERBLOCK_BYTES = 96
-_gc_lock = threading.RLock()
+def _is_sound_fill(kind: int, flags: int, message: bytes) -> bool:
+    """Return whether the message that gives a fill value is well formed.
 
-
-@contextmanager
-def translate_h5py_errors(source: ByteSource) -> Iterator[None]:
-    """Turn what h5py raises while it reads `source` into ckptool's errors, which name the file."""
-    with (
-        translate_parser_errors(source.path, "HDF5 data", OSError, RuntimeError, TypeError),
-        _gc_paused() if source.is_remote else nullcontext(),
-    ):
-        yield
-
-
-@contextmanager
-def _gc_paused() -> Iterator[None]:
-    """Pause garbage collection, as h5py's manual advises for remote files.
-
-    h5py holds its lock while a read waits for the thread that makes requests, and takes the same lock to free an
-    object. A collection on that thread would deadlock.
+    The library reads it last, and if it fails then, it keeps its hold on our stream, which crashes Python's exit.
     """
-    with _gc_lock:  # The lock costs nothing, since h5py serves one thread at a time.
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if was_enabled:
-                gc.enable()
+    if flags & _SHARED_MESSAGE_FLAG:
+        return message.startswith(b"\3\1")  # The value is in the file's heap of shared messages.
+    if kind == _OLD_FILL:
+        has_value = True
+        size_offset = 0
+    elif message[0] in (1, 2):  # The first byte is the message's version.
+        has_value = bool(message[3])
+        size_offset = 4
+    elif message[0] == 3 and message[1] < 0x30:
+        has_value = bool(message[1] & 0x20)
+        size_offset = 2
+    else:
+        return False
+    return not has_value or size_offset + 4 + _uint_at(message, size_offset, 4) <= len(message)
 
 
-class Container:
-    """One open HDF5 file. If it is cut short it still opens, and `damage` says so."""
-
-    def __init__(self, source: ByteSource) -> None:
-        self.source = source
-        self.path = source.path
-        self.damage: CkptoolError | None = None
-        # The library reads chunk by chunk, which would take a request for each.
-        self.stream = CheckedStream(BufferedSource(source, min_window_bytes=4096) if source.is_remote else source)
-        with translate_h5py_errors(source):
-            self.root = self._open()
-            # Closing later than Python's own exit would call back into a dead interpreter.
-            weakref.finalize(self, self.root.close)
-            self.stream.use_superblock(self.root)
-
-    def _open(self) -> h5py.File:
-        try:
-            return h5py.File(self.stream, "r")
-        except OSError as error:
-            sizes = re.search(r"truncated file.*base_addr = (?P<base>\d+), stored_eof = (?P<end>\d+)", str(error))
-            if not sizes:
-                if self.source.size < _SUPERBLOCK_BYTES:
-                    self.source.require_range(0, _SUPERBLOCK_BYTES)
-                raise
-        # The library refuses a short file outright. Shown the full size, it reads what is there.
-        expected_bytes = max(int(sizes["end"]), self.source.size + 1)
-        self.damage = self.source.missing_bytes_error(expected_bytes)
-        self.stream = CheckedStream(SubSource(self.source, 0, expected_bytes + int(sizes["base"])))
-        try:
-            return h5py.File(self.stream, "r")
-        except (CorruptError, OSError) as error:
-            if self.damage:
-                raise self.damage from error
-            raise
+def _uint_at(data: bytes, offset: int, size: int) -> int:
+    return int.from_bytes(data[offset : offset + size], "little")
 
 
-class Node(NamedTuple):
-    """A group or dataset, with the file that holds it."""
-
-    container: Container
-    item: Any
-
-    @property
-    def address(self) -> int:
-        """The object's header lies at this address, which identifies it within its file."""
-        return int(h5py.h5o.get_info(self.item.id).addr)
-
-    def iter_attributes(self) -> Iterator[tuple[str, Any]]:
-        """Yield the name and value of each attribute, as plain data.
-
-        References and ragged arrays are left out: they mean nothing outside the file, and can crash the library.
-        """
-        attributes = self.item.attrs
-        if len(attributes):
-            self.container.stream.check_attributes(self.address)
-        for key in attributes:
-            with suppress(OSError, TypeError):  # h5py cannot represent every type.
-                dtype = attributes.get_id(key).dtype
-                if not dtype.hasobject or h5py.check_string_dtype(dtype):
-                    value = attributes[key]
-                    if hasattr(value, "tolist"):
-                        value = value.tolist()
-                    yield str(key), value
+def _pad_to_8(size: int) -> int:
+    return size + -size % 8
 
 
-class FileLimitError(UnsupportedError):
-    """A file goes over a limit as a whole. Unlike other errors, this one ends the listing."""
+def _lookup3(data: bytes) -> int:
+    """Return Bob Jenkins's lookup3 hash of `data`, which must not be empty.
+
+    HDF5 uses it as the checksum of its metadata, and h5py does not expose it.
+    """
+    a = b = c = (0xDEADBEEF + len(data)) & _WORD_MASK
+    blocks = list(struct.iter_unpack("<3I", data + bytes(-len(data) % 12)))
+    # Each step does the same to the next of the three words, so the words change places after every step.
+    for number, (x, y, z) in enumerate(blocks, 1):
+        a = (a + x) & _WORD_MASK
+        b = (b + y) & _WORD_MASK
+        c = (c + z) & _WORD_MASK
+        if number < len(blocks):
+            for bits in _MIX_ROTATIONS:
+                mixed = ((a - c) ^ _rotate_left(c, bits)) & _WORD_MASK
+                a, b, c = b, (c + b) & _WORD_MASK, mixed
+    for bits in _FINAL_ROTATIONS:
+        mixed = ((c ^ b) - _rotate_left(b, bits)) & _WORD_MASK
+        a, b, c = b, mixed, a
+    return b
 
 
-class LinkResolver:
-    """Follows the links of one HDF5 file, and keeps in `files` every file that they have led to."""
-
-    def __init__(self, file: File, main: Container) -> None:
-        self._store = file.store
-        self.files = {file.path: file}
-        self._containers = {main.path: main}
-        self._extra_paths = 0
-
-    def count_extra_path(self, path: str) -> None:
-        """Count one more way to an object, and raise at the limit. A small file can have exponentially many."""
-        self._extra_paths += 1
-        if self._extra_paths > limits.MAX_EXTRA_PATHS:
-            cause = f"its links make over {limits.MAX_EXTRA_PATHS} more names, which is the limit"
-            raise FileLimitError(cause, path=path)
-
-    def find_file(self, container: Container, name: str, raw: bool = False) -> File:
-        """Return the file that `container` refers to by `name`. `raw` says that its bytes will be taken as values.
-
-        As in the library, an absolute name that leads nowhere is looked for beside the container.
-        """
-        if pathnames.is_anchored(name) and not (self._store.may_follow(name) and self._store.exists(name)):
-            name = os.path.basename(name)
-        path = self._store.resolve_reference(container.path, name, raw=raw)
-        if path not in self.files:
-            self.files[path] = File(self._store, path)
-        return self.files[path]
-
-    def open_root(self, container: Container, name: str) -> Node:
-        """Return the root group of the file that `container` refers to by `name`, in which `.` is itself."""
-        if name != ".":
-            file = self.find_file(container, name)
-            if file.path not in self._containers:
-                file.require_range(0, 1)
-                self._containers[file.path] = Container(file)
-            container = self._containers[file.path]
-        return Node(container, container.root)
-
-    def follow_link(self, group: Node, name: bytes, followed: list[bytes] | None = None) -> Node | None:
-        """Return what the link `name` in `group` leads to, or None if it loops, or dangles within its file.
-
-        `followed` gathers all the links that one name leads through.
-        """
-        if followed is None:
-            followed = []
-        links = group.item.id.links
-        if len(followed) > limits.MAX_LINK_HOPS or not links.exists(name):
-            return None
-        link = links.get_info(name)
-        if link.type == h5py.h5l.TYPE_HARD:
-            group.container.stream.check_object(address=link.u)
-            return Node(group.container, group.item[name])
-        followed.append(name)
-        if link.type == h5py.h5l.TYPE_EXTERNAL:
-            file_name, target = links.get_val(name)
-            root = self.open_root(group.container, os.fsdecode(file_name))
-            node = self.follow_path(root, target, followed)
-            if node is None and len(followed) <= limits.MAX_LINK_HOPS:
-                cause = f'a link leads to "{os.fsdecode(target)}" in this file, which has no such name'
-                raise MissingError(cause, path=root.container.path, hint="The files may come from different saves.")
-            return node
-        if link.type == h5py.h5l.TYPE_SOFT:
-            return self.follow_path(group, links.get_val(name), followed)
-        return None
-
-    def follow_path(self, start: Node, path: bytes, followed: list[bytes] | None = None) -> Node | None:
-        """Return the object at `path`, which counts from `start` unless it is absolute, or None if there is none."""
-        if followed is None:
-            followed = []
-        node = Node(start.container, start.container.root) if posixpath.isabs(path) else start
-        for name in path.split(b"/"):
-            if name in (b"", b"."):
-                continue
-            if not isinstance(node.item, h5py.Group):
-                return None
-            child = self.follow_link(node, name, followed)
-            if child is None:
-                return None
-            node = child
-        return node
+def _rotate_left(word: int, bits: int) -> int:
+    return ((word << bits) | (word >> (32 - bits))) & _WORD_MASK

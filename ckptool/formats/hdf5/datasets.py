@@ -1,10 +1,8 @@
-"""This module reads through h5py the datasets whose values are not plain bytes in the file.
+"""Finds the dtype of an HDF5 dataset, and makes the pieces that read its values.
 
-This module finds the dtype of an HDF5 dataset, and how its values are to be read.
-
-This module reads virtual datasets, whose values are mapped from other datasets, called their sources.
-
-The library reads a lost source as fill values, with no error. So each source is checked first.
+Plain bytes are read in place, and everything else through the library. A virtual dataset maps its values from other
+datasets, which HDF5 calls its sources. The library reads a lost source as fill values, with no error, so each source
+is checked first.
 """
 
 from __future__ import annotations
@@ -36,17 +34,85 @@ _MAX_GROUP_BYTES = 4 * 1024 * 1024
 
 
 class MissingFilterError(UnsupportedError):
-    """A dataset is encoded with a filter for which the library has no plugin."""
+    """A dataset's filter for which the library has no plugin."""
 
 
-def diagnose_missing_filter(dataset: h5py.Dataset, path: str, skipped_filters: int = 0) -> MissingFilterError | None:
+def name_dtype(node: Node) -> str:
+    """Return ckptool's name for the dataset's type. It is not in `DTYPES` if the values cannot be decoded."""
+    try:
+        dtype = node.item.dtype
+    except (TypeError, ValueError):
+        return "unknown"
+    if h5py.check_string_dtype(dtype):
+        return "string"
+    if dtype.names or dtype.shape:
+        return "compound"
+    if dtype.kind == "O":
+        return "reference" if h5py.check_ref_dtype(dtype) else "ragged"
+    if dtype.kind != "V":
+        return str(dtype.name)
+    # Keras 3 stores bfloat16 as opaque bytes, and names the dtype in an attribute.
+    attribute = dict(node.iter_attributes()).get("dtype")
+    name = attribute.decode(errors="replace") if isinstance(attribute, bytes) else str(attribute)
+    is_number = name in DTYPES and name != "string" and DTYPES[name].item_bytes == dtype.itemsize
+    return name if is_number else f"opaque{8 * dtype.itemsize}"
+
+
+def make_piece(links: LinkResolver, node: Node, dtype: str) -> Piece:
+    """Return a piece for all of a dataset that is not virtual. Plain bytes are read in place, without the library."""
+    container, dataset = node
+    path = container.path
+    origin = (0,) * dataset.ndim
+    source = container.source
+    offset = dataset.id.get_offset()
+    stored_bytes = dataset.id.get_storage_size()  # This walks the whole index of a chunked dataset.
+    if dataset.external:
+        source = ConcatenatedSource(path, _list_external_parts(links, node))
+        offset = 0
+    elif stored_bytes != dataset.nbytes:  # It was never written, and reads as the fill value.
+        offset = None
+    is_plain = dtype != "string" and _is_stored_as_in_numpy(dataset)
+    if offset is not None and is_plain:
+        big_endian = dataset.dtype.byteorder == ">"
+        return StridedPiece(
+            path, origin, dataset.shape, source=source, offset_bytes=offset, dtype=dtype, big_endian=big_endian
+        )
+    if dataset.external:
+        raise UnsupportedError("only plain numbers are read from external storage", path=path)
+    _require_filters(node)
+    return _LibraryPiece(
+        file=path,
+        start=origin,
+        shape=dataset.shape,
+        container=container,
+        name=h5py.h5i.get_name(dataset.id),
+        dtype=dtype,
+        chunks=dataset.chunks,
+        fletcher32=dataset.fletcher32,
+        unstored_error=_diagnose_unstored_values(node, min(stored_bytes, container.source.size)),
+    )
+
+
+def _require_filters(node: Node) -> None:
+    """Raise `MissingFilterError` if the dataset's first stored chunk needs a filter that is not available.
+
+    A writer may skip an optional filter for any chunk, and such a chunk reads without it.
+    """
+    container, dataset = node
+    if _diagnose_missing_filter(dataset, container.path) and dataset.id.get_storage_size():
+        skipped_filters = dataset.id.get_chunk_info(0).filter_mask
+        if error := _diagnose_missing_filter(dataset, container.path, skipped_filters):
+            raise error
+
+
+def _diagnose_missing_filter(dataset: h5py.Dataset, path: str, skipped_filters: int = 0) -> MissingFilterError | None:
     """Return an error if the dataset has a filter that is not available.
 
     `skipped_filters` has a bit for each filter, which is set if that one is not needed.
     """
-    settings = dataset.id.get_create_plist()
-    for position in range(settings.get_nfilters()):
-        filter_id, _, _, name = settings.get_filter(position)
+    properties = dataset.id.get_create_plist()
+    for position in range(properties.get_nfilters()):
+        filter_id, _, _, name = properties.get_filter(position)
         if not skipped_filters & (1 << position) and not h5py.h5z.filter_avail(filter_id):
             shown_name = name.decode(errors="replace")[:40] or "unnamed"
             cause = f"it needs the HDF5 filter {filter_id} ({shown_name})"
@@ -54,7 +120,46 @@ def diagnose_missing_filter(dataset: h5py.Dataset, path: str, skipped_filters: i
     return None
 
 
-class LibraryPiece(Piece):
+def _diagnose_unstored_values(node: Node, stored_bytes: int) -> CkptoolError | None:
+    """Return an error if the dataset is too much larger than the `stored_bytes` that it has in the file.
+
+    A few bytes can describe any number of fill values, and the library keeps a record for each chunk of a read.
+    """
+    container, dataset = node
+    ratio = limits.MAX_ZSTD_RATIO if dataset.id.get_create_plist().get_nfilters() else 1
+    unstored_bytes = dataset.nbytes - ratio * stored_bytes
+    if unstored_bytes > limits.MAX_UNSTORED_BYTES:
+        what = "bytes of values that are not stored"
+        return limits.limit_error(unstored_bytes, limits.MAX_UNSTORED_BYTES, what, container.path)
+    if dataset.chunks:
+        chunk_count = prod(
+            divide_rounding_up(size, edge) for size, edge in zip(dataset.shape, dataset.chunks, strict=False)
+        )
+        unstored_chunks = chunk_count - stored_bytes  # A stored chunk takes at least one byte.
+        if unstored_chunks > limits.MAX_UNSTORED_CHUNKS:
+            what = "chunks that are not stored"
+            return limits.limit_error(unstored_chunks, limits.MAX_UNSTORED_CHUNKS, what, container.path)
+    return None
+
+
+def _is_stored_as_in_numpy(dataset: h5py.Dataset) -> bool:
+    """Return whether the stored type is the NumPy dtype bit for bit, so that nothing needs converting."""
+    native = h5py.h5t.py_create(dataset.dtype, logical=True)
+    return bool(dataset.dtype.kind == "V" or dataset.id.get_type() == native)
+
+
+def _list_external_parts(links: LinkResolver, node: Node) -> list[ByteSource]:
+    """Return the ranges of other files that hold the dataset's bytes, in order."""
+    parts: list[ByteSource] = []
+    remaining = node.item.nbytes
+    for name, offset, size in node.item.external:
+        if remaining:
+            parts.append(SubSource(links.find_file(node.container, name, raw=True), offset, min(size, remaining)))
+            remaining -= parts[-1].size
+    return parts
+
+
+class _LibraryPiece(Piece):
     """A piece whose values are chunked, filtered, of variable length or otherwise left to the library to decode."""
 
     container: Container
@@ -63,7 +168,7 @@ class LibraryPiece(Piece):
     chunks: Shape | None = None
     fletcher32: bool = False
     unstored_error: CkptoolError | None = None
-    """It is set if the file stores next to none of the values. A slice still reads."""
+    """An error if the file stores next to none of the values. A slice still reads."""
 
     def damage(self) -> CkptoolError | None:
         return self.unstored_error
@@ -125,7 +230,7 @@ class LibraryPiece(Piece):
         try:
             values = np.asarray(dataset[index] if index else dataset[...])
         except OSError as error:
-            if missing_filter := diagnose_missing_filter(dataset, self.file):
+            if missing_filter := _diagnose_missing_filter(dataset, self.file):
                 raise missing_filter from error
             if self.fletcher32:
                 raise checksum_error(self.file) from error
@@ -139,162 +244,6 @@ class LibraryPiece(Piece):
         if values.dtype.kind == "V":
             return values.view(array_dtype(self.dtype))
         return values.astype(array_dtype(self.dtype), copy=False)
-
-
-def name_dtype(node: Node) -> str:
-    """Return ckptool's name for the dataset's type. It is not in `DTYPES` if the values cannot be decoded."""
-    try:
-        dtype = node.item.dtype
-    except (TypeError, ValueError):
-        return "unknown"
-    if h5py.check_string_dtype(dtype):
-        return "string"
-    if dtype.names or dtype.shape:
-        return "compound"
-    if dtype.kind == "O":
-        return "reference" if h5py.check_ref_dtype(dtype) else "ragged"
-    if dtype.kind != "V":
-        return str(dtype.name)
-    # Keras 3 stores bfloat16 as opaque bytes, and names the dtype in an attribute.
-    attribute = dict(node.iter_attributes()).get("dtype")
-    name = attribute.decode(errors="replace") if isinstance(attribute, bytes) else str(attribute)
-    is_number = name in DTYPES and name != "string" and DTYPES[name].item_bytes == dtype.itemsize
-    return name if is_number else f"opaque{8 * dtype.itemsize}"
-
-
-def make_piece(links: LinkResolver, node: Node, dtype: str) -> Piece:
-    """Return a piece for all of a dataset that is not virtual. Plain bytes are read in place, without the library."""
-    container, dataset = node
-    path = container.path
-    origin = (0,) * dataset.ndim
-    source = container.source
-    offset = dataset.id.get_offset()
-    stored_bytes = dataset.id.get_storage_size()  # This walks the whole index of a chunked dataset.
-    if dataset.external:
-        source = ConcatenatedSource(path, _list_external_parts(links, node))
-        offset = 0
-    elif stored_bytes != dataset.nbytes:  # It was never written, and reads as the fill value.
-        offset = None
-    is_plain = dtype != "string" and _is_stored_as_in_numpy(dataset)
-    if offset is not None and is_plain:
-        big_endian = dataset.dtype.byteorder == ">"
-        return StridedPiece(
-            path, origin, dataset.shape, source=source, offset_bytes=offset, dtype=dtype, big_endian=big_endian
-        )
-    if dataset.external:
-        raise UnsupportedError("only plain numbers are read from external storage", path=path)
-    require_filters(node)
-    return LibraryPiece(
-        file=path,
-        start=origin,
-        shape=dataset.shape,
-        container=container,
-        name=h5py.h5i.get_name(dataset.id),
-        dtype=dtype,
-        chunks=dataset.chunks,
-        fletcher32=dataset.fletcher32,
-        unstored_error=diagnose_unstored_values(node, min(stored_bytes, container.source.size)),
-    )
-
-
-def require_filters(node: Node) -> None:
-    """Raise `MissingFilterError` if the dataset's first stored chunk needs a filter that is not available.
-
-    A writer may skip an optional filter for any chunk, and such a chunk reads without it.
-    """
-    container, dataset = node
-    if diagnose_missing_filter(dataset, container.path) and dataset.id.get_storage_size():
-        skipped_filters = dataset.id.get_chunk_info(0).filter_mask
-        if error := diagnose_missing_filter(dataset, container.path, skipped_filters):
-            raise error
-
-
-def diagnose_unstored_values(node: Node, stored_bytes: int) -> CkptoolError | None:
-    """Return an error if the dataset is too much larger than the `stored_bytes` that it has in the file.
-
-    A few bytes can describe any number of fill values, and the library keeps a record for each chunk of a read.
-    """
-    container, dataset = node
-    ratio = limits.MAX_ZSTD_RATIO if dataset.id.get_create_plist().get_nfilters() else 1
-    unstored_bytes = dataset.nbytes - ratio * stored_bytes
-    if unstored_bytes > limits.MAX_UNSTORED_BYTES:
-        what = "bytes of values that are not stored"
-        return limits.limit_error(unstored_bytes, limits.MAX_UNSTORED_BYTES, what, container.path)
-    if dataset.chunks:
-        chunk_count = prod(
-            divide_rounding_up(size, edge) for size, edge in zip(dataset.shape, dataset.chunks, strict=False)
-        )
-        unstored_chunks = chunk_count - stored_bytes  # A stored chunk takes at least one byte.
-        if unstored_chunks > limits.MAX_UNSTORED_CHUNKS:
-            what = "chunks that are not stored"
-            return limits.limit_error(unstored_chunks, limits.MAX_UNSTORED_CHUNKS, what, container.path)
-    return None
-
-
-def _is_stored_as_in_numpy(dataset: h5py.Dataset) -> bool:
-    """Return whether the stored type is the NumPy dtype bit for bit, so that nothing needs converting."""
-    native = h5py.h5t.py_create(dataset.dtype, logical=True)
-    return bool(dataset.dtype.kind == "V" or dataset.id.get_type() == native)
-
-
-def _list_external_parts(links: LinkResolver, node: Node) -> list[ByteSource]:
-    """Return the ranges of other files that hold the dataset's bytes, in order."""
-    parts: list[ByteSource] = []
-    remaining = node.item.nbytes
-    for name, offset, size in node.item.external:
-        if remaining:
-            parts.append(SubSource(links.find_file(node.container, name, raw=True), offset, min(size, remaining)))
-            remaining -= parts[-1].size
-    return parts
-
-
-class _VirtualPiece(LibraryPiece):
-    """A part of a local virtual dataset whose sources have been found whole. The library reads it."""
-
-    sources: tuple[ByteSource, ...] = ()
-
-    def read(self, region: Region) -> Array:
-        paths = sorted({source.path for source in self.sources})
-        try:
-            with translate_h5py_errors(self.container.source), _open_by_path(self.container.path, paths) as root:
-                return self._read_from(root[self.name], region)
-        finally:
-            # These reads raise if a file has changed, which the library would miss or call damage.
-            for source in (self.container.source, *self.sources):
-                source.read(0, 1)
-
-
-@contextmanager
-def _open_by_path(path: str, source_paths: Sequence[str]) -> Iterator[h5py.File]:
-    """Have the library open a file by its path, without which it cannot reach the sources of a virtual dataset.
-
-    A source that the library failed to open would read as fill values, so they are opened here too.
-    """
-    paths = (path, *source_paths)
-    with ExitStack() as stack:
-        try:
-            roots = [stack.enter_context(h5py.File(name, "r", locking=False)) for name in paths]
-        except OSError:  # This process has one of them open already, and the library wants the same locking.
-            stack.close()
-            roots = [stack.enter_context(h5py.File(name, "r")) for name in paths]
-        yield roots[0]
-
-
-class _CopiedPiece(Piece):
-    """A part of a remote virtual dataset that is a plain copy of a box of its source."""
-
-    source: Piece
-    source_start: Shape
-    source_shape: Shape
-    """It equals `shape`, apart from axes of length 1."""
-
-    def read(self, region: Region) -> Array:
-        long_axes = iter([axis for axis, size in zip(region, self.shape, strict=True) if size > 1])
-        source_region = []
-        for start, size in zip(self.source_start, self.source_shape, strict=True):
-            axis = next(long_axes) if size > 1 else range(1)
-            source_region.append(range(start + axis.start, start + axis.stop, axis.step))
-        return self.source.read(tuple(source_region)).reshape(region_shape(region))
 
 
 def grows_with_sources(dataset: h5py.Dataset) -> bool:
@@ -313,7 +262,8 @@ def make_virtual_pieces(links: LinkResolver, node: Node, dtype: str) -> list[Pie
     container, dataset = node
     name = h5py.h5i.get_name(dataset.id)
     pieces: list[Piece] = []
-    all_sources: list[ByteSource] = []
+    own_file = links.files[container.path]
+    all_source_files: list[File] = []
     are_boxes = True
     for mapping in dataset.virtual_sources():
         bounds = mapping.vspace.get_select_bounds() if mapping.vspace.get_simple_extent_ndims() else ((), ())
@@ -324,13 +274,20 @@ def make_virtual_pieces(links: LinkResolver, node: Node, dtype: str) -> list[Pie
             are_boxes = False
         piece: Piece
         try:
-            sources = _check_source(links, container, mapping, depth=0)
-            all_sources += sources
+            source_files = _check_source(links, container, mapping, depth=0)
+            all_source_files += source_files
             if not _can_library_open(container):
                 piece = _make_copied_piece(links, container, mapping, start=start, shape=shape, dtype=dtype)
             else:
                 piece = _VirtualPiece(
-                    sources[0].path, start, shape, container=container, name=name, dtype=dtype, sources=sources
+                    file=source_files[0].path,
+                    start=start,
+                    shape=shape,
+                    container=container,
+                    name=name,
+                    dtype=dtype,
+                    own_file=own_file,
+                    source_files=source_files,
                 )
         except (CorruptError, MissingError) as error:
             piece = BrokenPiece(error.path or container.path, start, shape, error)
@@ -353,8 +310,9 @@ def make_virtual_pieces(links: LinkResolver, node: Node, dtype: str) -> list[Pie
         container=container,
         name=name,
         dtype=dtype,
-        unstored_error=diagnose_unstored_values(node, covered_values * dataset.dtype.itemsize),
-        sources=tuple(all_sources),
+        unstored_error=_diagnose_unstored_values(node, covered_values * dataset.dtype.itemsize),
+        own_file=own_file,
+        source_files=tuple(all_source_files),
     )
     return [whole]
 
@@ -410,7 +368,7 @@ def _find_source(links: LinkResolver, container: Container, mapping: Any) -> Nod
     return node
 
 
-def _check_source(links: LinkResolver, container: Container, mapping: Any, depth: int) -> tuple[ByteSource, ...]:
+def _check_source(links: LinkResolver, container: Container, mapping: Any, depth: int) -> tuple[File, ...]:
     """Raise if the library would make up values for a mapping. Return the files that it reads, the nearest first."""
     if not isinstance(container.source, File):
         raise UnsupportedError("a virtual dataset inside an archive cannot be read", path=container.path)
@@ -426,13 +384,13 @@ def _check_source(links: LinkResolver, container: Container, mapping: Any, depth
         raise UnsupportedError("a virtual source in external storage cannot be read", path=node.container.path)
     if depth:
         links.count_extra_path(container.path)
-    files = [node.container.source]
+    files = [links.files[node.container.path]]
     if node.item.is_virtual:
         for inner_mapping in node.item.virtual_sources():
             files += _check_source(links, node.container, inner_mapping, depth + 1)
     else:
-        require_filters(node)
-        if error := diagnose_unstored_values(node, node.container.source.size):
+        _require_filters(node)
+        if error := _diagnose_unstored_values(node, node.container.source.size):
             raise error
     return tuple(files)
 
@@ -442,3 +400,52 @@ def _has_all_mapped_values(source: h5py.Dataset, mapping: Any) -> bool:
         return bool(source.size == mapping.vspace.get_select_npoints())
     _, last = mapping.src_space.get_select_bounds()
     return len(last) == source.ndim and all(index < size for index, size in zip(last, source.shape, strict=True))
+
+
+class _VirtualPiece(_LibraryPiece, kw_only=True):
+    """A part of a local virtual dataset whose sources have been found whole. The library reads it."""
+
+    own_file: File
+    source_files: tuple[File, ...]
+
+    def read(self, region: Region) -> Array:
+        paths = sorted({file.path for file in self.source_files})
+        try:
+            with translate_h5py_errors(self.container.source), _open_by_path(self.container.path, paths) as root:
+                return self._read_from(root[self.name], region)
+        finally:
+            for file in (self.own_file, *self.source_files):
+                file.require_unchanged()  # The library would miss a change, or call it damage.
+
+
+@contextmanager
+def _open_by_path(path: str, source_paths: Sequence[str]) -> Iterator[h5py.File]:
+    """Have the library open a file by its path, without which it cannot reach the sources of a virtual dataset.
+
+    A source that the library failed to open would read as fill values, so they are opened here too.
+    """
+    paths = (path, *source_paths)
+    with ExitStack() as stack:
+        try:
+            roots = [stack.enter_context(h5py.File(name, "r", locking=False)) for name in paths]
+        except OSError:  # This process has one of them open already, and the library wants the same locking.
+            stack.close()
+            roots = [stack.enter_context(h5py.File(name, "r")) for name in paths]
+        yield roots[0]
+
+
+class _CopiedPiece(Piece):
+    """A part of a remote virtual dataset that is a plain copy of a box of its source."""
+
+    source: Piece
+    source_start: Shape
+    source_shape: Shape
+    """The same as `shape`, apart from axes of length 1."""
+
+    def read(self, region: Region) -> Array:
+        long_axes = iter([axis for axis, size in zip(region, self.shape, strict=True) if size > 1])
+        source_region = []
+        for start, size in zip(self.source_start, self.source_shape, strict=True):
+            axis = next(long_axes) if size > 1 else range(1)
+            source_region.append(range(start + axis.start, start + axis.stop, axis.step))
+        return self.source.read(tuple(source_region)).reshape(region_shape(region))

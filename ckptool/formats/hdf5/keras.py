@@ -1,4 +1,4 @@
-"""A `.keras` file is a zip archive of one HDF5 file and some JSON documents. This module knows its members."""
+"""Reads the members of a `.keras` file, which is a zip archive of one HDF5 file and some JSON documents."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module lists an HDF5 file. Every path to a dataset is a tensor, so tied weights keep all their names."""
+"""Lists an HDF5 file. Every path to a dataset is a tensor, so tied weights keep all their names."""
 
 from __future__ import annotations
 
@@ -27,11 +27,50 @@ from ckptool.tables.table import BrokenPiece, Entry, Piece, Table, count_values
 from ckptool.tensors.dtypes import DTYPES
 
 _ObjectId: TypeAlias = tuple[str, int]
-"""A group or dataset is identified by the path of its file and its address there."""
+"""The path of the file that holds a group or dataset, and its address there."""
+
+
+def read_table(file: File) -> Table:
+    """List the datasets of an HDF5 file, or of the weights in a `.keras` archive."""
+    probe = Probe(file)
+    archive = probe.zip
+    checksums = []
+    is_covered = False
+    if archive and KERAS_WEIGHTS in archive.members:
+        main = Container(archive.open(archive.members[KERAS_WEIGHTS]))
+        checksums = _list_checksums(archive, weights=main.source)
+        is_covered = bool(archive.members[KERAS_WEIGHTS].crc)
+    else:
+        main = Container(probe.file)
+    links = LinkResolver(probe.file, main)
+    walker = _GroupWalker(links)
+    root = Node(main, main.root)
+    with translate_h5py_errors(file):
+        walker.add_group(root, "", (_identify(root),))
+    damage = main.damage
+    if archive and not damage:
+        damage = archive.damage
+
+    def read_metadata() -> dict[str, Any]:
+        metadata = _read_attributes(walker.groups)
+        if archive:
+            metadata |= read_keras_documents(archive)
+        return metadata
+
+    return Table(
+        format="hdf5",
+        entries=walker.entries,
+        files=list(links.files.values()),
+        read_metadata=read_metadata,
+        problems=[damage, *walker.problems] if damage else walker.problems,
+        complete=not walker.problems,
+        checksums=checksums,
+        checksums_cover_values=is_covered,
+    )
 
 
 class _GroupWalker:
-    """Collects the entries and groups of a file, and the errors of the names that could not be followed."""
+    """A walk that collects a file's entries and groups, and the errors of the names that could not be followed."""
 
     def __init__(self, links: LinkResolver) -> None:
         self._links = links
@@ -121,45 +160,6 @@ def _make_entry(links: LinkResolver, node: Node) -> Entry:
     except UnsupportedError as error:
         entry.pieces = [BrokenPiece(path, origin, shape, error)]
     return entry
-
-
-def read_table(file: File) -> Table:
-    """List the datasets of an HDF5 file, or of the weights in a `.keras` archive."""
-    probe = Probe(file)
-    archive = probe.zip
-    checksums = []
-    is_covered = False
-    if archive and KERAS_WEIGHTS in archive.members:
-        main = Container(archive.open(archive.members[KERAS_WEIGHTS]))
-        checksums = _list_checksums(archive, weights=main.source)
-        is_covered = bool(archive.members[KERAS_WEIGHTS].crc)
-    else:
-        main = Container(probe.file)
-    links = LinkResolver(probe.file, main)
-    walker = _GroupWalker(links)
-    root = Node(main, main.root)
-    with translate_h5py_errors(file):
-        walker.add_group(root, "", (_identify(root),))
-    damage = main.damage
-    if archive and not damage:
-        damage = archive.damage
-
-    def read_metadata() -> dict[str, Any]:
-        metadata = _read_attributes(walker.groups)
-        if archive:
-            metadata |= read_keras_documents(archive)
-        return metadata
-
-    return Table(
-        format="hdf5",
-        entries=walker.entries,
-        files=list(links.files.values()),
-        read_metadata=read_metadata,
-        problems=[damage, *walker.problems] if damage else walker.problems,
-        complete=not walker.problems,
-        checksums=checksums,
-        checksums_cover_values=is_covered,
-    )
 
 
 def _list_checksums(archive: ZipArchive, weights: ByteSource) -> list[Checksum]:

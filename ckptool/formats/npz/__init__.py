@@ -1,4 +1,4 @@
-"""NumPy saves one array in a `.npy` file, and several in a `.npz` file, which is a zip archive of `.npy` files."""
+"""Reads NumPy's `.npy` files, which hold one array, and `.npz` files, which are zip archives of those."""
 
 from ckptool.formats.detection import Format, Probe
 from ckptool.formats.npy_header import NPY_MAGIC

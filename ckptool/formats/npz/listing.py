@@ -1,7 +1,4 @@
-"""This module makes a table's entry for one `.npy` array, which may be a file or a member of an archive.
-
-This module builds the table of a `.npy` file or a `.npz` archive.
-"""
+"""Builds the table of a `.npy` file or a `.npz` archive."""
 
 from __future__ import annotations
 
@@ -27,54 +24,6 @@ if TYPE_CHECKING:
     from ckptool.tables.pickle_globals import PickleGlobals
 
 
-def make_entry(header: Header, source: ByteSource, checksum: Checksum | None = None, member_offset: int = 0) -> Entry:
-    """Return the entry of the array that `header` describes. `member_offset` is where `source` lies in its archive."""
-    item = header.item
-    shape = header.shape
-    if item.dtype not in DTYPES or not item.item_bytes:
-        undecoded = BytesPiece(
-            file=source.path,
-            start=(0,) * len(shape),
-            shape=shape,
-            source=source,
-            offset_bytes=header.data_offset,
-            nbytes=source.size - header.data_offset if header.nbytes is None else header.nbytes,
-            stored_checksum=checksum,
-            source_position=member_offset,
-        )
-        return Entry(item.dtype, shape, (undecoded,), nbytes=header.nbytes, error=_unsupported_error(item, source.path))
-    is_string = item.dtype == "string"
-    piece_class = PaddedStrings if is_string else StridedPiece
-    piece = piece_class(
-        file=source.path,
-        start=(0,) * len(shape),
-        shape=shape,
-        source=source,
-        offset_bytes=header.data_offset,
-        dtype=f"V{item.item_bytes}" if is_string else item.dtype,
-        strides=fortran_strides(shape) if header.fortran_order else None,
-        big_endian=item.big_endian,
-        stored_checksum=checksum,
-        source_position=member_offset,
-    )
-    if isinstance(piece, PaddedStrings):
-        piece.encoding = item.encoding
-    return Entry(item.dtype, shape, (piece,), nbytes=header.nbytes)
-
-
-def _unsupported_error(item: ItemType, path: str) -> UnsupportedError:
-    cause = f"values of dtype {item.dtype} cannot be decoded"
-    hint = "Read it with numpy.load."
-    if item.dtype == "object" or (item.dtype == "record" and item.item_bytes is None):
-        cause = "its items are Python objects, which are stored as a pickle"
-        hint = "If you trust the file, load it with NumPy and save it with a numeric dtype."
-    elif item.dtype.startswith("void"):
-        hint = "NumPy saves float8 and other ml_dtypes types as bare bytes, and the file does not say which it was."
-    elif item.dtype == "string":
-        cause = "strings of width 0 cannot be decoded"
-    return UnsupportedError(cause, path=path, hint=hint)
-
-
 def read_table(probe: Probe) -> Table:
     """List the arrays of the probed file, whichever of the two kinds it is."""
     return _ArchiveReader(probe.zip).read_table(probe.file) if probe.zip else _read_file(probe.file)
@@ -88,7 +37,7 @@ def _read_file(file: File) -> Table:
     while True:
         limits.require_within(len(table.entries) + 1, limits.MAX_TENSORS, "tensors or more", file.path)
         name = f"{stem}#{len(table.entries) + 1}" if table.entries else stem
-        table.entries[name] = make_entry(header, file)
+        table.entries[name] = _make_entry(header, file)
         end = file.size if header.nbytes is None else header.data_offset + header.nbytes
         if end >= file.size or not NPY_MAGIC.startswith(file.read(end, min(len(NPY_MAGIC), file.size - end))):
             break
@@ -110,7 +59,7 @@ def _read_file(file: File) -> Table:
 
 
 class _ArchiveReader:
-    """Collects the arrays of a `.npz` archive, and what else its members hold."""
+    """A reader that collects the arrays of a `.npz` archive, and what else its members hold."""
 
     def __init__(self, archive: ZipArchive) -> None:
         self._archive = archive
@@ -178,7 +127,7 @@ class _ArchiveReader:
             return
         if header.item.dtype == "object" and self._add_objects(name, content, checksum):
             return
-        entry = make_entry(header, content, checksum, member_offset=member.header_offset)
+        entry = _make_entry(header, content, checksum, member_offset=member.header_offset)
         present = content.size - header.data_offset
         if header.nbytes not in (None, present):
             cause = f"its header describes {header.nbytes} bytes of values, but its zip member holds {present}"
@@ -223,3 +172,51 @@ class _ArchiveReader:
             walk = walk_pickle(container, with_tensors=False, with_values=True)
             values += [(name + path, value) for path, value in walk.iter_leaves()]
         return number_duplicate_names(values)[0]
+
+
+def _make_entry(header: Header, source: ByteSource, checksum: Checksum | None = None, member_offset: int = 0) -> Entry:
+    """Return the entry of the array that `header` describes. `member_offset` is where `source` lies in its archive."""
+    item = header.item
+    shape = header.shape
+    if item.dtype not in DTYPES or not item.item_bytes:
+        undecoded = BytesPiece(
+            file=source.path,
+            start=(0,) * len(shape),
+            shape=shape,
+            source=source,
+            offset_bytes=header.data_offset,
+            nbytes=source.size - header.data_offset if header.nbytes is None else header.nbytes,
+            stored_checksum=checksum,
+            source_position=member_offset,
+        )
+        return Entry(item.dtype, shape, (undecoded,), nbytes=header.nbytes, error=_unsupported_error(item, source.path))
+    is_string = item.dtype == "string"
+    piece_class = PaddedStrings if is_string else StridedPiece
+    piece = piece_class(
+        file=source.path,
+        start=(0,) * len(shape),
+        shape=shape,
+        source=source,
+        offset_bytes=header.data_offset,
+        dtype=f"V{item.item_bytes}" if is_string else item.dtype,
+        strides=fortran_strides(shape) if header.fortran_order else None,
+        big_endian=item.big_endian,
+        stored_checksum=checksum,
+        source_position=member_offset,
+    )
+    if isinstance(piece, PaddedStrings):
+        piece.encoding = item.encoding
+    return Entry(item.dtype, shape, (piece,), nbytes=header.nbytes)
+
+
+def _unsupported_error(item: ItemType, path: str) -> UnsupportedError:
+    cause = f"values of dtype {item.dtype} cannot be decoded"
+    hint = "Read it with numpy.load."
+    if item.dtype == "object" or (item.dtype == "record" and item.item_bytes is None):
+        cause = "its items are Python objects, which are stored as a pickle"
+        hint = "If you trust the file, load it with NumPy and save it with a numeric dtype."
+    elif item.dtype.startswith("void"):
+        hint = "NumPy saves float8 and other ml_dtypes types as bare bytes, and the file does not say which it was."
+    elif item.dtype == "string":
+        cause = "strings of width 0 cannot be decoded"
+    return UnsupportedError(cause, path=path, hint=hint)

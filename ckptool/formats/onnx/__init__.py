@@ -1,4 +1,4 @@
-"""An ONNX model is one protobuf message: a graph with its tensors, whose values may lie in other files."""
+"""Reads ONNX models. Each is one protobuf message: a graph with its tensors, whose values may lie in other files."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def open_onnx(file: File) -> Table:
 
 
 def _sniff(probe: Probe) -> bool:
-    """There is no signature, so this looks for a model's own fields, up to its graph."""
+    """Look for a model's own fields, up to its graph, since there is no signature."""
     has_suffix = probe.file.path.endswith(_SUFFIX)
     if not has_suffix and not probe.head.startswith(_IR_VERSION_TAG):
         return False

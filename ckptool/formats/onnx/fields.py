@@ -1,10 +1,10 @@
-"""This module has the numbers of the fields of `onnx.proto` that ckptool reads, with a class for each message."""
+"""The numbers of the fields of `onnx.proto` that ckptool reads, with a class for each message."""
 
 from ckptool.formats.protobuf.wire import LENGTH_PREFIXED, VARINT
 
 
 class Model:
-    """These are fields of `ModelProto`."""
+    """Fields of `ModelProto`."""
 
     IR_VERSION = 1
     PRODUCER_NAME = 2
@@ -37,7 +37,7 @@ MODEL_WIRE_TYPES = {
 
 
 class Graph:
-    """These are fields of `GraphProto`."""
+    """Fields of `GraphProto`."""
 
     NODE = 1
     NAME = 2
@@ -48,21 +48,21 @@ class Graph:
 
 
 class Function:
-    """These are fields of `FunctionProto`."""
+    """Fields of `FunctionProto`."""
 
     NAME = 1
     NODE = 7
 
 
 class TrainingInfo:
-    """These are fields of `TrainingInfoProto`."""
+    """Fields of `TrainingInfoProto`."""
 
     INITIALIZATION = 1
     ALGORITHM = 2
 
 
 class Node:
-    """These are fields of `NodeProto`."""
+    """Fields of `NodeProto`."""
 
     OUTPUT = 2
     OP_TYPE = 4
@@ -71,7 +71,7 @@ class Node:
 
 
 class Attribute:
-    """These are fields of `AttributeProto`."""
+    """Fields of `AttributeProto`."""
 
     NAME = 1
     FLOAT = 2
@@ -88,7 +88,7 @@ class Attribute:
 
 
 class Tensor:
-    """These are fields of `TensorProto`."""
+    """Fields of `TensorProto`."""
 
     DIMS = 1
     DATA_TYPE = 2
@@ -106,7 +106,7 @@ class Tensor:
 
 
 class SparseTensor:
-    """These are fields of `SparseTensorProto`."""
+    """Fields of `SparseTensorProto`."""
 
     VALUES = 1
     INDICES = 2
@@ -114,14 +114,14 @@ class SparseTensor:
 
 
 class Pair:
-    """These are the fields of `StringStringEntryProto`, and of `OperatorSetIdProto` with its domain and version."""
+    """The fields of `StringStringEntryProto`, and of `OperatorSetIdProto` with its domain and version."""
 
     KEY = 1
     VALUE = 2
 
 
 class ValueInfo:
-    """These are fields of `ValueInfoProto`, and of the messages in it that lead to a tensor's dtype and shape."""
+    """Fields of `ValueInfoProto`, and of the messages in it that lead to a tensor's dtype and shape."""
 
     NAME = 1
     TYPE = 2

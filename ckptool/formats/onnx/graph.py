@@ -1,6 +1,6 @@
-"""This module parses the messages that describe a tensor, and notes where its values lie without reading them.
+"""Walks a model's graphs and functions, and collects their tensors and operators.
 
-This module walks a model's graphs and functions, and collects their tensors and operators.
+It notes where the values of each tensor lie, without reading them.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ from ckptool.storage.files import File
 from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.tensors.selection import Shape
 
-# These are in the order of the enum `TensorProto.DataType`.
+# In the order of the enum `TensorProto.DataType`.
 _DTYPE_NAMES = (
     "undefined float32 uint8 int8 uint16 int16 int32 int64 string bool float16 float64 uint32 uint64 complex64 "
     "complex128 bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz uint4 int4 float4_e2m1fn "
@@ -57,7 +57,7 @@ _TYPED_FIELD_OF_DTYPE = {
     "uint64": Tensor.UINT64_DATA,
     "string": Tensor.STRING_DATA,
 }
-"""Every other dtype has its bits in `int32_data`."""
+"""The field that holds the values of each dtype. Every other dtype has its bits in `int32_data`."""
 _WIRE_TYPE_OF_TYPED_FIELD = {
     Tensor.FLOAT_DATA: FIXED32,
     Tensor.DOUBLE_DATA: FIXED64,
@@ -74,9 +74,14 @@ _PLAIN_CONSTANTS = {
     "value_string": ("string", Attribute.STRING, LENGTH_PREFIXED),
     "value_strings": ("string", Attribute.STRINGS, LENGTH_PREFIXED),
 }
-"""A `Constant` node may have one of these attributes in place of a tensor. Each has a dtype, field and wire type."""
+"""The attributes that a `Constant` node may have in place of a tensor, each with its dtype, field and wire type."""
 _EXTERNAL = 1
 _COUNTING_BATCH_BYTES = 256 * 1024
+
+_FIRST_VERSION_WITH_OPSETS = 3
+_DEFAULT_DOMAINS = ("", "ai.onnx")
+_CLASSICAL_DOMAIN = "ai.onnx.ml"
+"""The domain of trees and linear models, which keep their parameters in the attributes of their nodes."""
 
 
 class StoredTensor(Struct):
@@ -89,159 +94,12 @@ class StoredTensor(Struct):
     raw: Field | None = None
     typed: RepeatedField | None = None
     external: dict[str, str] | None = None
-    """This has the `location`, `offset` and `length` of the values."""
+    """The `location`, `offset` and `length` of the values."""
     sparse: tuple[StoredTensor, StoredTensor] | None = None
-    """These are the values that are not zero, and their indices."""
+    """The values that are not zero, and their indices."""
     is_segment: bool = False
     """Whether the message holds only a part of the values."""
     is_constant_node: bool = False
-
-
-def dtype_name(number: int) -> str:
-    """Return ckptool's name for a number of the enum `TensorProto.DataType`."""
-    return _DTYPES.get(number, f"onnx_dtype_{number}")
-
-
-def has_varints(dtype: str) -> bool:
-    """Return whether the typed field of `dtype` holds varints."""
-    return _WIRE_TYPE_OF_TYPED_FIELD[_TYPED_FIELD_OF_DTYPE.get(dtype, Tensor.INT32_DATA)] == VARINT
-
-
-def read_name(reader: FieldReader, field: Field) -> str:
-    """Return a string field that names something."""
-    return reader.read_text(field, limits.MAX_KEY_BYTES)
-
-
-def read_tensor(reader: FieldReader, message: Field) -> StoredTensor:
-    """Parse a `TensorProto`."""
-    tensor = StoredTensor(message)
-    typed: dict[int, RepeatedField] = {}
-    external = {}
-    is_external = False
-    for field in reader.iter_message(message):
-        if field.number == Tensor.DIMS:
-            tensor.shape = _extend_shape(reader, tensor.shape, field)
-        elif field.number == Tensor.DATA_TYPE:
-            tensor.dtype = dtype_name(reader.read_integer(field))
-        elif field.number == Tensor.NAME:
-            tensor.name = read_name(reader, field)
-        elif field.number == Tensor.RAW_DATA and field.wire_type == LENGTH_PREFIXED:
-            tensor.raw = field
-        elif field.number in _WIRE_TYPE_OF_TYPED_FIELD:
-            wire_type = _WIRE_TYPE_OF_TYPED_FIELD[field.number]
-            typed[field.number] = _add_occurrence(reader, typed.get(field.number), field, wire_type)
-        elif field.number == Tensor.EXTERNAL_DATA:
-            key, value = (reader.find(field, number) for number in (Pair.KEY, Pair.VALUE))
-            if key and value:
-                external[read_name(reader, key)] = read_name(reader, value)
-        elif field.number == Tensor.DATA_LOCATION:
-            is_external = reader.read_integer(field) == _EXTERNAL
-        elif field.number == Tensor.SEGMENT:
-            tensor.is_segment = True
-    if is_external:
-        tensor.external = external
-        tensor.raw = None
-    elif typed and not (tensor.raw and tensor.raw.size):
-        tensor.typed = typed.get(_TYPED_FIELD_OF_DTYPE.get(tensor.dtype, Tensor.INT32_DATA))
-        tensor.raw = None
-    return tensor
-
-
-def read_sparse_tensor(reader: FieldReader, message: Field) -> StoredTensor:
-    """Parse a `SparseTensorProto`, which has the name and dtype of its values."""
-    values = None
-    indices = StoredTensor(message, dtype="int64", shape=(0,))
-    shape: Shape = ()
-    for field in reader.iter_message(message):
-        if field.number == SparseTensor.VALUES:
-            values = read_tensor(reader, field)
-        elif field.number == SparseTensor.INDICES:
-            indices = read_tensor(reader, field)
-        elif field.number == SparseTensor.DIMS:
-            shape = _extend_shape(reader, shape, field)
-    if values is None:
-        raise ValueError(f"a sparse tensor with no values at byte {message.start}")
-    return StoredTensor(message, values.name, values.dtype, shape, sparse=(values, indices))
-
-
-def read_constant(reader: FieldReader, attribute: Field) -> StoredTensor | None:
-    """Parse the attribute of a `Constant` node. There is no tensor if the caller of its function supplies the value."""
-    name = ""
-    for field in reader.iter_message(attribute):
-        if field.number == Attribute.TENSOR:
-            return read_tensor(reader, field)
-        if field.number == Attribute.SPARSE_TENSOR:
-            return read_sparse_tensor(reader, field)
-        if field.number == Attribute.REFERENCE and field.size:
-            return None
-        if field.number == Attribute.NAME:
-            name = read_name(reader, field)
-    return _read_plain_constant(reader, attribute, name) if name in _PLAIN_CONSTANTS else None
-
-
-def read_parameters(reader: FieldReader, attribute: Field) -> StoredTensor | None:
-    """Parse an attribute of a classical model's node, if it is a tensor or a list of floats. It keeps its own name."""
-    name = reader.find(attribute, Attribute.NAME)
-    kinds = (Attribute.TENSOR, Attribute.FLOATS, Attribute.INTS, Attribute.STRINGS)
-    first = next((field for field in reader.iter_message(attribute) if field.number in kinds), None)
-    if name is None or first is None or first.number in (Attribute.INTS, Attribute.STRINGS):
-        return None
-    if first.number == Attribute.TENSOR:
-        tensor = read_tensor(reader, first)
-    else:
-        values = _add_occurrence(reader, None, first, FIXED32)
-        if first.wire_type == FIXED32:
-            values.add_neighbours(attribute.stop)  # A tree ensemble has millions.
-        for field in reader.iter_fields(values.last.stop, attribute.stop):
-            if field.number == Attribute.FLOATS:
-                _add_occurrence(reader, values, field, FIXED32)
-        tensor = StoredTensor(attribute, dtype="float32", shape=(_count_items(values, FIXED32),), typed=values)
-    tensor.name = read_name(reader, name)
-    return tensor
-
-
-def _read_plain_constant(reader: FieldReader, attribute: Field, name: str) -> StoredTensor:
-    """Return a number or string as a scalar, and a list of them as a vector."""
-    dtype, number, wire_type = _PLAIN_CONSTANTS[name]
-    values = None
-    for field in reader.iter_message(attribute):
-        if field.number == number:
-            values = _add_occurrence(reader, values, field, wire_type)
-    shape = (_count_items(values, wire_type) if values else 0,) if name.endswith("s") else ()
-    return StoredTensor(attribute, dtype=dtype, shape=shape, typed=values)
-
-
-def _count_items(values: RepeatedField, wire_type: int) -> int:
-    if wire_type == LENGTH_PREFIXED:
-        return values.count
-    if wire_type == FIXED32:
-        return values.size // 4
-    count = 0
-    for offset in range(0, values.size, _COUNTING_BATCH_BYTES):
-        batch = values.read(offset, min(_COUNTING_BATCH_BYTES, values.size - offset))
-        count += len(batch.translate(None, delete=CONTINUATION_BYTES))
-    return count
-
-
-def _add_occurrence(reader: FieldReader, values: RepeatedField | None, field: Field, wire_type: int) -> RepeatedField:
-    """Return `values` with one more occurrence, which is packed or else has the `wire_type` of one value."""
-    if field.wire_type not in (wire_type, LENGTH_PREFIXED):
-        raise ValueError(f"values of the wrong wire type at byte {field.start}")
-    if values is None:
-        return RepeatedField(reader.source, field)
-    values.add(field)
-    return values
-
-
-def _extend_shape(reader: FieldReader, shape: Shape, field: Field) -> Shape:
-    """Return `shape` with the sizes in `field`. It stops at one axis too many, which `count_values` refuses."""
-    return (*shape, *islice(reader.iter_integers(field), limits.MAX_RANK + 1 - len(shape)))
-
-
-_FIRST_VERSION_WITH_OPSETS = 3
-_DEFAULT_DOMAINS = ("", "ai.onnx")
-_CLASSICAL_DOMAIN = "ai.onnx.ml"
-"""Its trees and linear models keep their parameters in the attributes of their nodes."""
 
 
 class ModelContents:
@@ -250,14 +108,14 @@ class ModelContents:
     def __init__(self, file: File) -> None:
         self.tensors: list[StoredTensor] = []
         self.operators: Counter[str] = Counter()
-        """This counts the nodes of each operator. One that is not ONNX's own has its domain in front."""
+        """The number of nodes of each operator. One that is not ONNX's own has its domain in front."""
         self.main_graph: Field | None = None
         self.damage: CkptoolError | None = None
-        """This is the first damage. The walk ends there, since a later tensor could take a hidden one's name."""
+        """The first damage. The walk ends there, since a later tensor could take a hidden one's name."""
         self._file = file
         self._reader = FieldReader(file)
         self._pending_graphs: deque[tuple[Field, str]] = deque()
-        """Each is a graph, with the prefix for the names in it."""
+        """The graphs still to walk, each with the prefix for the names in it."""
         self._name_bytes = 0
         self._walk_model()
 
@@ -306,12 +164,12 @@ class ModelContents:
             if field.number == Graph.NODE:
                 self._walk_node(field, prefix)
             elif field.number == Graph.INITIALIZER:
-                self._add(read_tensor(self._reader, field), prefix)
+                self._add(_read_tensor(self._reader, field), prefix)
             elif field.number == Graph.SPARSE_INITIALIZER:
-                self._add(read_sparse_tensor(self._reader, field), prefix)
+                self._add(_read_sparse_tensor(self._reader, field), prefix)
 
     def _walk_function(self, function: Field) -> None:
-        """A function's names are its own, so they get its name in front."""
+        """Walk the nodes of a function. The names in it are its own, so they get its name in front."""
         prefix = f"{self._read_optional_name(self._reader.find(function, Function.NAME))}/"
         for field in self._reader.iter_message(function):
             if field.number == Function.NODE:
@@ -335,11 +193,11 @@ class ModelContents:
         self.operators[operator] += 1
         for attribute in attributes:
             if domain == _CLASSICAL_DOMAIN:
-                if parameters := read_parameters(self._reader, attribute):
+                if parameters := _read_parameters(self._reader, attribute):
                     self._add(parameters, f"{prefix}{self._read_optional_name(output)}/")
             elif operator != "Constant":
                 self._queue_subgraphs(attribute, prefix)
-            elif tensor := read_constant(self._reader, attribute):
+            elif tensor := _read_constant(self._reader, attribute):
                 tensor.name = self._read_optional_name(output)
                 tensor.is_constant_node = True
                 self._add(tensor, prefix)
@@ -360,3 +218,145 @@ class ModelContents:
         self._name_bytes += len(tensor.name)
         limits.require_within(len(self.tensors), limits.MAX_TENSORS, "tensors or more", self._file.path)
         limits.require_within(self._name_bytes, limits.MAX_NAME_BYTES, "bytes of names or more", self._file.path)
+
+
+def dtype_name(number: int) -> str:
+    """Return ckptool's name for a number of the enum `TensorProto.DataType`."""
+    return _DTYPES.get(number, f"onnx_dtype_{number}")
+
+
+def has_varints(dtype: str) -> bool:
+    """Return whether the typed field of `dtype` holds varints."""
+    return _WIRE_TYPE_OF_TYPED_FIELD[_TYPED_FIELD_OF_DTYPE.get(dtype, Tensor.INT32_DATA)] == VARINT
+
+
+def read_name(reader: FieldReader, field: Field) -> str:
+    """Return a string field that names something."""
+    return reader.read_text(field, limits.MAX_KEY_BYTES)
+
+
+def _read_tensor(reader: FieldReader, message: Field) -> StoredTensor:
+    """Parse a `TensorProto`."""
+    tensor = StoredTensor(message)
+    typed: dict[int, RepeatedField] = {}
+    external = {}
+    is_external = False
+    for field in reader.iter_message(message):
+        if field.number == Tensor.DIMS:
+            tensor.shape = _extend_shape(reader, tensor.shape, field)
+        elif field.number == Tensor.DATA_TYPE:
+            tensor.dtype = dtype_name(reader.read_integer(field))
+        elif field.number == Tensor.NAME:
+            tensor.name = read_name(reader, field)
+        elif field.number == Tensor.RAW_DATA and field.wire_type == LENGTH_PREFIXED:
+            tensor.raw = field
+        elif field.number in _WIRE_TYPE_OF_TYPED_FIELD:
+            wire_type = _WIRE_TYPE_OF_TYPED_FIELD[field.number]
+            typed[field.number] = _add_occurrence(reader, typed.get(field.number), field, wire_type)
+        elif field.number == Tensor.EXTERNAL_DATA:
+            key, value = (reader.find(field, number) for number in (Pair.KEY, Pair.VALUE))
+            if key and value:
+                external[read_name(reader, key)] = read_name(reader, value)
+        elif field.number == Tensor.DATA_LOCATION:
+            is_external = reader.read_integer(field) == _EXTERNAL
+        elif field.number == Tensor.SEGMENT:
+            tensor.is_segment = True
+    if is_external:
+        tensor.external = external
+        tensor.raw = None
+    elif typed and not (tensor.raw and tensor.raw.size):
+        tensor.typed = typed.get(_TYPED_FIELD_OF_DTYPE.get(tensor.dtype, Tensor.INT32_DATA))
+        tensor.raw = None
+    return tensor
+
+
+def _read_sparse_tensor(reader: FieldReader, message: Field) -> StoredTensor:
+    """Parse a `SparseTensorProto`, which has the name and dtype of its values."""
+    values = None
+    indices = StoredTensor(message, dtype="int64", shape=(0,))
+    shape: Shape = ()
+    for field in reader.iter_message(message):
+        if field.number == SparseTensor.VALUES:
+            values = _read_tensor(reader, field)
+        elif field.number == SparseTensor.INDICES:
+            indices = _read_tensor(reader, field)
+        elif field.number == SparseTensor.DIMS:
+            shape = _extend_shape(reader, shape, field)
+    if values is None:
+        raise ValueError(f"a sparse tensor with no values at byte {message.start}")
+    return StoredTensor(message, values.name, values.dtype, shape, sparse=(values, indices))
+
+
+def _read_constant(reader: FieldReader, attribute: Field) -> StoredTensor | None:
+    """Parse the attribute of a `Constant` node. There is no tensor if the caller of its function supplies the value."""
+    name = ""
+    for field in reader.iter_message(attribute):
+        if field.number == Attribute.TENSOR:
+            return _read_tensor(reader, field)
+        if field.number == Attribute.SPARSE_TENSOR:
+            return _read_sparse_tensor(reader, field)
+        if field.number == Attribute.REFERENCE and field.size:
+            return None
+        if field.number == Attribute.NAME:
+            name = read_name(reader, field)
+    return _read_plain_constant(reader, attribute, name) if name in _PLAIN_CONSTANTS else None
+
+
+def _read_parameters(reader: FieldReader, attribute: Field) -> StoredTensor | None:
+    """Parse an attribute of a classical model's node, if it is a tensor or a list of floats. It keeps its own name."""
+    name = reader.find(attribute, Attribute.NAME)
+    kinds = (Attribute.TENSOR, Attribute.FLOATS, Attribute.INTS, Attribute.STRINGS)
+    first = next((field for field in reader.iter_message(attribute) if field.number in kinds), None)
+    if name is None or first is None or first.number in (Attribute.INTS, Attribute.STRINGS):
+        return None
+    if first.number == Attribute.TENSOR:
+        tensor = _read_tensor(reader, first)
+    else:
+        values = _add_occurrence(reader, None, first, FIXED32)
+        if first.wire_type == FIXED32:
+            values.add_neighbours(attribute.stop)  # A tree ensemble has millions.
+        for field in reader.iter_fields(values.last.stop, attribute.stop):
+            if field.number == Attribute.FLOATS:
+                _add_occurrence(reader, values, field, FIXED32)
+        tensor = StoredTensor(attribute, dtype="float32", shape=(_count_items(values, FIXED32),), typed=values)
+    tensor.name = read_name(reader, name)
+    return tensor
+
+
+def _read_plain_constant(reader: FieldReader, attribute: Field, name: str) -> StoredTensor:
+    """Return a number or string as a scalar, and a list of them as a vector."""
+    dtype, number, wire_type = _PLAIN_CONSTANTS[name]
+    values = None
+    for field in reader.iter_message(attribute):
+        if field.number == number:
+            values = _add_occurrence(reader, values, field, wire_type)
+    is_list = number in (Attribute.FLOATS, Attribute.INTS, Attribute.STRINGS)
+    shape = (_count_items(values, wire_type) if values else 0,) if is_list else ()
+    return StoredTensor(attribute, dtype=dtype, shape=shape, typed=values)
+
+
+def _count_items(values: RepeatedField, wire_type: int) -> int:
+    if wire_type == LENGTH_PREFIXED:
+        return values.count
+    if wire_type == FIXED32:
+        return values.size // 4
+    count = 0
+    for offset in range(0, values.size, _COUNTING_BATCH_BYTES):
+        batch = values.read(offset, min(_COUNTING_BATCH_BYTES, values.size - offset))
+        count += len(batch.translate(None, delete=CONTINUATION_BYTES))
+    return count
+
+
+def _add_occurrence(reader: FieldReader, values: RepeatedField | None, field: Field, wire_type: int) -> RepeatedField:
+    """Return `values` with one more occurrence, which is packed or else has the `wire_type` of one value."""
+    if field.wire_type not in (wire_type, LENGTH_PREFIXED):
+        raise ValueError(f"values of the wrong wire type at byte {field.start}")
+    if values is None:
+        return RepeatedField(reader.source, field)
+    values.add(field)
+    return values
+
+
+def _extend_shape(reader: FieldReader, shape: Shape, field: Field) -> Shape:
+    """Return `shape` with the sizes in `field`. It stops at one axis too many, which `count_values` refuses."""
+    return (*shape, *islice(reader.iter_integers(field), limits.MAX_RANK + 1 - len(shape)))

@@ -1,12 +1,4 @@
-"""This module reads what a model says about itself: its producer, its inputs and outputs, and its operators.
-
-This module tells a model's weights from the shapes, indices and plain numbers that its graph computes with.
-
-ONNX stores them all alike. Some exporters make every weight a `Constant` node, and optimizers turn every `Constant`
-node into an initializer, so the kind of message alone does not decide.
-
-This module builds the table of an ONNX model.
-"""
+"""Builds the table of an ONNX model, with the roles of its tensors and what the model says about itself."""
 
 from __future__ import annotations
 
@@ -37,9 +29,85 @@ _TEXT_KEYS = {
 }
 _NUMBER_KEYS = {Model.IR_VERSION: "ir_version", Model.MODEL_VERSION: "model_version"}
 
+_GENERATED_NAME = re.compile(r"(^|[/_])const(ant)?s?([/_.]|\d*$)|^(val_|scalar_tensor)|^\d+$", re.IGNORECASE)
+"""Exporters make up such names for the numbers that are written in a model's code."""
+_QUANTIZATION_PARAMETER = re.compile(r"(.+)_(scale|scales|zero_point|zero_points|absmax)")
+_CODE_SUFFIXES = ("_quantized", "_Q4", "_Q8", "_Bnb4")
+"""ONNX Runtime's quantizers add these to the name of a weight."""
+_MAX_INDEX_VALUES = 8
+"""A list of sizes or axes has a number for each axis of some tensor, or two."""
 
-def read_metadata(file: File, operators: Counter[str], tensor_names: Container[str]) -> dict[str, Any]:
-    """Return the metadata of a model, as far as damage allows. No tensor depends on it."""
+_QUANTIZED_OPERATOR = re.compile(r"Quant|Dequant|Integer|NBits|Bnb4|(^|\.)Q[A-Z]")
+_PACKING_OPERATOR = re.compile(r"NBits|Bnb4|FpQ4|BlockQuantized|QMoE")
+"""The operators of ONNX Runtime that take bytes with several codes each."""
+
+
+def read_table(file: File) -> Table:
+    """List the tensors of the model in `file`. Damage hides only what comes after it."""
+    contents = ModelContents(file)
+    if contents.damage and not contents.tensors:
+        raise contents.damage
+    if contents.main_graph is None:
+        raise CorruptError("it has no graph: it is cut short, or no ONNX model", path=file.path)
+
+    external_data = ExternalData(file, _iter_locations(contents.tensors))
+    maker = EntryMaker(file, external_data)
+    tensors, notes = number_duplicate_names((tensor.name, tensor) for tensor in contents.tensors)
+    entries = {name: maker.make_entry(tensor) for name, tensor in tensors.items()}
+    problems, unusable_files = external_data.diagnose_files()
+    for name, entry in entries.items():
+        if entry.pieces:
+            entry.error = unusable_files.get(entry.pieces[0].file)
+        entry.role = _find_role(tensors[name], tensors)
+    is_quantized = any(map(_QUANTIZED_OPERATOR.search, contents.operators))
+    return Table(
+        format="onnx",
+        entries=entries,
+        files=[file, *external_data.files.values()],
+        read_metadata=partial(_read_metadata, file, contents.operators, entries),
+        problems=[contents.damage, *problems] if contents.damage else problems,
+        complete=contents.damage is None,
+        notes=notes,
+        quantization="onnx" if is_quantized else None,
+        codes_have_real_shapes=is_quantized and not any(map(_PACKING_OPERATOR.search, contents.operators)),
+    )
+
+
+def _iter_locations(tensors: Iterable[StoredTensor]) -> Iterator[str]:
+    """Yield the location of each tensor's external data."""
+    for tensor in tensors:
+        for part in tensor.sparse or (tensor,):
+            if part.external:
+                yield part.external.get("location", "")
+
+
+def _find_role(tensor: StoredTensor, names: Container[str]) -> SavedRole:
+    """Return `buffer`, or `model` to let the name decide. `names` are those of all the model's tensors.
+
+    ONNX stores weights as it does the shapes, indices and plain numbers that its graph computes with. Some exporters
+    make every weight a `Constant` node, and optimizers turn every such node into an initializer, so the kind of message
+    alone does not decide.
+    """
+    if tensor.dtype in ("int64", "bool", "string") or _is_quantization_parameter(tensor.name, names):
+        return "buffer"
+    count = prod(tensor.shape)
+    if tensor.dtype == "int32" and count <= _MAX_INDEX_VALUES and not tensor.name.endswith(_CODE_SUFFIXES):
+        return "buffer"
+    if count <= 1 and ((tensor.is_constant_node and not tensor.shape) or _GENERATED_NAME.search(tensor.name)):
+        return "buffer"
+    return "model"
+
+
+def _is_quantization_parameter(name: str, names: Container[str]) -> bool:
+    """Return whether a tensor is a zero point, or the scale of codes or of an activation."""
+    match = _QUANTIZATION_PARAMETER.fullmatch(name)
+    if match is None:
+        return False
+    return "zero_point" in match[2] or any(match[1] + suffix in names for suffix in (*_CODE_SUFFIXES, "_zero_point"))
+
+
+def _read_metadata(file: File, operators: Counter[str], tensor_names: Container[str]) -> dict[str, Any]:
+    """Return a model's producer, inputs, outputs and operators, as far as damage allows. No tensor depends on them."""
     reader = FieldReader(file)
     metadata: dict[str, Any] = {}
     properties: dict[str, str] = {}
@@ -112,76 +180,3 @@ def _describe_dim(reader: FieldReader, dim: Field) -> str:
         return str(reader.read_integer(size))
     name = reader.find(dim, ValueInfo.DIM_PARAM)
     return read_name(reader, name) if name else "?"
-
-
-_GENERATED_NAME = re.compile(r"(^|[/_])const(ant)?s?([/_.]|\d*$)|^(val_|scalar_tensor)|^\d+$", re.IGNORECASE)
-"""Exporters make up such names for the numbers that are written in a model's code."""
-_QUANTIZATION_PARAMETER = re.compile(r"(.+)_(scale|scales|zero_point|zero_points|absmax)")
-_CODE_SUFFIXES = ("_quantized", "_Q4", "_Q8", "_Bnb4")
-"""ONNX Runtime's quantizers add these to the name of a weight."""
-_MAX_INDEX_VALUES = 8
-"""A list of sizes or axes has a number for each axis of some tensor, or two."""
-
-
-def find_role(tensor: StoredTensor, names: Container[str]) -> SavedRole:
-    """Return `buffer`, or `model` to let the name decide. `names` are those of all the model's tensors."""
-    if tensor.dtype in ("int64", "bool", "string") or _is_quantization_parameter(tensor.name, names):
-        return "buffer"
-    count = prod(tensor.shape)
-    if tensor.dtype == "int32" and count <= _MAX_INDEX_VALUES and not tensor.name.endswith(_CODE_SUFFIXES):
-        return "buffer"
-    if count <= 1 and ((tensor.is_constant_node and not tensor.shape) or _GENERATED_NAME.search(tensor.name)):
-        return "buffer"
-    return "model"
-
-
-def _is_quantization_parameter(name: str, names: Container[str]) -> bool:
-    """Return whether a tensor is a zero point, or the scale of codes or of an activation."""
-    match = _QUANTIZATION_PARAMETER.fullmatch(name)
-    if match is None:
-        return False
-    return "zero_point" in match[2] or any(match[1] + suffix in names for suffix in (*_CODE_SUFFIXES, "_zero_point"))
-
-
-_QUANTIZED_OPERATOR = re.compile(r"Quant|Dequant|Integer|NBits|Bnb4|(^|\.)Q[A-Z]")
-_PACKING_OPERATOR = re.compile(r"NBits|Bnb4|FpQ4|BlockQuantized|QMoE")
-"""These operators of ONNX Runtime take bytes that hold several codes each."""
-
-
-def read_table(file: File) -> Table:
-    """List the tensors of the model in `file`. Damage hides only what comes after it."""
-    contents = ModelContents(file)
-    if contents.damage and not contents.tensors:
-        raise contents.damage
-    if contents.main_graph is None:
-        raise CorruptError("it has no graph: it is cut short, or no ONNX model", path=file.path)
-
-    external_data = ExternalData(file, _iter_locations(contents.tensors))
-    maker = EntryMaker(file, external_data)
-    tensors, notes = number_duplicate_names((tensor.name, tensor) for tensor in contents.tensors)
-    entries = {name: maker.make_entry(tensor) for name, tensor in tensors.items()}
-    problems, unusable_files = external_data.diagnose_files()
-    for name, entry in entries.items():
-        if entry.pieces:
-            entry.error = unusable_files.get(entry.pieces[0].file)
-        entry.role = find_role(tensors[name], tensors)
-    is_quantized = any(map(_QUANTIZED_OPERATOR.search, contents.operators))
-    return Table(
-        format="onnx",
-        entries=entries,
-        files=[file, *external_data.files.values()],
-        read_metadata=partial(read_metadata, file, contents.operators, entries),
-        problems=[contents.damage, *problems] if contents.damage else problems,
-        complete=contents.damage is None,
-        notes=notes,
-        quantization="onnx" if is_quantized else None,
-        codes_have_real_shapes=is_quantized and not any(map(_PACKING_OPERATOR.search, contents.operators)),
-    )
-
-
-def _iter_locations(tensors: Iterable[StoredTensor]) -> Iterator[str]:
-    """Yield the location of each tensor's external data."""
-    for tensor in tensors:
-        for part in tensor.sparse or (tensor,):
-            if part.external:
-                yield part.external.get("location", "")

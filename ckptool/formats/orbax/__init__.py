@@ -1,4 +1,4 @@
-"""An Orbax checkpoint is a folder of zarr arrays, kept as files or in an OCDBT store. tensorstore decodes them."""
+"""Reads Orbax checkpoints: folders of zarr arrays, kept as files or in an OCDBT store. tensorstore decodes them."""
 
 from ckptool.formats.detection import Format
 from ckptool.formats.orbax.folders import find_folder

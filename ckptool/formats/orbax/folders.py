@@ -1,4 +1,4 @@
-"""This module recognises Orbax's folders.
+"""Recognises Orbax's folders.
 
 A tree folder holds one pytree. A step folder is a tree folder, or has a folder for each item that was saved.
 """
@@ -19,8 +19,8 @@ TREE_METADATA = "_METADATA"
 STEP_METADATA = "_CHECKPOINT_METADATA"
 MANIFEST = "manifest.ocdbt"
 AGGREGATE = "checkpoint"
-"""In older checkpoints, this file holds the whole tree as msgpack."""
-TEMPORARY = ".orbax-checkpoint-tmp"
+"""The file in which older checkpoints hold the whole tree as msgpack."""
+_TEMPORARY = ".orbax-checkpoint-tmp"
 PLACEHOLDER = "PLACEHOLDER://"
 """In the msgpack tree, a string that starts so stands for an array that is stored in zarr."""
 
@@ -94,8 +94,8 @@ def require_finished(store: Store, folder: str) -> None:
     if not _has_file(store, real, STEP_METADATA):  # It may be one item of a step.
         possible_steps.append(store.parent(real))
     for step in possible_steps:
-        if TEMPORARY in os.path.basename(step):
-            cause = f"an unfinished Orbax save ({TEMPORARY} is in its name)"
+        if _TEMPORARY in os.path.basename(step):
+            cause = f"an unfinished Orbax save ({_TEMPORARY} is in its name)"
             raise UnfinishedError(cause, path=folder, hint="Wait for it to finish, or use an earlier step.")
         if (
             _has_file(store, step, STEP_METADATA)

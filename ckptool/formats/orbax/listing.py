@@ -1,8 +1,6 @@
-"""This module parses `_METADATA`, the file in which Orbax lists the leaves of a tree and its storage options.
+"""Builds the table of an Orbax tree folder, or of a step folder with the trees of its items.
 
-This module lists OCDBT, the key-value store that Orbax writes by default: its keys, and where each value lies.
-
-This module builds the table of an Orbax tree folder, or of a step folder with the trees of its items.
+A tree's `_METADATA` lists its leaves. Their arrays are zarr's, kept as plain files or, by default, in an OCDBT store.
 """
 
 from __future__ import annotations
@@ -21,7 +19,6 @@ from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, MissingError, NotFoundError, UnsupportedError
 from ckptool.formats.flax.tree import read_tree
 from ckptool.formats.orbax import folders
-from ckptool.formats.orbax.folders import MANIFEST
 from ckptool.formats.zarr import kvstores
 from ckptool.formats.zarr.arrays import ArrayEntries
 from ckptool.formats.zarr.folders import ARRAY_METADATA
@@ -56,7 +53,7 @@ class _Leaf(msgspec.Struct):
     value_metadata: _LeafValue
 
 
-class TreeMetadata(msgspec.Struct):
+class _TreeMetadata(msgspec.Struct):
     """The content of `_METADATA`. The fields have the names that they have in the file."""
 
     tree_metadata: dict[str, _Leaf] = {}
@@ -78,89 +75,30 @@ class TreeMetadata(msgspec.Struct):
         return [leaf for leaf in self.tree_metadata.values() if leaf.value_metadata.value_type in _ARRAY_TYPES]
 
 
-def read_tree_metadata(file: File) -> TreeMetadata:
-    """Read a `_METADATA` file, and raise `CorruptError` if it is damaged."""
-    with translate_parser_errors(file.path, "tree metadata", msgspec.MsgspecError):
-        return msgspec.convert(read_json(file), TreeMetadata)
-
-
-class OcdbtStore(KeyValueStore):
-    """A store that is a B+tree, whose nodes and large values are ranges of data files.
-
-    It is walked node by node, rather than listed, to learn which files each array needs. A partial copy is then noticed
-    without reading values, and costs only the arrays in the lost files.
-    """
-
-    def __init__(self, store: Store, folder: str) -> None:
-        super().__init__(store, folder)
-        self._manifest_path = posixpath.join(folder, MANIFEST)
-        self.manifest = self.files[MANIFEST] = File(self.store, self._manifest_path)
-        self._dump = kvstores.import_tensorstore(folder).ocdbt.dump
-        with kvstores.translate_tensorstore_errors(self._manifest_path, "the OCDBT manifest"):
-            if self.is_remote:
-                manifest_data = self.manifest.read(0, min(self.manifest.size, limits.MAX_HEADER_BYTES))
-                self._base = self.open_in_memory({MANIFEST: manifest_data})
-            else:
-                self._base = self._open(super()._make_spec())
-            versions = self._dump(self._base, context=self.context).result().get("versions")
-            root = versions[-1]["root"].get("location") if versions else None
-        pending = [(b"", root)] if root else []
-        seen = set()
-        while pending:
-            prefix, location = pending.pop()
-            try:
-                if location in seen:
-                    raise CorruptError("its OCDBT tree reaches one node twice", path=self._manifest_path)
-                seen.add(location)
-                pending += self._read_node(prefix, location)
-            except CorruptError as error:
-                self.problems.append(error)
-        self.lists_every_key = not self.problems
-
-    def _make_spec(self) -> dict[str, Any]:
-        return {"driver": "ocdbt", "base": super()._make_spec(), "cache_pool": kvstores.INDEX_CACHE}
-
-    def _read_node(self, prefix: bytes, location: str) -> list[tuple[bytes, str]]:
-        """Add the values of the node at `location`, and return the key prefix and location of each of its children."""
-        node = self._parse_location(location)
-        if error := node.damage():
-            self.problems.append(error)
-            return []
-        with kvstores.translate_tensorstore_errors(node.file.path, "a node of the OCDBT tree"):
-            base = self._base
-            if self.is_remote:  # The copy in memory stays in `folder`, from which the node's own references count.
-                kind, folder, *_ = location.split(":")
-                data = node.file.read(node.offset, min(node.size, limits.MAX_HEADER_BYTES))
-                base = self.open_in_memory({unquote(folder, errors="surrogateescape") + "node": data})
-                location = f"{kind}:{folder}:node:0:{len(data)}"
-            entries = self._dump(base, location, context=self.context).result()["entries"]
-        children = []
-        for entry in entries:
-            key = (prefix + entry["key"]).decode(errors="surrogateescape")
-            if "location" in entry:
-                children.append((prefix + entry["subtree_common_prefix"], entry["location"]))
-            elif "indirect_value" in entry:
-                self._add(key, self._parse_location(entry["indirect_value"]))
-            else:
-                is_kept = self.is_remote or key.rpartition("/")[2] in ARRAY_METADATA
-                kept_data = entry["inline_value"] if is_kept else None
-                self._add(key, StoredValue(node.file, offset=node.offset, size=node.size, in_node=True, data=kept_data))
-        return children
-
-    def _parse_location(self, location: str) -> StoredValue:
-        """Return the range of a file that tensorstore describes as `kind:folder:name:offset:size`."""
-        _, base, relative, offset, size = location.split(":")
-        name = unquote(base + relative, errors="surrogateescape")
-        if name not in self.files:
-            file = File(self.store, self.store.resolve_reference(self._manifest_path, name))
-            if file.identity and file.identity.mode != stat.S_IFREG:
-                raise CorruptError("not a regular file", path=file.path)
-            self.files[name] = file
-        return StoredValue(self.files[name], int(offset), int(size))
+def read_table(store: Store, path: str) -> Table:
+    """List the Orbax checkpoint that `path` is or belongs to."""
+    folder = folders.find_folder(store, path)
+    if folder is None:
+        raise CorruptError(f"not an Orbax checkpoint: it has no {folders.TREE_METADATA} and no arrays", path=path)
+    builder = _TableBuilder(store)
+    builder.add_step(store.real_path(folder))
+    if builder.problems and not builder.arrays:
+        raise builder.problems[0]
+    entries, notes = number_duplicate_names(builder.arrays)
+    metadata = number_duplicate_names(builder.values)[0]
+    return Table(
+        format="orbax",
+        entries=entries,
+        files=builder.files,
+        read_metadata=lambda: metadata,
+        problems=builder.problems,
+        complete=builder.complete,
+        notes=notes,
+    )
 
 
 class _TableBuilder:
-    """Collects the arrays, the other values, the files and the damage of the folders that are added to it."""
+    """A builder that collects the arrays, other values, files and damage of the folders that are added to it."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -281,16 +219,17 @@ class _TableBuilder:
         self.files += entries.files
         self.problems += entries.problems
 
-    def _read_tree_metadata(self, folder: str) -> TreeMetadata:
+    def _read_tree_metadata(self, folder: str) -> _TreeMetadata:
         file = File(self.store, posixpath.join(folder, folders.TREE_METADATA))
         if not file.exists:
-            return TreeMetadata()
+            return _TreeMetadata()
         self.files.append(file)
         try:
-            return read_tree_metadata(file)
+            with translate_parser_errors(file.path, "tree metadata", msgspec.MsgspecError):
+                return msgspec.convert(read_json(file), _TreeMetadata)
         except CorruptError as error:
             self._add_listing_damage(error)
-            return TreeMetadata(store_array_data_equal_to_fill_value=True)
+            return _TreeMetadata(store_array_data_equal_to_fill_value=True)
 
     def _add_aggregate(self, folder: str, prefix: str) -> tuple[set[str], list[str]]:
         """Add the leaves in the msgpack file of an older checkpoint.
@@ -323,32 +262,85 @@ def _saves_tree(handler: object) -> bool:
     return str(handler).endswith(("StandardCheckpointHandler", "PyTreeCheckpointHandler", "PyTreeHandler"))
 
 
-def _open_kvstore(store: Store, folder: str, metadata: TreeMetadata) -> KeyValueStore:
+def _open_kvstore(store: Store, folder: str, metadata: _TreeMetadata) -> KeyValueStore:
     manifest = posixpath.join(folder, folders.MANIFEST)
     if store.is_file(manifest):
-        return OcdbtStore(store, folder)
+        return _OcdbtStore(store, folder)
     if metadata.needs_manifest():
         raise MissingError("the file is missing", path=manifest, hint="The save is unfinished, or the copy incomplete.")
     return PlainStore(store, folder)
 
 
-def read_table(store: Store, path: str) -> Table:
-    """List the Orbax checkpoint that `path` is or belongs to."""
-    folder = folders.find_folder(store, path)
-    if folder is None:
-        raise CorruptError(f"not an Orbax checkpoint: it has no {folders.TREE_METADATA} and no arrays", path=path)
-    builder = _TableBuilder(store)
-    builder.add_step(store.real_path(folder))
-    if builder.problems and not builder.arrays:
-        raise builder.problems[0]
-    entries, notes = number_duplicate_names(builder.arrays)
-    metadata = number_duplicate_names(builder.values)[0]
-    return Table(
-        format="orbax",
-        entries=entries,
-        files=builder.files,
-        read_metadata=lambda: metadata,
-        problems=builder.problems,
-        complete=builder.complete,
-        notes=notes,
-    )
+class _OcdbtStore(KeyValueStore):
+    """A store that is a B+tree, whose nodes and large values are ranges of data files.
+
+    It is walked node by node, rather than listed, to learn which files each array needs. A partial copy is then noticed
+    without reading values, and costs only the arrays in the lost files.
+    """
+
+    def __init__(self, store: Store, folder: str) -> None:
+        super().__init__(store, folder)
+        self._manifest_path = posixpath.join(folder, folders.MANIFEST)
+        self.manifest = self.files[folders.MANIFEST] = File(self.store, self._manifest_path)
+        self._dump = kvstores.import_tensorstore(folder).ocdbt.dump
+        with kvstores.translate_tensorstore_errors(self._manifest_path, "the OCDBT manifest"):
+            if self.is_remote:
+                manifest_data = self.manifest.read(0, min(self.manifest.size, limits.MAX_HEADER_BYTES))
+                self._base = self.open_in_memory({folders.MANIFEST: manifest_data})
+            else:
+                self._base = self._open(super()._make_spec())
+            versions = self._dump(self._base, context=self.context).result().get("versions")
+            root = versions[-1]["root"].get("location") if versions else None
+        pending = [(b"", root)] if root else []
+        seen = set()
+        while pending:
+            prefix, location = pending.pop()
+            try:
+                if location in seen:
+                    raise CorruptError("its OCDBT tree reaches one node twice", path=self._manifest_path)
+                seen.add(location)
+                pending += self._read_node(prefix, location)
+            except CorruptError as error:
+                self.problems.append(error)
+        self.lists_every_key = not self.problems
+
+    def _make_spec(self) -> dict[str, Any]:
+        return {"driver": "ocdbt", "base": super()._make_spec(), "cache_pool": kvstores.INDEX_CACHE}
+
+    def _read_node(self, prefix: bytes, location: str) -> list[tuple[bytes, str]]:
+        """Add the values of the node at `location`, and return the key prefix and location of each of its children."""
+        node = self._parse_location(location)
+        if error := node.damage():
+            self.problems.append(error)
+            return []
+        with kvstores.translate_tensorstore_errors(node.file.path, "a node of the OCDBT tree"):
+            base = self._base
+            if self.is_remote:  # The copy in memory stays in `folder`, from which the node's own references count.
+                kind, folder, *_ = location.split(":")
+                data = node.file.read(node.offset, min(node.size, limits.MAX_HEADER_BYTES))
+                base = self.open_in_memory({unquote(folder, errors="surrogateescape") + "node": data})
+                location = f"{kind}:{folder}:node:0:{len(data)}"
+            entries = self._dump(base, location, context=self.context).result()["entries"]
+        children = []
+        for entry in entries:
+            key = (prefix + entry["key"]).decode(errors="surrogateescape")
+            if "location" in entry:
+                children.append((prefix + entry["subtree_common_prefix"], entry["location"]))
+            elif "indirect_value" in entry:
+                self._add(key, self._parse_location(entry["indirect_value"]))
+            else:
+                is_kept = self.is_remote or key.rpartition("/")[2] in ARRAY_METADATA
+                kept_data = entry["inline_value"] if is_kept else None
+                self._add(key, StoredValue(node.file, offset=node.offset, size=node.size, in_node=True, data=kept_data))
+        return children
+
+    def _parse_location(self, location: str) -> StoredValue:
+        """Return the range of a file that tensorstore describes as `kind:folder:name:offset:size`."""
+        _, base, relative, offset, size = location.split(":")
+        name = unquote(base + relative, errors="surrogateescape")
+        if name not in self.files:
+            file = File(self.store, self.store.resolve_reference(self._manifest_path, name))
+            if file.identity and file.identity.mode != stat.S_IFREG:
+                raise CorruptError("not a regular file", path=file.path)
+            self.files[name] = file
+        return StoredValue(self.files[name], int(offset), int(size))

@@ -1,4 +1,4 @@
-"""A plain pickle holds its arrays inside itself. `pickle.dump`, joblib, Paddle and `numpy.save` of a dict write one."""
+"""Reads plain pickles, with their arrays inside: those of `pickle.dump`, joblib, Paddle and `numpy.save` of a dict."""
 
 from ckptool.formats.detection import Format, Probe
 from ckptool.formats.recorded_steps import read_step_from_metadata

@@ -1,10 +1,7 @@
-"""Read a plain pickle, and give joblib's arrays and torch's storages the form that they have in a torch.save file.
+"""Builds the table of a plain pickle: one that has no container of torch's around it.
 
-Find the pickles in a file that has no container of torch's around them, and read them.
-
-Undo what `paddle.save` does to a state dict to fit it into a pickle of NumPy arrays.
-
-Build the table of a plain pickle: its arrays by name, its metadata and its notes.
+joblib's arrays and torch's storages are given the form that they have in a torch.save file, so that the same walk
+finds and names them.
 """
 
 from __future__ import annotations
@@ -56,86 +53,61 @@ _JOBLIB_WRAPPERS = frozenset(
 _MAX_STORAGE_PICKLE_BYTES = 4096
 """The five pickles before the values of one storage take about 250 bytes."""
 
+_NAME_TABLE_KEY = "StructuredToParameterName@@"
+"""Every state dict that Paddle saves has this key."""
+_SPLIT_TENSORS_KEY = "UnpackBigParamInfor@@"
+"""Under protocols 2 and 3, Paddle splits a tensor of over 1 GiB into flat slices, and lists them under this key."""
 
-class PlainUnpickler(Unpickler):
-    """This unpickler also finds the values that joblib and torch keep outside the instructions of a pickle."""
 
-    kinds_with_special_state = _JOBLIB_WRAPPERS
+def read_table(file: File) -> Table:
+    """Return the table of a plain pickle. Its tensors are named as those of a torch.save file are."""
+    codec = find_codec(file.read_available(0, HEAD_BYTES))
+    with recording_globals() as found_globals:
+        container = _open_compressed(file, codec, found_globals) if codec else PlainContainer(file, found_globals)
+        walk = walk_pickle(container)
+    entries, notes = name_entries(walk, get_stem(file))
+    _restore_paddle_tensors(container, entries)
+    forget_unshared_storages(entries)
+    assign_roles(container.root, entries)
+    problems = list_problems(container, walk)
+    if not entries and not problems:
+        notes.append("this pickle holds no arrays. `info` shows its other values.")
+    facts: dict[str, Any] = {"container": container.kind}
+    if codec:
+        facts["compression"] = "bz2" if codec == "bzip2" else codec  # This is joblib's name for it.
+    return Table(
+        format="pickle",
+        entries=entries,
+        files=[file],
+        read_metadata=partial(read_metadata, container, get_stem(file), facts),
+        problems=problems,
+        complete=not problems,
+        notes=container.notes + notes,
+        is_lone_array="" in walk.paths,
+        pickle_globals=found_globals,
+        read_metadata_under=partial(read_metadata_under, container, get_stem(file)),
+    )
 
-    def __init__(self, source: ByteSource, found_globals: PickleGlobals, max_parsed_bytes: int | None = None) -> None:
-        super().__init__(source, found_globals, max_parsed_bytes)
-        self.storages: dict[str, Storage] = {}
-        self.has_joblib_arrays = False
-        self._storage_ids: dict[int, tuple[Any, Any]] = {}
-        """This holds each string that was opened as a storage and its persistent id, under the string's `id`."""
 
-    def _push_call(self, function: Any, args: Any) -> None:
-        """Replace `_load_from_bytes(data)` with a reference to the storage in `data`, which is a torch.save file."""
-        super()._push_call(function, args)
-        call = self._stack[-1]
-        if call.kind != LOAD_FROM_BYTES.name or len(call.args) != 1:
-            return
-        literal = get_literal(call.args[0])
-        if literal is None:
-            return
-        if id(literal) not in self._storage_ids:
-            self._storage_ids[id(literal)] = (literal, self._add_storage(literal))
-        _, persistent_id = self._storage_ids[id(literal)]
-        if persistent_id is not None:
-            # All that the call would unpickle has been seen, and its globals are judged like any others.
-            self.found_globals.unexplained_lookups[call.kind] -= 1
-            self._stack[-1] = PickledObject(PERSISTENT_ID, (persistent_id,))
+def _open_compressed(file: File, codec: str, found_globals: PickleGlobals) -> PlainContainer:
+    """Read the pickles in a compressed file. Damage to the compression explains any that they seem to have."""
+    from ckptool.storage.archives.decompression import open_content, read_to_end
 
-    def _add_storage(self, literal: Any) -> Any:
-        """Record the storage in a pickled string, and return its persistent id. If it holds none, return None."""
-        try:
-            data = open_literal(self.stream.source.path, literal)
-            saved = LegacyContainer(data, self.found_globals, _MAX_STORAGE_PICKLE_BYTES)
-            if get_kind(saved.root) != PERSISTENT_ID:
-                return None
-            persistent_id = saved.root.args[0]
-            storage = saved.storages[StorageId.parse(persistent_id).key]
-        except (CorruptError, UnsupportedError, ValueError, TypeError, LookupError):
-            return None
-        # The key in the file is an address in the writer's memory, which a later storage may have had too.
-        key = str(len(self.storages))
-        self.storages[key] = Storage(storage.source, position=max(0, self.stream.offset - data.size))
-        return (*persistent_id[:2], key, *persistent_id[3:])
-
-    def _set_state(self) -> None:
-        """Replace joblib's description of an array with the array, whose values follow between two instructions."""
-        super()._set_state()
-        wrapper = self._stack[-1]
-        if get_kind(wrapper) in _JOBLIB_WRAPPERS:
-            self.has_joblib_arrays = True
-            self._stack[-1] = self._read_joblib_array(get_attributes(wrapper))
-
-    def _read_joblib_array(self, attributes: dict[str, Any]) -> Any:
-        dtype = attributes["dtype"]
-        if holds_objects(dtype):
-            return self._load_inner_pickle()
-        if attributes.get("numpy_array_alignment_bytes") is not None:  # joblib pads from release 1.2 on.
-            [padding_bytes] = self.stream.read_bytes(1)
-            self.stream.read_bytes(padding_bytes)
-        shape = parse_shape(attributes["shape"])
-        item_bytes = parse_numpy_dtype(dtype).item_bytes
-        data = self.stream.skip_blob(count_values(shape, self.stream.source.path) * item_bytes, encoding=None)
-        return PickledObject(FROM_BUFFER, (data, dtype, shape, attributes["order"]))
-
-    def _load_inner_pickle(self) -> Any:
-        """Read a pickle that interrupts the current one, and has a stack and a memo of its own."""
-        interrupted = (self._stack, self._outer_stacks, self._memo)
-        self._stack, self._outer_stacks, self._memo = [], [], []
-        value = self.load()
-        self._stack, self._outer_stacks, self._memo = interrupted
-        return value
+    content = open_content(file, codec)
+    read_to_end(content)
+    try:
+        container = PlainContainer(content, found_globals)
+    except CorruptError as error:
+        raise content.damage or error from None
+    container.damage = content.damage or container.damage
+    return container
 
 
 class PlainContainer(Container):
-    """This container is a file of one pickle, or of several that repeated calls of `pickle.dump` have left in a row."""
+    """A file of one pickle, or of several that repeated calls of `pickle.dump` have left in a row."""
 
     kind = "plain"
-    unpickler: PlainUnpickler
+    unpickler: _PlainUnpickler
 
     def __init__(self, content: ByteSource, found_globals: PickleGlobals) -> None:
         super().__init__(content)
@@ -143,7 +115,7 @@ class PlainContainer(Container):
         found_globals.needs_full_unpickler = True  # `torch.load` refuses a pickle that torch.save did not write.
         is_npy = content.read_available(0, len(NPY_MAGIC)) == NPY_MAGIC
         self._content = _skip_to(content, read_header(content).data_offset) if is_npy else content
-        self.unpickler = PlainUnpickler(self._content, found_globals, compute_pickle_limit(content.packed_bytes))
+        self.unpickler = _PlainUnpickler(self._content, found_globals, compute_pickle_limit(content.packed_bytes))
         self.storages = self.unpickler.storages
         try:
             pickles = self._load_pickles()
@@ -215,14 +187,82 @@ def _unwrap_lone_object(array: Any) -> Any:
     return items[0] if items and type(array.state) is tuple and () in array.state[:2] else array
 
 
-_NAME_TABLE_KEY = "StructuredToParameterName@@"
-"""Every state dict that Paddle saves has this key."""
-_SPLIT_TENSORS_KEY = "UnpackBigParamInfor@@"
-"""Under protocols 2 and 3, Paddle splits a tensor of over 1 GiB into flat slices, and lists them under this key."""
+class _PlainUnpickler(Unpickler):
+    """An unpickler that also finds the values that joblib and torch keep outside the instructions of a pickle."""
+
+    kinds_with_special_state = _JOBLIB_WRAPPERS
+
+    def __init__(self, source: ByteSource, found_globals: PickleGlobals, max_parsed_bytes: int | None = None) -> None:
+        super().__init__(source, found_globals, max_parsed_bytes)
+        self.storages: dict[str, Storage] = {}
+        self.has_joblib_arrays = False
+        self._storage_ids: dict[int, tuple[Any, Any]] = {}
+        """Each string that was opened as a storage and its persistent id, under the string's `id`."""
+
+    def _push_call(self, function: Any, args: Any) -> None:
+        """Replace `_load_from_bytes(data)` with a reference to the storage in `data`, which is a torch.save file."""
+        super()._push_call(function, args)
+        call = self._stack[-1]
+        if call.kind != LOAD_FROM_BYTES.name or len(call.args) != 1:
+            return
+        literal = get_literal(call.args[0])
+        if literal is None:
+            return
+        if id(literal) not in self._storage_ids:
+            self._storage_ids[id(literal)] = (literal, self._add_storage(literal))
+        _, persistent_id = self._storage_ids[id(literal)]
+        if persistent_id is not None:
+            # All that the call would unpickle has been seen, and its globals are judged like any others.
+            self.found_globals.unexplained_lookups[call.kind] -= 1
+            self._stack[-1] = PickledObject(PERSISTENT_ID, (persistent_id,))
+
+    def _add_storage(self, literal: Any) -> Any:
+        """Record the storage in a pickled string, and return its persistent id. If it holds none, return None."""
+        try:
+            data = open_literal(self.stream.source.path, literal)
+            saved = LegacyContainer(data, self.found_globals, _MAX_STORAGE_PICKLE_BYTES)
+            if get_kind(saved.root) != PERSISTENT_ID:
+                return None
+            persistent_id = saved.root.args[0]
+            storage = saved.storages[StorageId.parse(persistent_id).key]
+        except (CorruptError, UnsupportedError, ValueError, TypeError, LookupError):
+            return None
+        # The key in the file is an address in the writer's memory, which a later storage may have had too.
+        key = str(len(self.storages))
+        self.storages[key] = Storage(storage.source, position=max(0, self.stream.offset - data.size))
+        return (*persistent_id[:2], key, *persistent_id[3:])
+
+    def _set_state(self) -> None:
+        """Replace joblib's description of an array with the array, whose values follow between two instructions."""
+        super()._set_state()
+        wrapper = self._stack[-1]
+        if get_kind(wrapper) in _JOBLIB_WRAPPERS:
+            self.has_joblib_arrays = True
+            self._stack[-1] = self._read_joblib_array(get_attributes(wrapper))
+
+    def _read_joblib_array(self, attributes: dict[str, Any]) -> Any:
+        dtype = attributes["dtype"]
+        if holds_objects(dtype):
+            return self._load_inner_pickle()
+        if attributes.get("numpy_array_alignment_bytes") is not None:  # joblib pads from release 1.2 on.
+            [padding_bytes] = self.stream.read_bytes(1)
+            self.stream.read_bytes(padding_bytes)
+        shape = parse_shape(attributes["shape"])
+        item_bytes = parse_numpy_dtype(dtype).item_bytes
+        data = self.stream.skip_blob(count_values(shape, self.stream.source.path) * item_bytes, encoding=None)
+        return PickledObject(FROM_BUFFER, (data, dtype, shape, attributes["order"]))
+
+    def _load_inner_pickle(self) -> Any:
+        """Read a pickle that interrupts the current one, and has a stack and a memo of its own."""
+        interrupted = (self._stack, self._outer_stacks, self._memo)
+        self._stack, self._outer_stacks, self._memo = [], [], []
+        value = self.load()
+        self._stack, self._outer_stacks, self._memo = interrupted
+        return value
 
 
-def restore_paddle_tensors(container: Container, entries: dict[str, Entry]) -> None:
-    """If the pickle is a state dict of Paddle's, change `entries` to the tensors that Paddle loads."""
+def _restore_paddle_tensors(container: Container, entries: dict[str, Entry]) -> None:
+    """If the pickle is a state dict of Paddle's, undo in `entries` how `paddle.save` fitted it into arrays."""
     items = get_named_items(container.root)
     if _NAME_TABLE_KEY not in items:
         return
@@ -258,47 +298,3 @@ def _join_slices(path: str, description: dict[str, Any], entries: dict[str, Entr
     source = ConcatenatedSource(path, [piece.source for piece in pieces])
     whole = replace(pieces[0], start=(0,) * len(shape), shape=shape, source=source)
     return Entry(whole.dtype, shape, pieces=(whole,), nbytes=nbytes)
-
-
-def read_table(file: File) -> Table:
-    """Return the table of a plain pickle. Its tensors are named as those of a torch.save file are."""
-    codec = find_codec(file.read_available(0, HEAD_BYTES))
-    with recording_globals() as found_globals:
-        container = _open_compressed(file, codec, found_globals) if codec else PlainContainer(file, found_globals)
-        walk = walk_pickle(container)
-    entries, notes = name_entries(walk, get_stem(file))
-    restore_paddle_tensors(container, entries)
-    forget_unshared_storages(entries)
-    assign_roles(container.root, entries)
-    problems = list_problems(container, walk)
-    if not entries and not problems:
-        notes.append("this pickle holds no arrays. `info` shows its other values.")
-    facts: dict[str, Any] = {"container": container.kind}
-    if codec:
-        facts["compression"] = "bz2" if codec == "bzip2" else codec  # This is joblib's name for it.
-    return Table(
-        format="pickle",
-        entries=entries,
-        files=[file],
-        read_metadata=partial(read_metadata, container, get_stem(file), facts),
-        problems=problems,
-        complete=not problems,
-        notes=container.notes + notes,
-        is_lone_array="" in walk.paths,
-        pickle_globals=found_globals,
-        read_metadata_under=partial(read_metadata_under, container, get_stem(file)),
-    )
-
-
-def _open_compressed(file: File, codec: str, found_globals: PickleGlobals) -> PlainContainer:
-    """Read the pickles in a compressed file. Damage to the compression explains any that they seem to have."""
-    from ckptool.storage.archives.decompression import open_content, read_to_end
-
-    content = open_content(file, codec)
-    read_to_end(content)
-    try:
-        container = PlainContainer(content, found_globals)
-    except CorruptError as error:
-        raise content.damage or error from None
-    container.damage = content.damage or container.damage
-    return container

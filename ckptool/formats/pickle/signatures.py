@@ -1,4 +1,4 @@
-"""Recognise a plain pickle by its content."""
+"""Recognises a plain pickle by its content."""
 
 import re
 from contextlib import suppress

@@ -1,1 +1,1 @@
-"""These modules find values in protobuf messages that are too large to parse, as TensorFlow and ONNX write them."""
+"""Finds values in protobuf messages that are too large to parse, as TensorFlow and ONNX write them."""

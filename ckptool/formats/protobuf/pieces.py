@@ -1,7 +1,4 @@
-"""This module gives the values of a repeated field as one run of bytes, however its writer has laid them out.
-
-This module has the pieces whose values are a repeated protobuf field of varints or strings.
-"""
+"""Reads the values of a repeated protobuf field, as bytes, varints or strings, however its writer has laid them out."""
 
 from __future__ import annotations
 
@@ -21,8 +18,9 @@ from ckptool.tensors.dtypes import DTYPES, array_dtype, string_array
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
 
-
 _FIELDS_PER_SEEK_POINT = 1024
+
+_STRINGS_PER_SEEK_POINT = 1024
 
 
 class RepeatedField(ByteSource):
@@ -39,10 +37,10 @@ class RepeatedField(ByteSource):
         self.first = first
         self.last = first
         self.count = 1
-        """The field occurs so many times."""
+        """How often the field occurs."""
         self.size = first.size
         self._seek_points = [(0, first)]
-        """Each is an offset in this source, with the field whose payload begins there."""
+        """Offsets in this source, each with the field whose payload begins there."""
 
     def add(self, field: Field) -> None:
         """Take in the next occurrence."""
@@ -84,15 +82,6 @@ class RepeatedField(ByteSource):
                 buffer[:size] = reader.read_bytes(field.start + offset - position, size)
                 offset += size
                 buffer = buffer[size:]
-
-
-_STRINGS_PER_SEEK_POINT = 1024
-
-
-def require_count(found: float, expected: int, path: str) -> None:
-    """Raise unless as many values were found as the shape calls for."""
-    if found != expected:
-        raise CorruptError(f"it has {found:.0f} stored values where its shape needs {expected}", path=path)
 
 
 class VarintIndex(NamedTuple):
@@ -190,3 +179,9 @@ class StringsPiece(BytesPiece, kw_only=True):
             require_count(count, prod(self.shape), self.file)
             self.seek_points = seek_points
         return self.seek_points
+
+
+def require_count(found: float, expected: int, path: str) -> None:
+    """Raise unless as many values were found as the shape calls for."""
+    if found != expected:
+        raise CorruptError(f"it has {found:.0f} stored values where its shape needs {expected}", path=path)

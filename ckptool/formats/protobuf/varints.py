@@ -1,4 +1,4 @@
-"""This module decodes long runs of protobuf varints with NumPy, in batches of bounded size."""
+"""Decodes long runs of protobuf varints with NumPy, in batches of bounded size."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""This module walks the fields of protobuf messages, and skips their payloads rather than reading them.
+"""Walks the fields of protobuf messages, and skips their payloads rather than reading them.
 
 A field is a varint that holds its number and wire type, and then a varint, 4 or 8 bytes, or a length and so many bytes.
 Bad bytes raise `ValueError` or `EOFError`, which the caller translates.
@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from ckptool.storage.sources import ByteSource
 
-# These are the wire types.
+# The wire types.
 VARINT = 0
 FIXED64 = 1
 LENGTH_PREFIXED = 2
@@ -48,12 +48,11 @@ class Field(Struct, gc=False):
 
     @property
     def size(self) -> int:
-        """The payload has so many bytes."""
         return self.stop - self.start
 
 
 class FieldReader:
-    """Reads the fields of the messages in `source`, through one buffer. Only one thread may use it."""
+    """A reader of the fields of the messages in `source`, through one buffer. Only one thread may use it."""
 
     def __init__(self, source: ByteSource, buffer_bytes: int = 4096) -> None:
         self.source = source

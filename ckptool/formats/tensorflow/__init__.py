@@ -1,1 +1,1 @@
-"""This package reads TensorFlow's checkpoints: V1, which is TensorSlice files, and V2, which is a TensorBundle."""
+"""Reads TensorFlow's checkpoints: V1, which is TensorSlice files, and V2, which is a TensorBundle."""

@@ -1,4 +1,4 @@
-"""This module finds TensorFlow checkpoints by their prefix, their SavedModel folder or the `checkpoint` state file."""
+"""Finds TensorFlow checkpoints by their prefix, their SavedModel folder or the `checkpoint` state file."""
 
 import os
 import posixpath

@@ -1,4 +1,4 @@
-"""This module defines the parts of TensorFlow's protobuf messages that checkpoints use, and interprets their fields."""
+"""Defines the parts of TensorFlow's protobuf messages that checkpoints use, and interprets their fields."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _SCHEMA = {
     "3 double* all_model_checkpoint_timestamps, 4 double last_preserved_timestamp",
 }
 
-# These are in the order of TensorFlow's DataType enum, in which each also has a reference type 100 further on.
+# In the order of TensorFlow's DataType enum, in which each also has a reference type 100 further on.
 _DTYPE_NAMES = (
     "invalid float32 float64 int32 uint8 int16 int8 string complex64 int64 bool qint8 quint8 qint32 "
     "bfloat16 qint16 quint16 uint16 complex128 float16 resource variant uint32 uint64 float8_e5m2 "
@@ -65,7 +65,7 @@ def _build_messages() -> dict[str, Any]:
 
 
 MESSAGES = _build_messages()
-"""This maps the name of each message in the schema to its protobuf class."""
+"""The protobuf class of each message in the schema, by its name."""
 
 
 def parse(message: str, data: bytes, path: str) -> Any:

@@ -1,4 +1,4 @@
-"""This module reads sorted tables in LevelDB's layout. A V1 file and a V2 index are both such tables."""
+"""Reads sorted tables in LevelDB's layout. A V1 file and a V2 index are both such tables."""
 
 from __future__ import annotations
 
@@ -149,7 +149,7 @@ class _BlockHandle(NamedTuple):
     """The place of a block in its file."""
 
     last_key: bytes
-    """No key of the block is greater."""
+    """A key that no key of the block exceeds."""
     offset: int
     size: int
 

@@ -1,4 +1,4 @@
-"""Each file of a TensorFlow V1 checkpoint is one table, which holds both the listing of tensors and their values."""
+"""Reads TensorFlow V1 checkpoints. Each file is one sorted table, with both the listing of tensors and their values."""
 
 from ckptool.formats.detection import Format, Probe
 from ckptool.formats.recorded_steps import read_step_from_metadata

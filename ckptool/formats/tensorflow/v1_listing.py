@@ -1,4 +1,4 @@
-"""This module builds the table of one V1 file from its listing of tensors."""
+"""Builds the table of one V1 file from its listing of tensors."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from ckptool.tensors.selection import Region
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
 
-# This gives the number of the field of TensorProto that holds each dtype's values.
+# The number of the field of TensorProto that holds each dtype's values.
 _VALUE_FIELDS = {
     "float32": 5,
     "float64": 6,
@@ -42,10 +42,87 @@ _MAX_CHECKED_LISTING_BYTES = 16 * 1024
 """The listing shares its block, and so its checksum, with values. Opening checks it if they take no more than this."""
 
 
-class _StoredSlice(Piece):
-    """A slice of a tensor, which is one record of the table. Where its values lie is looked up at the first read."""
+def read_table(file: File) -> Table:
+    """Return the table of one V1 file."""
+    path = file.path
+    sstable = SSTable(file)
+    listing, checksum = _read_listing(sstable)
+    damaged = None
+    if checksum and checksum.size - len(listing) <= _MAX_CHECKED_LISTING_BYTES:
+        if checksum.matches():
+            checksum = None  # The listing that stays in memory is sound, so no read needs to check it again.
+        else:
+            damaged = _damaged_listing_error(path)
+    meta = messages.parse("Listing", listing, path).meta
+    messages.check_version(meta.version, path)
+    limits.require_within(len(meta.tensor), limits.MAX_TENSORS, "tensors", path)
+    entries = {messages.decode_name(tensor.name): _make_entry(sstable, tensor, checksum) for tensor in meta.tensor}
+    if damaged:
+        for entry in entries.values():
+            if 0 in entry.shape:  # An empty tensor has no values whose reading would show the damage.
+                entry.error = damaged
+    problems = [error for error in (sstable.damage, damaged) if error]
+    checksums = [checksum] if checksum and not damaged else []
+    return Table(
+        format="tf1",
+        entries=entries,
+        files=[file],
+        read_metadata=lambda: folders.read_step(entries),
+        problems=problems,
+        checksums=checksums,
+    )
 
-    table: SSTable
+
+def _damaged_listing_error(path: str) -> CorruptError:
+    cause = "the block that holds the listing does not match its checksum"
+    return CorruptError(cause, path=path, hint="Names, dtypes and shapes may be wrong.")
+
+
+def _read_listing(sstable: SSTable) -> tuple[bytes, Checksum | None]:
+    """Return the listing's bytes and the checksum of its block, which is None if the file is cut short."""
+    checksum = None
+    if sstable.damage:
+        head = io.BytesIO(sstable.file.read(0, min(sstable.file.size, 12)))
+        try:
+            _, _, size = (read_varint(head) for _ in range(3))  # The first two are the lengths of the empty key.
+        except (EOFError, ValueError):
+            raise sstable.damage from None
+        record = SubSource(sstable.file, head.tell(), size)
+    else:
+        block, record = sstable.find(b"")
+        checksum = block.checksum
+    record.require_range(0, record.size)
+    limits.require_within(record.size, limits.MAX_HEADER_BYTES, "bytes of listing", record.path)
+    listing = record.read(0, record.size)
+    if listing[:1] == V2_FIRST_BYTE:
+        raise UnsupportedError("this is the index of a V2 checkpoint, not a V1 file", path=record.path)
+    return listing, checksum
+
+
+def _make_entry(sstable: SSTable, tensor: Any, listing_checksum: Checksum | None) -> Entry:
+    path = sstable.file.path
+    dtype = messages.dtype_name(tensor.dtype)
+    shape = messages.shape_of(tensor.shape)
+    count_values(shape, path, messages.decode_name(tensor.name))
+    slices = messages.iter_slices(tensor.name, tensor, shape, path)
+    pieces = [
+        _StoredSlice(path, start, box, sstable=sstable, key=key, dtype=dtype, listing_checksum=listing_checksum)
+        for start, box, key in slices
+    ]
+    if dtype not in _VALUE_FIELDS:
+        error = UnsupportedError(f"V1 files have no encoding for values of dtype {dtype}", path=path)
+        return Entry(dtype, shape, [Piece(path, piece.start, piece.shape) for piece in pieces], error=error)
+    count = sum(prod(piece.shape) for piece in pieces)
+    entry = Entry(dtype, shape, pieces, nbytes=None if dtype == "string" else count * DTYPES[dtype].item_bytes)
+    if count > sstable.file.size * limits.MAX_SNAPPY_RATIO and not sstable.damage:
+        entry.error = CorruptError(f"a file of {sstable.file.size} bytes cannot hold its {count} values", path=path)
+    return entry
+
+
+class _StoredSlice(Piece):
+    """A slice of a tensor, which is one record of the sorted table. The first read looks up where its values lie."""
+
+    sstable: SSTable
     key: bytes
     dtype: str
     listing_checksum: Checksum | None
@@ -70,7 +147,7 @@ class _StoredSlice(Piece):
         return self._locate_values().checksum()
 
     def damage(self) -> CkptoolError | None:
-        return self.table.damage if self.table.is_lost(self.key) else None
+        return self.sstable.damage if self.sstable.is_lost(self.key) else None
 
     @property
     def has_checksum(self) -> bool:
@@ -78,13 +155,13 @@ class _StoredSlice(Piece):
 
     @property
     def position(self) -> int:
-        return self.table.offset_of(self.key)
+        return self.sstable.offset_of(self.key)
 
     def _locate_values(self) -> Piece:
         if self.values is None:
             from ckptool.formats.tensorflow.v1_values import locate_values
 
-            block, record = self.table.find(self.key)
+            block, record = self.sstable.find(self.key)
             try:
                 self.values = locate_values(
                     self, dtype=self.dtype, field=_VALUE_FIELDS[self.dtype], block=block, record=record
@@ -93,80 +170,3 @@ class _StoredSlice(Piece):
                 block.checksum.check()  # A failed checksum is the likelier cause, and the clearer message.
                 raise
         return self.values
-
-
-def read_table(file: File) -> Table:
-    """Return the table of one V1 file."""
-    path = file.path
-    table = SSTable(file)
-    listing, checksum = _read_listing(table)
-    damaged = None
-    if checksum and checksum.size - len(listing) <= _MAX_CHECKED_LISTING_BYTES:
-        if checksum.matches():
-            checksum = None  # The listing that stays in memory is sound, so no read needs to check it again.
-        else:
-            damaged = _damaged_listing_error(path)
-    meta = messages.parse("Listing", listing, path).meta
-    messages.check_version(meta.version, path)
-    limits.require_within(len(meta.tensor), limits.MAX_TENSORS, "tensors", path)
-    entries = {messages.decode_name(tensor.name): _make_entry(table, tensor, checksum) for tensor in meta.tensor}
-    if damaged:
-        for entry in entries.values():
-            if 0 in entry.shape:  # An empty tensor has no values whose reading would show the damage.
-                entry.error = damaged
-    problems = [error for error in (table.damage, damaged) if error]
-    checksums = [checksum] if checksum and not damaged else []
-    return Table(
-        format="tf1",
-        entries=entries,
-        files=[file],
-        read_metadata=lambda: folders.read_step(entries),
-        problems=problems,
-        checksums=checksums,
-    )
-
-
-def _damaged_listing_error(path: str) -> CorruptError:
-    cause = "the block that holds the listing does not match its checksum"
-    return CorruptError(cause, path=path, hint="Names, dtypes and shapes may be wrong.")
-
-
-def _read_listing(table: SSTable) -> tuple[bytes, Checksum | None]:
-    """Return the listing's bytes and the checksum of its block, which is None if the file is cut short."""
-    checksum = None
-    if table.damage:
-        head = io.BytesIO(table.file.read(0, min(table.file.size, 12)))
-        try:
-            _, _, size = (read_varint(head) for _ in range(3))  # The first two are the lengths of the empty key.
-        except (EOFError, ValueError):
-            raise table.damage from None
-        record = SubSource(table.file, head.tell(), size)
-    else:
-        block, record = table.find(b"")
-        checksum = block.checksum
-    record.require_range(0, record.size)
-    limits.require_within(record.size, limits.MAX_HEADER_BYTES, "bytes of listing", record.path)
-    listing = record.read(0, record.size)
-    if listing[:1] == V2_FIRST_BYTE:
-        raise UnsupportedError("this is the index of a V2 checkpoint, not a V1 file", path=record.path)
-    return listing, checksum
-
-
-def _make_entry(table: SSTable, tensor: Any, listing_checksum: Checksum | None) -> Entry:
-    path = table.file.path
-    dtype = messages.dtype_name(tensor.dtype)
-    shape = messages.shape_of(tensor.shape)
-    count_values(shape, path, messages.decode_name(tensor.name))
-    slices = messages.iter_slices(tensor.name, tensor, shape, path)
-    pieces = [
-        _StoredSlice(path, start, box, table=table, key=key, dtype=dtype, listing_checksum=listing_checksum)
-        for start, box, key in slices
-    ]
-    if dtype not in _VALUE_FIELDS:
-        error = UnsupportedError(f"V1 files have no encoding for values of dtype {dtype}", path=path)
-        return Entry(dtype, shape, [Piece(path, piece.start, piece.shape) for piece in pieces], error=error)
-    count = sum(prod(piece.shape) for piece in pieces)
-    entry = Entry(dtype, shape, pieces, nbytes=None if dtype == "string" else count * DTYPES[dtype].item_bytes)
-    if count > table.file.size * limits.MAX_SNAPPY_RATIO and not table.damage:
-        entry.error = CorruptError(f"a file of {table.file.size} bytes cannot hold its {count} values", path=path)
-    return entry

@@ -1,4 +1,4 @@
-"""This module finds the values of a V1 record, which are a protobuf field, and reads them without parsing it whole."""
+"""Finds the values of a V1 record, which are a protobuf field, and reads them without parsing it whole."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ckptool.tables.pieces import StridedPiece
 from ckptool.tables.table import Piece
 from ckptool.tensors.dtypes import DTYPES, Array, raw_bytes
 
-# These are the numbers of the fields that lead from a record to its values.
+# The numbers of the fields that lead from a record to its values.
 _SAVED_SLICE = 2
 _TENSOR_PROTO = 3
 _STRING_FIELD = 8
@@ -79,7 +79,7 @@ class _ParsedPiece(StridedPiece):
     """A piece whose values have been parsed into memory."""
 
     def read_with_crc(self, region: tuple[range, ...]) -> tuple[Array, None]:
-        return self.read(region), None  # These are not the bytes that the checksum covers.
+        return self.read(region), None  # Not the bytes that the checksum covers.
 
 
 class _CheckedVarintPiece(VarintPiece, kw_only=True):

@@ -1,4 +1,4 @@
-"""A TensorFlow V2 checkpoint has an index, a table that says where each tensor's raw bytes lie in the data files."""
+"""Reads TensorFlow V2 checkpoints. Their index is a sorted table that says where each tensor lies in the data files."""
 
 from ckptool.formats.detection import Format, Probe
 from ckptool.formats.recorded_steps import read_step_from_metadata

@@ -1,4 +1,4 @@
-"""A file of torch.save is a pickle, in which each tensor is a view of a storage that lies outside the pickle."""
+"""Reads the files of torch.save: a pickle, in which each tensor is a view of a storage that lies outside it."""
 
 from ckptool.formats.detection import Format, Probe
 from ckptool.formats.recorded_steps import read_step_from_metadata

@@ -1,14 +1,8 @@
-"""These byte sources put off a read until a tensor's values are wanted.
+"""Reads the containers in which torch.save keeps a pickle and its storages.
 
-This module defines what torch's containers and a plain pickle have in common.
-
-Read the container from before torch 1.6: five pickles, and then the storages end to end.
-
-Read the container of torch 1.6 and later: a zip archive with a member for the pickle and one for each storage.
-
-Read a zip container that a browser or a person has unpacked: a folder with `data.pkl` and `data/`.
-
-A container is the file layout in which torch.save keeps a pickle and its storages: zip, or the legacy one.
+- Zip, from torch 1.6 on: an archive with a member for the pickle and one for each storage.
+- Unzipped: such an archive that a browser or a person has unpacked, into a folder with `data.pkl` and `data/`.
+- Legacy: five pickles, and then the storages end to end.
 """
 
 from __future__ import annotations
@@ -33,58 +27,25 @@ from ckptool.storage.zip_archive import Member, ZipArchive
 from ckptool.tables.checksums import Checksum, checksum_of
 from ckptool.tables.pickle_globals import PickleGlobals
 
+_COUNT_BYTES = 8
+"""The size of the count of values that precedes each storage in the legacy container."""
 
-class DeferredSource(ByteSource):
-    """This source opens another on first use. Opening costs a read, which a listing should not pay for each tensor."""
-
-    _source: ByteSource | None = None
-
-    def require_range(self, offset: int, size: int) -> None:
-        """Ask the real source too, since the caller is about to allocate `size` bytes on the answer."""
-        super().require_range(offset, size)
-        self._open_once().require_range(offset, size)
-
-    def read_runs(self, offsets: Sequence[int], run_bytes: int, buffer: memoryview) -> None:
-        self.require_range(max(offsets), run_bytes)
-        self._open_once().read_runs(offsets, run_bytes, buffer)
-
-    def _fill(self, offset: int, buffer: memoryview) -> None:
-        self._open_once().read_into(offset, buffer)
-
-    def _open_once(self) -> ByteSource:
-        if self._source is None:
-            self._source = self._open()
-        return self._source
-
-    def _open(self) -> ByteSource:
-        """Return the real source."""
-        raise NotImplementedError
-
-
-class MemberSource(DeferredSource):
-    """This is the content of a zip member, whose local header is not read until the content is."""
-
-    def __init__(self, archive: ZipArchive, member: Member) -> None:
-        file = archive.source
-        self.path = file.path
-        self.size = member.size
-        self.sequential = bool(member.method) or file.sequential
-        self.max_gap_bytes = file.max_gap_bytes
-        self._archive = archive
-        self._member = member
-        self._source = None
-
-    def _open(self) -> ByteSource:
-        return self._archive.open(self._member)
+_MAX_CHECKED_ARRAY_BYTES = 32 * 1024
+"""Opening checks the CRC of a pickle only if that means reading no more than this of the arrays in it."""
+_MAX_BYTE_ORDER_BYTES = 15
+_SCRIPT_CLASS = re.compile(
+    r"^class (?P<name>\w+)\(Module\):\n  __parameters__ = (?P<parameters>.*)\n  __buffers__ = (?P<buffers>.*)",
+    re.MULTILINE,
+)
 
 
 class Container:
-    """A container holds a pickle that has been read, and the storages to which the pickle may refer."""
+    """A pickle that has been read, and the storages to which it may refer."""
 
     kind: str
-    """`info` shows the container under this name."""
+    """The name under which `info` shows the container."""
     root: Any
-    """This is the object that was saved, as the unpickler describes it."""
+    """The object that was saved, as the unpickler describes it."""
     unpickler: Unpickler
 
     def __init__(self, source: ByteSource) -> None:
@@ -92,12 +53,12 @@ class Container:
         self.path = source.path
         self.big_endian = False
         self.damage: CkptoolError | None = None
-        """This is set if the file is cut short or has lost its zip directory, though the pickle could be read."""
+        """An error if the file is cut short or has lost its zip directory, though the pickle could be read."""
         self.storages: Mapping[str, Storage] = {}
         self.other_files: list[File] = []
-        """The storages lie in these files, if they do not lie in `source`."""
+        """The files that hold the storages, if `source` does not."""
         self.deferred_pickle_checksum: Checksum | None = None
-        """This is the CRC of the pickle, if the arrays in it are too large to be checked on opening."""
+        """The CRC of the pickle, if the arrays in it are too large to be checked on opening."""
 
     def get_position(self, data: Any) -> int:
         """Return about where in the file the pickled values of a NumPy array lie, or 0 if that is not known."""
@@ -112,82 +73,18 @@ class Container:
         return None
 
 
-_COUNT_BYTES = 8
-"""Each storage is preceded by the count of its values, in this many bytes."""
+def open_container(source: ByteSource, found_globals: PickleGlobals) -> Container:
+    """Read the pickle of a torch.save file, and find its storages without reading them.
 
-
-class LegacyContainer(Container):
-    """In this container, each storage's place follows from the sizes that the pickle gives for those before it."""
-
-    storages: dict[str, Storage]
-    kind = "legacy"
-
-    def __init__(self, source: ByteSource, found_globals: PickleGlobals, max_parsed_bytes: int | None = None) -> None:
-        super().__init__(source)
-        self.unpickler = Unpickler(source, found_globals, max_parsed_bytes)
-        if self.unpickler.load() != LEGACY_MAGIC:
-            raise CorruptError("not a file of torch.save", path=self.path)
-        _version = self.unpickler.load()
-        _system_facts = self.unpickler.load()
-        self.root = self.unpickler.load()
-        storage_keys = self.unpickler.load()
-
-        storage_ids = index_storage_ids(self.unpickler.persistent_ids)
-        self.unpickler.persistent_ids.clear()  # Each can now be freed once its tensor is described.
-        offset = self.unpickler.stream.offset
-        with translate_parser_errors(self.path, "list of storages", TypeError):
-            for key in storage_keys:
-                if type(key) not in (str, int):
-                    raise ValueError("a key is neither text nor a number")
-                offset = self._add_storage(storage_ids[str(key)], offset)
-        self.damage = source.missing_bytes_error(offset)
-
-    def _add_storage(self, storage_id: StorageId, offset: int) -> int:
-        """Record the storage whose count lies at `offset`, and return the offset of the next."""
-        nbytes = storage_id.nbytes
-        if nbytes is None:
-            cause = f"the size of a {storage_id.dtype} value is not known, so its storages cannot be located"
-            raise UnsupportedError(cause, path=self.path)
-        data = SubSource(self.source, offset + _COUNT_BYTES, nbytes)
-        self.storages[storage_id.key] = Storage(_CountedSource(data, storage_id.count), position=offset)
-        return offset + _COUNT_BYTES + nbytes
-
-
-class _CountedSource(DeferredSource):
-    """This is the data of a storage, whose count is compared with the pickle's when the data is first read."""
-
-    def __init__(self, data: SubSource, expected_count: int) -> None:
-        self.path = data.path
-        self.size = data.size
-        self.sequential = data.sequential
-        self.max_gap_bytes = data.max_gap_bytes
-        self._data = data
-        self._expected_count = expected_count
-
-    def missing_bytes_error(self, stop: int) -> CkptoolError | None:
-        return self._data.missing_bytes_error(stop)
-
-    def _open(self) -> ByteSource:
-        """Return the data if the count before it is the pickle's. One wrong size would shift all later storages."""
-        data = self._data
-        count = int.from_bytes(data.source.read(data.offset - _COUNT_BYTES, _COUNT_BYTES), "little")
-        if count != self._expected_count:
-            cause = f"its storage has {count} values, but the pickle says {self._expected_count}"
-            raise CorruptError(cause, path=self.path)
-        return data
-
-
-_MAX_CHECKED_ARRAY_BYTES = 32 * 1024
-"""Opening checks the CRC of a pickle only if that means reading no more than this of the arrays in it."""
-_MAX_BYTE_ORDER_BYTES = 15
-_SCRIPT_CLASS = re.compile(
-    r"^class (?P<name>\w+)\(Module\):\n  __parameters__ = (?P<parameters>.*)\n  __buffers__ = (?P<buffers>.*)",
-    re.MULTILINE,
-)
+    The globals that the pickle names are added to `found_globals`, even if it then fails to parse.
+    """
+    if source.read(0, len(ZIP_MAGIC)) == ZIP_MAGIC:
+        return ZipContainer(ZipArchive(source), found_globals)
+    return LegacyContainer(source, found_globals)
 
 
 class ZipContainer(Container):
-    """This container holds `data.pkl` and the storages under `data/`, all in one top folder of any name."""
+    """An archive with `data.pkl` and the storages under `data/`, all in one top folder of any name."""
 
     kind = "zip"
 
@@ -200,9 +97,9 @@ class ZipContainer(Container):
         self._found_globals = found_globals
         self._members: dict[str, Member] = {}
         self._folder = ""
-        """The name of the top folder ends in a slash. It is empty if there is none."""
+        """The name of the top folder with its slash, or empty if there is none."""
         self._script_classes: dict[str, dict[str, set[str]]] = {}
-        """This caches the parameters and buffers of each TorchScript class, by module and by class."""
+        """The parameters and buffers of each TorchScript class that has been read, by module and by class."""
 
         if constants_of:
             self._members = constants_of._members
@@ -304,7 +201,7 @@ class ZipContainer(Container):
         member = self._members.get(f"{self._folder}code/{module.replace('.', '/')}.py")
         if member is None or member.size > limits.MAX_DOCUMENT_BYTES:
             return {}
-        return parse_script_classes(self._archive.read(member))
+        return _parse_script_classes(self._archive.read(member))
 
     def open_constants(self) -> Container | None:
         if f"{self._folder}constants.pkl" not in self._members:
@@ -313,7 +210,7 @@ class ZipContainer(Container):
 
 
 class _MemberStorages(Mapping[str, Storage]):
-    """These are the storages in one folder of an archive, by key.
+    """The storages in one folder of an archive, by key.
 
     Each is made when it is first asked for, and so takes the memory that the tensors described before it have freed.
     """
@@ -337,48 +234,8 @@ class _MemberStorages(Mapping[str, Storage]):
         return sum(name.startswith(self._folder) for name in self._members)
 
 
-def parse_script_classes(code: bytes) -> dict[str, set[str]]:
-    """Return the names of the parameters and buffers of each class in some TorchScript code."""
-    classes = {}
-    for match in _SCRIPT_CLASS.finditer(code.decode(errors="replace")):
-        quoted_names = re.findall(r'"([^"]*)"', match["parameters"] + match["buffers"])
-        classes[match["name"]] = set(quoted_names)
-    return classes
-
-
-def compute_member_limit(archive: ZipArchive, member: Member) -> int:
-    """Return how many bytes of the pickle in a member may be parsed."""
-    return compute_pickle_limit(min(member.stored_bytes, archive.source.packed_bytes))
-
-
-def make_storage(archive: ZipArchive, member: Member, *, defer: bool) -> Storage:
-    """Return the storage that a zip member holds. With `defer`, its local header is not read until its values are."""
-    content = MemberSource(archive, member) if defer else archive.open(member)
-    return Storage(content, member.header_offset, checksum_of(member, content))
-
-
-def is_big_endian(archive: ZipArchive, members: dict[str, Member], folder: str, storage_folder: str) -> bool:
-    """Read the `byteorder` member in `folder`. Older files lack it, and are little-endian."""
-    name = f"{folder}byteorder"
-    if name not in members:
-        # Damage may have renamed the member. Locating a member compares its name with that in its local header.
-        for other in members.values():
-            if len(other.name) == len(name) and not other.name.startswith(storage_folder):
-                archive.locate(other)
-        return False
-    byte_order = archive.read(members[name]) if members[name].size <= _MAX_BYTE_ORDER_BYTES else b""
-    return parse_byte_order(byte_order, archive.source.path)
-
-
-def parse_byte_order(byte_order: bytes, path: str) -> bool:
-    """Return whether the content of a `byteorder` member says big-endian."""
-    if byte_order not in (b"little", b"big"):
-        raise CorruptError("its byte order is neither little nor big", path=path)
-    return byte_order == b"big"
-
-
 class FolderContainer(Container):
-    """This container is a pickle, such as `data.pkl`, whose storages are the files of the folder of the same name."""
+    """A pickle, such as `data.pkl`, whose storages are the files of the folder of the same name."""
 
     storages: dict[str, Storage]
     kind = "unzipped"
@@ -395,7 +252,7 @@ class FolderContainer(Container):
             record_globals(constants, found_globals)
         byte_order = self._find("byteorder")
         if byte_order.exists:
-            self.big_endian = parse_byte_order(byte_order.read_available(0, 16), byte_order.path)
+            self.big_endian = _parse_byte_order(byte_order.read_available(0, 16), byte_order.path)
         self.other_files = [byte_order] if byte_order.exists else []
         self._add_storages(os.path.basename(file.path).removesuffix(".pkl"))
 
@@ -419,7 +276,7 @@ class FolderContainer(Container):
         if module not in self._script_classes:
             code = self._find(f"code/{module.replace('.', '/')}.py")
             is_readable = code.is_regular and code.size <= limits.MAX_DOCUMENT_BYTES
-            self._script_classes[module] = parse_script_classes(code.read(0, code.size)) if is_readable else {}
+            self._script_classes[module] = _parse_script_classes(code.read(0, code.size)) if is_readable else {}
         return self._script_classes[module].get(name)
 
     def open_constants(self) -> Container | None:
@@ -427,14 +284,146 @@ class FolderContainer(Container):
         return FolderContainer(constants, self._found_globals) if constants.is_regular else None
 
 
-__all__ = ["Container", "open_container"]
+class LegacyContainer(Container):
+    """A file in which each storage's place follows from the sizes that the pickle gives for those before it."""
+
+    storages: dict[str, Storage]
+    kind = "legacy"
+
+    def __init__(self, source: ByteSource, found_globals: PickleGlobals, max_parsed_bytes: int | None = None) -> None:
+        super().__init__(source)
+        self.unpickler = Unpickler(source, found_globals, max_parsed_bytes)
+        if self.unpickler.load() != LEGACY_MAGIC:
+            raise CorruptError("not a file of torch.save", path=self.path)
+        _version = self.unpickler.load()
+        _system_facts = self.unpickler.load()
+        self.root = self.unpickler.load()
+        storage_keys = self.unpickler.load()
+
+        storage_ids = index_storage_ids(self.unpickler.persistent_ids)
+        self.unpickler.persistent_ids.clear()  # Each can now be freed once its tensor is described.
+        offset = self.unpickler.stream.offset
+        with translate_parser_errors(self.path, "list of storages", TypeError):
+            for key in storage_keys:
+                if type(key) not in (str, int):
+                    raise ValueError("a key is neither text nor a number")
+                offset = self._add_storage(storage_ids[str(key)], offset)
+        self.damage = source.missing_bytes_error(offset)
+
+    def _add_storage(self, storage_id: StorageId, offset: int) -> int:
+        """Record the storage whose count lies at `offset`, and return the offset of the next."""
+        nbytes = storage_id.nbytes
+        if nbytes is None:
+            cause = f"the size of a {storage_id.dtype} value is not known, so its storages cannot be located"
+            raise UnsupportedError(cause, path=self.path)
+        data = SubSource(self.source, offset + _COUNT_BYTES, nbytes)
+        self.storages[storage_id.key] = Storage(_CountedSource(data, storage_id.count), position=offset)
+        return offset + _COUNT_BYTES + nbytes
 
 
-def open_container(source: ByteSource, found_globals: PickleGlobals) -> Container:
-    """Read the pickle of a torch.save file, and find its storages without reading them.
+def _parse_script_classes(code: bytes) -> dict[str, set[str]]:
+    """Return the names of the parameters and buffers of each class in some TorchScript code."""
+    classes = {}
+    for match in _SCRIPT_CLASS.finditer(code.decode(errors="replace")):
+        quoted_names = re.findall(r'"([^"]*)"', match["parameters"] + match["buffers"])
+        classes[match["name"]] = set(quoted_names)
+    return classes
 
-    The globals that the pickle names are added to `found_globals`, even if it then fails to parse.
-    """
-    if source.read(0, len(ZIP_MAGIC)) == ZIP_MAGIC:
-        return ZipContainer(ZipArchive(source), found_globals)
-    return LegacyContainer(source, found_globals)
+
+def compute_member_limit(archive: ZipArchive, member: Member) -> int:
+    """Return how many bytes of the pickle in a member may be parsed."""
+    return compute_pickle_limit(min(member.stored_bytes, archive.source.packed_bytes))
+
+
+def make_storage(archive: ZipArchive, member: Member, *, defer: bool) -> Storage:
+    """Return the storage that a zip member holds. With `defer`, its local header is not read until its values are."""
+    content = _MemberSource(archive, member) if defer else archive.open(member)
+    return Storage(content, member.header_offset, checksum_of(member, content))
+
+
+def is_big_endian(archive: ZipArchive, members: dict[str, Member], folder: str, storage_folder: str) -> bool:
+    """Read the `byteorder` member in `folder`. Older files lack it, and are little-endian."""
+    name = f"{folder}byteorder"
+    if name not in members:
+        # Damage may have renamed the member. Locating a member compares its name with that in its local header.
+        for other in members.values():
+            if len(other.name) == len(name) and not other.name.startswith(storage_folder):
+                archive.locate(other)
+        return False
+    byte_order = archive.read(members[name]) if members[name].size <= _MAX_BYTE_ORDER_BYTES else b""
+    return _parse_byte_order(byte_order, archive.source.path)
+
+
+def _parse_byte_order(byte_order: bytes, path: str) -> bool:
+    """Return whether the content of a `byteorder` member says big-endian."""
+    if byte_order not in (b"little", b"big"):
+        raise CorruptError("its byte order is neither little nor big", path=path)
+    return byte_order == b"big"
+
+
+class _DeferredSource(ByteSource):
+    """A source that opens another on first use. That costs a read, which a listing should not pay for each tensor."""
+
+    _source: ByteSource | None = None
+
+    def require_range(self, offset: int, size: int) -> None:
+        """Ask the real source too, since the caller is about to allocate `size` bytes on the answer."""
+        super().require_range(offset, size)
+        self._open_once().require_range(offset, size)
+
+    def read_runs(self, offsets: Sequence[int], run_bytes: int, buffer: memoryview) -> None:
+        self.require_range(max(offsets), run_bytes)
+        self._open_once().read_runs(offsets, run_bytes, buffer)
+
+    def _fill(self, offset: int, buffer: memoryview) -> None:
+        self._open_once().read_into(offset, buffer)
+
+    def _open_once(self) -> ByteSource:
+        if self._source is None:
+            self._source = self._open()
+        return self._source
+
+    def _open(self) -> ByteSource:
+        """Return the real source."""
+        raise NotImplementedError
+
+
+class _MemberSource(_DeferredSource):
+    """The content of a zip member, whose local header is not read until the content is."""
+
+    def __init__(self, archive: ZipArchive, member: Member) -> None:
+        file = archive.source
+        self.path = file.path
+        self.size = member.size
+        self.sequential = bool(member.method) or file.sequential
+        self.max_gap_bytes = file.max_gap_bytes
+        self._archive = archive
+        self._member = member
+        self._source = None
+
+    def _open(self) -> ByteSource:
+        return self._archive.open(self._member)
+
+
+class _CountedSource(_DeferredSource):
+    """The data of a storage, whose count is compared with the pickle's when the data is first read."""
+
+    def __init__(self, data: SubSource, expected_count: int) -> None:
+        self.path = data.path
+        self.size = data.size
+        self.sequential = data.sequential
+        self.max_gap_bytes = data.max_gap_bytes
+        self._data = data
+        self._expected_count = expected_count
+
+    def missing_bytes_error(self, stop: int) -> CkptoolError | None:
+        return self._data.missing_bytes_error(stop)
+
+    def _open(self) -> ByteSource:
+        """Return the data if the count before it is the pickle's. One wrong size would shift all later storages."""
+        data = self._data
+        count = int.from_bytes(data.source.read(data.offset - _COUNT_BYTES, _COUNT_BYTES), "little")
+        if count != self._expected_count:
+            cause = f"its storage has {count} values, but the pickle says {self._expected_count}"
+            raise CorruptError(cause, path=self.path)
+        return data

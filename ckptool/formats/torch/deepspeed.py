@@ -1,4 +1,4 @@
-"""Read what the files of DeepSpeed's ZeRO say about the model, whose weights are not their tensors.
+"""Reads what the files of DeepSpeed's ZeRO say about the model, whose weights are not their tensors.
 
 Each rank's optimizer file holds its share of the master weights in flat buffers, and the model file lists the
 parameters in them. Under stage 3 a parameter's own tensor in the model file is empty.

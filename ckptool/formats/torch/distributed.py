@@ -1,4 +1,4 @@
-"""Read how the DTensors and ShardedTensors in one rank's file are spread over the ranks."""
+"""Reads how the DTensors and ShardedTensors in one rank's file are spread over the ranks."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class _Mesh(NamedTuple):
 
     shape: Shape
     coordinate: Shape | None
-    """This is None for a rank that is not in the mesh."""
+    """None for a rank that is not in the mesh."""
     rank: int | None
     world_size: int
 
@@ -48,16 +48,16 @@ def read_distributed_tensors(
 
 
 class _LayoutReader:
-    """A reader goes through the distributed tensors of one file, and learns the rank and the world size from them."""
+    """A reader of one file's distributed tensors, which learns the rank and the world size from them."""
 
     def __init__(self, container: Container) -> None:
         self.rank: int | None = None
         self.world_size = 1
         self.largest_group = 1
-        """No tensor is spread over more ranks than this."""
+        """The most ranks over which any tensor is spread."""
         self._container = container
         self._meshes: dict[int, _Mesh] = {}
-        """The key is the `id` of a pickled mesh, which many tensors share."""
+        """The parsed meshes by the `id` of the pickled ones, which many tensors share."""
 
     def read_tensor(self, tensor: PickledObject, shape: Shape) -> LocalShards:
         """Return this rank's part of a tensor. If its layout makes no sense, only this tensor has an error."""

@@ -1,7 +1,4 @@
-"""Tell the roles of a torch file's tensors from the containers that they were saved in.
-
-Build the table of one torch.save file: its tensors by name, its metadata and its notes.
-"""
+"""Builds the table of one torch.save file: its tensors with their names and roles, its metadata and its notes."""
 
 from __future__ import annotations
 
@@ -24,6 +21,9 @@ from ckptool.storage.files import File
 from ckptool.tables.table import Entry, Table, forget_unshared_storages
 from ckptool.tensors.names import SavedRole, number_duplicate_names
 
+CLASSES_KEY = "pickle_classes"
+"""The key under which the metadata lists the globals that the pickles name."""
+
 _ROLE_OF_KEYS: list[tuple[set[str], SavedRole]] = [
     ({"state", "param_groups"}, "optimizer"),
     ({"last_epoch", "base_lrs"}, "trainer"),  # Most learning-rate schedulers save these.
@@ -45,103 +45,6 @@ _MAX_PATH_LENGTH = 1000
 """Longer key paths are not searched, so that a file with huge keys cannot fill the memory."""
 _MAX_SEARCHED_ITEMS = 100
 """No trainer saves more models or optimizers in one list than this, but a log may have a million items."""
-
-
-def assign_roles(root: Any, entries: dict[str, Entry]) -> list[str]:
-    """Give each of `entries` the role of the innermost container around it that has one.
-
-    Return the prefix of the names in each module or state dict that is not inside another.
-    """
-    search = _RoleSearch()
-    search.visit_root(root)
-    if not search.roles:
-        return []
-    for name, entry in entries.items():
-        path = f".{name}"
-        while path and path not in search.roles:
-            path = path.rpartition(".")[0]
-        if path in search.roles:
-            entries[name] = replace(entry, role=search.roles[path])
-    modules = dict.fromkeys(path for path, role in search.roles.items() if role == "model")
-    return [f"{path}."[1:] for path in modules if not path or path.rpartition(".")[0] not in modules]
-
-
-class _RoleSearch:
-    """A search records the role of each container that has one, under its key path, such as `.optimizer`."""
-
-    def __init__(self) -> None:
-        self.roles: dict[str, SavedRole] = {}
-        self._visited: set[int] = set()
-
-    def visit_root(self, root: Any) -> None:
-        items = get_named_items(root)
-        self._visit(root, path="", depth=0)
-        if "pytorch-lightning_version" in items:
-            self._add_lightning_sections()
-        if "module" in items and type(items.get("buffer_names")) is list:  # DeepSpeed's model file has these.
-            self.roles |= {f".module.{name}": "buffer" for name in items["buffer_names"] if type(name) is str}
-        if self.roles and "" not in self.roles:
-            # A lone number beside the saved model or optimizer is something that the training loop tracks.
-            self.roles |= {f".{key}": "trainer" for key, value in items.items() if _is_plain_scalar(value)}
-
-    def _add_lightning_sections(self) -> None:
-        for key, role in _LIGHTNING_SECTIONS.items():
-            # A module among the hyperparameters is a second copy of part of the model.
-            self.roles = {path: inner for path, inner in self.roles.items() if not path.startswith(f".{key}.")}
-            self.roles[f".{key}"] = role
-
-    def _visit(self, node: Any, path: str, depth: int) -> None:
-        if depth > limits.MAX_DEPTH or len(path) > _MAX_PATH_LENGTH or id(node) in self._visited:
-            return
-        self._visited.add(id(node))
-        attributes = get_attributes(node)
-        if "_parameters" in attributes and "_buffers" in attributes:
-            self._visit_module(attributes, path, depth)
-        elif role := _role_of_container(node):
-            self.roles[path] = role
-        else:
-            for key, child in _iter_containers(node):
-                self._visit(child, f"{path}.{key}", depth + 1)
-
-    def _visit_module(self, attributes: dict[str, Any], path: str, depth: int) -> None:
-        """A pickled `nn.Module` says exactly which of its tensors are parameters and which are buffers."""
-        self.roles[path] = "model"
-        self.roles |= {f"{path}.{key}": "weight" for key in get_named_items(attributes["_parameters"])}
-        self.roles |= {f"{path}.{key}": "buffer" for key in get_named_items(attributes["_buffers"])}
-        for key, child in get_named_items(attributes.get("_modules")).items():
-            self._visit(child, f"{path}.{key}", depth + 1)
-
-
-def _role_of_container(node: Any) -> SavedRole | None:
-    if "_metadata" in get_attributes(node) and get_kind(node) == "collections.OrderedDict":
-        return "model"  # Only `Module.state_dict()` adds this attribute.
-    keys = (get_named_items(node) or get_attributes(node)).keys()
-    return next((role for telling_keys, role in _ROLE_OF_KEYS if keys >= telling_keys), None)
-
-
-def _iter_containers(node: Any) -> Iterator[tuple[str | int, Any]]:
-    """Yield the key and value of each dict, list or object in `node` that is no tensor."""
-    if type(node) is PickledObject:
-        node = unwrap_collection(node)
-    if type(node) in (list, tuple):
-        children: Any = enumerate(node[:_MAX_SEARCHED_ITEMS])
-    else:
-        children = (get_named_items(node) or get_attributes(node)).items()
-    for key, child in children:
-        if type(child) in (list, tuple, PickledObject) and not is_tensor(child):
-            yield key, child
-
-
-def _is_plain_scalar(value: Any) -> bool:
-    """Return whether `value` is a tensor with no axes that was not saved as a parameter."""
-    if not get_kind(value).startswith("torch._utils._rebuild_tensor"):
-        return False
-    entry = get_known_entry(value)
-    return entry.shape == () if entry else value.args[2:3] == ((),)
-
-
-CLASSES_KEY = "pickle_classes"
-"""The metadata lists the globals that the pickles name under this key."""
 
 
 def read_table(file: File, container: Container) -> Table:
@@ -192,17 +95,6 @@ def list_problems(container: Container, walk: WalkResult) -> list[CkptoolError]:
         cause = f"what is nested over {limits.MAX_DEPTH} deep is not listed"
         problems.append(UnsupportedError(cause, path=container.path))
     return problems
-
-
-def merge_metadata(*, facts: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
-    """Return ckptool's own `facts` about a file, followed by the values `stored` in it.
-
-    A stored key that is spelled like a fact gets a number, so that it cannot pose as that fact.
-    """
-    if not any(key in stored for key in facts):
-        return facts | stored
-    metadata, _notes = number_duplicate_names([*facts.items(), *stored.items()])
-    return metadata
 
 
 def name_entries(walk: WalkResult, stem: str) -> tuple[dict[str, Entry], list[str]]:
@@ -266,3 +158,107 @@ def _take_values(walk: WalkResult, stem: str) -> dict[str, Any]:
         path = walk.paths.pop()
         values.setdefault(path[1:] if path else stem, value)
     return values
+
+
+def merge_metadata(*, facts: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """Return ckptool's own `facts` about a file, followed by the values `stored` in it.
+
+    A stored key that is spelled like a fact gets a number, so that it cannot pose as that fact.
+    """
+    if not any(key in stored for key in facts):
+        return facts | stored
+    metadata, _notes = number_duplicate_names([*facts.items(), *stored.items()])
+    return metadata
+
+
+def assign_roles(root: Any, entries: dict[str, Entry]) -> list[str]:
+    """Give each of `entries` the role of the innermost dict or object around it that has one.
+
+    Return the prefix of the names in each module or state dict that is not inside another.
+    """
+    search = _RoleSearch()
+    search.visit_root(root)
+    if not search.roles:
+        return []
+    for name, entry in entries.items():
+        path = f".{name}"
+        while path and path not in search.roles:
+            path = path.rpartition(".")[0]
+        if path in search.roles:
+            entries[name] = replace(entry, role=search.roles[path])
+    modules = dict.fromkeys(path for path, role in search.roles.items() if role == "model")
+    return [f"{path}."[1:] for path in modules if not path or path.rpartition(".")[0] not in modules]
+
+
+class _RoleSearch:
+    """A search that records the role of each dict or object that has one, under its key path, such as `.optimizer`."""
+
+    def __init__(self) -> None:
+        self.roles: dict[str, SavedRole] = {}
+        self._visited: set[int] = set()
+
+    def visit_root(self, root: Any) -> None:
+        items = get_named_items(root)
+        self._visit(root, path="", depth=0)
+        if "pytorch-lightning_version" in items:
+            self._add_lightning_sections()
+        if "module" in items and type(items.get("buffer_names")) is list:  # DeepSpeed's model file has these.
+            self.roles |= {f".module.{name}": "buffer" for name in items["buffer_names"] if type(name) is str}
+        if self.roles and "" not in self.roles:
+            # A lone number beside the saved model or optimizer is something that the training loop tracks.
+            self.roles |= {f".{key}": "trainer" for key, value in items.items() if _is_plain_scalar(value)}
+
+    def _add_lightning_sections(self) -> None:
+        for key, role in _LIGHTNING_SECTIONS.items():
+            # A module among the hyperparameters is a second copy of part of the model.
+            self.roles = {path: inner for path, inner in self.roles.items() if not path.startswith(f".{key}.")}
+            self.roles[f".{key}"] = role
+
+    def _visit(self, node: Any, path: str, depth: int) -> None:
+        if depth > limits.MAX_DEPTH or len(path) > _MAX_PATH_LENGTH or id(node) in self._visited:
+            return
+        self._visited.add(id(node))
+        attributes = get_attributes(node)
+        if "_parameters" in attributes and "_buffers" in attributes:
+            self._visit_module(attributes, path, depth)
+        elif role := _role_of_node(node):
+            self.roles[path] = role
+        else:
+            for key, child in _iter_children(node):
+                self._visit(child, f"{path}.{key}", depth + 1)
+
+    def _visit_module(self, attributes: dict[str, Any], path: str, depth: int) -> None:
+        """Record the roles in a pickled `nn.Module`, which says exactly what is a parameter and what a buffer."""
+        self.roles[path] = "model"
+        self.roles |= {f"{path}.{key}": "weight" for key in get_named_items(attributes["_parameters"])}
+        self.roles |= {f"{path}.{key}": "buffer" for key in get_named_items(attributes["_buffers"])}
+        for key, child in get_named_items(attributes.get("_modules")).items():
+            self._visit(child, f"{path}.{key}", depth + 1)
+
+
+def _role_of_node(node: Any) -> SavedRole | None:
+    if "_metadata" in get_attributes(node) and get_kind(node) == "collections.OrderedDict":
+        return "model"  # Only `Module.state_dict()` adds this attribute.
+    keys = (get_named_items(node) or get_attributes(node)).keys()
+    return next((role for telling_keys, role in _ROLE_OF_KEYS if keys >= telling_keys), None)
+
+
+def _iter_children(node: Any) -> Iterator[tuple[str | int, Any]]:
+    """Yield the key and value of each dict, list or object in `node` that is no tensor."""
+    if type(node) is PickledObject:
+        node = unwrap_collection(node)
+    if type(node) in (list, tuple):
+        children: Any = enumerate(node[:_MAX_SEARCHED_ITEMS])
+    else:
+        children = (get_named_items(node) or get_attributes(node)).items()
+    for key, child in children:
+        if type(child) in (list, tuple, PickledObject) and not is_tensor(child):
+            yield key, child
+
+
+def _is_plain_scalar(value: Any) -> bool:
+    """Return whether `value` is a tensor with no axes that was not saved as a parameter."""
+    if not get_kind(value).startswith("torch._utils._rebuild_tensor"):
+        return False
+    entry = get_known_entry(value)
+    return entry.shape == () if entry else value.args[2:3] == ((),)

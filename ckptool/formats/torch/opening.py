@@ -1,9 +1,9 @@
-"""Pass a file of torch's to the reader of its container."""
+"""Passes a file of torch's to the reader of its container."""
 
 from __future__ import annotations
 
 from ckptool.errors import CorruptError, UnsupportedError
-from ckptool.formats.torch.containers import LegacyContainer, ZipContainer
+from ckptool.formats.torch.containers import FolderContainer, LegacyContainer, ZipContainer
 from ckptool.formats.torch.listing import read_table
 from ckptool.formats.torch.signatures import (
     PICKLE_MEMBER,
@@ -31,8 +31,6 @@ def read_any_table(file: File) -> Table:
         if file.read(0, len(ZIP_MAGIC)) == ZIP_MAGIC:
             return _read_zip_table(file, found_globals)
         if find_pickle(file.store, file.path):
-            from ckptool.formats.torch.containers import FolderContainer
-
             return read_table(file, FolderContainer(file, found_globals))
         return read_table(file, LegacyContainer(file, found_globals))
 

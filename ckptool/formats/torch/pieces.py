@@ -1,8 +1,7 @@
-"""These pieces read torch's tensors: views of a storage, and values that are computed from such views.
+"""Describes and reads the ordinary tensor of torch, a view with an offset, a shape and strides into a storage.
 
-Describe the ordinary tensor of torch: an offset, a shape and strides into a storage.
-
-Describe torch's own quantized tensors, which read as the float32 values of their `dequantize()`.
+Some tensors are computed from such views. Among them are torch's own quantized ones, which read as the float32 values
+of their `dequantize()`.
 """
 
 from __future__ import annotations
@@ -27,129 +26,10 @@ from ckptool.tensors.selection import Region, Shape
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
 
-
-class ViewPiece(StridedPiece):
-    """This piece is a strided view of a storage, which other tensors may share."""
-
-    covers_storage: bool = True
-    """A view that covers only a part of its storage has the storage's CRC checked only on request."""
-
-    def damage(self) -> CkptoolError | None:
-        """Also refuse to read a view whole if it repeats its values, as `expand` does, to far beyond its storage."""
-        if self.strides:
-            repeated_bytes = prod(self.shape) * DTYPES[self.dtype].item_bytes - self.source.size
-            if repeated_bytes > limits.MAX_UNSTORED_BYTES:
-                what = "bytes more than its storage"
-                return limits.limit_error(repeated_bytes, limits.MAX_UNSTORED_BYTES, what, self.file)
-        return super().damage()
-
-    @property
-    def checked_on_read(self) -> bool:
-        return self.covers_storage
-
-
-class FlaggedPiece(WrappedPiece):
-    """This piece conjugates or negates the stored values. torch does both lazily, and saves only a flag."""
-
-    conjugate: bool
-    negate: bool
-
-    def convert(self, values: Array, region: Region) -> Array:
-        import numpy as np
-
-        if self.conjugate and values.dtype.kind == "c":
-            values = np.asarray(np.conjugate(values))
-        if self.negate and values.dtype.kind != "b":
-            values = np.asarray(np.negative(values))
-        return values
-
-
-class CastPiece(WrappedPiece):
-    """This piece casts the stored values to another dtype."""
-
-    dtype: str
-
-    def convert(self, values: Array, region: Region) -> Array:
-        import numpy as np
-
-        with np.errstate(all="ignore"):
-            return values.astype(array_dtype(self.dtype))
-
-
-class QuantizedPiece(WrappedPiece):
-    """This piece computes `(stored - zero_point) * scale`, and rounds as `Tensor.dequantize` does."""
-
-    scale: float | Piece
-    """The scale and the zero point are each one number, or a piece with a number for each index along `axis`."""
-    zero_point: float | Piece
-    axis: int
-
-    def convert(self, values: Array, region: Region) -> Array:
-        import numpy as np
-
-        scale = self._read_parameter(self.scale, region)
-        zero_point = self._read_parameter(self.zero_point, region)
-        with np.errstate(all="ignore"):
-            # torch multiplies by a single scale in float32, but by the scales of channels in their own precision.
-            if not isinstance(self.scale, Piece):
-                scale = scale.astype(np.float32)
-            return np.asarray((values.astype(np.float32) - zero_point.astype(np.float32)) * scale, np.float32)
-
-    def check(self, spans: Sequence[PartialCrc]) -> None:
-        self.stored.check(spans)
-        for parameter in (self.scale, self.zero_point):
-            if isinstance(parameter, Piece):
-                parameter.check(())
-
-    def _read_parameter(self, parameter: float | Piece, region: Region) -> Array:
-        """Return the scale or the zero point for `region`, in a shape that broadcasts against its values."""
-        import numpy as np
-
-        if not isinstance(parameter, Piece):
-            return np.asarray(parameter)
-        later_axes = (1,) * (len(region) - self.axis - 1)
-        return parameter.read((region[self.axis],)).reshape(-1, *later_axes)
-
-
-class PickledArrayPiece(WrappedPiece):
-    """This piece is a NumPy array that only the CRC of the whole pickle covers.
-
-    The stored piece does not get that CRC itself, because its offsets are not those of the pickle.
-    """
-
-    pickle_checksum: Checksum
-    is_worth_checking: bool
-    """This is true if the array makes up so much of the pickle that reading it whole should check the CRC."""
-
-    def convert(self, values: Array, region: Region) -> Array:
-        return values
-
-    def checksum(self) -> Checksum:
-        return self.pickle_checksum
-
-    def check(self, spans: Sequence[PartialCrc]) -> None:
-        self.pickle_checksum.check(spans)
-
-    def is_under_checksums(self, covered_files: Collection[str]) -> bool:
-        return True
-
-    @property
-    def has_checksum(self) -> bool:
-        return True
-
-    @property
-    def is_cheap_to_check(self) -> bool:
-        return self.pickle_checksum.is_small
-
-    @property
-    def checked_on_read(self) -> bool:
-        return self.is_worth_checking
-
-
 _UNDECODED_ITEM_BYTES = {"complex32": 4, "bits16": 2, "bits8": 1, "float4_e2m1fn_x2": 1}
-"""ckptool knows the size of these dtypes, though it does not decode them."""
+"""The sizes of the dtypes that ckptool knows but does not decode."""
 _ORIGINS = [(0,) * rank for rank in range(limits.MAX_RANK + 1)]
-"""All the pieces of one rank share their start, which saves memory in a file of many tensors."""
+"""A start for each number of axes. Pieces share it, which saves memory in a file of many tensors."""
 
 
 def describe_pickled_view(
@@ -180,7 +60,7 @@ def describe_pickled_view(
         [view] = entry.pieces
         conjugate = flags.get("conj") is True
         negate = flags.get("neg") is True
-        entry.pieces = (FlaggedPiece(view.file, view.start, shape, stored=view, conjugate=conjugate, negate=negate),)
+        entry.pieces = (_FlaggedPiece(view.file, view.start, shape, stored=view, conjugate=conjugate, negate=negate),)
     return entry
 
 
@@ -260,7 +140,8 @@ def describe_quantized(
     quantizer = tensor.args[4]
     scale: float | Piece
     zero_point: float | Piece
-    if len(quantizer) == 3:
+    is_per_tensor = len(quantizer) == 3
+    if is_per_tensor:
         axis = 0
         scale = float(quantizer[1])
         zero_point = float(quantizer[2])
@@ -270,7 +151,7 @@ def describe_quantized(
         scale = _require_channel_values(describe_part(container, quantizer[1]), channels)
         zero_point = _require_channel_values(describe_part(container, quantizer[2]), channels)
     origin = (0,) * len(codes.shape)
-    piece = QuantizedPiece(
+    piece = _QuantizedPiece(
         container.path, origin, codes.shape, stored=codes.pieces[0], scale=scale, zero_point=zero_point, axis=axis
     )
     return replace(codes, pieces=(piece,), reads_as="float32")
@@ -302,3 +183,121 @@ def _require_channel_values(entry: Entry, channels: int) -> Piece:
     if entry.error or entry.shape != (channels,) or DTYPES[entry.dtype].kind not in ("float", "int"):
         raise ValueError("it lacks a scale and a zero point for each channel")
     return entry.pieces[0]
+
+
+class ViewPiece(StridedPiece):
+    """A strided view of a storage, which other tensors may share."""
+
+    covers_storage: bool = True
+    """Whether the view spans all of its storage. If not, the storage's CRC is checked only on request."""
+
+    def damage(self) -> CkptoolError | None:
+        """Also refuse to read a view whole if it repeats its values, as `expand` does, to far beyond its storage."""
+        if self.strides:
+            repeated_bytes = prod(self.shape) * DTYPES[self.dtype].item_bytes - self.source.size
+            if repeated_bytes > limits.MAX_UNSTORED_BYTES:
+                what = "bytes more than its storage"
+                return limits.limit_error(repeated_bytes, limits.MAX_UNSTORED_BYTES, what, self.file)
+        return super().damage()
+
+    @property
+    def checked_on_read(self) -> bool:
+        return self.covers_storage
+
+
+class _FlaggedPiece(WrappedPiece):
+    """The stored values, conjugated or negated. torch does both lazily, and saves only a flag."""
+
+    conjugate: bool
+    negate: bool
+
+    def convert(self, values: Array, region: Region) -> Array:
+        import numpy as np
+
+        if self.conjugate and values.dtype.kind == "c":
+            values = np.asarray(np.conjugate(values))
+        if self.negate and values.dtype.kind != "b":
+            values = np.asarray(np.negative(values))
+        return values
+
+
+class CastPiece(WrappedPiece):
+    """The stored values, cast to another dtype."""
+
+    dtype: str
+
+    def convert(self, values: Array, region: Region) -> Array:
+        import numpy as np
+
+        with np.errstate(all="ignore"):
+            return values.astype(array_dtype(self.dtype))
+
+
+class _QuantizedPiece(WrappedPiece):
+    """The values `(stored - zero_point) * scale`, rounded as `Tensor.dequantize` rounds them."""
+
+    scale: float | Piece
+    """One number, or a piece with a number for each index along `axis`. So is the zero point."""
+    zero_point: float | Piece
+    axis: int
+
+    def convert(self, values: Array, region: Region) -> Array:
+        import numpy as np
+
+        scale = self._read_parameter(self.scale, region)
+        zero_point = self._read_parameter(self.zero_point, region)
+        with np.errstate(all="ignore"):
+            # torch multiplies by a single scale in float32, but by the scales of channels in their own precision.
+            if not isinstance(self.scale, Piece):
+                scale = scale.astype(np.float32)
+            return np.asarray((values.astype(np.float32) - zero_point.astype(np.float32)) * scale, np.float32)
+
+    def check(self, spans: Sequence[PartialCrc]) -> None:
+        self.stored.check(spans)
+        for parameter in (self.scale, self.zero_point):
+            if isinstance(parameter, Piece):
+                parameter.check(())
+
+    def _read_parameter(self, parameter: float | Piece, region: Region) -> Array:
+        """Return the scale or the zero point for `region`, in a shape that broadcasts against its values."""
+        import numpy as np
+
+        if not isinstance(parameter, Piece):
+            return np.asarray(parameter)
+        later_axes = (1,) * (len(region) - self.axis - 1)
+        return parameter.read((region[self.axis],)).reshape(-1, *later_axes)
+
+
+class PickledArrayPiece(WrappedPiece):
+    """A NumPy array that only the CRC of the whole pickle covers.
+
+    The stored piece does not get that CRC itself, because its offsets are not those of the pickle.
+    """
+
+    pickle_checksum: Checksum
+    is_worth_checking: bool
+    """Whether the array makes up so much of the pickle that reading it whole should check the CRC."""
+
+    def convert(self, values: Array, region: Region) -> Array:
+        return values
+
+    def checksum(self) -> Checksum:
+        return self.pickle_checksum
+
+    def check(self, spans: Sequence[PartialCrc]) -> None:
+        self.pickle_checksum.check(spans)
+
+    def is_under_checksums(self, covered_files: Collection[str]) -> bool:
+        return True
+
+    @property
+    def has_checksum(self) -> bool:
+        return True
+
+    @property
+    def is_cheap_to_check(self) -> bool:
+        return self.pickle_checksum.is_small
+
+    @property
+    def checked_on_read(self) -> bool:
+        return self.is_worth_checking

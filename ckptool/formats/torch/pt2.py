@@ -1,10 +1,7 @@
-"""torch.export.save writes a `.pt2` file: a zip archive with a model's graph, weights and constants.
+"""Builds the table of a `.pt2` file of torch.export.save, in any of the layouts that releases of torch have written.
 
-Parse the JSON members of a `.pt2` archive that say which member holds each tensor.
-
-Describe the tensors in the members of a `.pt2` archive, each of which is a storage or a torch.save file.
-
-Build the table of a `.pt2` archive, in any of the layouts that releases of torch have written.
+The file is a zip archive with a model's graph, weights and constants. JSON members say which member holds each tensor,
+and that member is a bare storage or a torch.save file.
 """
 
 from __future__ import annotations
@@ -68,20 +65,31 @@ _DTYPE_OF_CODE = {
 }
 """The codes are those of `ScalarType` in `torch._export.serde.schema`."""
 
+_SAVED_DICT = re.compile(r"serialized_(state_dict|constants)\.(pt|json)|data/(weights|constants)/(?P<model>[^/]+)\.pt")
+"""Up to torch 2.8, the weights are one dict that torch.save wrote, and the constants are another."""
+_PAYLOAD_CONFIG = re.compile(r"(?P<folder>data/(?P<kind>weights|constants)/)(?P<model>[^/]+)_(?P=kind)_config\.json")
+"""From torch 2.9 on, such a config gives the member of each tensor."""
+_COMPILED_CONFIG = re.compile(r"data/aotinductor/(?P<model>[^/]+)/weights_config\.json")
+"""An AOTInductor package has such a config if its weights were packaged beside its library."""
+_OTHER_PICKLE = re.compile(r"serialized_example_inputs\.pt|data/sample_inputs/.+|data/constants/(custom|opaque)_obj_.+")
+"""Loading the archive unpickles these members too, though they hold no weights."""
+_TENSOR_MEMBER = re.compile(r"data/(weights/weight|constants/tensor)_\d+")
+_DEFAULT_MODEL = "model"
 
-class SymInt(msgspec.Struct):
-    """This is a size, a stride or an offset. It has no `as_int` if it is a symbolic expression."""
+
+class _SymInt(msgspec.Struct):
+    """A size, a stride or an offset. It has no `as_int` if it is a symbolic expression."""
 
     as_int: _Count | None = None
 
 
-class TensorMeta(msgspec.Struct):
-    """This describes a tensor as a view of the bytes of a member."""
+class _TensorMeta(msgspec.Struct):
+    """A tensor as a view of the bytes of a member."""
 
     dtype_code: int = msgspec.field(name="dtype")
-    sizes: list[SymInt]
-    strides: list[SymInt]
-    storage_offset: SymInt
+    sizes: list[_SymInt]
+    strides: list[_SymInt]
+    storage_offset: _SymInt
     layout: int = _STRIDED_LAYOUT
 
     @property
@@ -90,24 +98,24 @@ class TensorMeta(msgspec.Struct):
 
     @property
     def is_plain_view(self) -> bool:
-        """Return whether the tensor is strided, and all of its numbers are known."""
+        """Whether the tensor is strided, and all of its numbers are known."""
         numbers = [*self.sizes, *self.strides, self.storage_offset]
         return self.layout == _STRIDED_LAYOUT and all(number.as_int is not None for number in numbers)
 
 
-class Payload(msgspec.Struct):
-    """This says where one parameter, buffer or constant is stored."""
+class _Payload(msgspec.Struct):
+    """The place where one parameter, buffer or constant is stored."""
 
     path_name: str
-    """The member of this name lies in the same folder as the config."""
+    """The name of a member in the same folder as the config."""
     use_pickle: bool
-    """If this is true the member is a torch.save file, and otherwise it is the bare bytes of a storage."""
-    tensor_meta: TensorMeta | None = None
-    """A constant that is no tensor has None."""
+    """Whether the member is a torch.save file, and not the bare bytes of a storage."""
+    tensor_meta: _TensorMeta | None = None
+    """None for a constant that is no tensor."""
 
 
-class CompiledWeight(msgspec.Struct, array_like=True):
-    """This describes a weight of an AOTInductor package, as a view of the storage in a torch.save member."""
+class _CompiledWeight(msgspec.Struct, array_like=True):
+    """A weight of an AOTInductor package, as a view of the storage in a torch.save member."""
 
     member_name: str
     shape: tuple[_Count, ...]
@@ -116,17 +124,90 @@ class CompiledWeight(msgspec.Struct, array_like=True):
 
 
 class _PayloadConfig(msgspec.Struct):
-    config: dict[str, Payload]
+    """A `MODEL_weights_config.json` or `MODEL_constants_config.json`."""
+
+    config: dict[str, _Payload]
 
 
-def read_payloads(archive: ZipArchive, member: Member) -> dict[str, Payload]:
-    """Read a `MODEL_weights_config.json` or `MODEL_constants_config.json`."""
-    return _read_json(archive, member, _PayloadConfig).config
+def read_table(file: File, archive: ZipArchive, folder: str, found_globals: PickleGlobals) -> Table:
+    """Return the parameters, buffers and constants of each model in the archive, whose top folder is `folder`."""
+    reader = _MemberReader(archive, folder, found_globals)
+    for name, member in reader.members.items():
+        if not _TENSOR_MEMBER.fullmatch(name):
+            archive.locate(member)  # This fails if damage has renamed a config, which would hide its tensors.
+        if _OTHER_PICKLE.fullmatch(name):
+            reader.record_globals_of(name)
+
+    tensors_of_model: dict[str, list[tuple[str, Entry]]] = {}
+    tensor_count = 0
+    for model, tensors in _iter_tensor_groups(archive, reader):
+        found = tensors_of_model.setdefault(model, [])
+        for name, entry in tensors:
+            found.append((name, replace(entry)))  # Several names may have one entry, and each gets its own.
+            tensor_count += 1
+            limits.require_within(tensor_count, limits.MAX_TENSORS, "tensors or more", file.path)
+    if not tensors_of_model:
+        raise _make_no_weights_error(file.path, reader)
+
+    named_entries = []
+    for model, model_tensors in tensors_of_model.items():
+        prefix = f"{model}." if len(tensors_of_model) > 1 else ""
+        named_entries += [(prefix + name, entry) for name, entry in model_tensors]
+    entries, notes = number_duplicate_names(named_entries)
+    if any(_COMPILED_CONFIG.fullmatch(name) for name in reader.members):
+        notes.append("it is an AOTInductor package, whose compiler may have changed weights or put some into its code")
+    forget_unshared_storages(entries)
+    metadata = {
+        "container": "pt2",
+        "byte_order": "big" if reader.big_endian else "little",
+        "models": list(tensors_of_model),
+        CLASSES_KEY: sorted(found_globals),
+    }
+    return Table(
+        format="torch",
+        entries=entries,
+        files=[file],
+        read_metadata=metadata.copy,
+        problems=reader.problems,
+        complete=not reader.problems,
+        notes=notes,
+        pickle_globals=found_globals,
+    )
 
 
-def read_compiled_weights(archive: ZipArchive, member: Member) -> dict[str, CompiledWeight]:
-    """Read the `weights_config.json` of a model that AOTInductor compiled."""
-    return _read_json(archive, member, dict[str, CompiledWeight])
+def _iter_tensor_groups(
+    archive: ZipArchive, reader: _MemberReader
+) -> Iterator[tuple[str, Iterator[tuple[str, Entry]]]]:
+    """Yield the name of a model with its named tensors, for each member that lists weights or constants."""
+    exported_models = set()
+    tensors: Iterator[tuple[str, Entry]]
+    for name, member in reader.members.items():
+        if match := _SAVED_DICT.fullmatch(name):
+            model = match["model"] if match["model"] else _DEFAULT_MODEL
+            leaves = reader.list_saved_tensors(name) if member.size else []
+            tensors = ((path.removeprefix("."), entry) for path, entry in leaves)
+        elif match := _PAYLOAD_CONFIG.fullmatch(name):
+            model = match["model"]
+            tensors = _iter_payload_tensors(archive, reader, name, match["folder"])
+        else:
+            continue
+        exported_models.add(model)
+        yield model, tensors
+
+    for name, member in reader.members.items():
+        match = _COMPILED_CONFIG.fullmatch(name)
+        if match and match["model"] not in exported_models:  # A model that is there in both forms is listed once.
+            weights = _read_json(archive, member, dict[str, _CompiledWeight])
+            yield match["model"], ((key, reader.describe_compiled_weight(weight)) for key, weight in weights.items())
+
+
+def _iter_payload_tensors(
+    archive: ZipArchive, reader: _MemberReader, config_name: str, folder: str
+) -> Iterator[tuple[str, Entry]]:
+    payloads = _read_json(archive, reader.members[config_name], _PayloadConfig).config
+    for name, payload in payloads.items():
+        for path, entry in reader.describe_payload(folder, payload):
+            yield name + path, entry
 
 
 def _read_json(archive: ZipArchive, member: Member, schema: type[_T]) -> _T:
@@ -134,15 +215,22 @@ def _read_json(archive: ZipArchive, member: Member, schema: type[_T]) -> _T:
         return msgspec.json.decode(archive.read(member), type=schema)
 
 
-class MemberReader:
-    """This opens each member of one archive once, so that tensors which share a member share a storage."""
+def _make_no_weights_error(path: str, reader: _MemberReader) -> UnsupportedError:
+    if any(name.startswith("data/aotinductor/") for name in reader.members):
+        cause = "this AOTInductor package has no weights to read: they are compiled into its library, or left out"
+        return UnsupportedError(cause, path=path, hint="Save the exported program with torch.export.save instead.")
+    return UnsupportedError("this .pt2 archive lists no weights in a layout that ckptool knows", path=path)
+
+
+class _MemberReader:
+    """A reader that opens each member of one archive once, so that tensors which share a member share a storage."""
 
     def __init__(self, archive: ZipArchive, folder: str, found_globals: PickleGlobals) -> None:
         """Read the members below `folder`, the archive's top folder. All other names are relative to it."""
         self.members = {name.removeprefix(folder): member for name, member in archive.members.items()}
         self.big_endian = is_big_endian(archive, archive.members, folder, f"{folder}data/")
         self.problems: list[CkptoolError] = []
-        """This is the damage that may have hidden the names of tensors."""
+        """The damage that may have hidden the names of tensors."""
         self._archive = archive
         self._path = archive.source.path
         self._found_globals = found_globals
@@ -159,7 +247,7 @@ class MemberReader:
             self._tensors[name] = list(walk.iter_leaves())
         return self._tensors[name]
 
-    def describe_payload(self, folder: str, payload: Payload) -> list[tuple[str, Entry]]:
+    def describe_payload(self, folder: str, payload: _Payload) -> list[tuple[str, Entry]]:
         """Return the key paths and entries of a payload: the tensor itself, and any that a subclass stores."""
         meta = payload.tensor_meta
         name = folder + payload.path_name
@@ -176,7 +264,7 @@ class MemberReader:
         except CorruptError as error:
             return [("", Entry(meta.dtype, shape, pieces=(), error=error))]
 
-    def describe_compiled_weight(self, weight: CompiledWeight) -> Entry:
+    def describe_compiled_weight(self, weight: _CompiledWeight) -> Entry:
         """Return the entry of a weight of an AOTInductor package."""
         name = f"data/weights/{weight.member_name}"
         leaves = self.list_saved_tensors(name)
@@ -226,7 +314,7 @@ class MemberReader:
         self._containers[name] = container
         return container
 
-    def _describe_raw_tensor(self, name: str, meta: TensorMeta, shape: Shape) -> Entry:
+    def _describe_raw_tensor(self, name: str, meta: _TensorMeta, shape: Shape) -> Entry:
         path = self._path
         if not meta.is_plain_view:
             cause = "its layout is not strided, or its shape is symbolic"
@@ -251,100 +339,3 @@ class MemberReader:
             strides=strides,
             big_endian=self.big_endian,
         )
-
-
-_SAVED_DICT = re.compile(r"serialized_(state_dict|constants)\.(pt|json)|data/(weights|constants)/(?P<model>[^/]+)\.pt")
-"""Up to torch 2.8, the weights are one dict that torch.save wrote, and the constants are another."""
-_PAYLOAD_CONFIG = re.compile(r"(?P<folder>data/(?P<kind>weights|constants)/)(?P<model>[^/]+)_(?P=kind)_config\.json")
-"""From torch 2.9 on, such a config gives the member of each tensor."""
-_COMPILED_CONFIG = re.compile(r"data/aotinductor/(?P<model>[^/]+)/weights_config\.json")
-"""An AOTInductor package has such a config if its weights were packaged beside its library."""
-_OTHER_PICKLE = re.compile(r"serialized_example_inputs\.pt|data/sample_inputs/.+|data/constants/(custom|opaque)_obj_.+")
-"""Loading the archive unpickles these members too, though they hold no weights."""
-_TENSOR_MEMBER = re.compile(r"data/(weights/weight|constants/tensor)_\d+")
-_DEFAULT_MODEL = "model"
-
-
-def read_table(file: File, archive: ZipArchive, folder: str, found_globals: PickleGlobals) -> Table:
-    """Return the parameters, buffers and constants of each model in the archive, whose top folder is `folder`."""
-    reader = MemberReader(archive, folder, found_globals)
-    for name, member in reader.members.items():
-        if not _TENSOR_MEMBER.fullmatch(name):
-            archive.locate(member)  # This fails if damage has renamed a config, which would hide its tensors.
-        if _OTHER_PICKLE.fullmatch(name):
-            reader.record_globals_of(name)
-
-    tensors_of_model: dict[str, list[tuple[str, Entry]]] = {}
-    tensor_count = 0
-    for model, tensors in _iter_tensor_groups(archive, reader):
-        found = tensors_of_model.setdefault(model, [])
-        for name, entry in tensors:
-            found.append((name, replace(entry)))  # Several names may have one entry, and each gets its own.
-            tensor_count += 1
-            limits.require_within(tensor_count, limits.MAX_TENSORS, "tensors or more", file.path)
-    if not tensors_of_model:
-        raise _make_no_weights_error(file.path, reader)
-
-    named_entries = []
-    for model, model_tensors in tensors_of_model.items():
-        prefix = f"{model}." if len(tensors_of_model) > 1 else ""
-        named_entries += [(prefix + name, entry) for name, entry in model_tensors]
-    entries, notes = number_duplicate_names(named_entries)
-    if any(_COMPILED_CONFIG.fullmatch(name) for name in reader.members):
-        notes.append("it is an AOTInductor package, whose compiler may have changed weights or put some into its code")
-    forget_unshared_storages(entries)
-    metadata = {
-        "container": "pt2",
-        "byte_order": "big" if reader.big_endian else "little",
-        "models": list(tensors_of_model),
-        CLASSES_KEY: sorted(found_globals),
-    }
-    return Table(
-        format="torch",
-        entries=entries,
-        files=[file],
-        read_metadata=metadata.copy,
-        problems=reader.problems,
-        complete=not reader.problems,
-        notes=notes,
-        pickle_globals=found_globals,
-    )
-
-
-def _iter_tensor_groups(archive: ZipArchive, reader: MemberReader) -> Iterator[tuple[str, Iterator[tuple[str, Entry]]]]:
-    """Yield the name of a model with its named tensors, for each member that lists weights or constants."""
-    exported_models = set()
-    tensors: Iterator[tuple[str, Entry]]
-    for name, member in reader.members.items():
-        if match := _SAVED_DICT.fullmatch(name):
-            model = match["model"] if match["model"] else _DEFAULT_MODEL
-            leaves = reader.list_saved_tensors(name) if member.size else []
-            tensors = ((path.removeprefix("."), entry) for path, entry in leaves)
-        elif match := _PAYLOAD_CONFIG.fullmatch(name):
-            model = match["model"]
-            tensors = _iter_payload_tensors(archive, reader, name, match["folder"])
-        else:
-            continue
-        exported_models.add(model)
-        yield model, tensors
-
-    for name, member in reader.members.items():
-        match = _COMPILED_CONFIG.fullmatch(name)
-        if match and match["model"] not in exported_models:  # A model that is there in both forms is listed once.
-            weights = read_compiled_weights(archive, member)
-            yield match["model"], ((key, reader.describe_compiled_weight(weight)) for key, weight in weights.items())
-
-
-def _iter_payload_tensors(
-    archive: ZipArchive, reader: MemberReader, config_name: str, folder: str
-) -> Iterator[tuple[str, Entry]]:
-    for name, payload in read_payloads(archive, reader.members[config_name]).items():
-        for path, entry in reader.describe_payload(folder, payload):
-            yield name + path, entry
-
-
-def _make_no_weights_error(path: str, reader: MemberReader) -> UnsupportedError:
-    if any(name.startswith("data/aotinductor/") for name in reader.members):
-        cause = "this AOTInductor package has no weights to read: they are compiled into its library, or left out"
-        return UnsupportedError(cause, path=path, hint="Save the exported program with torch.export.save instead.")
-    return UnsupportedError("this .pt2 archive lists no weights in a layout that ckptool knows", path=path)

@@ -1,4 +1,4 @@
-"""Recognise the containers of torch.save by their content."""
+"""Recognises the containers of torch.save by their content."""
 
 import re
 from collections.abc import Iterable
@@ -7,11 +7,10 @@ from ckptool.formats.detection import Probe
 from ckptool.storage.sources import ByteSource
 
 ZIP_MAGIC = b"PK\x03\x04"
-"""A zip archive starts with these bytes."""
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-"""The first pickle of the legacy container holds this number."""
+"""The number in the first pickle of the legacy container."""
 PICKLE_MEMBER = re.compile(r"([^/]*/)?data\.pkl")
-"""This matches the name of the zip member that holds the pickle."""
+"""The name of the zip member that holds the pickle."""
 
 _PICKLED_LEGACY_MAGICS = (b"\x8a\x0a" + LEGACY_MAGIC.to_bytes(10, "little"), b"L%dL\n" % LEGACY_MAGIC)
 """The number is binary from pickle protocol 2 on, and decimal before."""

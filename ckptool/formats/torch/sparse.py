@@ -1,6 +1,6 @@
-"""These pieces read a sparse tensor as its dense values. They take its indices and values a bounded chunk at a time.
+"""Describes torch's sparse tensors, and reads them as the values of their `to_dense()`.
 
-This module describes torch's sparse tensors, which read as the values of their `to_dense()`.
+A read takes their indices and stored values a bounded chunk at a time.
 """
 
 from __future__ import annotations
@@ -25,13 +25,92 @@ from ckptool.tensors.selection import Region, Shape, region_shape
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
 
-
 CHUNK_VALUES = 128 * 1024
 """About this many indices or stored values are in memory at once."""
 
+_COO = "torch.sparse_coo"
+_LAYOUTS = (_COO, "torch.sparse_csr", "torch.sparse_csc", "torch.sparse_bsr", "torch.sparse_bsc")
+_INDEX_DTYPES = ("int32", "int64")
 
-class SparsePiece(Piece):
-    """This piece is zero but for its stored values. Those that have the same index are summed, as torch sums them."""
+
+def describe_sparse(
+    container: Container, tensor: PickledObject, describe_part: Callable[[Container, Any], Entry]
+) -> Entry:
+    """Describe `_rebuild_sparse_tensor(layout, data)`. `describe_part` describes the tensors in `data`.
+
+    The data is (indices, values, shape, ...) in the COO layout, and starts with the compressed indices in the others.
+    """
+    path = container.path
+    pickled_layout, data = tensor.args[:2]
+    layout = pickled_layout.args[0] if type(pickled_layout) is PickledObject else pickled_layout.name
+    if layout not in _LAYOUTS:
+        return make_unsupported_entry(path, "unknown", (), cause="it is a sparse tensor in an unknown layout")
+    part_count = 2 if layout == _COO else 3
+    parts = [describe_part(container, part) for part in data[:part_count]]
+    shape = parse_shape(data[part_count])
+    count_values(shape, path)
+    dtype = parts[-1].dtype
+    nbytes = sum(part.nbytes or 0 for part in parts)
+
+    if error := next((part.error for part in parts if part.error), None):
+        if isinstance(error, CorruptError):
+            return Entry(dtype, shape, pieces=(), nbytes=nbytes, error=error)
+        return make_unsupported_entry(path, dtype, shape, cause=error.cause, nbytes=nbytes)
+    if any(part.dtype not in _INDEX_DTYPES for part in parts[:-1]) or DTYPES[dtype].kind == "string":
+        raise ValueError("its indices are no integers, or its values no numbers")
+    for part in parts:
+        # A view that repeats its values without bound would make even the smallest slice take any time.
+        if isinstance(refusal := part.pieces[0].damage(), UnsupportedError):
+            return make_unsupported_entry(path, dtype, shape, cause=refusal.cause, nbytes=nbytes)
+    if layout == _COO:
+        piece = _make_coo_piece(path, shape, *parts)
+    else:
+        piece = _make_compressed_piece(path, layout, shape, *parts)
+    return Entry(dtype, shape, pieces=(piece,), nbytes=nbytes)
+
+
+def _make_coo_piece(path: str, shape: Shape, indices: Entry, values: Entry) -> _SparsePiece:
+    sparse_axes, count = indices.shape
+    if sparse_axes > len(shape) or values.shape != (count, *shape[sparse_axes:]):
+        raise ValueError("its indices and values do not fit its shape")
+    origin = (0,) * len(shape)
+    return _CooPiece(path, origin, shape, dtype=values.dtype, indices=indices.pieces[0], values=values.pieces[0])
+
+
+def _make_compressed_piece(
+    path: str, layout: str, shape: Shape, pointers: Entry, indices: Entry, values: Entry
+) -> _SparsePiece:
+    *batch_shape, count = indices.shape
+    rows, columns, *dense_shape = shape[len(batch_shape) :]
+    by_columns = layout.endswith(("csc", "bsc"))
+    block_shape = None
+    if layout.endswith(("bsr", "bsc")):
+        block_shape = (values.shape[len(indices.shape)], values.shape[len(indices.shape) + 1])
+    height, width = block_shape or (1, 1)
+    line_count = columns // width if by_columns else rows // height
+    if (
+        rows % height
+        or columns % width
+        or shape[: len(batch_shape)] != tuple(batch_shape)
+        or pointers.shape != (*batch_shape, line_count + 1)
+        or values.shape != (*batch_shape, count, *(block_shape or ()), *dense_shape)
+    ):
+        raise ValueError("its indices and values do not fit its shape")
+    return _CompressedPiece(
+        path,
+        (0,) * len(shape),
+        shape,
+        dtype=values.dtype,
+        indices=indices.pieces[0],
+        values=values.pieces[0],
+        pointers=pointers.pieces[0],
+        by_columns=by_columns,
+        block_shape=block_shape,
+    )
+
+
+class _SparsePiece(Piece):
+    """A tensor that is zero but for its stored values. Those with the same index are summed, as torch sums them."""
 
     dtype: str
     indices: Piece
@@ -90,11 +169,11 @@ class SparsePiece(Piece):
         return least, greatest
 
 
-class CooPiece(SparsePiece):
-    """`indices` has a column for each stored value, which gives its place on the first axes. Any others are dense."""
+class _CooPiece(_SparsePiece):
+    """A tensor whose `indices` have a column for each stored value: its place on the first axes. Others are dense."""
 
     chunk_bounds: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
-    """For each chunk that has been read, by its start, this holds the least and greatest index on each sparse axis.
+    """For each chunk that has been read, by its start, the least and greatest index on each sparse axis.
 
     Where the indices are sorted, a later read thus passes over all but a few chunks.
     """
@@ -116,8 +195,8 @@ class CooPiece(SparsePiece):
                     _add_at(dense, part_places, values)
 
 
-class CompressedPiece(SparsePiece):
-    """This is a matrix in the layout CSR, CSC, BSR or BSC. Batch axes may come before its two, and dense axes after.
+class _CompressedPiece(_SparsePiece):
+    """A matrix in the layout CSR, CSC, BSR or BSC. Batch axes may come before its two, and dense axes after.
 
     A *line* is a row or, if `by_columns`, a column. Line `n` has the stored values from `pointers[n]` up to
     `pointers[n + 1]`, and `indices` gives the place of each within the line. With blocks, all of these count blocks.
@@ -243,84 +322,3 @@ def _add_at(dense: Array, places: Array, values: Array) -> None:
         dense.reshape(-1, width)[places] += selected_values
     else:
         np.add.at(dense.reshape(-1, width), places, selected_values)
-
-
-_COO = "torch.sparse_coo"
-_LAYOUTS = (_COO, "torch.sparse_csr", "torch.sparse_csc", "torch.sparse_bsr", "torch.sparse_bsc")
-_INDEX_DTYPES = ("int32", "int64")
-
-
-def describe_sparse(
-    container: Container, tensor: PickledObject, describe_part: Callable[[Container, Any], Entry]
-) -> Entry:
-    """Describe `_rebuild_sparse_tensor(layout, data)`. `describe_part` describes the tensors in `data`.
-
-    The data is (indices, values, shape, ...) in the COO layout, and starts with the compressed indices in the others.
-    """
-    path = container.path
-    pickled_layout, data = tensor.args[:2]
-    layout = pickled_layout.args[0] if type(pickled_layout) is PickledObject else pickled_layout.name
-    if layout not in _LAYOUTS:
-        return make_unsupported_entry(path, "unknown", (), cause="it is a sparse tensor in an unknown layout")
-    part_count = 2 if layout == _COO else 3
-    parts = [describe_part(container, part) for part in data[:part_count]]
-    shape = parse_shape(data[part_count])
-    count_values(shape, path)
-    dtype = parts[-1].dtype
-    nbytes = sum(part.nbytes or 0 for part in parts)
-
-    if error := next((part.error for part in parts if part.error), None):
-        if isinstance(error, CorruptError):
-            return Entry(dtype, shape, pieces=(), nbytes=nbytes, error=error)
-        return make_unsupported_entry(path, dtype, shape, cause=error.cause, nbytes=nbytes)
-    if any(part.dtype not in _INDEX_DTYPES for part in parts[:-1]) or DTYPES[dtype].kind == "string":
-        raise ValueError("its indices are no integers, or its values no numbers")
-    for part in parts:
-        # A view that repeats its values without bound would make even the smallest slice take any time.
-        if isinstance(refusal := part.pieces[0].damage(), UnsupportedError):
-            return make_unsupported_entry(path, dtype, shape, cause=refusal.cause, nbytes=nbytes)
-    if layout == _COO:
-        piece = _make_coo_piece(path, shape, *parts)
-    else:
-        piece = _make_compressed_piece(path, layout, shape, *parts)
-    return Entry(dtype, shape, pieces=(piece,), nbytes=nbytes)
-
-
-def _make_coo_piece(path: str, shape: Shape, indices: Entry, values: Entry) -> SparsePiece:
-    sparse_axes, count = indices.shape
-    if sparse_axes > len(shape) or values.shape != (count, *shape[sparse_axes:]):
-        raise ValueError("its indices and values do not fit its shape")
-    origin = (0,) * len(shape)
-    return CooPiece(path, origin, shape, dtype=values.dtype, indices=indices.pieces[0], values=values.pieces[0])
-
-
-def _make_compressed_piece(
-    path: str, layout: str, shape: Shape, pointers: Entry, indices: Entry, values: Entry
-) -> SparsePiece:
-    *batch_shape, count = indices.shape
-    rows, columns, *dense_shape = shape[len(batch_shape) :]
-    by_columns = layout.endswith(("csc", "bsc"))
-    block_shape = None
-    if layout.endswith(("bsr", "bsc")):
-        block_shape = (values.shape[len(indices.shape)], values.shape[len(indices.shape) + 1])
-    height, width = block_shape or (1, 1)
-    line_count = columns // width if by_columns else rows // height
-    if (
-        rows % height
-        or columns % width
-        or shape[: len(batch_shape)] != tuple(batch_shape)
-        or pointers.shape != (*batch_shape, line_count + 1)
-        or values.shape != (*batch_shape, count, *(block_shape or ()), *dense_shape)
-    ):
-        raise ValueError("its indices and values do not fit its shape")
-    return CompressedPiece(
-        path,
-        (0,) * len(shape),
-        shape,
-        dtype=values.dtype,
-        indices=indices.pieces[0],
-        values=values.pieces[0],
-        pointers=pointers.pieces[0],
-        by_columns=by_columns,
-        block_shape=block_shape,
-    )

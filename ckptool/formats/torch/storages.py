@@ -1,8 +1,7 @@
-"""Parse the shapes and dtypes that a pickle passes to torch's functions. A malformed one raises `ValueError`.
+"""Parses the storages, shapes and dtypes that a pickle passes to torch's functions.
 
-A storage is a flat run of bytes outside the pickle, of which each tensor is a view.
-
-Describe a sound tensor whose values ckptool cannot decode.
+A storage is a flat run of bytes outside the pickle, of which each tensor is a view. A malformed argument raises
+`ValueError`.
 """
 
 from __future__ import annotations
@@ -25,29 +24,8 @@ from ckptool.tensors.selection import Shape
 
 _SEQUENCE_TYPES = (tuple, list)
 
-
-def parse_shape(value: Any) -> Shape:
-    """Return a pickled tuple, list or `torch.Size` as a tuple of counts. Strides and offsets have the same form."""
-    if type(value) is PickledObject and value.kind == "torch.Size":
-        value = value.args[0]
-    if type(value) not in _SEQUENCE_TYPES or len(value) > limits.MAX_RANK:
-        raise ValueError("a shape is not a short list of counts")
-    for count in value:
-        if type(count) is not int or count < 0:
-            raise ValueError("a shape is not a short list of counts")
-    return tuple(value)
-
-
-def parse_dtype(value: Any) -> str:
-    """Return the name of the dtype that a global such as `torch.float32` stands for."""
-    name: str = value.name.removeprefix("torch.")
-    if name == "string":  # ckptool has a dtype of this name, whose values have no fixed size.
-        raise ValueError("torch has no such dtype")
-    return name
-
-
 PACKED_DTYPE_BITS = {"quint4x2": 4, "quint2x4": 2}
-"""These quantized dtypes put several values into a byte. Their storages count bytes, not values."""
+"""The quantized dtypes that put several values into a byte. Their storages count bytes, not values."""
 
 _DTYPE_OF_STORAGE_CLASS = {
     "Double": "float64",
@@ -67,23 +45,23 @@ _DTYPE_OF_STORAGE_CLASS = {
 
 
 class Storage(Struct):
-    """This holds the bytes of one storage, and the CRC that covers them."""
+    """The bytes of one storage, and the CRC that covers them."""
 
     source: ByteSource
     position: int
-    """The storage begins at about this byte of its file."""
+    """Roughly where the storage begins in its file."""
     checksum: Checksum | None = None
 
 
 class StorageId(Struct):
-    """A pickle refers to a storage by these facts."""
+    """The facts by which a pickle refers to a storage."""
 
     key: str
     dtype: str
     count: int
-    """The whole storage has this many values."""
+    """The number of values in the whole storage."""
     window_start: int = 0
-    """Very old files may refer to a window of a storage, which starts at this value."""
+    """The first value of the window of a storage, to which very old files may refer."""
 
     @classmethod
     def parse(cls, persistent_id: Any) -> StorageId:
@@ -99,7 +77,7 @@ class StorageId(Struct):
 
     @property
     def nbytes(self) -> int | None:
-        """Return the size of the whole storage, or None if its dtype is unknown."""
+        """The size of the whole storage, or None if its dtype is unknown."""
         if self.dtype in PACKED_DTYPE_BITS:
             return self.count
         return self.count * DTYPES[self.dtype].item_bytes if self.dtype in DTYPES else None
@@ -120,6 +98,26 @@ def index_storage_ids(persistent_ids: Iterable[Any]) -> dict[str, StorageId]:
             storage_id = StorageId.parse(persistent_id)
             storage_ids[storage_id.key] = storage_id
     return storage_ids
+
+
+def parse_shape(value: Any) -> Shape:
+    """Return a pickled tuple, list or `torch.Size` as a tuple of counts. Strides and offsets have the same form."""
+    if type(value) is PickledObject and value.kind == "torch.Size":
+        value = value.args[0]
+    if type(value) not in _SEQUENCE_TYPES or len(value) > limits.MAX_RANK:
+        raise ValueError("a shape is not a short list of counts")
+    for count in value:
+        if type(count) is not int or count < 0:
+            raise ValueError("a shape is not a short list of counts")
+    return tuple(value)
+
+
+def parse_dtype(value: Any) -> str:
+    """Return the name of the dtype that a global such as `torch.float32` stands for."""
+    name: str = value.name.removeprefix("torch.")
+    if name == "string":  # ckptool has a dtype of this name, whose values have no fixed size.
+        raise ValueError("torch has no such dtype")
+    return name
 
 
 def make_unsupported_entry(

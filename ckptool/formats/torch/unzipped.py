@@ -1,4 +1,4 @@
-"""Recognise a file of torch.save that has been unzipped into a folder."""
+"""Recognises a file of torch.save that has been unzipped into a folder."""
 
 import os
 import posixpath

@@ -1,7 +1,4 @@
-"""Turn the small values in a pickle into plain Python data, and its dict keys into parts of names.
-
-Find the tensors and the plain values in a pickle, and name each after the keys that lead to it.
-"""
+"""Finds the tensors and the plain values in a pickle, and names each after the keys that lead to it."""
 
 from __future__ import annotations
 
@@ -36,99 +33,17 @@ from ckptool.formats.unpickling.pickle_objects import (
     get_named_items,
 )
 
-SCALAR_TYPES = frozenset({type(None), bool, int, float, str, bytes, Global, Blob})
-"""The unpickled values of these types hold no other values."""
-NOT_PLAIN: Any = object()
-"""`to_plain_value` returns this where it has no answer, since None is a plain value."""
+_SCALAR_TYPES = frozenset({type(None), bool, int, float, str, bytes, Global, Blob})
+"""The types of the unpickled values that hold no other values."""
+_NOT_PLAIN: Any = object()
+"""`_to_plain_value` returns this where it has no answer, since None is a plain value."""
 
 _MAX_SHOWN_ARGS = 64
 _MAX_KEY_PARTS = 8
 _MAX_KEY_DEPTH = 2
 _COLLECTION_CONSTRUCTORS = {"torch.Size", "builtins.set", "builtins.frozenset"}
 
-
-def to_plain_value(path: str, value: Any) -> Any:
-    """Return a scalar, or an object that is as simple as one, in Python's own types. Otherwise return `NOT_PLAIN`."""
-    if type(value) is Global:
-        return value.name
-    if type(value) is Blob:
-        if value.encoding is None or value.source.size > limits.MAX_TEXT_BYTES:
-            return _format_size(value)
-        return value.source.read(0, value.source.size).decode(value.encoding, "replace")
-    if type(value) in SCALAR_TYPES:
-        return value
-    if type(value) is PickledObject and not (value.keys_and_values or value.elements):
-        # A call with arguments that make no sense is walked like any other object.
-        with suppress(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, struct.error):
-            return _call_to_plain_value(path, value)
-    return NOT_PLAIN
-
-
-def _call_to_plain_value(path: str, call: PickledObject) -> Any:
-    """Return the value of a well-known call, or the text of another whose arguments are all scalars."""
-    kind = call.kind
-    args = call.args
-    if kind in SCALAR_KINDS:
-        return read_scalar(path, call)
-    if kind == "_codecs.encode":  # Protocol 2 spells bytes so.
-        return _format_size(args[0]) if type(args[0]) is Blob else args[0].encode("latin-1")
-    if kind == "builtins.complex":
-        return complex(*args[:2])
-    if call.state is not None or len(args) > _MAX_SHOWN_ARGS or not are_all_scalars(args):
-        return NOT_PLAIN
-    if kind in ("dict", "collections.OrderedDict"):
-        return {}
-    plain_args = [_format_size(arg) if type(arg) is Blob else to_plain_value(path, arg) for arg in args]
-    if kind.startswith("pathlib."):
-        return "/".join(plain_args).replace("//", "/")
-    return f"{kind}({', '.join(repr(arg) for arg in plain_args)})"
-
-
-def _format_size(blob: Blob) -> str:
-    return f"<{blob.source.size} bytes>"
-
-
-def are_all_scalars(values: Iterable[Any]) -> bool:
-    """Return whether none of the unpickled values holds other values."""
-    return SCALAR_TYPES.issuperset(map(type, values))
-
-
-def unwrap_collection(call: PickledObject) -> Any:
-    """Return the list, tuple or dict to which a call such as `set([...])` only gives a type, or else the call."""
-    if call.kind == "builtins.tuple" and _is_paddle_tensor(call.args):
-        return call.args[0][1]
-    is_wrapper = call.kind in _COLLECTION_CONSTRUCTORS or call.kind.startswith("torch.jit._pickle.")
-    return call.args[0] if is_wrapper and call.args else call
-
-
-def _is_paddle_tensor(args: tuple[Any, ...]) -> bool:
-    """Return whether the arguments of `tuple` are a name and an array, as which Paddle pickles a nested tensor."""
-    match args:
-        case ((str(), PickledObject(kind=kind)),):
-            return kind in ARRAY_KINDS
-    return False
-
-
-def format_key(path: str, key: Any, depth: int = 0) -> str:
-    """Return the text by which a dict key or a position appears in a name. `depth` counts the tuples around it."""
-    if type(key) is str:
-        return key
-    if type(key) is int:
-        return str(key)
-    if type(key) is tuple and len(key) <= _MAX_KEY_PARTS and depth < _MAX_KEY_DEPTH:
-        parts = [repr(part) if type(part) is str else format_key(path, part, depth + 1) for part in key]
-        return f"({parts[0]},)" if len(parts) == 1 else f"({', '.join(parts)})"
-    if type(key) is Blob and key.encoding and depth:
-        # A tuple could repeat one long text many times, so only its start is shown.
-        return key.source.read(0, MAX_INLINE_BYTES).decode(key.encoding, "replace")
-    value = to_plain_value(path, key)
-    if value is NOT_PLAIN:
-        kind = key.kind if type(key) is PickledObject else type(key).__name__
-        return f"<{kind}>"
-    return value.decode("latin-1") if type(value) is bytes else str(value)
-
-
-# Shared containers can multiply a few bytes into any number of names, so a walk has a budget. It is counted in
+# Shared objects can multiply a few bytes into any number of names, so a walk has a budget. It is counted in
 # characters of names and values, to which each visit and each result adds a fixed cost.
 _VISIT_COST = 16
 _RESULT_COST = 200
@@ -140,27 +55,27 @@ _PERSISTENT_OBJECT = "torch_utils.persistence._reconstruct_persistent_obj"
 _DICT_KINDS = ("dict", "collections.OrderedDict", "collections.defaultdict")
 
 _Child: TypeAlias = tuple[Any, Any]
-"""A child is a key and its value."""
+"""A key and its value."""
 _NO_KEY: Any = object()
-"""A child with this key adds nothing to the name of its parent."""
+"""The key of a child that adds nothing to the name of its parent."""
 
 
 class WalkResult(Struct):
-    """This holds what a walk has found in one pickle."""
+    """What a walk has found in one pickle."""
 
     leaves: list[Any] = []
-    """Each leaf is a tensor's `Entry` or a plain value. They are in stored order."""
+    """The entries of tensors and the plain values, in stored order."""
     paths: list[str] = []
-    """This has the key path of each leaf. A list of pairs would take half as much memory again.
+    """The key path of each leaf. A list of pairs would take half as much memory again.
 
     Every key in a path has a dot in front, as in `.model.weight`, so the path of the root is empty.
     """
     not_in_state_dict: list[str] = []
-    """These are the names of the tensors of modules that `state_dict()` would leave out."""
+    """The names of the tensors of modules that `state_dict()` would leave out."""
     distributed: dict[int, PickledObject] = {}
-    """This holds each DTensor and ShardedTensor, under the `id` of its entry."""
+    """The DTensors and ShardedTensors, by the `id` of their entries."""
     is_too_deep: bool = False
-    """This is true if the walk passed over something that is nested deeper than the limit."""
+    """Whether the walk passed over something that is nested deeper than the limit."""
 
     def iter_leaves(self) -> Iterator[tuple[str, Any]]:
         """Return each key path with its leaf."""
@@ -168,17 +83,17 @@ class WalkResult(Struct):
 
 
 class _Subtree(Struct, gc=False):
-    """This records what the walk found in a container, to be repeated if the container is reached again."""
+    """What the walk found in a dict, list or object, to be repeated if that is reached again."""
 
     first_leaf: int = 0
     end_leaf: int = 0
     path_length: int = 0
-    """The paths of its leaves start with its own, which has this length."""
+    """The length of its own path, with which those of its leaves start."""
     value_bytes: int = 0
 
 
 _UNFINISHED = _Subtree()
-"""A container counts as empty while it is being walked, so that a cycle ends where it closes."""
+"""An object counts as empty while it is being walked, so that a cycle ends where it closes."""
 
 
 def walk_pickle(
@@ -198,7 +113,7 @@ def walk_pickle(
 
 
 class _Walker:
-    """A walker goes through the objects of one pickle, depth first."""
+    """A walk through the objects of one pickle, depth first."""
 
     def __init__(
         self, container: Container, with_tensors: bool, with_values: bool, top_keys: Collection[str] | None
@@ -213,15 +128,15 @@ class _Walker:
         self._top_keys = top_keys
         self._budget = limits.NAME_ALLOWANCE_BYTES + limits.MAX_NAME_RATIO * container.unpickler.stream.parsed_bytes
         self._subtrees: dict[int, _Subtree] = {}
-        """The key is the `id` of a container that has been visited."""
+        """What was found in each object that has been visited, by its `id`."""
         self._value_bytes = 0
 
     def visit(self, node: Any, path: str, depth: int) -> None:
         """Add the leaves in `node`, to which the keys in `path` lead."""
         self._charge(_VISIT_COST + len(path))
-        if type(node) in SCALAR_TYPES:
+        if type(node) in _SCALAR_TYPES:
             if self._with_values:
-                self._add_value(path, to_plain_value(self._file, node))
+                self._add_value(path, _to_plain_value(self._file, node))
         elif id(node) in self._subtrees:
             self._repeat_subtree(self._subtrees[id(node)], path)
         elif depth > limits.MAX_DEPTH:
@@ -241,7 +156,7 @@ class _Walker:
             if key is _NO_KEY:
                 self.visit(child, path, depth + 1)
                 continue
-            text = key if type(key) is str else format_key(self._file, key)
+            text = key if type(key) is str else _format_key(self._file, key)
             if top_keys is None or text.partition(".")[0] in top_keys:
                 self.visit(child, f"{path}.{text}", depth + 1)
             else:
@@ -263,7 +178,7 @@ class _Walker:
         self._subtrees[id(tensor)] = _Subtree(first_leaf, len(self._leaves), len(path))
 
     def _repeat_subtree(self, subtree: _Subtree, path: str) -> None:
-        """Add the leaves of a container again, under the further path by which it has been reached."""
+        """Add the leaves of an object again, under the further path by which it has been reached."""
         self._charge_for_values(subtree.value_bytes)
         for position in range(subtree.first_leaf, subtree.end_leaf):
             self._add_leaf(path + self._paths[position][subtree.path_length :], self._leaves[position])
@@ -293,7 +208,7 @@ class _Walker:
     def _add_list_of_values(self, path: str, scalars: list[Any] | tuple[Any, ...]) -> None:
         values = []
         for scalar in scalars:
-            value = to_plain_value(self._file, scalar)
+            value = _to_plain_value(self._file, scalar)
             self._charge_for_values(_VISIT_COST + _measure_string(value))
             values.append(value)
         self._add_leaf(path, values)
@@ -301,12 +216,12 @@ class _Walker:
     def _expand(self, node: Any, path: str) -> Iterator[_Child]:
         """Add `node`, which is no tensor, if it is a leaf itself, and yield its children."""
         if type(node) is not PickledObject:  # It is a list or a tuple.
-            if are_all_scalars(node):
+            if _are_all_scalars(node):
                 if self._with_values:
                     self._add_list_of_values(path, node)
             else:
                 yield from enumerate(node)
-        elif self._with_values and (value := to_plain_value(self._file, node)) is not NOT_PLAIN:
+        elif self._with_values and (value := _to_plain_value(self._file, node)) is not _NOT_PLAIN:
             self._add_value(path, value)
         else:
             yield from self._iter_children(node, path)
@@ -343,7 +258,7 @@ class _Walker:
         if node.kind in _DICT_KINDS:  # The state of a state_dict is only `_metadata`, the versions of its modules.
             return
         if node.args and not node.keys_and_values:
-            is_made_from_container = len(node.args) == 1 and type(node.args[0]) not in SCALAR_TYPES
+            is_made_from_container = len(node.args) == 1 and type(node.args[0]) not in _SCALAR_TYPES
             yield _NO_KEY, node.args[0] if is_made_from_container else node.args
         state = node.state
         if node.kind == "torch.ScriptObject" and type(state) is tuple:
@@ -431,3 +346,84 @@ def _is_dict_and_slots(state: Any) -> bool:
 def _is_setting(key: str, value: Any) -> bool:
     """Return whether an attribute of a module is worth showing as metadata, as `in_features` is."""
     return type(value) in (bool, int, float, str) and key != "training" and not key.startswith("_")
+
+
+def _to_plain_value(path: str, value: Any) -> Any:
+    """Return a scalar, or an object that is as simple as one, in Python's own types. Otherwise return `_NOT_PLAIN`."""
+    if type(value) is Global:
+        return value.name
+    if type(value) is Blob:
+        if value.encoding is None or value.source.size > limits.MAX_TEXT_BYTES:
+            return _format_size(value)
+        return value.source.read(0, value.source.size).decode(value.encoding, "replace")
+    if type(value) in _SCALAR_TYPES:
+        return value
+    if type(value) is PickledObject and not (value.keys_and_values or value.elements):
+        # A call with arguments that make no sense is walked like any other object.
+        with suppress(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, struct.error):
+            return _call_to_plain_value(path, value)
+    return _NOT_PLAIN
+
+
+def _call_to_plain_value(path: str, call: PickledObject) -> Any:
+    """Return the value of a well-known call, or the text of another whose arguments are all scalars."""
+    kind = call.kind
+    args = call.args
+    if kind in SCALAR_KINDS:
+        return read_scalar(path, call)
+    if kind == "_codecs.encode":  # Protocol 2 spells bytes so.
+        return _format_size(args[0]) if type(args[0]) is Blob else args[0].encode("latin-1")
+    if kind == "builtins.complex":
+        return complex(*args[:2])
+    if call.state is not None or len(args) > _MAX_SHOWN_ARGS or not _are_all_scalars(args):
+        return _NOT_PLAIN
+    if kind in ("dict", "collections.OrderedDict"):
+        return {}
+    plain_args = [_format_size(arg) if type(arg) is Blob else _to_plain_value(path, arg) for arg in args]
+    if kind.startswith("pathlib."):
+        return "/".join(plain_args).replace("//", "/")
+    return f"{kind}({', '.join(repr(arg) for arg in plain_args)})"
+
+
+def _format_size(blob: Blob) -> str:
+    return f"<{blob.source.size} bytes>"
+
+
+def _are_all_scalars(values: Iterable[Any]) -> bool:
+    """Return whether none of the unpickled values holds other values."""
+    return _SCALAR_TYPES.issuperset(map(type, values))
+
+
+def unwrap_collection(call: PickledObject) -> Any:
+    """Return the list, tuple or dict to which a call such as `set([...])` only gives a type, or else the call."""
+    if call.kind == "builtins.tuple" and _is_paddle_tensor(call.args):
+        return call.args[0][1]
+    is_wrapper = call.kind in _COLLECTION_CONSTRUCTORS or call.kind.startswith("torch.jit._pickle.")
+    return call.args[0] if is_wrapper and call.args else call
+
+
+def _is_paddle_tensor(args: tuple[Any, ...]) -> bool:
+    """Return whether the arguments of `tuple` are a name and an array, as which Paddle pickles a nested tensor."""
+    match args:
+        case ((str(), PickledObject(kind=kind)),):
+            return kind in ARRAY_KINDS
+    return False
+
+
+def _format_key(path: str, key: Any, depth: int = 0) -> str:
+    """Return the text by which a dict key or a position appears in a name. `depth` counts the tuples around it."""
+    if type(key) is str:
+        return key
+    if type(key) is int:
+        return str(key)
+    if type(key) is tuple and len(key) <= _MAX_KEY_PARTS and depth < _MAX_KEY_DEPTH:
+        parts = [repr(part) if type(part) is str else _format_key(path, part, depth + 1) for part in key]
+        return f"({parts[0]},)" if len(parts) == 1 else f"({', '.join(parts)})"
+    if type(key) is Blob and key.encoding and depth:
+        # A tuple could repeat one long text many times, so only its start is shown.
+        return key.source.read(0, MAX_INLINE_BYTES).decode(key.encoding, "replace")
+    value = _to_plain_value(path, key)
+    if value is _NOT_PLAIN:
+        kind = key.kind if type(key) is PickledObject else type(key).__name__
+        return f"<{kind}>"
+    return value.decode("latin-1") if type(value) is bytes else str(value)

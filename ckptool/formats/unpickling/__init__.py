@@ -1,1 +1,1 @@
-"""This package reads any pickle into inert objects, for the formats that are made of pickles. It runs nothing."""
+"""Reads any pickle into inert objects, for the formats that are made of pickles. It runs nothing."""

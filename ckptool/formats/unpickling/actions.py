@@ -1,22 +1,16 @@
-"""Buffer the instructions of a pickle, and pass over its long strings without reading them.
+"""Carries out the instructions of a pickle on a stack of inert objects.
 
-Tell the ordinary uses of `getattr` and its kin in a pickle from those that could reach anything.
+The actions also record each class and function that the pickle names, for the warning about dangerous pickles. Three
+*lookup functions* cannot be judged by their names alone, and many sound checkpoints have them, Ultralytics' among them:
 
-Python itself pickles a method, a nested class and, in some releases, a member of an enum as a call of `getattr`.
-dill pickles a built-in type as a call of `_load_type`. Many sound checkpoints have these, Ultralytics' among them.
+- Python itself pickles a method, a nested class and, in some releases, a member of an enum as a call of `getattr`.
+- dill pickles a built-in type as a call of `_load_type`.
+- torch's `_load_from_bytes` unpickles its argument.
 
-These two are the *lookup functions*. A use is *ordinary* if it spells out a harmless name, as
-`getattr(Detect, "forward")` does, and not if it could reach further, as `getattr(Detect, "__globals__")` does. The
-unpickler counts each push of a lookup function as *unexplained*, and takes the count back when it sees an ordinary
-call. If any count is left at the end, the function is reported as dangerous.
-
-torch's `_load_from_bytes` unpickles its argument, and is counted in the same way. A use is ordinary only in a plain
-pickle, once that argument has been read and found to be one storage.
-
-Carry out the instructions of a pickle on a stack of inert objects.
-
-The actions also record each class and function that the pickle names, for the warning about dangerous pickles.
-`getattr` needs more than its name, and `lookups.py` explains how its uses are counted.
+A use is *ordinary* if it spells out a harmless name, as `getattr(Detect, "forward")` does, and not if it could reach
+further, as `getattr(Detect, "__globals__")` does. A use of `_load_from_bytes` is ordinary only in a plain pickle, once
+its argument has been read and found to be one storage. Each push of a lookup function is counted as *unexplained*, and
+an ordinary call takes the count back. If any count is left at the end, the function is reported as dangerous.
 """
 
 from __future__ import annotations
@@ -47,91 +41,10 @@ _MAX_INSTRUCTION_BYTES = MAX_INLINE_BYTES + 16
 _BUFFER_BYTES = 32 * 1024
 _MAX_SEARCH_BYTES = 1024 * 1024
 
-
-class PickleStream:
-    """A stream is a position in a source of pickles, with a buffer of the bytes that follow it."""
-
-    def __init__(self, source: ByteSource, max_parsed_bytes: int) -> None:
-        self.source = source
-        self.buffer = b""
-        self.cursor = 0
-        """The next byte to be parsed has this index in the buffer."""
-        self.refill_after = -1
-        """An instruction that starts after this index may reach past the end of the buffer."""
-        self.skipped_bytes = 0
-        """This counts the bytes of the long strings that were left in the file."""
-        self._buffer_offset = 0
-        self._max_parsed_bytes = min(max_parsed_bytes, limits.MAX_PICKLE_BYTES)
-
-    @property
-    def offset(self) -> int:
-        """Return the offset in the source of the next byte to be parsed."""
-        return self._buffer_offset + self.cursor
-
-    @property
-    def parsed_bytes(self) -> int:
-        """Return how many bytes were parsed. The objects that were read take memory in proportion to this."""
-        return self.offset - self.skipped_bytes
-
-    def refill(self, size: int = _BUFFER_BYTES) -> None:
-        """Make the buffer start at the cursor, and hold a whole instruction unless the source ends first."""
-        source = self.source
-        offset = self.offset
-        source.require_range(offset, 1)
-        if self.parsed_bytes > self._max_parsed_bytes:
-            cause = f"its pickle takes over {self._max_parsed_bytes} bytes, not counting arrays"
-            raise UnsupportedError(cause, path=source.path)
-        unparsed = self.buffer[self.cursor :]
-        read_offset = offset + len(unparsed)
-        self.buffer = unparsed + source.read(read_offset, min(size, source.size - read_offset))
-        self._buffer_offset = offset
-        self.cursor = 0
-        has_more = offset + len(self.buffer) < source.size
-        self.refill_after = len(self.buffer) - (_MAX_INSTRUCTION_BYTES if has_more else 1)
-
-    def read_bytes(self, size: int) -> bytes:
-        """Return the next bytes of the current instruction."""
-        start = self.cursor
-        self.cursor += size
-        if self.cursor > len(self.buffer):
-            self.source.require_range(self._buffer_offset + start, size)
-        return self.buffer[start : self.cursor]
-
-    def read_line(self) -> bytes:
-        """Return the next line of the current instruction, without its end."""
-        stop = self.buffer.find(b"\n", self.cursor, self.cursor + _MAX_LINE_BYTES)
-        if stop < 0:
-            # A line that the end of the file cuts off is reported as a file that is cut short.
-            self.source.require_range(self.offset, min(len(self.buffer) - self.cursor + 1, _MAX_LINE_BYTES))
-            raise ValueError("a line has no end")
-        return self.read_bytes(stop + 1 - self.cursor)[:-1]
-
-    def read_text_line(self, encoding: str) -> bytes | Blob:
-        """Return the next line, in which protocol 0 spells a string. A long one is searched for its end, and left."""
-        if self.buffer.find(b"\n", self.cursor, self.cursor + _MAX_LINE_BYTES) >= 0:
-            return self.read_line()
-        start = self.offset
-        while (stop := self.buffer.find(b"\n", self.cursor)) < 0:
-            self.skipped_bytes += len(self.buffer) - self.cursor
-            self.cursor = len(self.buffer)
-            self.refill(min(_BUFFER_BYTES + self.offset - start, _MAX_SEARCH_BYTES))
-        self.skipped_bytes += stop - self.cursor
-        self.cursor = stop + 1
-        return Blob(SubSource(self.source, start, self.offset - 1 - start), encoding)
-
-    def skip_blob(self, size: int, encoding: str | None) -> Blob:
-        """Pass over the next bytes without reading them, and return where they are."""
-        self.source.require_range(self.offset, size)
-        blob = Blob(SubSource(self.source, self.offset, size), encoding)
-        self.cursor += size
-        self.skipped_bytes += size
-        return blob
-
-
-GETATTR = Global("builtins.getattr")
-LOAD_TYPE = Global("dill._dill._load_type")
+_GETATTR = Global("builtins.getattr")
+_LOAD_TYPE = Global("dill._dill._load_type")
 LOAD_FROM_BYTES = Global("torch.storage._load_from_bytes")
-LOOKUP_FUNCTIONS = {function.name: function for function in (GETATTR, LOAD_TYPE, LOAD_FROM_BYTES)}
+_LOOKUP_FUNCTIONS = {function.name: function for function in (_GETATTR, _LOAD_TYPE, LOAD_FROM_BYTES)}
 """The unpickler pushes these very objects, so that it can recognise them by identity."""
 
 _DATA_TYPES = frozenset(
@@ -140,65 +53,24 @@ _DATA_TYPES = frozenset(
 )
 _MAX_ATTRIBUTE_LENGTH = 256
 
-
-def is_ordinary_lookup(function: Global, args: tuple[Any, ...]) -> bool:
-    """Return whether a call of a lookup function asks for something that is spelled out, and not dangerous."""
-    if function is LOAD_FROM_BYTES:
-        return False
-    if function is LOAD_TYPE:
-        return len(args) == 1 and type(args[0]) is str and args[0] in _DATA_TYPES
-    match args:
-        case (Global(owner_name), str(attribute)):
-            pass
-        case (PickledObject(kind=owner_name), str(attribute)):
-            # What another lookup returned has no name by which to judge its attributes.
-            if owner_name in LOOKUP_FUNCTIONS:
-                return _is_class_name(attribute)
-        case _:
-            return False
-    if len(attribute) > _MAX_ATTRIBUTE_LENGTH or attribute.startswith("__"):
-        return False
-    return not is_dangerous(f"{owner_name}.{attribute}")
-
-
-def is_ordinary_callee(call: PickledObject) -> bool:
-    """Return whether an ordinary pickle would call the result of `call`. It calls a class, but never a method."""
-    if call.kind == GETATTR.name:
-        return len(call.args) == 2 and _is_class_name(call.args[1])
-    return call.kind == LOAD_TYPE.name
-
-
-def _is_class_name(attribute: Any) -> bool:
-    if type(attribute) is not str or len(attribute) > _MAX_ATTRIBUTE_LENGTH:
-        return False
-    return attribute.removeprefix("_")[:1].isupper() and not is_dangerous(attribute)
-
-
 _MAX_INT_BYTES = 256
 _MAX_GLOBAL_NAME_LENGTH = 1024
 _PYTHON2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _RECONSTRUCTOR = "copyreg._reconstructor"
-SPECIAL_FUNCTIONS = frozenset({*LOOKUP_FUNCTIONS, _RECONSTRUCTOR})
+SPECIAL_FUNCTIONS = frozenset({*_LOOKUP_FUNCTIONS, _RECONSTRUCTOR})
 """A call of one of these needs `_push_call`. That of any other global is just a `PickledObject` with its name."""
 
 
-class _SparseMemo(dict[int, Any]):
-    """This memo takes any keys. It replaces the list, which is far smaller, once a pickle skips a key."""
-
-    def append(self, value: Any) -> None:
-        self[len(self)] = value
-
-
 class PickleActions:
-    """This holds the stack and the memo of a pickle, and has the actions that `opcodes.py` names."""
+    """The stack and the memo of a pickle, with the actions that `_OPCODES` in `unpickler.py` names."""
 
     def __init__(self, stream: PickleStream, found_globals: PickleGlobals) -> None:
         self.stream = stream
         self.found_globals = found_globals
-        """The globals are added to this set as they are met."""
+        """The set to which the globals are added as they are met."""
         self.persistent_ids: list[Any] = []
         self._stack: list[Any] = []
-        """The stack holds only what was pushed since the last MARK. The rest waits in `_outer_stacks`."""
+        """What was pushed since the last MARK. The rest waits in `_outer_stacks`."""
         self._outer_stacks: list[list[Any]] = []
         self._memo: list[Any] | _SparseMemo = []
 
@@ -360,13 +232,13 @@ class PickleActions:
             raise ValueError("a class has an impossible name")
         dotted_name = f"{_PYTHON2_MODULES.get(module, module)}.{name}"
         self.found_globals.add(dotted_name)
-        value = LOOKUP_FUNCTIONS.get(dotted_name, Global(dotted_name))
+        value = _LOOKUP_FUNCTIONS.get(dotted_name, Global(dotted_name))
         self._count_lookup(value)
         self._stack.append(value)
 
     def _count_lookup(self, value: Any) -> None:
         """If `value` is a lookup function, count one more unexplained use. An ordinary call takes that back."""
-        if value is GETATTR or value is LOAD_TYPE or value is LOAD_FROM_BYTES:
+        if value is _GETATTR or value is _LOAD_TYPE or value is LOAD_FROM_BYTES:
             self.found_globals.unexplained_lookups[value.name] += 1
 
     def _push_global_lines(self) -> None:
@@ -387,13 +259,13 @@ class PickleActions:
             raise ValueError("a call's arguments are no tuple")
         if type(function) is Global:
             kind = function.name
-            if kind in LOOKUP_FUNCTIONS and is_ordinary_lookup(function, args):
+            if kind in _LOOKUP_FUNCTIONS and _is_ordinary_lookup(function, args):
                 self.found_globals.unexplained_lookups[kind] -= 1
         else:
             kind = get_kind(function)
-            if kind and not is_ordinary_callee(function):
+            if kind and not _is_ordinary_callee(function):
                 # This may call a method that `getattr` has fetched, which makes that lookup unexplained after all.
-                self._count_lookup(GETATTR)
+                self._count_lookup(_GETATTR)
         # Protocols 0 and 1 build an instance as `_reconstructor(its class, a base class, the base's value)`.
         if kind == _RECONSTRUCTOR and len(args) == 3 and type(args[0]) is Global:
             kind = args[0].name
@@ -434,3 +306,123 @@ class PickleActions:
 
     def _push_persistent_id_line(self) -> None:
         self._push_persistent_id(self.stream.read_line())
+
+
+class _SparseMemo(dict[int, Any]):
+    """A memo that takes any keys. It replaces the list, which is far smaller, once a pickle skips a key."""
+
+    def append(self, value: Any) -> None:
+        self[len(self)] = value
+
+
+def _is_ordinary_lookup(function: Global, args: tuple[Any, ...]) -> bool:
+    """Return whether a call of a lookup function asks for something that is spelled out, and not dangerous."""
+    if function is LOAD_FROM_BYTES:
+        return False
+    if function is _LOAD_TYPE:
+        return len(args) == 1 and type(args[0]) is str and args[0] in _DATA_TYPES
+    match args:
+        case (Global(owner_name), str(attribute)):
+            pass
+        case (PickledObject(kind=owner_name), str(attribute)):
+            # What another lookup returned has no name by which to judge its attributes.
+            if owner_name in _LOOKUP_FUNCTIONS:
+                return _is_class_name(attribute)
+        case _:
+            return False
+    if len(attribute) > _MAX_ATTRIBUTE_LENGTH or attribute.startswith("__"):
+        return False
+    return not is_dangerous(f"{owner_name}.{attribute}")
+
+
+def _is_ordinary_callee(call: PickledObject) -> bool:
+    """Return whether an ordinary pickle would call the result of `call`. It calls a class, but never a method."""
+    if call.kind == _GETATTR.name:
+        return len(call.args) == 2 and _is_class_name(call.args[1])
+    return call.kind == _LOAD_TYPE.name
+
+
+def _is_class_name(attribute: Any) -> bool:
+    if type(attribute) is not str or len(attribute) > _MAX_ATTRIBUTE_LENGTH:
+        return False
+    return attribute.removeprefix("_")[:1].isupper() and not is_dangerous(attribute)
+
+
+class PickleStream:
+    """A position in a file of pickles, with a buffer of the bytes that follow. Long strings are passed over unread."""
+
+    def __init__(self, source: ByteSource, max_parsed_bytes: int) -> None:
+        self.source = source
+        self.buffer = b""
+        self.cursor = 0
+        """The index in the buffer of the next byte to be parsed."""
+        self.refill_after = -1
+        """The index after which an instruction may reach past the end of the buffer."""
+        self.skipped_bytes = 0
+        """The bytes of the long strings that were left in the file."""
+        self._buffer_offset = 0
+        self._max_parsed_bytes = min(max_parsed_bytes, limits.MAX_PICKLE_BYTES)
+
+    @property
+    def offset(self) -> int:
+        """The offset in the source of the next byte to be parsed."""
+        return self._buffer_offset + self.cursor
+
+    @property
+    def parsed_bytes(self) -> int:
+        """The bytes that were parsed. The objects that were read take memory in proportion to this."""
+        return self.offset - self.skipped_bytes
+
+    def refill(self, size: int = _BUFFER_BYTES) -> None:
+        """Make the buffer start at the cursor, and hold a whole instruction unless the source ends first."""
+        source = self.source
+        offset = self.offset
+        source.require_range(offset, 1)
+        if self.parsed_bytes > self._max_parsed_bytes:
+            cause = f"its pickle takes over {self._max_parsed_bytes} bytes, not counting arrays"
+            raise UnsupportedError(cause, path=source.path)
+        unparsed = self.buffer[self.cursor :]
+        read_offset = offset + len(unparsed)
+        self.buffer = unparsed + source.read(read_offset, min(size, source.size - read_offset))
+        self._buffer_offset = offset
+        self.cursor = 0
+        has_more = offset + len(self.buffer) < source.size
+        self.refill_after = len(self.buffer) - (_MAX_INSTRUCTION_BYTES if has_more else 1)
+
+    def read_bytes(self, size: int) -> bytes:
+        """Return the next bytes of the current instruction."""
+        start = self.cursor
+        self.cursor += size
+        if self.cursor > len(self.buffer):
+            self.source.require_range(self._buffer_offset + start, size)
+        return self.buffer[start : self.cursor]
+
+    def read_line(self) -> bytes:
+        """Return the next line of the current instruction, without its end."""
+        stop = self.buffer.find(b"\n", self.cursor, self.cursor + _MAX_LINE_BYTES)
+        if stop < 0:
+            # A line that the end of the file cuts off is reported as a file that is cut short.
+            self.source.require_range(self.offset, min(len(self.buffer) - self.cursor + 1, _MAX_LINE_BYTES))
+            raise ValueError("a line has no end")
+        return self.read_bytes(stop + 1 - self.cursor)[:-1]
+
+    def read_text_line(self, encoding: str) -> bytes | Blob:
+        """Return the next line, in which protocol 0 spells a string. A long one is searched for its end, and left."""
+        if self.buffer.find(b"\n", self.cursor, self.cursor + _MAX_LINE_BYTES) >= 0:
+            return self.read_line()
+        start = self.offset
+        while (stop := self.buffer.find(b"\n", self.cursor)) < 0:
+            self.skipped_bytes += len(self.buffer) - self.cursor
+            self.cursor = len(self.buffer)
+            self.refill(min(_BUFFER_BYTES + self.offset - start, _MAX_SEARCH_BYTES))
+        self.skipped_bytes += stop - self.cursor
+        self.cursor = stop + 1
+        return Blob(SubSource(self.source, start, self.offset - 1 - start), encoding)
+
+    def skip_blob(self, size: int, encoding: str | None) -> Blob:
+        """Pass over the next bytes without reading them, and return where they are."""
+        self.source.require_range(self.offset, size)
+        blob = Blob(SubSource(self.source, self.offset, size), encoding)
+        self.cursor += size
+        self.skipped_bytes += size
+        return blob

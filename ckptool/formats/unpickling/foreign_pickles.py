@@ -1,4 +1,4 @@
-"""Record the globals of pickles in which ckptool looks for no tensors, but which torch would run all the same."""
+"""Records the globals of pickles in which ckptool looks for no tensors, but which torch would run all the same."""
 
 from __future__ import annotations
 

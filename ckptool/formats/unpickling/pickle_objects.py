@@ -1,6 +1,6 @@
-"""These inert objects stand for what a pickle would have imported or built.
+"""Defines the inert objects that stand for what a pickle would have imported or built.
 
-Read a string of bytes in place, however the protocol of its pickle spells it.
+A string of bytes among them is read in place, however the protocol of its pickle spells it.
 """
 
 from __future__ import annotations
@@ -19,40 +19,48 @@ from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.sources import ByteSource, MemorySource, SubSource
 
 PERSISTENT_ID = "persistent id"
-"""An object of this kind refers to something outside the pickle. Its one argument is the id."""
+"""The kind of an object that refers to something outside the pickle. Its one argument is the id."""
 _MAX_UNCACHED_ITEMS = 16
+
+UNICODE_ESCAPES = "raw-unicode-escape"
+PYTHON2_ESCAPES = "unicode-escape"
+"""Protocol 0 spells a string as a line in one of these encodings. The second reads the `repr` of Python 2."""
+_MAX_SPELLING_BYTES = {"utf-8": 2, UNICODE_ESCAPES: 6, PYTHON2_ESCAPES: 4}
+"""The encodings in which one byte may take several, and how many."""
+_TEXT_BLOCK_BYTES = 64 * 1024
+_BYTES_CONSTRUCTORS = ("_codecs.encode", "builtins.bytes", "builtins.bytearray")
 
 
 class Global(Struct, frozen=True):
-    """A global is a class, function or constant that a pickle names."""
+    """A class, function or constant that a pickle names."""
 
     name: str
-    """The name includes the module, as in `torch.float32`."""
+    """The name with its module, as in `torch.float32`."""
 
 
 class Blob(Struct, frozen=True):
-    """A blob is a string that stays in the file, because it is too long to keep in memory."""
+    """A string that stays in the file, because it is too long to keep in memory."""
 
     source: SubSource
     encoding: str | None
-    """The encoding is None for a string of bytes."""
+    """None for a string of bytes."""
 
 
 class PickledObject(Struct, eq=False):
-    """This describes a dict, or a call in a pickle together with all that the pickle then does to its result.
+    """A dict, or a call in a pickle together with all that the pickle then does to its result.
 
     A pickle may have millions of these, so one has no lists until something is put into them.
     """
 
     kind: str
-    """This is the dotted name of the class or function that is called, or `dict`."""
+    """The dotted name of the class or function that is called, or `dict`."""
     args: tuple[Any, ...] = ()
     state: Any = None
-    """The pickle would have passed this to the object's `__setstate__`."""
+    """What the pickle would have passed to the object's `__setstate__`."""
     keys_and_values: list[Any] | tuple[()] = ()
-    """Keys and values alternate in a list, since hashing a key from a file could take any time."""
+    """Keys and values by turns. It is no dict, since hashing a key from a file could take any time."""
     elements: list[Any] | tuple[()] = ()
-    """The pickle would have appended these to the object."""
+    """What the pickle would have appended to the object."""
     _named_items: dict[str, Any] | None = None
 
     def __repr__(self) -> str:
@@ -71,7 +79,7 @@ class PickledObject(Struct, eq=False):
 
     @property
     def named_items(self) -> dict[str, Any]:
-        """Return the items whose keys are text.
+        """The items whose keys are text.
 
         Those of a large dict are kept, since any number of objects may share it. Small dicts are too many for that.
         """
@@ -112,15 +120,6 @@ def parse_state(state: Any) -> dict[str, Any]:
         attributes = get_named_items(instance_dict)
         return attributes if attributes else get_named_items(slots)
     return get_named_items(state)
-
-
-UNICODE_ESCAPES = "raw-unicode-escape"
-PYTHON2_ESCAPES = "unicode-escape"
-"""Protocol 0 spells a string as a line in one of these encodings. The second reads the `repr` of Python 2."""
-_MAX_SPELLING_BYTES = {"utf-8": 2, UNICODE_ESCAPES: 6, PYTHON2_ESCAPES: 4}
-"""The encodings in which one byte may take several, and how many."""
-_TEXT_BLOCK_BYTES = 64 * 1024
-_BYTES_CONSTRUCTORS = ("_codecs.encode", "builtins.bytes", "builtins.bytearray")
 
 
 def open_pickled_bytes(path: str, value: Any, size: int) -> ByteSource:

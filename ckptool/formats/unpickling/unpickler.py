@@ -1,6 +1,4 @@
-"""This module lists the opcodes of pickle protocols 0 to 5, under the names that `pickletools` gives them.
-
-Read a pickle into inert objects. Nothing that the pickle names is imported or called.
+"""Reads a pickle of protocol 0 to 5 into inert objects. Nothing that the pickle names is imported or called.
 
 The standard unpickler will not do, even with `find_class` replaced: it allocates whatever a length or a memo
 index asks for, hashes keys of any depth, and loads every array. Here an instruction takes constant time and
@@ -22,15 +20,15 @@ from ckptool.storage.sources import ByteSource
 from ckptool.tables.pickle_globals import PickleGlobals
 
 
-class Opcode(NamedTuple):
-    """An opcode is the first byte of an instruction in a pickle."""
+class _Opcode(NamedTuple):
+    """The first byte of an instruction in a pickle, under the name that `pickletools` gives it."""
 
     name: str
     code: bytes
     action: str
-    """The unpickler carries the instruction out with its method of this name."""
+    """The name of the unpickler's method that carries the instruction out."""
     argument: struct.Struct | None = None
-    """A number of this layout follows the opcode. The action reads any other argument itself."""
+    """The layout of a number that follows the opcode. The action reads any other argument itself."""
 
 
 _UINT8 = struct.Struct("<B")
@@ -60,66 +58,66 @@ BININT2 = ord("M")
 STOP = ord(".")
 BUILD = ord("b")  # The loop leaves the rarer cases of this one to its action.
 
-OPCODES = (
-    Opcode("PROTO", b"\x80", "_ignore", _UINT8),
-    Opcode("FRAME", b"\x95", "_ignore", _UINT64),
-    Opcode("READONLY_BUFFER", b"\x98", "_ignore"),
-    Opcode("NEXT_BUFFER", b"\x97", "_refuse_outside_buffer"),
-    Opcode("NONE", b"N", "_push_none"),
-    Opcode("NEWTRUE", b"\x88", "_push_true"),
-    Opcode("NEWFALSE", b"\x89", "_push_false"),
-    Opcode("LONG1", b"\x8a", "_push_long", _UINT8),
-    Opcode("LONG4", b"\x8b", "_push_long", _UINT32),
-    Opcode("INT", b"I", "_push_int_line"),
-    Opcode("LONG", b"L", "_push_int_line"),
-    Opcode("FLOAT", b"F", "_push_float_line"),
-    Opcode("SHORT_BINUNICODE", b"\x8c", "_push_string", _UINT8),
-    Opcode("BINUNICODE8", b"\x8d", "_push_string", _UINT64),
-    Opcode("UNICODE", b"V", "_push_unicode_line"),
-    Opcode("SHORT_BINSTRING", b"U", "_push_python2_string", _UINT8),
-    Opcode("BINSTRING", b"T", "_push_python2_string", _UINT32),
-    Opcode("STRING", b"S", "_push_python2_string_line"),
-    Opcode("SHORT_BINBYTES", b"C", "_push_bytes", _UINT8),
-    Opcode("BINBYTES", b"B", "_push_bytes", _UINT32),
-    Opcode("BINBYTES8", b"\x8e", "_push_bytes", _UINT64),
-    Opcode("BYTEARRAY8", b"\x96", "_push_bytes", _UINT64),
-    Opcode("BINPUT", b"q", "_put_in_memo", _UINT8),
-    Opcode("PUT", b"p", "_put_in_memo_line"),
-    Opcode("GET", b"g", "_get_from_memo_line"),
-    Opcode("POP", b"0", "_discard_top"),
-    Opcode("POP_MARK", b"1", "_pop_to_mark"),
-    Opcode("DUP", b"2", "_duplicate_top"),
-    Opcode("TUPLE3", b"\x87", "_make_tuple_of_three"),
-    Opcode("EMPTY_LIST", b"]", "_push_empty_list"),
-    Opcode("LIST", b"l", "_make_list"),
-    Opcode("APPEND", b"a", "_append_one"),
-    Opcode("APPENDS", b"e", "_append_marked"),
+_OPCODES = (
+    _Opcode("PROTO", b"\x80", "_ignore", _UINT8),
+    _Opcode("FRAME", b"\x95", "_ignore", _UINT64),
+    _Opcode("READONLY_BUFFER", b"\x98", "_ignore"),
+    _Opcode("NEXT_BUFFER", b"\x97", "_refuse_outside_buffer"),
+    _Opcode("NONE", b"N", "_push_none"),
+    _Opcode("NEWTRUE", b"\x88", "_push_true"),
+    _Opcode("NEWFALSE", b"\x89", "_push_false"),
+    _Opcode("LONG1", b"\x8a", "_push_long", _UINT8),
+    _Opcode("LONG4", b"\x8b", "_push_long", _UINT32),
+    _Opcode("INT", b"I", "_push_int_line"),
+    _Opcode("LONG", b"L", "_push_int_line"),
+    _Opcode("FLOAT", b"F", "_push_float_line"),
+    _Opcode("SHORT_BINUNICODE", b"\x8c", "_push_string", _UINT8),
+    _Opcode("BINUNICODE8", b"\x8d", "_push_string", _UINT64),
+    _Opcode("UNICODE", b"V", "_push_unicode_line"),
+    _Opcode("SHORT_BINSTRING", b"U", "_push_python2_string", _UINT8),
+    _Opcode("BINSTRING", b"T", "_push_python2_string", _UINT32),
+    _Opcode("STRING", b"S", "_push_python2_string_line"),
+    _Opcode("SHORT_BINBYTES", b"C", "_push_bytes", _UINT8),
+    _Opcode("BINBYTES", b"B", "_push_bytes", _UINT32),
+    _Opcode("BINBYTES8", b"\x8e", "_push_bytes", _UINT64),
+    _Opcode("BYTEARRAY8", b"\x96", "_push_bytes", _UINT64),
+    _Opcode("BINPUT", b"q", "_put_in_memo", _UINT8),
+    _Opcode("PUT", b"p", "_put_in_memo_line"),
+    _Opcode("GET", b"g", "_get_from_memo_line"),
+    _Opcode("POP", b"0", "_discard_top"),
+    _Opcode("POP_MARK", b"1", "_pop_to_mark"),
+    _Opcode("DUP", b"2", "_duplicate_top"),
+    _Opcode("TUPLE3", b"\x87", "_make_tuple_of_three"),
+    _Opcode("EMPTY_LIST", b"]", "_push_empty_list"),
+    _Opcode("LIST", b"l", "_make_list"),
+    _Opcode("APPEND", b"a", "_append_one"),
+    _Opcode("APPENDS", b"e", "_append_marked"),
     # Sets are read as lists, so that their members need not be hashed.
-    Opcode("EMPTY_SET", b"\x8f", "_push_empty_list"),
-    Opcode("FROZENSET", b"\x91", "_make_list"),
-    Opcode("ADDITEMS", b"\x90", "_append_marked"),
-    Opcode("DICT", b"d", "_make_dict"),
-    Opcode("SETITEM", b"s", "_set_one_item"),
-    Opcode("GLOBAL", b"c", "_push_global_lines"),
-    Opcode("STACK_GLOBAL", b"\x93", "_push_stack_global"),
-    Opcode("EXT1", b"\x82", "_push_extension", _UINT8),
-    Opcode("EXT2", b"\x83", "_push_extension", _UINT16),
-    Opcode("EXT4", b"\x84", "_push_extension", _UINT32),
-    Opcode("NEWOBJ_EX", b"\x92", "_call_with_keywords"),
-    Opcode("INST", b"i", "_call_class_lines"),
-    Opcode("OBJ", b"o", "_call_marked_class"),
-    Opcode("BUILD", b"b", "_set_state"),
-    Opcode("BINPERSID", b"Q", "_push_stack_persistent_id"),
-    Opcode("PERSID", b"P", "_push_persistent_id_line"),
+    _Opcode("EMPTY_SET", b"\x8f", "_push_empty_list"),
+    _Opcode("FROZENSET", b"\x91", "_make_list"),
+    _Opcode("ADDITEMS", b"\x90", "_append_marked"),
+    _Opcode("DICT", b"d", "_make_dict"),
+    _Opcode("SETITEM", b"s", "_set_one_item"),
+    _Opcode("GLOBAL", b"c", "_push_global_lines"),
+    _Opcode("STACK_GLOBAL", b"\x93", "_push_stack_global"),
+    _Opcode("EXT1", b"\x82", "_push_extension", _UINT8),
+    _Opcode("EXT2", b"\x83", "_push_extension", _UINT16),
+    _Opcode("EXT4", b"\x84", "_push_extension", _UINT32),
+    _Opcode("NEWOBJ_EX", b"\x92", "_call_with_keywords"),
+    _Opcode("INST", b"i", "_call_class_lines"),
+    _Opcode("OBJ", b"o", "_call_marked_class"),
+    _Opcode("BUILD", b"b", "_set_state"),
+    _Opcode("BINPERSID", b"Q", "_push_stack_persistent_id"),
+    _Opcode("PERSID", b"P", "_push_persistent_id_line"),
 )
-"""These are all the other opcodes."""
+"""The opcodes that the loop leaves to an action."""
 
 _WEIGHTS_ONLY_TEXT = """
     PROTO GLOBAL BUILD APPEND APPENDS SETITEM TUPLE3 NONE NEWFALSE NEWTRUE EMPTY_LIST EMPTY_SET SHORT_BINSTRING LONG1
     BINPERSID BINPUT
 """
-WEIGHTS_ONLY_NAMES = frozenset(_WEIGHTS_ONLY_TEXT.split())
-"""Of `OPCODES`, the unpickler of `torch.load(weights_only=True)` knows only these."""
+_WEIGHTS_ONLY_NAMES = frozenset(_WEIGHTS_ONLY_TEXT.split())
+"""Of `_OPCODES`, the unpickler of `torch.load(weights_only=True)` knows only these."""
 
 
 _INFLATION_ALLOWANCE_BYTES = 1024**2
@@ -128,7 +126,7 @@ _INFLATION_ALLOWANCE_BYTES = 1024**2
 _CALL_OPCODES = frozenset({REDUCE, NEWOBJ})
 
 _Handler: TypeAlias = tuple[Callable[..., object], int, Any, bool]
-"""A handler is an opcode's method, its argument's size and unpacking function, and whether torch's default takes it."""
+"""An opcode's method, its argument's size and unpacking function, and whether `weights_only=True` accepts it."""
 
 _unpack_uint32 = struct.Struct("<I").unpack_from
 _unpack_int32 = struct.Struct("<i").unpack_from
@@ -136,10 +134,10 @@ _unpack_double = struct.Struct(">d").unpack_from
 
 
 class Unpickler(PickleActions):
-    """An unpickler reads the pickles that follow one another in a source, one for each call of `load`."""
+    """A reader of the pickles that follow one another in a source, one for each call of `load`."""
 
     kinds_with_special_state: frozenset[str] = frozenset()
-    """A subclass names here the kinds of object for which its own `_set_state` must be called."""
+    """The kinds of object for which a subclass's own `_set_state` must be called."""
 
     def __init__(self, source: ByteSource, found_globals: PickleGlobals, max_parsed_bytes: int | None = None) -> None:
         if max_parsed_bytes is None:
@@ -308,9 +306,9 @@ def compute_pickle_limit(stored_bytes: int) -> int:
 def _make_handlers(unpickler_class: type) -> dict[int, _Handler]:
     """Return the handler of each opcode that has an action."""
     handlers: dict[int, _Handler] = {}
-    for opcode in OPCODES:
+    for opcode in _OPCODES:
         action = getattr(unpickler_class, opcode.action)
-        is_weights_only = opcode.name in WEIGHTS_ONLY_NAMES
+        is_weights_only = opcode.name in _WEIGHTS_ONLY_NAMES
         if opcode.argument is None:
             handlers[ord(opcode.code)] = (action, 0, None, is_weights_only)
         else:

@@ -1,4 +1,4 @@
-"""A zarr group is a folder of arrays and further groups. Each array has JSON metadata and a file for each chunk.
+"""Reads zarr groups: folders of arrays and further groups. Each array has JSON metadata and a file for each chunk.
 
 Orbax stores its arrays in the same way, and shares this package's code.
 """

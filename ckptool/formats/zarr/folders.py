@@ -1,4 +1,4 @@
-"""This module names zarr's files, and recognises its folders."""
+"""Names zarr's files, and recognises its folders."""
 
 import os
 import posixpath
@@ -10,13 +10,13 @@ from ckptool.storage.store import Store
 
 SUFFIX = ".zarr"
 VERSION3_METADATA = "zarr.json"
-"""In zarr 3, this one file describes an array or a group."""
+"""The one file that describes an array or a group in zarr 3."""
 VERSION2_ATTRIBUTES = ".zattrs"
 VERSION2_CONSOLIDATED = ".zmetadata"
 ARRAY_METADATA = {".zarray": "zarr", VERSION3_METADATA: "zarr3"}
-"""This maps the name of the file that describes an array to tensorstore's driver for it."""
+"""tensorstore's driver for each name of a file that describes an array."""
 NODE_METADATA = (*ARRAY_METADATA, ".zgroup", VERSION2_CONSOLIDATED)
-"""A folder with one of these files is an array or a group."""
+"""The files that make a folder an array or a group."""
 
 
 def find_folder(store: Store, path: str) -> str | None:

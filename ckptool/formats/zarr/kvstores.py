@@ -1,7 +1,4 @@
-"""This module imports tensorstore, and turns its errors into ckptool's.
-
-This module lists a key-value store of zarr arrays: its keys, and where each value lies.
-"""
+"""Lists the keys of a store of zarr arrays, with where each value lies, and hands the store to tensorstore."""
 
 from __future__ import annotations
 
@@ -35,51 +32,6 @@ _DETAILS = re.compile(r" \[(source locations|tensorstore_spec|os_error_code)\b.*
 _ERRNO = re.compile(r"\[os_error_code='(\d+)'\]")
 _TEMPORARY_FAILURES = ("UNAVAILABLE", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "ABORTED")
 
-
-@cache
-def _pid_of_first_use() -> int:
-    return os.getpid()
-
-
-def import_tensorstore(path: str) -> Any:
-    """Return the tensorstore module. Call this before each use, since it also refuses a forked process."""
-    try:
-        import tensorstore
-    except ImportError as error:
-        raise missing_extra_error("reading Orbax or zarr", "tensorstore", "orbax", path) from error
-    if _pid_of_first_use() != os.getpid():  # tensorstore would abort a forked process.
-        hint = 'Start processes with the method "spawn".'
-        raise UnsupportedError("tensorstore cannot be used after a fork", path=path, hint=hint)
-    return tensorstore
-
-
-def make_context(path: str) -> Any:
-    """Return a tensorstore context that caches OCDBT's nodes and no chunks.
-
-    Each opening of a checkpoint has its own, so that none sees an earlier version.
-    """
-    return import_tensorstore(path).Context({INDEX_CACHE: {"total_bytes_limit": _INDEX_CACHE_BYTES}})
-
-
-@contextmanager
-def translate_tensorstore_errors(path: str, what: str) -> Iterator[None]:
-    """Turn what tensorstore raises while it reads `what` from `path` into ckptool's errors."""
-    try:
-        yield
-    except MemoryError as error:
-        raise UnsupportedError(f"{what} does not fit in memory", path=path) from error
-    except (ValueError, IndexError, TypeError, RuntimeError, OSError) as error:
-        message = _DETAILS.sub("", str(error))
-        code = _ERRNO.search(str(error))
-        if code and is_system_failure(int(code[1])):
-            raise translate_os_error(OSError(int(code[1]), os.strerror(int(code[1]))), path) from error
-        if message.startswith(_TEMPORARY_FAILURES):
-            raise StorageError(f"cannot read {what} ({message})", path=path) from error
-        if message.startswith(("PERMISSION_DENIED", "UNIMPLEMENTED")):
-            raise UnsupportedError(f"cannot read {what} ({message})", path=path) from error
-        raise CorruptError(f"{what} is damaged ({message})", path=path, hint="Copy or download it again.") from error
-
-
 _MAX_UNLISTED_CHUNKS = 10_000
 
 
@@ -90,9 +42,9 @@ class StoredValue(Struct):
     offset: int
     size: int
     in_node: bool = False
-    """It is set if the value lies in a node of OCDBT's tree, under the node's CRC. The range is then the node's."""
+    """Whether the value lies in a node of OCDBT's tree, under the node's CRC. The range is then the node's."""
     data: bytes | None = None
-    """The bytes of a value in a node are kept if they are an array's metadata, or if the node is remote."""
+    """The bytes of a value in a node, which are kept if they are an array's metadata or if the node is remote."""
 
     def damage(self) -> CkptoolError | None:
         """Return an error if the file is missing or too short for the value."""
@@ -111,7 +63,7 @@ class KeyValueStore:
     """
 
     lists_every_key = False
-    """It is set if a key that the store lacks was surely never written, rather than lost on the way."""
+    """Whether a key that the store lacks was surely never written, rather than lost on the way."""
 
     def __init__(self, store: Store, folder: str) -> None:
         self.store = store
@@ -124,12 +76,15 @@ class KeyValueStore:
 
     @cached_property
     def context(self) -> Any:
-        """The arrays of this store share this tensorstore context."""
-        return make_context(self.folder)
+        """The tensorstore context that the store's arrays share. It caches OCDBT's nodes and no chunks.
+
+        Each opening of a checkpoint has its own, so that none sees an earlier version.
+        """
+        return import_tensorstore(self.folder).Context({INDEX_CACHE: {"total_bytes_limit": _INDEX_CACHE_BYTES}})
 
     @cached_property
-    def kvstore(self) -> Any:
-        """This is the store as tensorstore opens it, which needs a local folder."""
+    def opened(self) -> Any:
+        """The store as tensorstore opens it, which needs a local folder."""
         return self._open(self._make_spec())
 
     def open_in_memory(self, values: dict[str, bytes]) -> Any:
@@ -253,3 +208,39 @@ class PlainStore(KeyValueStore):
         for key, file in found.items():
             self._add(key, StoredValue(file, offset=0, size=file.size))
         return list(found)
+
+
+def import_tensorstore(path: str) -> Any:
+    """Return the tensorstore module. Call this before each use, since it also refuses a forked process."""
+    try:
+        import tensorstore
+    except ImportError as error:
+        raise missing_extra_error("reading Orbax or zarr", "tensorstore", "orbax", path) from error
+    if _pid_of_first_use() != os.getpid():  # tensorstore would abort a forked process.
+        hint = 'Start processes with the method "spawn".'
+        raise UnsupportedError("tensorstore cannot be used after a fork", path=path, hint=hint)
+    return tensorstore
+
+
+@cache
+def _pid_of_first_use() -> int:
+    return os.getpid()
+
+
+@contextmanager
+def translate_tensorstore_errors(path: str, what: str) -> Iterator[None]:
+    """Turn what tensorstore raises while it reads `what` from `path` into ckptool's errors."""
+    try:
+        yield
+    except MemoryError as error:
+        raise UnsupportedError(f"{what} does not fit in memory", path=path) from error
+    except (ValueError, IndexError, TypeError, RuntimeError, OSError) as error:
+        message = _DETAILS.sub("", str(error))
+        code = _ERRNO.search(str(error))
+        if code and is_system_failure(int(code[1])):
+            raise translate_os_error(OSError(int(code[1]), os.strerror(int(code[1]))), path) from error
+        if message.startswith(_TEMPORARY_FAILURES):
+            raise StorageError(f"cannot read {what} ({message})", path=path) from error
+        if message.startswith(("PERMISSION_DENIED", "UNIMPLEMENTED")):
+            raise UnsupportedError(f"cannot read {what} ({message})", path=path) from error
+        raise CorruptError(f"{what} is damaged ({message})", path=path, hint="Copy or download it again.") from error

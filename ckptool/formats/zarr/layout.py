@@ -1,4 +1,4 @@
-"""This module parses the metadata of a zarr 2 or zarr 3 array, as far as listing it and planning its reads need."""
+"""Parses the metadata of a zarr 2 or zarr 3 array, as far as listing it and planning its reads need."""
 
 import re
 from typing import Annotated, Any
@@ -27,7 +27,7 @@ _BARE_CONSTANT = re.compile(rb"[\s:,\[-](NaN|Infinity)")
 """zarr-python writes these among the attributes, though JSON has none."""
 
 
-class ShardIndex(msgspec.Struct):
+class ShardIndexForm(msgspec.Struct):
     """Where the index of each shard lies, and whether a CRC ends it."""
 
     is_at_start: bool
@@ -38,29 +38,29 @@ class Layout(msgspec.Struct):
     """The dtype and shape of a zarr array, and how it is cut into chunks."""
 
     driver: str
-    """This is tensorstore's name for the version of zarr."""
+    """tensorstore's name for the version of zarr."""
     dtype: str
     shape: Shape
     stored_chunk: Shape
-    """The box that is stored under one key has this shape."""
+    """The shape of the box that is stored under one key."""
     chunk: Shape
-    """The box that is decoded as one has this shape. Zarr 3 may pack several under a key."""
+    """The shape of the box that is decoded as one. Zarr 3 may pack several under a key."""
     key_prefix: str
     separator: str
     omits_fill: bool
     """Whether it has a fill value. Writers, unless told otherwise, leave out the chunks that hold only that."""
     is_sharded: bool = False
-    """It is set if each key holds several chunks with an index of them."""
-    shard_index: ShardIndex | None = None
-    """It is None if there are no shards, or if only tensorstore can take one apart."""
+    """Whether each key holds several chunks with an index of them."""
+    shard_index: ShardIndexForm | None = None
+    """None if there are no shards, or if only tensorstore can take one apart."""
     is_compressed: bool = True
     checksummed: bool = False
     unusual_codecs: list[str] = []
-    """These are the array's codecs, filters and storage transformers that tensorstore may lack."""
+    """The array's codecs, filters and storage transformers that tensorstore may lack."""
 
     @property
     def grid(self) -> list[int]:
-        """So many stored chunks lie along each axis."""
+        """The number of stored chunks along each axis."""
         return [divide_rounding_up(size, chunk) for size, chunk in zip(self.shape, self.stored_chunk, strict=True)]
 
     def key(self, cell: Shape) -> str:
@@ -228,14 +228,16 @@ def _parse_version3(data: bytes, path: str) -> Layout:
     )
 
 
-def _parse_shard_index(sharding: _Extension) -> ShardIndex | None:
+def _parse_shard_index(sharding: _Extension) -> ShardIndexForm | None:
     """Return the form of the shards' index, if it is little-endian numbers with at most a CRC after them."""
     listed = msgspec.convert(sharding.configuration.get("index_codecs", []), list[_Extension | str])
     codecs = [_as_extension(codec) for codec in listed]
     names = [codec.name for codec in codecs]
     if names not in (["bytes"], ["bytes", "crc32c"]) or codecs[0].configuration.get("endian") != "little":
         return None
-    return ShardIndex(is_at_start=sharding.configuration.get("index_location") == "start", has_crc="crc32c" in names)
+    return ShardIndexForm(
+        is_at_start=sharding.configuration.get("index_location") == "start", has_crc="crc32c" in names
+    )
 
 
 def _as_extension(extension: _Extension | str) -> _Extension:
