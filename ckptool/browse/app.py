@@ -1,7 +1,4 @@
-"""Write the page that `?` shows.
-
-The application, which holds the screens together and has the keys that work on all of them.
-"""
+"""The application, which holds the screens together and has the help page and the keys that work everywhere."""
 
 from __future__ import annotations
 
@@ -23,7 +20,7 @@ from ckptool.render.terminal import force_style
 from ckptool.storage.system import STOP_SIGNALS
 
 _KEY_WIDTH = 18
-_SECTIONS = {
+_HELP_SECTIONS = {
     "Everywhere": {
         "arrows, h j k l": "Move. So do PgUp, PgDn, g, G and the mouse.",
         "y": "Copy the `ckptool read` command, and print it on leaving",
@@ -54,16 +51,6 @@ _SECTIONS = {
 }
 
 
-def iter_help_lines(width: int) -> Iterator[str]:
-    """Yield the keys and the marks, with what each means."""
-    for title, meaning_of_key in _SECTIONS.items():
-        yield from wrap(title, width, "bold")
-        for key, meaning in meaning_of_key.items():
-            for position, line in enumerate(wrap(meaning, width - _KEY_WIDTH)):
-                margin = "" if position else f" {key}"
-                yield force_style(margin.ljust(_KEY_WIDTH), "accent") + line
-
-
 class BrowseApp(App[None]):
     """Browses one checkpoint or two until the user quits."""
 
@@ -85,7 +72,7 @@ class BrowseApp(App[None]):
         self.animation_level = "none"
         self.background = Background(self)
         self.copied_commands: list[str] = []
-        """These are to be printed once the terminal is as it was."""
+        """The commands to print once the terminal is as it was."""
         self.stop_signal: int | None = None
         """The signal that ended the app, if one did."""
         self._checkpoints = checkpoints
@@ -123,8 +110,18 @@ class BrowseApp(App[None]):
         if isinstance(self.screen, PageScreen):
             self.screen.action_close()
         else:
-            self.push_screen(PageScreen(self.background, iter_help_lines))
+            self.push_screen(PageScreen(self.background, _iter_help_lines))
 
     def action_stop(self, signal_number: int) -> None:
         self.stop_signal = signal_number
         self.exit()
+
+
+def _iter_help_lines(width: int) -> Iterator[str]:
+    """Yield the keys and the marks, with what each means."""
+    for title, meaning_of_key in _HELP_SECTIONS.items():
+        yield from wrap(title, width, "bold")
+        for key, meaning in meaning_of_key.items():
+            for position, line in enumerate(wrap(meaning, width - _KEY_WIDTH)):
+                margin = "" if position else f" {key}"
+                yield force_style(margin.ljust(_KEY_WIDTH), "accent") + line

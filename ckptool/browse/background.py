@@ -52,7 +52,7 @@ class Background:
         self._app = app
         self._task_of_purpose: dict[str, Task] = {}
         self.idle = asyncio.Event()
-        """This is set while no result is awaited."""
+        """Set while no result is awaited."""
         self.idle.set()
 
     def start(

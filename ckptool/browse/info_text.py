@@ -1,4 +1,4 @@
-"""Write the page with all that is known of the checkpoints: the messages, the output of `info`, and the metadata."""
+"""Writes the page with all that is known of the checkpoints: the messages, the output of `info`, and the metadata."""
 
 from collections.abc import Iterator
 

@@ -1,8 +1,6 @@
-"""Ask the jobs about the selected tensor. This reads its values, so it runs in the background.
+"""Runs the jobs on the selected tensor for the details pane, or on every tensor for the marks in the tree.
 
-Write what the jobs have found of a tensor as the lines of the details pane.
-
-Scan or compare every tensor, to mark them all in the tree. This runs in the background.
+They read values, so all of this runs in the background.
 """
 
 from __future__ import annotations
@@ -32,6 +30,12 @@ from ckptool.render.show import Canvas, iter_explanation_lines, iter_heat_map_li
 from ckptool.render.terminal import force_style
 from ckptool.text import escape, format_count, format_number, format_percent, format_shape
 
+_MAX_PIECES = 100
+_MIN_HEAT_MAP_LINES = 4
+_MAX_HEAT_MAP_LINES = 32
+_LINES_BESIDE_THE_DRAWINGS = 11
+"""The name, the statistics, the axes and the legend take about this many lines."""
+
 
 @dataclass
 class Inspection:
@@ -40,12 +44,19 @@ class Inspection:
     pieces_of_side: dict[str, list[PieceRow]] = field(default_factory=dict)
     change: DiffRow | None = None
     statistics: Picture | ScanRow | None = None
-    """Values that cannot be drawn have only the row of `scan`."""
+    """The picture or, for values that cannot be drawn, the row of `scan`."""
     statistics_of: str = ""
-    """In a comparison this is `A`, `B` or `B - A`."""
+    """`A`, `B` or `B - A` in a comparison."""
     warnings: list[str] = field(default_factory=list)
     error: str | None = None
     mark: Mark | None = None
+
+
+class AllMarks(NamedTuple):
+    """The mark of each tensor, and one line that sums them up."""
+
+    mark_of_name: dict[str, Mark | None]
+    summary: str
 
 
 def inspect_tensor(checkpoints: OpenCheckpoints, name: str, max_cells: tuple[int, int], task: Task) -> Inspection:
@@ -103,13 +114,6 @@ def _run_jobs(
         inspection.statistics = rows[0]
     if not checkpoints.is_comparison:
         inspection.mark = mark_values(inspection.statistics)
-
-
-_MAX_PIECES = 100
-_MIN_HEAT_MAP_LINES = 4
-_MAX_HEAT_MAP_LINES = 32
-_LINES_BESIDE_THE_DRAWINGS = 11
-"""The name, the statistics, the axes and the legend take about this many lines."""
 
 
 def make_canvas(width: int, height: int, *, has_colour: bool) -> Canvas:
@@ -176,13 +180,6 @@ def _iter_piece_lines(side: str, pieces: list[PieceRow], width: int) -> Iterator
         yield from pack([format_box(piece, separator=", "), escape(piece.file)], width)
     if len(pieces) > _MAX_PIECES:
         yield from wrap(f"and {len(pieces) - _MAX_PIECES:,} more, which `ls --pieces` lists", width, "dim")
-
-
-class AllMarks(NamedTuple):
-    """The mark of each tensor, and one line that sums them up."""
-
-    mark_of_name: dict[str, Mark | None]
-    summary: str
 
 
 def compare_all(checkpoints: OpenCheckpoints, task: Task) -> AllMarks:

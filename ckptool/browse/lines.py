@@ -1,16 +1,7 @@
-"""Turn lines as `render/` writes them, with escape sequences for their styles, into what Textual draws.
+"""The widgets that the screens share, and the functions that fit lines of text into them.
 
-Nothing here reads markup. Text from a checkpoint must have been through `escape`, as it must for any terminal.
-
-Bind keys to actions.
-
-A widget that scrolls through lines of text, and draws only those in view.
-
-The fixed lines at the top and the bottom of a screen.
-
-The line in which the user types a filter or an index.
-
-A screen of text to scroll through, as for the help and the metadata.
+Lines come as `render/` writes them, with escape sequences for their styles. Nothing here reads markup. Text from a
+checkpoint must have been through `escape`, as it must for any terminal.
 """
 
 from __future__ import annotations
@@ -42,6 +33,8 @@ from ckptool.render.wrapping import measure_text, wrap_text
 _CONSOLE = Console()
 """rich wants a console to look styles up in. Nothing is printed to it."""
 _PLAIN = RichStyle(color="default", bgcolor="default")
+
+_PAGE_PURPOSE = "page"
 
 
 @lru_cache(maxsize=512)
@@ -206,9 +199,6 @@ class PromptView(Horizontal):
         self.input.disabled = True
 
 
-_PURPOSE = "page"
-
-
 class PageScreen(Screen[None]):
     """Shows the lines that a function writes for a given width. It is called in the background, and may be slow."""
 
@@ -228,12 +218,12 @@ class PageScreen(Screen[None]):
         width = self.app.size.width
         self._view.show_lines(["Reading…"])
         self._background.start(
-            _PURPOSE,
+            _PAGE_PURPOSE,
             lambda task: list(self._write_lines(width)),
             on_result=self._view.show_lines,
             on_error=lambda error: self._view.show_lines(wrap(f"error: {error}", width, "error")),
         )
 
     def action_close(self) -> None:
-        self._background.cancel(_PURPOSE)
+        self._background.cancel(_PAGE_PURPOSE)
         self.app.pop_screen()

@@ -1,6 +1,6 @@
-"""What is being browsed: one checkpoint, or two that are compared. Once it is open, asking it costs no I/O.
+"""What is being browsed: one checkpoint, or two that are compared, and the `ckptool read` commands for their values.
 
-Write the `ckptool read` command that gives what is on the screen.
+Once they are open, asking them costs no I/O.
 """
 
 from __future__ import annotations
@@ -31,11 +31,19 @@ class Side(NamedTuple):
     """One of the checkpoints."""
 
     label: str
-    """This is `A` or `B`, or empty if there is only one."""
+    """`A` or `B`, or empty if there is only one."""
     checkpoint: Checkpoint
     source: Source
     damaged_names: list[str]
-    """These tensors are known to be damaged or lost, without reading values."""
+    """The tensors that are known to be damaged or lost, without reading values."""
+
+
+class CommandsCopied(Message):
+    """A screen's message to the app that the user wants these commands."""
+
+    def __init__(self, commands: list[str]) -> None:
+        super().__init__()
+        self.commands = commands
 
 
 class OpenCheckpoints:
@@ -122,14 +130,6 @@ def _list_rows(checkpoint: Checkpoint) -> list[LsRow]:
     row_of_name = {name: LsRow(name, dtype=None, shape=None, nbytes=None) for name in checkpoint.lost}
     row_of_name |= {row.name: row for row in rows}
     return [row_of_name[name] for name in natural_order(row_of_name)]
-
-
-class CommandsCopied(Message):
-    """A screen tells the app with this that the user wants these commands."""
-
-    def __init__(self, commands: list[str]) -> None:
-        super().__init__()
-        self.commands = commands
 
 
 def format_read_command(source: Source, name: str, regions: Sequence[Region] = ()) -> str:

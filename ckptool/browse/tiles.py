@@ -1,9 +1,4 @@
-"""See a tensor of any rank as the rows and columns of the grid. This is arithmetic alone.
-
-Read the values of the grid in small tiles, and keep those that have been seen.
-
-Hold the values that the grid has in view, and have those that are missing read in the background.
-"""
+"""Reads the values that the grid has in view, in small tiles and in the background, and keeps those last seen."""
 
 from __future__ import annotations
 
@@ -27,9 +22,14 @@ from ckptool.tensors.dtypes import Array, widen_to_numpy
 from ckptool.tensors.selection import Region, Selection, Shape, region_shape, select_all, unravel
 from ckptool.tensors.tiling import iter_flat_parts
 
+_TILE_ROWS = 32
+_TILE_COLUMNS = 32
+_MAX_CACHED_BYTES = 16 * 1024 * 1024
+_RECORD_OVERHEAD_BYTES = 1024
+
 
 class Matrix:
-    """The last axis gives the columns, and the others together the rows. A vector stands upright, as one column."""
+    """A tensor as a grid: the last axis gives the columns, and the others together the rows. A vector is one column."""
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
@@ -52,12 +52,6 @@ class Matrix:
         return [(*part, columns) if self.has_column_axis else part for part in parts]
 
 
-_TILE_ROWS = 32
-_TILE_COLUMNS = 32
-_MAX_CACHED_BYTES = 16 * 1024 * 1024
-_RECORD_OVERHEAD_BYTES = 1024
-
-
 class Tile(NamedTuple):
     """A rectangle of the grid that is read as one."""
 
@@ -65,25 +59,11 @@ class Tile(NamedTuple):
     columns: range
 
 
-def find_tile(matrix: Matrix, row: int, column: int) -> Tile:
-    """Return the tile that holds a cell."""
-    top = row - row % _TILE_ROWS
-    left = column - column % _TILE_COLUMNS
-    return Tile(range(top, min(matrix.rows, top + _TILE_ROWS)), range(left, min(matrix.columns, left + _TILE_COLUMNS)))
-
-
-def plan_tiles(matrix: Matrix, rows: range, columns: range) -> list[Tile]:
-    """Return the tiles that a window of the grid touches."""
-    tops = range(rows.start - rows.start % _TILE_ROWS, rows.stop, _TILE_ROWS)
-    lefts = range(columns.start - columns.start % _TILE_COLUMNS, columns.stop, _TILE_COLUMNS)
-    return [find_tile(matrix, top, left) for top in tops for left in lefts] if rows and columns else []
-
-
 class Sheet(NamedTuple):
     """Values that the grid can show: those of a tensor, or the difference of two."""
 
     label: str
-    """In a comparison this is `A`, `B` or `B - A`."""
+    """`A`, `B` or `B - A` in a comparison."""
     name: str
     readable: Readable
     matrix: Matrix
@@ -120,10 +100,6 @@ class TileCache:
         self._records_of_tile.put((sheet.label, sheet.name, tile), records, _count_bytes(records))
 
 
-def _count_bytes(records: MemoryCache) -> int:
-    return sum(max(record.nbytes, record.value.nbytes) + _RECORD_OVERHEAD_BYTES for record in records)
-
-
 class VisibleTiles:
     """The values or the error of each tile that a window touches. A tile that leaves the window is forgotten."""
 
@@ -147,7 +123,7 @@ class VisibleTiles:
 
     def get_value(self, row: int, column: int) -> Array | None:
         """Return the value of a cell as an array of one, or None if it has not been read."""
-        tile = find_tile(self.sheet.matrix, row, column)
+        tile = _find_tile(self.sheet.matrix, row, column)
         if tile not in self._values_of_tile:
             return None
         column_in_tile = column - tile.columns.start
@@ -155,7 +131,7 @@ class VisibleTiles:
 
     def has_failed(self, row: int, column: int) -> bool:
         """Return whether the tile of a cell could not be read."""
-        return find_tile(self.sheet.matrix, row, column) in self._error_of_tile
+        return _find_tile(self.sheet.matrix, row, column) in self._error_of_tile
 
     def switch_to(self, sheet: Sheet) -> None:
         """Forget the values of the present sheet. The caller then sets a window of the new one."""
@@ -166,7 +142,7 @@ class VisibleTiles:
 
     def set_window(self, rows: range, columns: range) -> None:
         """Put these cells in view."""
-        self._tiles = plan_tiles(self.sheet.matrix, rows, columns)
+        self._tiles = _plan_tiles(self.sheet.matrix, rows, columns)
         self._gather()
 
     def cancel(self) -> None:
@@ -213,3 +189,21 @@ class VisibleTiles:
         self._error_of_tile |= error_of_tile
         self._awaited_tiles = []
         self._gather()
+
+
+def _find_tile(matrix: Matrix, row: int, column: int) -> Tile:
+    """Return the tile that holds a cell."""
+    top = row - row % _TILE_ROWS
+    left = column - column % _TILE_COLUMNS
+    return Tile(range(top, min(matrix.rows, top + _TILE_ROWS)), range(left, min(matrix.columns, left + _TILE_COLUMNS)))
+
+
+def _plan_tiles(matrix: Matrix, rows: range, columns: range) -> list[Tile]:
+    """Return the tiles that a window of the grid touches."""
+    tops = range(rows.start - rows.start % _TILE_ROWS, rows.stop, _TILE_ROWS)
+    lefts = range(columns.start - columns.start % _TILE_COLUMNS, columns.stop, _TILE_COLUMNS)
+    return [_find_tile(matrix, top, left) for top in tops for left in lefts] if rows and columns else []
+
+
+def _count_bytes(records: MemoryCache) -> int:
+    return sum(max(record.nbytes, record.value.nbytes) + _RECORD_OVERHEAD_BYTES for record in records)

@@ -1,11 +1,4 @@
-"""Write the lines above the tree, which name the checkpoints and say what `info` leads with.
-
-Write what the listing says of a node of the tree. This needs no reading, so it is shown at once.
-
-The pane beside the tree, which describes the selected tensor or group.
-
-The first screen: the header, the tree of names, and the details of what is selected.
-"""
+"""The first screen: the header, the tree of names, and the pane with the details of what is selected."""
 
 from __future__ import annotations
 
@@ -49,189 +42,23 @@ if TYPE_CHECKING:
     from ckptool.browse.tiles import TileCache
     from ckptool.jobs.info import Info
 
-
 _SEPARATOR = " · "
-
-
-def list_header_lines(checkpoints: OpenCheckpoints, infos: list[Info], width: int) -> list[str]:
-    """Return the lines, of which the screen shows three. `infos` is empty until each side's has been read."""
-    facts_of_sides = [_list_facts(info) for info in infos] or [[] for _ in checkpoints.sides]
-    warnings = [format_message(message.text) for message in checkpoints.messages if message.is_warning]
-    alarm = [force_style(fit(f"warning (press i): {warnings[0]}", width), "error")] if warnings else []
-    if checkpoints.is_comparison:
-        lines = []
-        for side, facts in zip(checkpoints.sides, facts_of_sides, strict=True):
-            title = f"{side.label} {keep_end(_name_side(side), width // 2)}  "
-            lines.append(force_style(title, "bold") + fit(_SEPARATOR.join(facts), width - measure_text(title)))
-        return lines + alarm
-    title = force_style(keep_end(_name_side(checkpoints.sides[0]), width), "bold")
-    return [title, *pack(facts_of_sides[0], width, _SEPARATOR)[: 2 - len(alarm)], *alarm]
-
-
-def _name_side(side: Side) -> str:
-    name = side.source.name
-    if side.checkpoint.open_catalog.quantization:
-        name += ", dequantized"
-    if side.source.adapter:
-        name += ", with an adapter"
-    return format_message(name)
-
-
-def _list_facts(info: Info) -> list[str]:
-    from ckptool.render.info import list_facts
-
-    facts = []
-    adapter = []  # This is long, and so comes after the others.
-    for fact in list_facts(info):
-        if fact.label == "parameters" and info.parameters is not None:
-            facts.append(f"{format_short_count(info.parameters)} parameters")
-        elif fact.label == "adapter":
-            adapter.append(f"adapter {escape(fact.text)}")
-        elif fact.label in ("model", "size", "training"):
-            facts.append(escape(fact.text))
-    return [*facts, info.format, *adapter]
-
 
 _MAX_KINDS = 12
 
-
-def iter_listing_lines(checkpoints: OpenCheckpoints, node: Node, width: int) -> Iterator[str]:
-    """Yield the name of a tensor or a group, and then its dtypes, shapes and size."""
-    yield from wrap(escape(node.full_name), width, "bold")
-    if node.tensor:
-        yield from _iter_tensor_lines(checkpoints, node.tensor, width)
-    else:
-        yield from _iter_group_lines(checkpoints, node, width)
-
-
-def _iter_tensor_lines(checkpoints: OpenCheckpoints, row: LsRow, width: int) -> Iterator[str]:
-    facts_of_side = {}
-    for side, tensor in checkpoints.look_up(row.name):
-        if isinstance(tensor, Tensor):
-            size = format_size(tensor.nbytes)
-            facts_of_side[side.label] = [escape(tensor.dtype), format_shape(tensor.shape), size, tensor.role]
-    if "A" in facts_of_side and facts_of_side["A"] == facts_of_side.get("B"):
-        facts_of_side = {"": facts_of_side["A"]}
-    for label, facts in facts_of_side.items():
-        yield from pack([f"{label}:", *facts] if label else facts, width)
-    if row.shares_with:
-        yield from wrap(f"shares storage with {escape(row.shares_with)}", width, "dim")
-
-
-def _iter_group_lines(checkpoints: OpenCheckpoints, node: Node, width: int) -> Iterator[str]:
-    listed = [row for row in node.rows if row.shape is not None]
-    totals = [
-        format_count(len(node.rows), "tensor"),
-        f"{format_short_count(count_elements(listed))} elements",
-        f"{format_size(node.nbytes)} ({format_percent(node.nbytes, checkpoints.nbytes)})",
-    ]
-    yield from pack(totals, width)
-    yield ""
-    kinds = Counter((row.dtype, row.shape, row.role) for row in listed)
-    for (dtype, shape, role), count in kinds.most_common(_MAX_KINDS):
-        facts = [f"{count:,} x {escape(dtype or '')}", format_shape(shape)]
-        yield from pack(facts if role == "weight" else [*facts, str(role)], width)
-    if len(kinds) > _MAX_KINDS:
-        yield from wrap(f"and {format_count(len(kinds) - _MAX_KINDS, 'other kind')}", width, "dim")
-    if len(listed) < len(node.rows):
-        yield from wrap(f"{len(node.rows) - len(listed):,} lost to damage", width, "error")
-
-
-_PURPOSE = "details"
+_DETAILS_PURPOSE = "details"
 _DELAY_SECONDS = 0.05
 """While a key is held down, the cursor leaves each tensor sooner than this, and nothing is read."""
 _MAX_REMEMBERED_TENSORS = 128
+
+_MAX_ROWS_ARRANGED_AT_ONCE = 5000
+"""A larger tree is built in the background, so that typing a filter stays quick."""
 
 
 class _Outcome(NamedTuple):
     lines: list[str]
     mark: Mark | None
     has_failed: bool
-
-
-class DetailsView(LinesView, can_focus=False):
-    """Shows what the listing says at once, and the statistics and the picture when they have been computed."""
-
-    class Inspected(Message):
-        """A tensor has been read, and has earned this mark."""
-
-        def __init__(self, name: str, mark: Mark | None) -> None:
-            super().__init__()
-            self.name = name
-            self.mark = mark
-
-    def __init__(self, checkpoints: OpenCheckpoints, background: Background) -> None:
-        super().__init__()
-        self._checkpoints = checkpoints
-        self._background = background
-        self._node: Node | None = None
-        self._listing_lines: list[str] = []
-        self._drawn_size = (0, 0)
-        self._lines_of_name: dict[str, list[str]] = {}
-        """The lines of the tensors that were read last, for the pane's present size."""
-
-    def show_node(self, node: Node | None) -> None:
-        """Describe another node, and cancel the reading for the one before."""
-        if node is not self._node:
-            self._node = node
-            self.scroll_to(y=0, animate=False)
-            self._describe()
-
-    def on_resize(self) -> None:
-        size = (self.line_width, self.size.height)
-        if size != self._drawn_size:
-            self._drawn_size = size
-            self._lines_of_name.clear()
-            self._describe()
-
-    def _describe(self) -> None:
-        self._background.cancel(_PURPOSE)
-        if self._node is None or not self.line_width:
-            self.show_lines([])
-            return
-        self._listing_lines = list(iter_listing_lines(self._checkpoints, self._node, self.line_width))
-        row = self._node.tensor
-        if row is None:
-            self._show_under_listing([])
-        elif row.name in self._lines_of_name:
-            self._show_under_listing(self._lines_of_name[row.name])
-        else:
-            self._show_progress(0)
-            self._background.start(
-                _PURPOSE,
-                partial(self._inspect, row.name, self.line_width, self.size.height, not self.app.no_color),
-                on_result=partial(self._show_outcome, row.name),
-                on_error=lambda error: self._show_under_listing(wrap(f"error: {error}", self.line_width, "error")),
-                on_progress=self._show_progress,
-                delay_seconds=_DELAY_SECONDS,
-            )
-
-    def _inspect(self, name: str, width: int, height: int, has_colour: bool, task: Task) -> _Outcome:
-        # These bring in NumPy. Imported here, in the background, it delays neither the first screen nor a key.
-        from ckptool.browse.inspection import inspect_tensor, iter_inspection_lines, make_canvas
-
-        canvas = make_canvas(width, height, has_colour=has_colour)
-        inspection = inspect_tensor(self._checkpoints, name, canvas.max_cells, task)
-        return _Outcome(list(iter_inspection_lines(inspection, canvas)), inspection.mark, bool(inspection.error))
-
-    def _show_outcome(self, name: str, outcome: _Outcome) -> None:
-        if not outcome.has_failed:  # A server that has failed may answer the next time.
-            self._lines_of_name[name] = outcome.lines
-            if len(self._lines_of_name) > _MAX_REMEMBERED_TENSORS:
-                del self._lines_of_name[next(iter(self._lines_of_name))]
-        self._show_under_listing(outcome.lines)
-        if outcome.mark or not outcome.has_failed:
-            self.post_message(self.Inspected(name, outcome.mark))
-
-    def _show_progress(self, percent: int) -> None:
-        self._show_under_listing([draw_progress("Reading", percent)])
-
-    def _show_under_listing(self, lines: list[str]) -> None:
-        self.show_lines(self._listing_lines + lines)
-
-
-_MAX_ROWS_ARRANGED_AT_ONCE = 5000
-"""A larger tree is built in the background, so that typing a filter stays quick."""
 
 
 class TreeScreen(Screen[None]):
@@ -292,7 +119,7 @@ class TreeScreen(Screen[None]):
             self.action_mark_all()
 
     def on_resize(self) -> None:
-        self._header.show(*list_header_lines(self._checkpoints, self._infos, self.app.size.width))
+        self._header.show(*_list_header_lines(self._checkpoints, self._infos, self.app.size.width))
 
     def on_screen_resume(self) -> None:
         self.on_tree_view_moved()
@@ -439,11 +266,9 @@ class TreeScreen(Screen[None]):
     def _mark_all(self, task: Task) -> AllMarks:
         from ckptool.browse.inspection import compare_all, scan_all
 
-        return (
-            compare_all(self._checkpoints, task)
-            if self._checkpoints.is_comparison
-            else scan_all(self._checkpoints, task)
-        )
+        if self._checkpoints.is_comparison:
+            return compare_all(self._checkpoints, task)
+        return scan_all(self._checkpoints, task)
 
     def _show_marking_progress(self, percent: int) -> None:
         action = "Comparing everything" if self._checkpoints.is_comparison else "Scanning everything"
@@ -456,3 +281,165 @@ class TreeScreen(Screen[None]):
 
     def _show_error(self, error: str) -> None:
         self._status.say(f"error: {error}", "error")
+
+
+class DetailsView(LinesView, can_focus=False):
+    """Shows what the listing says at once, and the statistics and the picture when they have been computed."""
+
+    class Inspected(Message):
+        """A tensor has been read, and has earned this mark."""
+
+        def __init__(self, name: str, mark: Mark | None) -> None:
+            super().__init__()
+            self.name = name
+            self.mark = mark
+
+    def __init__(self, checkpoints: OpenCheckpoints, background: Background) -> None:
+        super().__init__()
+        self._checkpoints = checkpoints
+        self._background = background
+        self._node: Node | None = None
+        self._listing_lines: list[str] = []
+        self._drawn_size = (0, 0)
+        self._lines_of_name: dict[str, list[str]] = {}
+        """The lines of the tensors that were read last, for the pane's present size."""
+
+    def show_node(self, node: Node | None) -> None:
+        """Describe another node, and cancel the reading for the one before."""
+        if node is not self._node:
+            self._node = node
+            self.scroll_to(y=0, animate=False)
+            self._describe()
+
+    def on_resize(self) -> None:
+        size = (self.line_width, self.size.height)
+        if size != self._drawn_size:
+            self._drawn_size = size
+            self._lines_of_name.clear()
+            self._describe()
+
+    def _describe(self) -> None:
+        self._background.cancel(_DETAILS_PURPOSE)
+        if self._node is None or not self.line_width:
+            self.show_lines([])
+            return
+        self._listing_lines = list(_iter_listing_lines(self._checkpoints, self._node, self.line_width))
+        row = self._node.tensor
+        if row is None:
+            self._show_under_listing([])
+        elif row.name in self._lines_of_name:
+            self._show_under_listing(self._lines_of_name[row.name])
+        else:
+            self._show_progress(0)
+            self._background.start(
+                _DETAILS_PURPOSE,
+                partial(self._inspect, row.name, self.line_width, self.size.height, not self.app.no_color),
+                on_result=partial(self._show_outcome, row.name),
+                on_error=lambda error: self._show_under_listing(wrap(f"error: {error}", self.line_width, "error")),
+                on_progress=self._show_progress,
+                delay_seconds=_DELAY_SECONDS,
+            )
+
+    def _inspect(self, name: str, width: int, height: int, has_colour: bool, task: Task) -> _Outcome:
+        # These bring in NumPy. Imported here, in the background, it delays neither the first screen nor a key.
+        from ckptool.browse.inspection import inspect_tensor, iter_inspection_lines, make_canvas
+
+        canvas = make_canvas(width, height, has_colour=has_colour)
+        inspection = inspect_tensor(self._checkpoints, name, canvas.max_cells, task)
+        return _Outcome(list(iter_inspection_lines(inspection, canvas)), inspection.mark, bool(inspection.error))
+
+    def _show_outcome(self, name: str, outcome: _Outcome) -> None:
+        if not outcome.has_failed:  # A server that has failed may answer the next time.
+            self._lines_of_name[name] = outcome.lines
+            if len(self._lines_of_name) > _MAX_REMEMBERED_TENSORS:
+                del self._lines_of_name[next(iter(self._lines_of_name))]
+        self._show_under_listing(outcome.lines)
+        if outcome.mark or not outcome.has_failed:
+            self.post_message(self.Inspected(name, outcome.mark))
+
+    def _show_progress(self, percent: int) -> None:
+        self._show_under_listing([draw_progress("Reading", percent)])
+
+    def _show_under_listing(self, lines: list[str]) -> None:
+        self.show_lines(self._listing_lines + lines)
+
+
+def _list_header_lines(checkpoints: OpenCheckpoints, infos: list[Info], width: int) -> list[str]:
+    """Return the lines, of which the screen shows three. `infos` is empty until each side's has been read."""
+    facts_of_sides = [_list_facts(info) for info in infos] or [[] for _ in checkpoints.sides]
+    warnings = [format_message(message.text) for message in checkpoints.messages if message.is_warning]
+    alarm = [force_style(fit(f"warning (press i): {warnings[0]}", width), "error")] if warnings else []
+    if checkpoints.is_comparison:
+        lines = []
+        for side, facts in zip(checkpoints.sides, facts_of_sides, strict=True):
+            title = f"{side.label} {keep_end(_name_side(side), width // 2)}  "
+            lines.append(force_style(title, "bold") + fit(_SEPARATOR.join(facts), width - measure_text(title)))
+        return lines + alarm
+    title = force_style(keep_end(_name_side(checkpoints.sides[0]), width), "bold")
+    return [title, *pack(facts_of_sides[0], width, _SEPARATOR)[: 2 - len(alarm)], *alarm]
+
+
+def _name_side(side: Side) -> str:
+    name = side.source.name
+    if side.checkpoint.open_catalog.quantization:
+        name += ", dequantized"
+    if side.source.adapter:
+        name += ", with an adapter"
+    return format_message(name)
+
+
+def _list_facts(info: Info) -> list[str]:
+    from ckptool.render.info import list_facts
+
+    facts = []
+    adapter = []  # This is long, and so comes after the others.
+    for fact in list_facts(info):
+        if fact.label == "parameters" and info.parameters is not None:
+            facts.append(f"{format_short_count(info.parameters)} parameters")
+        elif fact.label == "adapter":
+            adapter.append(f"adapter {escape(fact.text)}")
+        elif fact.label in ("model", "size", "training"):
+            facts.append(escape(fact.text))
+    return [*facts, info.format, *adapter]
+
+
+def _iter_listing_lines(checkpoints: OpenCheckpoints, node: Node, width: int) -> Iterator[str]:
+    """Yield the name of a tensor or a group, and then its dtypes, shapes and size. This reads nothing."""
+    yield from wrap(escape(node.full_name), width, "bold")
+    if node.tensor:
+        yield from _iter_tensor_lines(checkpoints, node.tensor, width)
+    else:
+        yield from _iter_group_lines(checkpoints, node, width)
+
+
+def _iter_tensor_lines(checkpoints: OpenCheckpoints, row: LsRow, width: int) -> Iterator[str]:
+    facts_of_side = {}
+    for side, tensor in checkpoints.look_up(row.name):
+        if isinstance(tensor, Tensor):
+            size = format_size(tensor.nbytes)
+            facts_of_side[side.label] = [escape(tensor.dtype), format_shape(tensor.shape), size, tensor.role]
+    if "A" in facts_of_side and facts_of_side["A"] == facts_of_side.get("B"):
+        facts_of_side = {"": facts_of_side["A"]}
+    for label, facts in facts_of_side.items():
+        yield from pack([f"{label}:", *facts] if label else facts, width)
+    if row.shares_with:
+        yield from wrap(f"shares storage with {escape(row.shares_with)}", width, "dim")
+
+
+def _iter_group_lines(checkpoints: OpenCheckpoints, node: Node, width: int) -> Iterator[str]:
+    listed = [row for row in node.rows if row.shape is not None]
+    totals = [
+        format_count(len(node.rows), "tensor"),
+        f"{format_short_count(count_elements(listed))} elements",
+        f"{format_size(node.nbytes)} ({format_percent(node.nbytes, checkpoints.nbytes)})",
+    ]
+    yield from pack(totals, width)
+    yield ""
+    kinds = Counter((row.dtype, row.shape, row.role) for row in listed)
+    for (dtype, shape, role), count in kinds.most_common(_MAX_KINDS):
+        facts = [f"{count:,} x {escape(dtype or '')}", format_shape(shape)]
+        yield from pack(facts if role == "weight" else [*facts, str(role)], width)
+    if len(kinds) > _MAX_KINDS:
+        yield from wrap(f"and {format_count(len(kinds) - _MAX_KINDS, 'other kind')}", width, "dim")
+    if len(listed) < len(node.rows):
+        yield from wrap(f"{len(node.rows) - len(listed):,} lost to damage", width, "error")

@@ -1,8 +1,7 @@
-"""Arrange tensors as a tree by the parts of their names. A node finds its children only when they are asked for.
+"""The tree of tensors by the parts of their names, with the size, the share and the mark of each.
 
-The word beside a name in the tree, which says what is wrong with a tensor or how it changed.
-
-The tree of names, with the size, the share and the mark of each.
+A *mark* is the word beside a name, which says what is wrong with a tensor or how it changed. A node finds its children
+only when they are asked for.
 """
 
 from __future__ import annotations
@@ -31,18 +30,45 @@ if TYPE_CHECKING:
     from ckptool.jobs.scan import ScanRow
     from ckptool.jobs.show import Picture
 
-
 _MAX_PARTS = 32
-"""This bounds the depth of the tree, since a checkpoint may hold names with any number of parts."""
+"""A bound on the depth of the tree, since a checkpoint may hold names with any number of parts."""
+
+_MIN_WIDTH_FOR_MARK_AND_SHARE = 50
+
+
+class Mark(NamedTuple):
+    """A word and its style. Marks sort by how much they matter."""
+
+    priority: int
+    magnitude: float
+    """What orders the marks of changed tensors."""
+    word: str
+    style: Style
+
+
+ERROR = Mark(9, 0, "error", "error")
+_NAN = Mark(8, 0, "NaN", "error")
+_INF = Mark(7, 0, "inf", "error")
+_ZERO = Mark(1, 0, "zero", "warning")
+_SAME = Mark(0, 0, "same", "dim")
+_NONFINITE_CHANGE = Mark(6, 0, "NaN/inf", "error")
+_CHANGED = Mark(2, 0, "changed", "warning")
+_MARK_OF_STATUS = {
+    "error": ERROR,
+    "shape": Mark(5, 0, "shape", "accent"),
+    "only_a": Mark(4, 0, "only A", "accent"),
+    "only_b": Mark(3, 0, "only B", "good"),
+    "same": _SAME,
+}
 
 
 class _Series(NamedTuple):
     """Tensors whose names differ only in their numbers, or one tensor if layers are not folded."""
 
     parts: list[str]
-    """These are the parts of the name. In a folded series, each number is written as 0."""
+    """The parts of the name. In a folded series, each number is written as 0."""
     numbers: list[set[str]]
-    """A folded series has here, for each number in the name, all that occur in its place."""
+    """For each number in the name of a folded series, all that occur in its place."""
     rows: list[LsRow]
 
 
@@ -151,116 +177,6 @@ class Node:
         return "".join(segments)
 
 
-def build_tree(rows: list[LsRow], *, fold: bool) -> Node:
-    """Return the root, which is not shown itself. With `fold`, names that differ only in numbers share a node."""
-    series = _fold_layers(rows) if fold else [_make_single(row) for row in rows]
-    return Node(None, series, start=0, stop=0)
-
-
-def filter_rows(rows: list[LsRow], text: str) -> list[LsRow]:
-    """Return the rows whose names contain each word of `text`, in either case. A word may hold wildcards."""
-    for word in text.lower().split():
-        if is_glob(word):
-            matches = glob_matcher(f"*{word}*")
-            rows = [row for row in rows if matches(row.name.lower())]
-        else:
-            rows = [row for row in rows if word in row.name.lower()]
-    return rows
-
-
-def _split(name: str) -> list[str]:
-    return split_name(name, _MAX_PARTS)
-
-
-def _make_single(row: LsRow) -> _Series:
-    return _Series(_split(row.name), [], [row])
-
-
-def _fold_layers(rows: list[LsRow]) -> list[_Series]:
-    series_of_template: dict[str, _Series] = {}
-    for row in rows:
-        segments = LAYER_NUMBER.split(row.name)
-        template = "0".join(segments[::2])
-        series = series_of_template.get(template)
-        if series is None:
-            series = _Series(_split(template), [set() for _ in segments[1::2]], [])
-            series_of_template[template] = series
-        series.rows.append(row)
-        for seen, number in zip(series.numbers, segments[1::2], strict=True):
-            seen.add(number)
-    return list(series_of_template.values())
-
-
-def _count_shared_parts(branch: list[_Series]) -> int:
-    """Return how many parts all the series start with. Of several series, each keeps at least its last."""
-    if len(branch) == 1:
-        return len(branch[0].parts)
-    count = 0
-    for parts in zip(*[series.parts[:-1] for series in branch], strict=False):
-        if len(set(parts)) > 1:
-            break
-        count += 1
-    return count
-
-
-class Mark(NamedTuple):
-    """A word and its style. Marks sort by how much they matter."""
-
-    priority: int
-    magnitude: float
-    """This orders the marks of changed tensors."""
-    word: str
-    style: Style
-
-
-ERROR = Mark(9, 0, "error", "error")
-NAN = Mark(8, 0, "NaN", "error")
-INF = Mark(7, 0, "inf", "error")
-ZERO = Mark(1, 0, "zero", "warning")
-SAME = Mark(0, 0, "same", "dim")
-_NONFINITE_CHANGE = Mark(6, 0, "NaN/inf", "error")
-_CHANGED = Mark(2, 0, "changed", "warning")
-_MARK_OF_STATUS = {
-    "error": ERROR,
-    "shape": Mark(5, 0, "shape", "accent"),
-    "only_a": Mark(4, 0, "only A", "accent"),
-    "only_b": Mark(3, 0, "only B", "good"),
-    "same": SAME,
-}
-
-
-def mark_values(figures: ScanRow | Picture) -> Mark | None:
-    """Return the mark of a tensor with these statistics, or None if nothing stands out."""
-    if figures.nan:
-        return NAN
-    if figures.inf:
-        return INF
-    return ZERO if figures.zeros and figures.zeros == math.prod(figures.shape or ()) else None
-
-
-def mark_change(row: DiffRow) -> Mark:
-    """Return the mark of a compared tensor. That of a changed one gives its relative L2."""
-    if row.status != "changed":
-        return _MARK_OF_STATUS[row.status]
-    if row.max_abs == math.inf:
-        return _NONFINITE_CHANGE
-    if isinstance(row.rel_l2, float) and math.isfinite(row.rel_l2):
-        return _CHANGED._replace(magnitude=row.rel_l2, word=f"Δ {row.rel_l2:.2g}")
-    return _CHANGED._replace(magnitude=math.inf)
-
-
-def mark_group(rows: Sequence[LsRow], mark_of_name: dict[str, Mark | None]) -> Mark | None:
-    """Return the mark that matters most among some tensors. They are called the same only once all are compared."""
-    if not mark_of_name:
-        return None
-    marks = {mark_of_name.get(row.name) for row in rows}
-    highest = max((mark for mark in marks if mark), default=None)
-    return None if highest == SAME and None in marks else highest
-
-
-_MIN_WIDTH_FOR_MARK_AND_SHARE = 50
-
-
 class TreeView(ScrollView, can_focus=True):
     """Draws only the lines in view. Textual's own tree measures every line, which is slow for 100,000 tensors."""
 
@@ -291,7 +207,7 @@ class TreeView(ScrollView, can_focus=True):
         self._cursor = 0
         self._mark_of_name: dict[str, Mark | None] = {}
         self._mark_of_node: dict[Node, Mark | None] = {}
-        """This spares going through a large group each time that its line is drawn."""
+        """A cache, which spares going through a large group each time that its line is drawn."""
 
     @property
     def current(self) -> Node | None:
@@ -356,7 +272,7 @@ class TreeView(ScrollView, can_focus=True):
         if node.tensor or direction < 0:
             start += 1
         for name in names[start:] + names[:start]:
-            if self._mark_of_name.get(name) not in (None, SAME):
+            if self._mark_of_name.get(name) not in (None, _SAME):
                 self._lay_out(self._root.reveal(name))
                 return
 
@@ -396,7 +312,7 @@ class TreeView(ScrollView, can_focus=True):
     def _draw_line(self, line: int, width: int) -> str:
         node = self._shown[line]
         if node not in self._mark_of_node:
-            self._mark_of_node[node] = mark_group(node.rows, self._mark_of_name)
+            self._mark_of_node[node] = _mark_group(node.rows, self._mark_of_name)
         mark = self._mark_of_node[node]
 
         is_size_known = node.tensor is None or node.tensor.nbytes is not None
@@ -417,3 +333,84 @@ class TreeView(ScrollView, can_focus=True):
         if line == self._cursor:
             return force_style(name + word + figures, "selected")
         return force_style(name + word, mark.style if mark else None) + force_style(figures, "dim")
+
+
+def build_tree(rows: list[LsRow], *, fold: bool) -> Node:
+    """Return the root, which is not shown itself. With `fold`, names that differ only in numbers share a node."""
+    series = _fold_layers(rows) if fold else [_make_single(row) for row in rows]
+    return Node(None, series, start=0, stop=0)
+
+
+def filter_rows(rows: list[LsRow], text: str) -> list[LsRow]:
+    """Return the rows whose names contain each word of `text`, in either case. A word may hold wildcards."""
+    for word in text.lower().split():
+        if is_glob(word):
+            matches = glob_matcher(f"*{word}*")
+            rows = [row for row in rows if matches(row.name.lower())]
+        else:
+            rows = [row for row in rows if word in row.name.lower()]
+    return rows
+
+
+def _split(name: str) -> list[str]:
+    return split_name(name, _MAX_PARTS)
+
+
+def _make_single(row: LsRow) -> _Series:
+    return _Series(_split(row.name), [], [row])
+
+
+def _fold_layers(rows: list[LsRow]) -> list[_Series]:
+    series_of_template: dict[str, _Series] = {}
+    for row in rows:
+        segments = LAYER_NUMBER.split(row.name)
+        template = "0".join(segments[::2])
+        series = series_of_template.get(template)
+        if series is None:
+            series = _Series(_split(template), [set() for _ in segments[1::2]], [])
+            series_of_template[template] = series
+        series.rows.append(row)
+        for seen, number in zip(series.numbers, segments[1::2], strict=True):
+            seen.add(number)
+    return list(series_of_template.values())
+
+
+def _count_shared_parts(branch: list[_Series]) -> int:
+    """Return how many parts all the series start with. Of several series, each keeps at least its last."""
+    if len(branch) == 1:
+        return len(branch[0].parts)
+    count = 0
+    for parts in zip(*[series.parts[:-1] for series in branch], strict=False):
+        if len(set(parts)) > 1:
+            break
+        count += 1
+    return count
+
+
+def mark_values(figures: ScanRow | Picture) -> Mark | None:
+    """Return the mark of a tensor with these statistics, or None if nothing stands out."""
+    if figures.nan:
+        return _NAN
+    if figures.inf:
+        return _INF
+    return _ZERO if figures.zeros and figures.zeros == math.prod(figures.shape or ()) else None
+
+
+def mark_change(row: DiffRow) -> Mark:
+    """Return the mark of a compared tensor. That of a changed one gives its relative L2."""
+    if row.status != "changed":
+        return _MARK_OF_STATUS[row.status]
+    if row.max_abs == math.inf:
+        return _NONFINITE_CHANGE
+    if isinstance(row.rel_l2, float) and math.isfinite(row.rel_l2):
+        return _CHANGED._replace(magnitude=row.rel_l2, word=f"Δ {row.rel_l2:.2g}")
+    return _CHANGED._replace(magnitude=math.inf)
+
+
+def _mark_group(rows: Sequence[LsRow], mark_of_name: dict[str, Mark | None]) -> Mark | None:
+    """Return the mark that matters most among some tensors. They are called the same only once all are compared."""
+    if not mark_of_name:
+        return None
+    marks = {mark_of_name.get(row.name) for row in rows}
+    highest = max((mark for mark in marks if mark), default=None)
+    return None if highest == _SAME and None in marks else highest

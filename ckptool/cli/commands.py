@@ -1,6 +1,11 @@
 """The commands. Each calls its job, hands the result to `ckptool.render`, and returns the result's exit code.
 
-A command imports its job and its renderer only when it runs, so that no command pays for another's imports.
+A job such as `ckptool.export` is the function of that name in `jobs/` or, for `read`, `show` and `trend`, in `api.py`.
+`_NAMES_OF_MODULE` in `ckptool/__init__.py` says where. A command imports its job and its renderer only when it runs, so
+that no command pays for another's imports.
+
+A parameter such as `selection: options.Selection` stands for several flags, and holds the job's keywords for them.
+A command's docstring is its `--help`.
 """
 
 import gc
@@ -59,7 +64,7 @@ def ls(
     top: options.Top = None,
     pieces: Annotated[bool, typer.Option("--pieces", help="Show which file holds which part of each tensor.")] = False,
     selection: options.Narrowing,
-    model: options.Model,
+    model_options: options.ModelKeywords,
     form: options.Output,
 ) -> int:
     """List the tensors, without reading their values.
@@ -77,7 +82,7 @@ def ls(
     # All that a listing makes is needed until the process ends, so collecting garbage would only take time.
     gc.disable()
     rows = ckptool.ls(
-        ckpt, selectors or (), depth=depth, fold=fold, sort=sort.value, pieces=pieces, **selection, **model
+        ckpt, selectors or (), depth=depth, fold=fold, sort=sort.value, pieces=pieces, **selection, **model_options
     )
     print_report(rows, order, form, is_grouped=bool(depth or fold), with_pieces=pieces)
     return rows.exit_code
@@ -86,7 +91,7 @@ def ls(
 def info(
     *,
     ckpt: options.Ckpt,
-    model: options.Model,
+    model_options: options.ModelKeywords,
     form: options.OutputWithoutCsv,
 ) -> int:
     """Say what the model is, how large and at what step, with its files, totals and metadata.
@@ -98,7 +103,7 @@ def info(
     """
     from ckptool.render.info import print_report
 
-    description = ckptool.info(ckpt, **model)
+    description = ckptool.info(ckpt, **model_options)
     print_report(description, form)
     return description.exit_code
 
@@ -126,9 +131,9 @@ def read(
     selection: options.Narrowing,
     full: Annotated[bool, typer.Option("--full", help="Show every value, even on a terminal.")] = False,
     verify: options.Verify = False,
-    model: options.Model,
+    model_options: options.ModelKeywords,
     json: Annotated[bool, typer.Option("--json", help="Print JSON Lines, as --format json does.")] = False,
-    running: options.RunningLocally,
+    run_options: options.LocalRunKeywords,
 ) -> int:
     """Print the values of tensors or slices, reading only their bytes.
 
@@ -145,11 +150,11 @@ def read(
     writes_to_terminal = path is None and terminal.is_terminal()
     if writes_to_terminal and format in (Format.NPY, Format.RAW):
         raise UsageError(f"{format} is binary, and stdout is a terminal", hint="Pipe it, or give -o FILE.")
-    shows_preview = writes_to_terminal and format in (None, Format.TEXT) and not full and running["state"] is None
-    keywords = {"dtype": dtype, "verify": verify, **selection, **model}
+    shows_preview = writes_to_terminal and format in (None, Format.TEXT) and not full and run_options["state"] is None
+    keywords = {"dtype": dtype, "verify": verify, **selection, **model_options}
 
     # A progress bar would be drawn among the values.
-    with _open_run("read", running, show_progress=not writes_to_terminal) as (run, _):
+    with _open_run("read", run_options, show_progress=not writes_to_terminal) as (run, _):
         if shows_preview:
             from ckptool.jobs.read import iter_previews
             from ckptool.render.read import print_previews
@@ -182,9 +187,9 @@ def scan(
     sort: options.SortKey = None,
     top: options.Top = None,
     verify: options.Verify = False,
-    model: options.Model,
+    model_options: options.ModelKeywords,
     form: options.Output,
-    running: options.Running,
+    run_options: options.RunKeywords,
 ) -> int:
     """Compute statistics for each tensor, and find NaNs and infinities.
 
@@ -199,9 +204,9 @@ def scan(
     from ckptool.render.scan import print_report
 
     order = RowOrder(ScanRow, sort=sort, top=top)
-    with _open_run("scan", running) as (run, progress_bar):
+    with _open_run("scan", run_options) as (run, progress_bar):
         report = ckptool.scan(
-            ckpts, check=check, histogram=histogram, rows=rows, verify=verify, run=run, **selection, **model
+            ckpts, check=check, histogram=histogram, rows=rows, verify=verify, run=run, **selection, **model_options
         )
         progress_bar.close()
         print_report(report, order, form, with_histogram=histogram, with_rows=rows)
@@ -229,9 +234,9 @@ def trend(
         str | None, typer.Option("--output", "-o", metavar="FILE.png", help="Also plot the run in this PNG file.")
     ] = None,
     force: options.Force = False,
-    model: options.Model,
+    model_options: options.ModelKeywords,
     form: options.Output,
-    running: options.Running,
+    run_options: options.RunKeywords,
 ) -> int:
     """Tell when a training run went wrong, and in which tensor.
 
@@ -247,7 +252,7 @@ def trend(
     from ckptool.render.trend import TrendPrinter
 
     printer = TrendPrinter(form, is_live=follow)
-    with _open_run("trend", running, show_progress=not follow) as (run, progress_bar):
+    with _open_run("trend", run_options, show_progress=not follow) as (run, progress_bar):
         try:
             rows = ckptool.trend(
                 runs,
@@ -258,7 +263,7 @@ def trend(
                 on_step=printer.add_step,
                 run=run,
                 **selection,
-                **model,
+                **model_options,
             )
         except signals.StopRequested:
             if follow:  # This is how following usually ends, and then there is no report.
@@ -280,9 +285,9 @@ def verify(
     ] = None,
     force: options.Force = False,
     selection: options.WholeTensors,
-    model: options.Model,
+    model_options: options.ModelKeywords,
     form: options.Output,
-    running: options.Running,
+    run_options: options.RunKeywords,
 ) -> int:
     """Check the structure and every stored checksum. The exit code is 1 if there is damage.
 
@@ -294,8 +299,8 @@ def verify(
     """
     from ckptool.render.verify import print_report
 
-    with _open_run("verify", running) as (run, progress_bar):
-        rows = ckptool.verify(ckpts, save=save, against=against, force=force, run=run, **selection, **model)
+    with _open_run("verify", run_options) as (run, progress_bar):
+        rows = ckptool.verify(ckpts, save=save, against=against, force=force, run=run, **selection, **model_options)
         progress_bar.close()
         print_report(rows, form, has_manifest=bool(save or against))
     return rows.exit_code
@@ -330,11 +335,11 @@ def diff(
         ),
     ] = 0.0,
     rtol: Annotated[float, typer.Option("--rtol", help="Set the relative tolerance. See --atol.")] = 0.0,
-    model: options.Model,
+    model_options: options.ModelKeywords,
     form: options.Output,
     sort: options.SortKey = None,
     top: options.Top = None,
-    running: options.Running,
+    run_options: options.RunKeywords,
 ) -> int:
     """Compare two checkpoints by value, across formats and dtypes. The exit code is 1 if they differ.
 
@@ -349,7 +354,7 @@ def diff(
     from ckptool.render.diff import print_report
 
     order = RowOrder(DiffRow, sort=sort, top=top)
-    with _open_run("diff", running) as (run, progress_bar):
+    with _open_run("diff", run_options) as (run, progress_bar):
         rows = ckptool.diff(
             a,
             b,
@@ -360,7 +365,7 @@ def diff(
             rtol=rtol,
             run=run,
             **selection,
-            **model,
+            **model_options,
         )
         progress_bar.close()
         print_report(rows, order, form, is_matched=match)
@@ -384,7 +389,7 @@ def show(
     ] = None,
     force: options.Force = False,
     index: options.Index = None,
-    model: options.Model,
+    model_options: options.ModelKeywords,
     threads: options.Threads = None,
 ) -> int:
     """Draw a heat map and a histogram, in the terminal or as a PNG.
@@ -398,12 +403,14 @@ def show(
 
     with _open_run("show", {"threads": threads}) as (run, progress_bar):
         if output is not None:
-            ckptool.show(ckpt, selector, output, force=force, index=index, run=run, **model)
+            ckptool.show(ckpt, selector, output, force=force, index=index, run=run, **model_options)
         else:
             canvas = measure_terminal()
             # The histogram is drawn under the heat map, with a bin for each of its columns.
             cells = canvas.max_cells
-            picture = ckptool.show(ckpt, selector, index=index, max_cells=cells, bins=cells[1], run=run, **model)
+            picture = ckptool.show(
+                ckpt, selector, index=index, max_cells=cells, bins=cells[1], run=run, **model_options
+            )
             progress_bar.close()
             print_picture(picture, canvas)
     return 0
@@ -415,7 +422,7 @@ def browse(
     other: Annotated[
         str | None, typer.Argument(metavar="[B]", help="A second checkpoint, to see what changed from the first.")
     ] = None,
-    model: options.Model,
+    model_options: options.ModelKeywords,
     threads: options.Threads = None,
 ) -> int:
     """Explore a checkpoint, or the changes between two, on the full screen.
@@ -433,7 +440,7 @@ def browse(
     from ckptool.browse.open_checkpoints import open_checkpoints
 
     paths = [ckpt] if other is None else [ckpt, other]
-    app = BrowseApp(open_checkpoints(paths, threads=threads, **model))
+    app = BrowseApp(open_checkpoints(paths, threads=threads, **model_options))
     app.run()
     with suppress(OSError):  # After SIGHUP the terminal is gone.
         terminal.write_lines(app.copied_commands)
@@ -490,9 +497,9 @@ def export(
             "--force", help="Replace OUT. In a folder, also remove old weights and settings; other files stay."
         ),
     ] = False,
-    model: options.Model,
+    model_options: options.ModelKeywords,
     form: options.OutputWithoutCsv,
-    running: options.RunningLocally,
+    run_options: options.LocalRunKeywords,
 ) -> int:
     """Write tensors as a safetensors file, a Hugging Face folder or an npz file.
 
@@ -507,7 +514,7 @@ def export(
     from ckptool.render.export import print_rows
     from ckptool.render.messages import print_verdict
 
-    with _open_run("export", running) as (run, progress_bar):
+    with _open_run("export", run_options) as (run, progress_bar):
         rows = ckptool.export(
             ckpt,
             out,
@@ -522,7 +529,7 @@ def export(
             no_metadata=no_metadata,
             run=run,
             **selection,
-            **model,
+            **model_options,
         )
         progress_bar.close()
         if form == "json" or dry_run:
@@ -544,7 +551,7 @@ def _parse_metadata(settings: list[str]) -> dict[str, str]:
 
 @contextmanager
 def _open_run(
-    title: str, running: options.Keywords, *, show_progress: bool = True
+    title: str, run_options: options.Keywords, *, show_progress: bool = True
 ) -> Iterator[tuple["Run", "ProgressBar"]]:
     """Give a `Run` and its progress bar, which is labelled `title`, to a `with` block.
 
@@ -556,7 +563,7 @@ def _open_run(
 
     progress_bar = ProgressBar(title)
     is_bar_visible = show_progress and terminal.is_terminal(terminal.STDERR)
-    run = Run(progress=progress_bar.update if is_bar_visible else None, **running)
+    run = Run(progress=progress_bar.update if is_bar_visible else None, **run_options)
     try:
         with run:
             yield run, progress_bar

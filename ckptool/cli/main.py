@@ -1,4 +1,4 @@
-"""The `ckptool` program starts here. It runs one command, and turns the way that it ended into an exit code."""
+"""The start of the `ckptool` program, which runs one of `commands.py` and turns its end into an exit code."""
 
 import functools
 import gc
@@ -64,7 +64,7 @@ def _redacting_usage_errors() -> Iterator[None]:
 
 
 class _ProgramWithoutSecrets(TyperGroup):
-    """Typer repeats the argument that it cannot use, which may be a URL with a password."""
+    """A program whose usage errors hide passwords, since typer repeats any URL that it cannot use."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         with _redacting_usage_errors():
@@ -76,7 +76,7 @@ class _ProgramWithoutSecrets(TyperGroup):
 
 
 class _CommandWithSelectorHints(TyperCommand):
-    """Some commands take selectors as arguments and others after `--select`, so it is easy to use the wrong form."""
+    """A command that explains a misplaced selector: some take them as arguments, and others after `--select`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Parse as usual, but explain an extra argument or an unknown `--select`."""

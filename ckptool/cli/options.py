@@ -1,6 +1,7 @@
 """The arguments and options that several commands share. A command uses one as the type of a parameter.
 
-Options that go together are a `Group`, which a command takes as one parameter.
+Options that go together are a `Group`, which a command takes as one parameter. The groups are at the end of this file,
+and `main._adapt_to_typer` spreads each into its flags.
 """
 
 import inspect
@@ -258,9 +259,10 @@ Selection = Annotated[Keywords, Group(_choose_tensors)]
 WholeTensors = Annotated[Keywords, Group(_choose_tensors, without=("index",))]
 Narrowing = Annotated[Keywords, Group(_choose_tensors, without=("select",))]
 """The selection of a command that takes its selectors as arguments."""
-Model = Annotated[Keywords, Group(_choose_model)]
-"""How the stored tensors make up the model."""
+ModelKeywords = Annotated[Keywords, Group(_choose_model)]
+"""`--join`, `--dequantize` and `--adapter`: how the stored tensors make up the model."""
 Output = Annotated[terminal.Form, Group(_choose_form)]
 OutputWithoutCsv = Annotated[terminal.Form, Group(_choose_form, without=("csv",))]
-Running = Annotated[Keywords, Group(_choose_run)]
-RunningLocally = Annotated[Keywords, Group(_choose_run, without=("scheduler",))]
+RunKeywords = Annotated[Keywords, Group(_choose_run)]
+"""The arguments of a `Run`, such as `--state` and `--threads`."""
+LocalRunKeywords = Annotated[Keywords, Group(_choose_run, without=("scheduler",))]

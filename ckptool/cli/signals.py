@@ -1,4 +1,4 @@
-"""Turn the signals to stop, and a closed pipe, into exceptions, which let a job save its state on the way out."""
+"""Turns the signals to stop, and a closed pipe, into exceptions, which let a job save its state on the way out."""
 
 import signal
 import sys
@@ -14,7 +14,7 @@ must not interrupt the saving of the state."""
 _RESEND_DELAY_SECONDS = 0.01
 
 first_stop_signal: int | None = None
-"""This is the number of the first signal that asked the process to stop, if any has."""
+"""The number of the first signal that asked the process to stop, if any has."""
 _grace_end_time: float | None = None
 
 

@@ -1,8 +1,7 @@
-"""Takes a job's small tensors through the pipeline in bundles, and then the rest one by one.
+"""The folds that several jobs share: `SummaryFold`, which is behind `scan`, `trend` and `show`, and `HistogramFold`.
 
-The folds that give each tensor its summary.
-
-A histogram is counted in a second pass, once the first has found each tensor's range.
+A histogram is counted in a second pass, once the first has found each tensor's range. `fold_with_bundles` takes a job's
+small tensors through the pipeline in bundles, and then the rest one by one.
 """
 
 from __future__ import annotations
@@ -33,56 +32,11 @@ from ckptool.reader.tensor import Tensor
 ResultT = TypeVar("ResultT")
 
 
-class BundleFold(Fold[list[ResultT], list[ResultT]]):
-    """The base of a fold that gives a result for each member of a bundle. A bundle is one block."""
+class Histogram(Struct):
+    """The counts of the finite values. A bin includes its lower edge, and the last its upper edge too."""
 
-    def transform_group(self, group: MemberGroup) -> Sequence[ResultT]:
-        """Return for each member of the group the result that it would have as a work unit of its own."""
-        raise NotImplementedError
-
-    def transform(self, records: list[Record]) -> Sequence[list[ResultT]]:
-        return [self._transform_bundle(record.value) for record in records]
-
-    def _transform_bundle(self, groups: list[MemberGroup]) -> list[ResultT]:
-        if len(groups) == 1:
-            return list(self.transform_group(groups[0]))
-        result_of_member: dict[int, ResultT] = {}
-        for group in groups:
-            result_of_member.update(zip(group.members, self.transform_group(group), strict=True))
-        return [result_of_member[member] for member in range(MEMBERS)]
-
-    def merge(self, partial: list[ResultT] | None, record: Record) -> list[ResultT]:
-        return list(record.value)
-
-    def finish(self, work: int, partial: list[ResultT]) -> list[ResultT]:
-        return partial
-
-
-def fold_with_bundles(
-    engine: Engine,
-    key: str,
-    sides: Sequence[Sequence[Tensor | None]],
-    bundle_fold: BundleFold[ResultT],
-    fold_singly: Callable[[list[int]], Sequence[ResultT | CkptoolError]],
-) -> list[ResultT | CkptoolError]:
-    """Return a result or an error for each position of `sides`, which are as `plan_bundles` takes them.
-
-    `fold_singly` gets the positions that are left over, and must fold them under `key`. The members of a bundle that
-    fails are among those, so that each has a result or an error of its own.
-    """
-    max_bytes = engine.run.block_bytes
-    old_plan = find_old_bundles(engine.journal, key, sides, max_bytes)
-    bundles_key, bundles = old_plan or (f"{key}.bundled", plan_bundles(sides, max_bytes))
-    results: list[Any] = [None] * len(sides[0])
-    bundle_results = engine.fold(bundles_key, bundle_fold, [WorkUnit(bundle) for _, bundle in bundles])
-    for (positions, _), member_results in zip(bundles, bundle_results, strict=True):
-        if not isinstance(member_results, CkptoolError):
-            for position, result in zip(positions, member_results, strict=True):
-                results[position] = result
-    remaining = [position for position, result in enumerate(results) if result is None]
-    for position, result_or_error in zip(remaining, fold_singly(remaining), strict=True):
-        results[position] = result_or_error
-    return results
+    edges: list[float]
+    counts: list[int]
 
 
 class SummaryFold(Fold[Summary, Summary]):
@@ -121,30 +75,6 @@ class SummaryFold(Fold[Summary, Summary]):
         return partial
 
 
-class BundleSummaryFold(BundleFold[Summary]):
-    """Computes the statistics of each member of a bundle of small tensors."""
-
-    partial_type = list[Summary]
-    result_type = list[Summary]
-
-    def __init__(self, verify: bool) -> None:
-        self.verify = verify
-
-    def transform_group(self, group: MemberGroup) -> Sequence[Summary]:
-        return summarise_concatenated(group.values[0], group.shapes)
-
-
-BINS = 20
-"""The histograms of `scan` have this many bins."""
-
-
-class Histogram(Struct):
-    """The counts of the finite values. A bin includes its lower edge, and the last its upper edge too."""
-
-    edges: list[float]
-    counts: list[int]
-
-
 class HistogramFold(Fold[list[int], list[int]]):
     """Counts the values of each work unit into that unit's bins."""
 
@@ -173,3 +103,68 @@ class HistogramFold(Fold[list[int], list[int]]):
                 counts = count_in_bins(record.value, edges_of_work[record.work])
                 counts_of_work[record.work] = merge_counts(counts_of_work.get(record.work), counts)
         return [counts_of_work[work] for work in works]
+
+
+class BundleFold(Fold[list[ResultT], list[ResultT]]):
+    """The base of a fold that gives a result for each member of a bundle. A bundle is one block."""
+
+    def transform_group(self, group: MemberGroup) -> Sequence[ResultT]:
+        """Return for each member of the group the result that it would have as a work unit of its own."""
+        raise NotImplementedError
+
+    def transform(self, records: list[Record]) -> Sequence[list[ResultT]]:
+        return [self._transform_bundle(record.value) for record in records]
+
+    def _transform_bundle(self, groups: list[MemberGroup]) -> list[ResultT]:
+        if len(groups) == 1:
+            return list(self.transform_group(groups[0]))
+        result_of_member: dict[int, ResultT] = {}
+        for group in groups:
+            result_of_member.update(zip(group.members, self.transform_group(group), strict=True))
+        return [result_of_member[member] for member in range(MEMBERS)]
+
+    def merge(self, partial: list[ResultT] | None, record: Record) -> list[ResultT]:
+        return list(record.value)
+
+    def finish(self, work: int, partial: list[ResultT]) -> list[ResultT]:
+        return partial
+
+
+class BundleSummaryFold(BundleFold[Summary]):
+    """Computes the statistics of each member of a bundle of small tensors."""
+
+    partial_type = list[Summary]
+    result_type = list[Summary]
+
+    def __init__(self, verify: bool) -> None:
+        self.verify = verify
+
+    def transform_group(self, group: MemberGroup) -> Sequence[Summary]:
+        return summarise_concatenated(group.values[0], group.shapes)
+
+
+def fold_with_bundles(
+    engine: Engine,
+    key: str,
+    sides: Sequence[Sequence[Tensor | None]],
+    bundle_fold: BundleFold[ResultT],
+    fold_singly: Callable[[list[int]], Sequence[ResultT | CkptoolError]],
+) -> list[ResultT | CkptoolError]:
+    """Return a result or an error for each position of `sides`, which are as `plan_bundles` takes them.
+
+    `fold_singly` gets the positions that are left over, and must fold them under `key`. The members of a bundle that
+    fails are among those, so that each has a result or an error of its own.
+    """
+    max_bytes = engine.run.block_bytes
+    old_plan = find_old_bundles(engine.journal, key, sides, max_bytes)
+    bundles_key, bundles = old_plan or (f"{key}.bundled", plan_bundles(sides, max_bytes))
+    results: list[Any] = [None] * len(sides[0])
+    bundle_results = engine.fold(bundles_key, bundle_fold, [WorkUnit(bundle) for _, bundle in bundles])
+    for (positions, _), member_results in zip(bundles, bundle_results, strict=True):
+        if not isinstance(member_results, CkptoolError):
+            for position, result in zip(positions, member_results, strict=True):
+                results[position] = result
+    remaining = [position for position, result in enumerate(results) if result is None]
+    for position, result_or_error in zip(remaining, fold_singly(remaining), strict=True):
+        results[position] = result_or_error
+    return results

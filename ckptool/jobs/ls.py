@@ -41,20 +41,20 @@ class LsRow(Struct, omit_defaults=True, gc=False):
 
     name: str
     dtype: str | None
-    """This is None for a group of several dtypes."""
+    """None for a group of several dtypes."""
     shape: Shape | None
-    """This is None for a group of several tensors by `depth`."""
+    """None for a group of several tensors by `depth`."""
     nbytes: int | None
     index: str | None = None
-    """If an index is given, `shape` and `nbytes` are the selection's."""
+    """The index, if one is given. `shape` and `nbytes` are then the selection's."""
     shares_with: str | None = None
     """The first tensor whose storage this one shares."""
     tensors: int | None = None
-    """A group has this many tensors."""
+    """The number of tensors in a group."""
     elements: int | None = None
     pieces: list[PieceRow] | None = None
     role: Role | None = None
-    """This is None for a group of several roles."""
+    """None for a group of several roles."""
 
 
 class Totals(Struct):
@@ -63,7 +63,7 @@ class Totals(Struct):
     tensors: int
     elements: int
     nbytes: int
-    """This counts the tensors whose size is known."""
+    """The bytes of the tensors whose size is known."""
 
     @classmethod
     def of(cls, rows: Sequence[LsRow]) -> Totals:
@@ -106,7 +106,7 @@ def ls(
     if depth:
         rows = _group_by_prefix(rows, depth)
     if fold:
-        rows = _fold_layers(rows)
+        rows = _group_layers(rows)
     if sort == "size":
         rows.sort(key=lambda row: -(row.nbytes or 0))
     report = Report(rows)
@@ -193,21 +193,21 @@ def _group_by_prefix(rows: list[LsRow], depth: int) -> list[LsRow]:
     return [_make_group_row(name, group, group[0].shape if len(group) == 1 else None) for name, group in groups.items()]
 
 
-def _fold_layers(rows: list[LsRow]) -> list[LsRow]:
+def _group_layers(rows: list[LsRow]) -> list[LsRow]:
     """Make one row, such as `layers.{0..11}.bias`, of all those that differ only in the numbers in their names."""
     groups: dict[Hashable, list[LsRow]] = defaultdict(list)
     for row in rows:
         text_between_numbers = tuple(LAYER_NUMBER.split(row.name)[::2])
         groups[text_between_numbers, row.dtype, row.shape, row.elements].append(row)
-    return [_make_group_row(_fold_names(group), group, group[0].shape) for group in groups.values()]
+    return [_make_group_row(_format_common_name(group), group, group[0].shape) for group in groups.values()]
 
 
-def _fold_names(rows: list[LsRow]) -> str:
+def _format_common_name(rows: list[LsRow]) -> str:
     """Return the rows' common name, with a set of ranges wherever their numbers differ."""
-    folded = ""
+    name = ""
     for parts in zip(*[LAYER_NUMBER.split(row.name) for row in rows], strict=True):
-        folded += parts[0] if len(set(parts)) == 1 else format_ranges({int(part) for part in parts})
-    return folded
+        name += parts[0] if len(set(parts)) == 1 else format_ranges({int(part) for part in parts})
+    return name
 
 
 def format_ranges(numbers: set[int]) -> str:

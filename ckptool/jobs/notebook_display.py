@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 
 class Renderer(Protocol):
-    """A renderer returns a result in a form that notebooks show, or None if it has no such form."""
+    """The functions that return a result in a form that notebooks show, or None if it has no such form."""
 
     def render_html(self, result: Any) -> str | None: ...
 
@@ -17,7 +17,7 @@ class Renderer(Protocol):
 
 
 class Displayable:
-    """A result with this base class has the methods that Jupyter and other notebooks look for."""
+    """The base of a result, with the methods that Jupyter and other notebooks look for."""
 
     __slots__ = ()
 

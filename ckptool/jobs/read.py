@@ -1,6 +1,6 @@
 """`read` streams the values of some selections, in the output format that the caller hands over.
 
-The preview that `read` shows on a terminal: all the values of a small selection, and the corners of a large one.
+A terminal gets a preview instead: all the values of a small selection, and the corners of a large one.
 """
 
 from __future__ import annotations
@@ -33,6 +33,8 @@ from ckptool.tensors.selection import Selection, Shape, region_shape
 _TEXT_BLOCK_DIVISOR = 32
 """Text takes many times the memory of its values, so it is made from blocks that are this much smaller."""
 
+_MAX_UNABRIDGED_VALUES = 1000
+
 
 class OutputSelection(Struct, frozen=True):
     """One selection of a `read`, as its output describes it."""
@@ -62,6 +64,23 @@ class ValueFormat(Protocol):
 
     def __call__(self, selections: Sequence[OutputSelection], checkpoint_path: str) -> ValueEncoder:
         """Return an encoder for the selections, or raise `UsageError` if the format cannot hold them."""
+
+
+class Preview(NamedTuple):
+    """The values that are shown of one selection."""
+
+    selection: OutputSelection
+    is_shown: Array
+    """A mask in the preview's shape. An abridged axis has one position in its middle that stands for the rest."""
+    values: Array
+    """The values where `is_shown` is true, flat and in C order."""
+
+
+class _AxisPart(NamedTuple):
+    """A range of the tensor's indices along one axis, and where it goes in the preview."""
+
+    indices: range
+    place: slice
 
 
 def write_values(
@@ -96,7 +115,7 @@ def write_values(
             refuse_overwriting(path, inputs=opened.iter_files())
         selections = select_readable(opened, selectors)
         casts = [choose_cast(selected.tensor, dtype) for selected in selections]
-        descriptions = [describe_output(*pair) for pair in zip(selections, casts, strict=True)]
+        descriptions = [_describe_output(*pair) for pair in zip(selections, casts, strict=True)]
         encoder = value_format(descriptions, opened.path)
         checks = start_shared_checks(engine, "checksums", opened, selections, verify=verify)
         engine.progress.total_bytes = estimate_bytes(selections)
@@ -111,38 +130,6 @@ def write_values(
             engine.fold_or_raise("read", fold, [make_work_unit(selected) for selected in selections])
             checks.finish_or_raise()
             inputs.require_local_files_unchanged(opened)
-
-
-def describe_output(selected: Selected, cast_to: str | None) -> OutputSelection:
-    """Describe a selection as it is written, after a cast to the dtype `cast_to` if that is given."""
-    tensor = selected.tensor
-    return OutputSelection(
-        name=tensor.name,
-        index=selected.index,
-        shape=selected.selection.shape,
-        dtype=cast_to or tensor.entry.reads_as or tensor.dtype,
-        value_dtype=str(cast_to or tensor.value_dtype),
-    )
-
-
-_MAX_UNABRIDGED_VALUES = 1000
-
-
-class Preview(NamedTuple):
-    """The values that are shown of one selection."""
-
-    selection: OutputSelection
-    is_shown: Array
-    """A mask in the preview's shape. An abridged axis has one position in its middle that stands for the rest."""
-    values: Array
-    """The values where `is_shown` is true, flat and in C order."""
-
-
-class _AxisPart(NamedTuple):
-    """A run of the tensor's indices along one axis, and where it goes in the preview."""
-
-    indices: range
-    place: slice
 
 
 def iter_previews(
@@ -175,9 +162,21 @@ def iter_previews(
     checks.finish_or_raise()
 
 
+def _describe_output(selected: Selected, cast_to: str | None) -> OutputSelection:
+    """Describe a selection as it is written, after a cast to the dtype `cast_to` if that is given."""
+    tensor = selected.tensor
+    return OutputSelection(
+        name=tensor.name,
+        index=selected.index,
+        shape=selected.selection.shape,
+        dtype=cast_to or tensor.entry.reads_as or tensor.dtype,
+        value_dtype=str(cast_to or tensor.value_dtype),
+    )
+
+
 def _read_preview(selected: Selected, cast_to: str | None, verify: bool) -> Preview:
     selection = selected.selection
-    description = describe_output(selected, cast_to)
+    description = _describe_output(selected, cast_to)
     if not selection.size:
         return Preview(description, np.zeros(selection.shape, bool), np.empty(0))
 

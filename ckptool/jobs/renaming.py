@@ -1,7 +1,4 @@
-"""Rewrites tensor names by the user's rules, and suggests the rule that would line up two sets of names.
-
-Decides which tensors `transpose=` applies to.
-"""
+"""Applies the user's `rename=` and `transpose=` to names, and suggests the rule that would line up two sets of them."""
 
 from __future__ import annotations
 
@@ -62,6 +59,18 @@ class Renames:
         return renamed
 
 
+def find_transposed(globs: Iterable[str], shapes: Mapping[str, Shape], path: str, *, strict: bool = False) -> set[str]:
+    """Return the names that match a glob and have two axes to swap. `path` is the checkpoint's, for messages."""
+    found = set()
+    for glob in globs:
+        matches = glob_matcher(glob)
+        names = {name for name, shape in shapes.items() if len(shape) >= 2 and matches(name)}
+        if not names:
+            report_unused(f'`transpose=` "{glob}" matches no tensor with two axes or more', path, strict=strict)
+        found |= names
+    return found
+
+
 def suggest_rename(only_a: Collection[str], only_b: Collection[str], paired: int) -> str | None:
     """Return the rule that gives A's names the prefix of B's, if it would pair more than the `paired` ones now."""
     votes = _count_prefix_changes(only_a, only_b)
@@ -95,15 +104,3 @@ def _split_at_each_prefix(name: str) -> list[tuple[str, str]]:
     """Return the name as a prefix and a rest, for the empty prefix and for each of its first few parts."""
     ends = [match.end() for match in _PREFIX_END.finditer(name)][:_MAX_PREFIX_PARTS]
     return [(name[:end], name[end:]) for end in [0, *ends]]
-
-
-def find_transposed(globs: Iterable[str], shapes: Mapping[str, Shape], path: str, *, strict: bool = False) -> set[str]:
-    """Return the names that match a glob and have two axes to swap. `path` is the checkpoint's, for messages."""
-    found = set()
-    for glob in globs:
-        matches = glob_matcher(glob)
-        names = {name for name, shape in shapes.items() if len(shape) >= 2 and matches(name)}
-        if not names:
-            report_unused(f'`transpose=` "{glob}" matches no tensor with two axes or more', path, strict=strict)
-        found |= names
-    return found

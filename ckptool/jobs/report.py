@@ -1,7 +1,4 @@
-"""The report that a job returns: its rows, the errors behind those that failed, and its verdict.
-
-Sort a job's rows by one of their figures, and keep the first few. This is what `sort=` and `top=` do.
-"""
+"""The report that a job returns: its rows, their order, the errors behind those that failed, and its verdict."""
 
 from __future__ import annotations
 
@@ -21,14 +18,17 @@ from ckptool.errors import CkptoolError, UnsupportedError, UsageError
 from ckptool.jobs.notebook_display import Displayable
 from ckptool.notes import Note
 
+AnyRowT = TypeVar("AnyRowT")
+
+RowsT = TypeVar("RowsT", bound=list[Any])
+
 
 class _Row(Protocol):
     error: str | None
 
 
 RowT = TypeVar("RowT", bound=_Row)
-"""A row of this type can fail."""
-AnyRowT = TypeVar("AnyRowT")
+"""The type of a row that can fail."""
 
 
 class FailedRow(Generic[RowT]):
@@ -126,33 +126,11 @@ class Report(list[AnyRowT], Displayable):
         return pandas.DataFrame(records, columns=list_keys(self, records))
 
 
-def to_records(rows: Sequence[Any]) -> list[dict[str, Any]]:
-    """Return each row as a dict with its JSON keys. Shapes stay tuples, and a NaN stays a float."""
-    records: list[dict[str, Any]] = msgspec.to_builtins(list(rows))
-    return records
-
-
-def list_keys(rows: Sequence[Any], records: Sequence[dict[str, Any]]) -> list[str]:
-    """Return the keys that any of the records of `rows` has, in the order of the rows' fields."""
-    if not rows:
-        return []
-    present = set().union(*records)
-    return [field.encode_name for field in msgspec.structs.fields(rows[0]) if field.encode_name in present]
-
-
-def list_errors(rows: Iterable[RowT | FailedRow[RowT]]) -> list[CkptoolError]:
-    """Return the errors of those rows that failed."""
-    return [row.error for row in rows if isinstance(row, FailedRow)]
-
-
-RowsT = TypeVar("RowsT", bound=list[Any])
-
-
 class RowOrder:
-    """This says which rows to show, and in what order. Make it before the job, to refuse a bad key early."""
+    """The rows that `sort=` and `top=` show, and their order. Make it before the job, to refuse a bad key early."""
 
     def __init__(self, row_type: type[Struct], *, sort: str | None = None, top: int | None = None) -> None:
-        if sort is not None and sort not in (keys := list_numeric_keys(row_type)):
+        if sort is not None and sort not in (keys := _list_numeric_keys(row_type)):
             raise UsageError(f'`sort=` cannot be "{sort}"', hint=f"Choose from {', '.join(keys)}.")
         if top is not None and top < 1:
             raise UsageError("`top=` must be at least 1")
@@ -171,7 +149,26 @@ class RowOrder:
         return shown
 
 
-def list_numeric_keys(row_type: type[Struct]) -> list[str]:
+def to_records(rows: Sequence[Any]) -> list[dict[str, Any]]:
+    """Return each row as a dict with its JSON keys. Shapes stay tuples, and a NaN stays a float."""
+    records: list[dict[str, Any]] = msgspec.to_builtins(list(rows))
+    return records
+
+
+def list_keys(rows: Sequence[Any], records: Sequence[dict[str, Any]]) -> list[str]:
+    """Return the keys that any of the records of `rows` has, in the order of the rows' fields."""
+    if not rows:
+        return []
+    present = set().union(*records)
+    return [field.encode_name for field in fields(rows[0]) if field.encode_name in present]
+
+
+def list_errors(rows: Iterable[RowT | FailedRow[RowT]]) -> list[CkptoolError]:
+    """Return the errors of those rows that failed."""
+    return [row.error for row in rows if isinstance(row, FailedRow)]
+
+
+def _list_numeric_keys(row_type: type[Struct]) -> list[str]:
     """Return the names of the fields of a row that hold one number."""
     keys = []
     for field in fields(row_type):

@@ -1,7 +1,4 @@
-"""The fold behind `show`, which pools a selection into a small grid while it summarises the values.
-
-`show` pools a selection of any size into a small grid, and counts its histogram.
-"""
+"""`show` pools a selection of any size into a small grid, and counts its histogram."""
 
 from __future__ import annotations
 
@@ -32,24 +29,6 @@ from ckptool.tensors.dtypes import Array
 from ckptool.tensors.selection import Shape
 
 
-class PoolFold(SummaryFold):
-    """Summarises one selection, and pools each of its blocks into `grid`."""
-
-    def __init__(self, grid: CellGrid, cache: MemoryCache | None) -> None:
-        super().__init__(cache=cache)
-        self._grid = grid
-
-    def transform(self, records: list[Record]) -> Sequence[Any]:
-        summaries = super().transform(records)
-        pooled_blocks = [self._grid.pool_block(record.value, record.region) for record in records]
-        return list(zip(summaries, pooled_blocks, strict=True))
-
-    def merge(self, partial: Summary | None, record: Record) -> Summary:
-        record.value, pooled_block = record.value
-        self._grid.merge_block(pooled_block)
-        return super().merge(partial, record)
-
-
 class Picture(Struct, Displayable):
     """The selection as a matrix: its last axis gives the columns, and the others together the rows."""
 
@@ -61,10 +40,11 @@ class Picture(Struct, Displayable):
     cell_shape: tuple[int, int]
     """How many rows and columns of the matrix one cell pools."""
     cells: Array
-    """Each cell has its finite value that lies farthest from `mean`, or NaN if it has none."""
+    """For each cell, its finite value that lies farthest from `mean`, or NaN if it has none."""
     nan_cells: Array
-    """This mask and the next say which cells hold a NaN, and which an infinity."""
+    """A mask of the cells that hold a NaN."""
     inf_cells: Array
+    """A mask of the cells that hold an infinity."""
     min: float | None
     max: float | None
     mean: float | None
@@ -144,6 +124,22 @@ def has_ordered_values(tensor: Tensor) -> bool:
     return tensor.value_dtype not in (None, "string", "complex64", "complex128")
 
 
+def _select_drawable(checkpoint: Checkpoint, selectors: Selectors) -> Selected:
+    """Return the one selection to draw, or raise if there are several or its values cannot be drawn."""
+    selections = select_readable(checkpoint, selectors)
+    if len(selections) != 1:
+        names = ", ".join(f'"{selected.tensor.name}"' for selected in selections[:3])
+        raise UsageError(f"show takes one tensor, but {len(selections)} match: {names}, ...", path=checkpoint.path)
+    [selected] = selections
+    tensor = selected.tensor
+    if not selected.selection.size:
+        raise UsageError("it has no values", path=checkpoint.path, tensor=tensor.name)
+    if not has_ordered_values(tensor):
+        cause = f"values of dtype {tensor.dtype} have no order to draw"
+        raise UsageError(cause, path=checkpoint.path, tensor=tensor.name)
+    return selected
+
+
 def _pool_into_picture(
     engine: Engine, unit: WorkUnit, *, nbytes: int, dtype: str, index: str | None, max_cells: tuple[int, int], bins: int
 ) -> Picture:
@@ -171,22 +167,6 @@ def _pool_into_picture(
     )
 
 
-def _select_drawable(checkpoint: Checkpoint, selectors: Selectors) -> Selected:
-    """Return the one selection to draw, or raise if there are several or its values cannot be drawn."""
-    selections = select_readable(checkpoint, selectors)
-    if len(selections) != 1:
-        names = ", ".join(f'"{selected.tensor.name}"' for selected in selections[:3])
-        raise UsageError(f"show takes one tensor, but {len(selections)} match: {names}, ...", path=checkpoint.path)
-    [selected] = selections
-    tensor = selected.tensor
-    if not selected.selection.size:
-        raise UsageError("it has no values", path=checkpoint.path, tensor=tensor.name)
-    if not has_ordered_values(tensor):
-        cause = f"values of dtype {tensor.dtype} have no order to draw"
-        raise UsageError(cause, path=checkpoint.path, tensor=tensor.name)
-    return selected
-
-
 def _pool_and_count(
     engine: Engine, unit: WorkUnit, nbytes: int, grid: CellGrid, bins: int
 ) -> tuple[Summary, Histogram | None]:
@@ -195,7 +175,7 @@ def _pool_and_count(
     fits_the_cache = nbytes <= cache.max_bytes
     engine.progress.total_bytes = nbytes if fits_the_cache else 2 * nbytes
     units = [unit]
-    [summary] = engine.fold_or_raise("pool", PoolFold(grid, cache if fits_the_cache else None), units)
+    [summary] = engine.fold_or_raise("pool", _PoolFold(grid, cache if fits_the_cache else None), units)
     if summary.min is None or summary.max is None:
         return summary, None
     if fits_the_cache:
@@ -204,3 +184,21 @@ def _pool_and_count(
     fold = HistogramFold([edges])
     [counts] = fold.replay(cache, [0]) if cache.is_completed else engine.fold_or_raise("histogram", fold, units)
     return summary, Histogram(edges, counts)
+
+
+class _PoolFold(SummaryFold):
+    """Summarises one selection, and pools each of its blocks into `grid`."""
+
+    def __init__(self, grid: CellGrid, cache: MemoryCache | None) -> None:
+        super().__init__(cache=cache)
+        self._grid = grid
+
+    def transform(self, records: list[Record]) -> Sequence[Any]:
+        summaries = super().transform(records)
+        pooled_blocks = [self._grid.pool_block(record.value, record.region) for record in records]
+        return list(zip(summaries, pooled_blocks, strict=True))
+
+    def merge(self, partial: Summary | None, record: Record) -> Summary:
+        record.value, pooled_block = record.value
+        self._grid.merge_block(pooled_block)
+        return super().merge(partial, record)

@@ -1,9 +1,8 @@
-"""Tells the user of the damage that a checkpoint is known to have, whichever tensors a job reads.
+"""Tells the user of a checkpoint's known damage, whichever tensors a job reads, and of options that match no tensor.
 
-Deals with an option that matches no tensor, which is most often a slip.
-
-An export is `strict` and refuses it, since its output would not be what was asked for. A job that only looks reports
-truly on what it did examine, and one set of options often serves many models, so it only says so.
+Such an option is most often a slip. An export is `strict` and refuses it, since its output would not be what was asked
+for. A job that only looks reports truly on what it did examine, and one set of options often serves many models, so it
+only says so.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The fold that turns records into bytes and writes them, with a cast on the way if one is asked for."""
+"""Writes values for `read` and `export`: each block is cast if that is asked for, encoded, and appended in order."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ckptool.pipeline.records import Fold, Record
 from ckptool.reader.tensor import Tensor
 from ckptool.tensors.dtypes import DTYPES, Array, array_dtype
 
-_MASK = re.compile(r"(mask|masked_bias|mask_value|(attn|attention|causal|logits)[._]bias)$")
+_MASK_NAME = re.compile(r"(mask|masked_bias|mask_value|(attn|attention|causal|logits)[._]bias)$")
 
 Encode: TypeAlias = Callable[[Record, Array], Sequence[bytes | memoryview]]
 """A function that returns the bytes for one record, given its values. They may depend on no earlier record."""
@@ -80,7 +80,7 @@ class Conversion:
     def _is_mask(self) -> bool:
         name = self._tensor.name
         # A bias with one axis is a layer's own, whatever the layer is called.
-        return _MASK.search(name) is not None and not (name.endswith(".bias") and self._tensor.ndim == 1)
+        return _MASK_NAME.search(name) is not None and not (name.endswith(".bias") and self._tensor.ndim == 1)
 
     def _error(self, cause: str, hint: str) -> UsageError:
         return UsageError(cause, path=self._tensor.entry.pieces[0].file, tensor=self._tensor.name, hint=hint)

@@ -42,15 +42,17 @@ class Row(NamedTuple):
     """A row of a table, in text that is already escaped."""
 
     cells: Sequence[str]
-    """The first cell is the row's name. There may be fewer cells than columns."""
+    """The row's name and then its figures, which may be fewer than the columns."""
     style: Style | None = None
     remark: str = ""
-    """The remark follows the last cell, or takes the next line if it does not fit."""
+    """A text that follows the last cell, or takes the next line if it does not fit."""
     details: Sequence[str] = ()
     """The lines under the row."""
 
 
 class _FieldOfValue(dict[object, str]):
+    """The text of each value for a pipe, which is formatted when it is first looked up."""
+
     def __missing__(self, value: object) -> str:
         self[value] = format_pipe_field(None if value is msgspec.UNSET else value)
         return self[value]

@@ -1,4 +1,4 @@
-"""Write a job's rows to stdout as CSV, in the form that RFC 4180 gives."""
+"""Writes a job's rows to stdout as CSV, in the form that RFC 4180 gives."""
 
 import csv
 import io

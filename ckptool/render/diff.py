@@ -1,9 +1,4 @@
-"""Put the figures of `diff` into words, for its table and for the lines that end it.
-
-Write the lines between the table of `ckptool diff` and its verdict: how far apart the two are, and where.
-
-Print the output of `ckptool diff`.
-"""
+"""Prints the output of `ckptool diff`: its table, how far apart the two are and where, and its verdict."""
 
 from __future__ import annotations
 
@@ -20,48 +15,101 @@ from ckptool.render.terminal import Form, write_lines
 from ckptool.text import escape, format_count, format_number, format_percent, format_shape, selection_label
 
 _NOTABLE_NORM_RATIO = 1.5
+_CELLS_OF_STRINGS = 6
+"""Strings are only equal or unequal, so their row ends with the column `at`."""
+
+_MAX_NAMED_OF_A_KIND = 5
+
+_FULL_BAR_CHARACTERS = 8
+_PARTIAL_BLOCKS = ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"]
+"""The block at position `n` fills `n` eighths of a character."""
 
 
-def describe_scale(row: DiffRow) -> str:
-    """Return what `rel_l2` hides or blurs: that one side is many times as large, or all zero."""
-    if not (isinstance(row.l2_a, float) and isinstance(row.l2_b, float)) or row.max_abs == math.inf:
-        return ""
-    smaller, larger = sorted((row.l2_a, row.l2_b))
-    if larger <= smaller * _NOTABLE_NORM_RATIO:
-        return ""
-    larger_side, smaller_side = ("A", "B") if row.l2_a > row.l2_b else ("B", "A")
-    if not smaller:
-        return f"{smaller_side} is all zero"
-    ratio = larger / smaller
-    rounded = f"{ratio:.2g}"
-    times = f"{float(rounded):,.0f}" if 10 <= ratio < 1e12 else rounded
-    return f"{larger_side} is {times} times as large"
+def _format_dtypes(row: DiffRow) -> str:
+    """Return the tensor's dtype, or both with an arrow between them if A's and B's differ."""
+    if row.dtype_a and row.dtype_b and row.dtype_a != row.dtype_b:
+        return f"{row.dtype_a} -> {row.dtype_b}"
+    return row.dtype_a or row.dtype_b or ""
 
 
-def describe_change(row: DiffRow) -> str:
-    """Return in a few words how a changed tensor differs."""
-    if row.max_abs == math.inf:
-        return "NaN or infinity on one side"
-    if not isinstance(row.rel_l2, float):
-        return "changed"
-    size = describe_scale(row) or f"rel L2 {row.rel_l2:.2g}"
-    return f"{size}, cosine {format_cosine(row)}" if isinstance(row.cosine, float) else size
+def _format_share(row: DiffRow) -> str:
+    return format_percent(row.changed, row.count) if isinstance(row.changed, int) and isinstance(row.count, int) else ""
 
 
-def describe_shapes(row: DiffRow) -> str:
-    """Return both shapes of a tensor whose shape has changed."""
-    return f"{format_shape(row.shape_a)} -> {format_shape(row.shape_b)}"
+def _format_max_abs(max_abs: object) -> str:
+    return format_number(max_abs if isinstance(max_abs, float) else None)
 
 
-def format_cosine(row: DiffRow) -> str:
+def _draw_bar(rel_l2: float) -> str:
+    """Return a bar with a character for each factor of ten. It is full when the difference is as large as B."""
+    length = _FULL_BAR_CHARACTERS + math.log10(min(1.0, rel_l2)) if rel_l2 else 0
+    eighths = max(1, round(8 * length))
+    full_blocks, remaining_eighths = divmod(eighths, 8)
+    return "█" * full_blocks + _PARTIAL_BLOCKS[remaining_eighths]
+
+
+def _format_cosine(row: DiffRow) -> str:
     """Return a row's cosine to four decimals, or `-` if it has none."""
     return f"{row.cosine:.4f}" if isinstance(row.cosine, float) else "-"
 
 
-_MAX_NAMED_OF_A_KIND = 5
+_COLUMNS = [
+    NAME,
+    Column("dtype", _format_dtypes, cell=escape, drop_priority=3),
+    *(Column(key, pipe=format_fields) for key in ("status", "dtype_a", "dtype_b", "shape_a", "shape_b")),
+    Column("changed", cell=lambda count: f"{count or 0:,}", pipe=format_fields, align_right=True),
+    Column("share", _format_share, cell=str, align_right=True, drop_priority=4),
+    Column("max abs", "max_abs", cell=_format_max_abs, pipe=format_floats, align_right=True),
+    Column("at", "where", cell=format_shape, drop_priority=2),
+    Column("rel L2", "rel_l2", cell=lambda ratio: f"{ratio or 0:.2g}", pipe=format_floats, align_right=True),
+    Column("where", pipe=format_fields),
+    Column("cosine", _format_cosine, cell=str, align_right=True, drop_priority=1),
+    Column("", "rel_l2", cell=_draw_bar, drop_priority=2),
+]
 
 
-def iter_summary_lines(rows: list[DiffRow]) -> Iterator[str]:
+def print_report(rows: Report[DiffRow], order: RowOrder, form: Form, *, is_matched: bool) -> None:
+    """Print the rows that `order` keeps, and then the errors and the verdict of all."""
+    if form == "table":
+        _print_table_of_differences(rows, order)
+    else:
+        write_rows(order.apply(rows), DiffRow, _COLUMNS, form)
+    print_errors_and_notes(rows, form)
+    if form == "table":
+        write_lines(_iter_conversion_lines(rows) if is_matched else _iter_summary_lines(rows))
+    print_verdict(rows.outcome, after_table=form == "table")
+
+
+def _print_table_of_differences(rows: list[DiffRow], order: RowOrder) -> None:
+    """Print the rows that differ. Those that are merely rounded would bury the rest, unless they are ranked."""
+    differing = [row for row in rows if row.status != "same" and row.name is not None]
+    if order.sort is None:
+        differing = [row for row in differing if row.within_rounding is not True]
+    if shown := order.apply(differing):
+        write_lines(iter_report_table(shown, _COLUMNS, _annotate, omitted=len(differing) - len(shown)))
+
+
+def _annotate(row: DiffRow, cells: Sequence[str]) -> Row:
+    if row.status == "shape":
+        return Row(cells[:2], style="warning", remark=f"shape {_describe_shapes(row)}", details=_describe_partner(row))
+    if not isinstance(row.changed, int):  # The values were not compared.
+        return Row(cells[:2], style="error" if row.error else "warning", remark=WORDS_FOR_STATUS[row.status])
+    if row.max_abs is None:  # The values are strings.
+        cells = cells[:_CELLS_OF_STRINGS]
+    return Row(cells, remark=_describe_scale(row), details=_describe_partner(row))
+
+
+def _describe_partner(row: DiffRow) -> list[str]:
+    """Return a line with the name and the layout that a matched tensor has in B, unless both are as in A."""
+    parts = []
+    if isinstance(row.name_b, str) and row.name_b != row.name:
+        parts.append(escape(row.name_b))
+    if isinstance(row.layout, str) and row.layout != "same":
+        parts.append(row.layout)
+    return [f"in B: {', '.join(parts)}"] if parts else []
+
+
+def _iter_summary_lines(rows: list[DiffRow]) -> Iterator[str]:
     """Yield the overall distance and the tensor that changed most.
 
     If any weight has changed, both are about the weights alone, which a step counter would drown out.
@@ -81,7 +129,7 @@ def iter_summary_lines(rows: list[DiffRow]) -> Iterator[str]:
         yield from _iter_tensor_lines(label, worst, describe_change(worst))
 
 
-def iter_conversion_lines(rows: list[DiffRow]) -> Iterator[str]:
+def _iter_conversion_lines(rows: list[DiffRow]) -> Iterator[str]:
     """Yield what was paired, the overall distance, and the pairs that are wrong."""
     paired_count = sum(1 for row in rows if row.dtype_a and row.dtype_b)
     layouts = Counter(row.layout for row in rows if row.layout and row.layout != "same")
@@ -97,7 +145,7 @@ def iter_conversion_lines(rows: list[DiffRow]) -> Iterator[str]:
     changed = [row for row in rows if row.status == "changed" and row.within_rounding is not True]
     changed.sort(key=_measure_change, reverse=True)
     odd = [row for row in rows if row.odd_layout]
-    yield from _iter_findings("Other shape:", [(row, describe_shapes(row)) for row in resized])
+    yield from _iter_findings("Other shape:", [(row, _describe_shapes(row)) for row in resized])
     yield from _iter_findings("Changed:", [(row, _describe_damage(row)) for row in changed])
     yield from _iter_findings("Odd layout:", [(row, str(row.odd_layout)) for row in odd])
 
@@ -151,85 +199,32 @@ def _iter_tensor_lines(label: str, row: DiffRow, description: str) -> Iterator[s
     return iter_paragraph_lines(f"{label} {selection_label(row.name or '', row.index)}: {escape(description)}")
 
 
-_FULL_BAR_CHARACTERS = 8
-_PARTIAL_BLOCKS = ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"]
-"""The block at position `n` fills `n` eighths of a character."""
+def describe_change(row: DiffRow) -> str:
+    """Return in a few words how a changed tensor differs."""
+    if row.max_abs == math.inf:
+        return "NaN or infinity on one side"
+    if not isinstance(row.rel_l2, float):
+        return "changed"
+    size = _describe_scale(row) or f"rel L2 {row.rel_l2:.2g}"
+    return f"{size}, cosine {_format_cosine(row)}" if isinstance(row.cosine, float) else size
 
 
-def _format_dtypes(row: DiffRow) -> str:
-    """Return the tensor's dtype, or both with an arrow between them if A's and B's differ."""
-    if row.dtype_a and row.dtype_b and row.dtype_a != row.dtype_b:
-        return f"{row.dtype_a} -> {row.dtype_b}"
-    return row.dtype_a or row.dtype_b or ""
+def _describe_scale(row: DiffRow) -> str:
+    """Return what `rel_l2` hides or blurs: that one side is many times as large, or all zero."""
+    if not (isinstance(row.l2_a, float) and isinstance(row.l2_b, float)) or row.max_abs == math.inf:
+        return ""
+    smaller, larger = sorted((row.l2_a, row.l2_b))
+    if larger <= smaller * _NOTABLE_NORM_RATIO:
+        return ""
+    larger_side, smaller_side = ("A", "B") if row.l2_a > row.l2_b else ("B", "A")
+    if not smaller:
+        return f"{smaller_side} is all zero"
+    ratio = larger / smaller
+    rounded = f"{ratio:.2g}"
+    times = f"{float(rounded):,.0f}" if 10 <= ratio < 1e12 else rounded
+    return f"{larger_side} is {times} times as large"
 
 
-def _format_share(row: DiffRow) -> str:
-    return format_percent(row.changed, row.count) if isinstance(row.changed, int) and isinstance(row.count, int) else ""
-
-
-def _format_max_abs(max_abs: object) -> str:
-    return format_number(max_abs if isinstance(max_abs, float) else None)
-
-
-def _draw_bar(rel_l2: float) -> str:
-    """Return a bar with a character for each factor of ten. It is full when the difference is as large as B."""
-    length = _FULL_BAR_CHARACTERS + math.log10(min(1.0, rel_l2)) if rel_l2 else 0
-    eighths = max(1, round(8 * length))
-    full_blocks, remaining_eighths = divmod(eighths, 8)
-    return "█" * full_blocks + _PARTIAL_BLOCKS[remaining_eighths]
-
-
-_COLUMNS = [
-    NAME,
-    Column("dtype", _format_dtypes, cell=escape, drop_priority=3),
-    *(Column(key, pipe=format_fields) for key in ("status", "dtype_a", "dtype_b", "shape_a", "shape_b")),
-    Column("changed", cell=lambda count: f"{count or 0:,}", pipe=format_fields, align_right=True),
-    Column("share", _format_share, cell=str, align_right=True, drop_priority=4),
-    Column("max abs", "max_abs", cell=_format_max_abs, pipe=format_floats, align_right=True),
-    Column("at", "where", cell=format_shape, drop_priority=2),
-    Column("rel L2", "rel_l2", cell=lambda ratio: f"{ratio or 0:.2g}", pipe=format_floats, align_right=True),
-    Column("where", pipe=format_fields),
-    Column("cosine", format_cosine, cell=str, align_right=True, drop_priority=1),
-    Column("", "rel_l2", cell=_draw_bar, drop_priority=2),
-]
-
-
-def print_report(rows: Report[DiffRow], order: RowOrder, form: Form, *, is_matched: bool) -> None:
-    """Print the rows that `order` keeps, and then the errors and the verdict of all."""
-    if form == "table":
-        _print_table_of_differences(rows, order)
-    else:
-        write_rows(order.apply(rows), DiffRow, _COLUMNS, form)
-    print_errors_and_notes(rows, form)
-    if form == "table":
-        write_lines(iter_conversion_lines(rows) if is_matched else iter_summary_lines(rows))
-    print_verdict(rows.outcome, after_table=form == "table")
-
-
-def _print_table_of_differences(rows: list[DiffRow], order: RowOrder) -> None:
-    """Print the rows that differ. Those that are merely rounded would bury the rest, unless they are ranked."""
-    differing = [row for row in rows if row.status != "same" and row.name is not None]
-    if order.sort is None:
-        differing = [row for row in differing if row.within_rounding is not True]
-    if shown := order.apply(differing):
-        write_lines(iter_report_table(shown, _COLUMNS, _annotate, omitted=len(differing) - len(shown)))
-
-
-def _annotate(row: DiffRow, cells: Sequence[str]) -> Row:
-    if row.status == "shape":
-        return Row(cells[:2], style="warning", remark=f"shape {describe_shapes(row)}", details=_describe_partner(row))
-    if not isinstance(row.changed, int):  # The values were not compared.
-        return Row(cells[:2], style="error" if row.error else "warning", remark=WORDS_FOR_STATUS[row.status])
-    if row.max_abs is None:  # Strings are only equal or unequal, so the row ends with the place.
-        cells = cells[:6]
-    return Row(cells, remark=describe_scale(row), details=_describe_partner(row))
-
-
-def _describe_partner(row: DiffRow) -> list[str]:
-    """Return a line with the name and the layout that a matched tensor has in B, unless both are as in A."""
-    parts = []
-    if isinstance(row.name_b, str) and row.name_b != row.name:
-        parts.append(escape(row.name_b))
-    if isinstance(row.layout, str) and row.layout != "same":
-        parts.append(row.layout)
-    return [f"in B: {', '.join(parts)}"] if parts else []
+def _describe_shapes(row: DiffRow) -> str:
+    """Return both shapes of a tensor whose shape has changed."""
+    return f"{format_shape(row.shape_a)} -> {format_shape(row.shape_b)}"

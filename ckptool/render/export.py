@@ -1,4 +1,4 @@
-"""Print the output of `ckptool export`."""
+"""Prints the output of `ckptool export`."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,12 +1,7 @@
-"""Choose, order and shorten the metadata that a person is shown. JSON and a pipe have all of it.
+"""Prints the output of `ckptool info`.
 
-Word the few lines that say what a checkpoint is, how large, at what step, and what its pickle names.
-
-Write the description of a checkpoint for a pipe: a line for each fact, with its key first.
-
-Write the description of a checkpoint for a terminal: the summary first, and then the details.
-
-Print the output of `ckptool info`. A terminal and a notebook lead with the same summary.
+A terminal, a notebook and `browse` lead with the same summary (`list_facts`). A person is shown a choice of the
+metadata, while JSON and a pipe have all of it. A pipe gets a line for each fact, with its key first.
 """
 
 from __future__ import annotations
@@ -39,82 +34,39 @@ from ckptool.text import (
     to_json_types,
 )
 
-_SETTINGS = re.compile(r"(hyper_parameters|datamodule_hyper_parameters|hparams|args|model_args|config|cfg)\.")
+_HYPERPARAMETER_KEY = re.compile(r"(hyper_parameters|datamodule_hyper_parameters|hparams|args|model_args|config|cfg)\.")
 """What the user chose for a run lies under these keys."""
 _LIGHTNING_BOOKKEEPING = ("loops.", "callbacks.")
 _OPTIMIZER_GROUP = re.compile(r"(^|\.)param_groups\.\d+\.")
 _SCHEDULER_INTERNAL = re.compile(r"schedulers?(\.\d+)?\._")
 
-
-def select_settings(info: Info) -> dict[str, Any]:
-    """Return the hyperparameters that are set to single values, without the key that they all lie under."""
-    settings = {}
-    for key, value in info.metadata.items():
-        if (section := _SETTINGS.match(str(key))) and isinstance(value, int | float | str):
-            settings[key[section.end() :]] = value
-    return settings
-
-
-def select_metadata(info: Info, max_keys: int) -> dict[str, Any]:
-    """Return the first keys, with a run's settings before the rest, and without the trainer's bookkeeping."""
-    metadata = info.metadata
-    settings = [key for key in metadata if _SETTINGS.match(str(key))]
-    # The other keys are judged only until there are enough, since a log may have millions.
-    others = (key for key in metadata if not _SETTINGS.match(str(key)))
-    keys = (key for key in chain(settings, others) if not _is_bookkeeping(info, key))
-    return {key: metadata[key] for key in islice(keys, max_keys)}
-
-
-def _is_bookkeeping(info: Info, key: str) -> bool:
-    """Return whether a key of the metadata would tell a person nothing."""
-    if "pytorch-lightning_version" in info.metadata and key.startswith(_LIGHTNING_BOOKKEEPING):
-        return True
-    if info.pickle and key == "pickle_classes":  # The report on the pickle has the same names.
-        return True
-    return _is_optimizer_detail(str(key), info.metadata[key])
-
-
-def _is_optimizer_detail(key: str, value: Any) -> bool:
-    """Return whether a key is an optimizer's switch that is off, its list of indices, or a scheduler's own variable."""
-    if _OPTIMIZER_GROUP.search(key):
-        return value is None or value is False or key.endswith(".params")
-    return _SCHEDULER_INTERNAL.search(key) is not None
-
-
-def count_unshown_keys(info: Info, shown: dict[str, Any]) -> int:
-    """Return how many keys `select_metadata` has left out, other than those that are shown in another way."""
-    has_pickle_classes = info.pickle is not None and "pickle_classes" in info.metadata
-    return len(info.metadata) - len(shown) - int(has_pickle_classes)
-
-
-def format_metadata_value(value: Any) -> str:
-    """Return a string escaped and without quotes, and any other value as JSON."""
-    if type(value) is int or (type(value) is float and math.isfinite(value)):  # A log has millions of these.
-        return msgspec.json.encode(value).decode()
-    converted = to_json_types(value)
-    return escape(converted) if isinstance(converted, str) else to_json(value).decode()
-
-
-def abridge_metadata_value(value: Any, width: int) -> str:
-    """Return a value in at most `width` characters. One that is cut short ends in an ellipsis."""
-    if isinstance(value, list) and len(value) > width:
-        # A tokenizer's vocabulary is long, so no more items are formatted than could fit.
-        text = f"{len(value):,} items: {format_metadata_value(value[:width])}"
-    else:
-        text = format_metadata_value(value)
-    return text if len(text) <= width else text[: width - 1] + "…"
-
-
 _MAX_SETTINGS_CHARACTERS = 120
 _MAX_TARGETS = 8
 
+_LABEL_WIDTH = 12
+_MAX_FILE_LINES = 8
+_MAX_METADATA_LINES = 60
+_MIN_VALUE_WIDTH = 20
+_TOTAL_COLUMNS = [Column(title, align_right=True) for title in ("tensors", "elements", "size")]
+
 
 class Fact(NamedTuple):
-    """A line of the summary holds text that is not escaped yet."""
+    """A line of the summary, in text that is not escaped yet."""
 
     label: str
     text: str
     is_alarming: bool = False
+
+
+def print_report(info: Info, form: Form) -> None:
+    """Print the description of a checkpoint as one JSON object, for a terminal or for a pipe, and then its damage."""
+    if form == "json":
+        write_bytes(to_json(info) + b"\n")
+    elif form == "table":
+        write_lines(iter_terminal_lines(replace(info, notes=drop_printed(info.notes))))
+    else:
+        write_lines(_iter_pipe_lines(info))
+    print_errors(info.errors)
 
 
 def list_facts(info: Info) -> list[Fact]:
@@ -130,14 +82,14 @@ def list_facts(info: Info) -> list[Fact]:
     facts.append(Fact("size", _describe_size(info)))
     if info.training:
         facts.append(Fact("training", _describe_training(info.training)))
-    facts.append(Fact("settings", _describe_settings(info)))
+    facts.append(Fact("settings", _describe_hyperparameters(info)))
     if info.pickle:
         facts.append(Fact("pickle", _describe_pickle(info.pickle), is_alarming=bool(info.pickle.dangerous)))
     facts += [Fact("note", note) for note in info.notes]
     return [fact for fact in facts if fact.text]
 
 
-def describe_optimizer_state(optimizer: OptimizerState, info: Info) -> str:
+def _describe_optimizer_state(optimizer: OptimizerState, info: Info) -> str:
     """Return a sentence on the size of the optimizer state. It leads up to any command that drops it."""
     size = format_size(optimizer.nbytes)
     share = format_percent(optimizer.nbytes, info.nbytes)
@@ -188,9 +140,9 @@ def _describe_targets(targets: list[str]) -> str:
     return f"{len(targets):,} targets: {', '.join(kinds)}"
 
 
-def _describe_settings(info: Info) -> str:
+def _describe_hyperparameters(info: Info) -> str:
     """Return as many of the run's hyperparameters as fit in two lines or so."""
-    settings = select_settings(info)
+    settings = _select_hyperparameters(info)
     parts: list[str] = []
     for key, value in settings.items():
         part = f"{key}={format_number(value) if isinstance(value, float) else value}"
@@ -227,53 +179,6 @@ def _describe_pickle(pickle: PickleReport) -> str:
     return f"names nothing that is known to be dangerous{doubt}"
 
 
-def iter_pipe_lines(info: Info) -> Iterator[str]:
-    """Yield the lines. Programs rely on their order, so a new kind of line goes at the end."""
-    yield format_pipe_line(["format", info.format])
-    yield format_pipe_line(["path", info.path])
-    for file in info.files:
-        yield format_pipe_line(["file", file])
-    yield format_pipe_line(["tensors", info.tensors])
-    yield format_pipe_line(["elements", info.elements])
-    yield format_pipe_line(["nbytes", info.nbytes])
-    for dtype, totals in info.dtypes.items():
-        yield format_pipe_line(["dtype", dtype, totals.tensors, totals.elements, totals.nbytes])
-    if optimizer := info.optimizer:
-        yield format_pipe_line(
-            ["optimizer", optimizer.tensors, optimizer.elements, optimizer.nbytes, optimizer.command]
-        )
-    for key, value in info.metadata.items():
-        yield f"metadata\t{escape(str(key))}\t{format_metadata_value(value)}"
-    for role, totals in (info.roles or {}).items():
-        yield format_pipe_line(["role", role, totals.tensors, totals.elements, totals.nbytes])
-    for key, value in _collect_facts(info).items():
-        if value is not None:
-            yield format_pipe_line([key, value])
-    if info.model and info.model.adapter:
-        adapter = info.model.adapter
-        targets = ",".join(adapter.targets) if adapter.targets else None
-        yield format_pipe_line(["adapter", adapter.base, adapter.rank, adapter.alpha, targets])
-    if info.pickle:
-        for name in info.pickle.dangerous:
-            yield format_pipe_line(["dangerous", name])
-
-
-def _collect_facts(info: Info) -> dict[str, object]:
-    facts: dict[str, object] = {"parameters": info.parameters}
-    if model := info.model:
-        facts |= {"architecture": model.architecture, "layers": model.layers, "quantization": model.quantization}
-    if info.training:
-        facts |= asdict(info.training)
-    return facts
-
-
-_LABEL_WIDTH = 12
-_MAX_FILE_LINES = 8
-_MAX_METADATA_LINES = 60
-_MIN_VALUE_WIDTH = 20
-_TOTAL_COLUMNS = [Column(title, align_right=True) for title in ("tensors", "elements", "size")]
-
-
 def iter_terminal_lines(info: Info) -> Iterator[str]:
     """Yield the lines, fitted to the terminal's width."""
     for fact in list_facts(info):
@@ -290,7 +195,7 @@ def iter_terminal_lines(info: Info) -> Iterator[str]:
         yield from _iter_total_lines("role", info.roles)
     if info.optimizer:
         yield ""
-        yield from wrap_text(describe_optimizer_state(info.optimizer, info))
+        yield from wrap_text(_describe_optimizer_state(info.optimizer, info))
         if info.optimizer.command:
             yield apply_style(f"  {info.optimizer.command}", "accent")
     if info.pickle:
@@ -367,12 +272,100 @@ def _iter_metadata_lines(info: Info) -> Iterator[str]:
         yield apply_style("  Abridged: --json or a pipe gives all of it.", "dim")
 
 
-def print_report(info: Info, form: Form) -> None:
-    """Print the description of a checkpoint as one JSON object, for a terminal or for a pipe, and then its damage."""
-    if form == "json":
-        write_bytes(to_json(info) + b"\n")
-    elif form == "table":
-        write_lines(iter_terminal_lines(replace(info, notes=drop_printed(info.notes))))
+def _iter_pipe_lines(info: Info) -> Iterator[str]:
+    """Yield the lines. Programs rely on their order, so a new kind of line goes at the end."""
+    yield format_pipe_line(["format", info.format])
+    yield format_pipe_line(["path", info.path])
+    for file in info.files:
+        yield format_pipe_line(["file", file])
+    yield format_pipe_line(["tensors", info.tensors])
+    yield format_pipe_line(["elements", info.elements])
+    yield format_pipe_line(["nbytes", info.nbytes])
+    for dtype, totals in info.dtypes.items():
+        yield format_pipe_line(["dtype", dtype, totals.tensors, totals.elements, totals.nbytes])
+    if optimizer := info.optimizer:
+        yield format_pipe_line(
+            ["optimizer", optimizer.tensors, optimizer.elements, optimizer.nbytes, optimizer.command]
+        )
+    for key, value in info.metadata.items():
+        yield f"metadata\t{escape(str(key))}\t{format_metadata_value(value)}"
+    for role, totals in (info.roles or {}).items():
+        yield format_pipe_line(["role", role, totals.tensors, totals.elements, totals.nbytes])
+    for key, value in _collect_facts(info).items():
+        if value is not None:
+            yield format_pipe_line([key, value])
+    if info.model and info.model.adapter:
+        adapter = info.model.adapter
+        targets = ",".join(adapter.targets) if adapter.targets else None
+        yield format_pipe_line(["adapter", adapter.base, adapter.rank, adapter.alpha, targets])
+    if info.pickle:
+        for name in info.pickle.dangerous:
+            yield format_pipe_line(["dangerous", name])
+
+
+def _collect_facts(info: Info) -> dict[str, object]:
+    facts: dict[str, object] = {"parameters": info.parameters}
+    if model := info.model:
+        facts |= {"architecture": model.architecture, "layers": model.layers, "quantization": model.quantization}
+    if info.training:
+        facts |= asdict(info.training)
+    return facts
+
+
+def _select_hyperparameters(info: Info) -> dict[str, Any]:
+    """Return the hyperparameters that are set to single values, without the key that they all lie under."""
+    settings = {}
+    for key, value in info.metadata.items():
+        if (section := _HYPERPARAMETER_KEY.match(str(key))) and isinstance(value, int | float | str):
+            settings[key[section.end() :]] = value
+    return settings
+
+
+def select_metadata(info: Info, max_keys: int) -> dict[str, Any]:
+    """Return the first keys, with a run's settings before the rest, and without the trainer's bookkeeping."""
+    metadata = info.metadata
+    settings = [key for key in metadata if _HYPERPARAMETER_KEY.match(str(key))]
+    # The other keys are judged only until there are enough, since a log may have millions.
+    others = (key for key in metadata if not _HYPERPARAMETER_KEY.match(str(key)))
+    keys = (key for key in chain(settings, others) if not _is_bookkeeping(info, key))
+    return {key: metadata[key] for key in islice(keys, max_keys)}
+
+
+def _is_bookkeeping(info: Info, key: str) -> bool:
+    """Return whether a key of the metadata would tell a person nothing."""
+    if "pytorch-lightning_version" in info.metadata and key.startswith(_LIGHTNING_BOOKKEEPING):
+        return True
+    if info.pickle and key == "pickle_classes":  # The report on the pickle has the same names.
+        return True
+    return _is_optimizer_detail(str(key), info.metadata[key])
+
+
+def _is_optimizer_detail(key: str, value: Any) -> bool:
+    """Return whether a key is an optimizer's switch that is off, its list of indices, or a scheduler's own variable."""
+    if _OPTIMIZER_GROUP.search(key):
+        return value is None or value is False or key.endswith(".params")
+    return _SCHEDULER_INTERNAL.search(key) is not None
+
+
+def count_unshown_keys(info: Info, shown: dict[str, Any]) -> int:
+    """Return how many keys `select_metadata` has left out, other than those that are shown in another way."""
+    has_pickle_classes = info.pickle is not None and "pickle_classes" in info.metadata
+    return len(info.metadata) - len(shown) - int(has_pickle_classes)
+
+
+def format_metadata_value(value: Any) -> str:
+    """Return a string escaped and without quotes, and any other value as JSON."""
+    if type(value) is int or (type(value) is float and math.isfinite(value)):  # A log has millions of these.
+        return msgspec.json.encode(value).decode()
+    converted = to_json_types(value)
+    return escape(converted) if isinstance(converted, str) else to_json(value).decode()
+
+
+def abridge_metadata_value(value: Any, width: int) -> str:
+    """Return a value in at most `width` characters. One that is cut short ends in an ellipsis."""
+    if isinstance(value, list) and len(value) > width:
+        # A tokenizer's vocabulary is long, so no more items are formatted than could fit.
+        text = f"{len(value):,} items: {format_metadata_value(value[:width])}"
     else:
-        write_lines(iter_pipe_lines(info))
-    print_errors(info.errors)
+        text = format_metadata_value(value)
+    return text if len(text) <= width else text[: width - 1] + "…"

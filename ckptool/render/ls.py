@@ -1,4 +1,4 @@
-"""Print the output of `ckptool ls`."""
+"""Prints the output of `ckptool ls`."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache

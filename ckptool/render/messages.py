@@ -1,4 +1,4 @@
-"""Print notes, warnings and errors to stderr, and end a command's output with its verdict.
+"""Prints notes, warnings and errors to stderr, and ends a command's output with its verdict.
 
 The library writes an option as Python would take it, in backticks: `exclude=`, `force=True` or `format="json"`. That is
 plain text, so it survives a log record, a saved state and the way back from a cluster. Here it becomes a flag.

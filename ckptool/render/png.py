@@ -1,7 +1,4 @@
-"""Draw the picture of `show` as a PNG, through matplotlib: a heat map above a histogram.
-
-Plot the report of `trend` as a PNG: the norms of the tensors that moved most, above that of all the weights.
-"""
+"""Draws the PNGs of `show` and `trend`, through matplotlib."""
 
 from __future__ import annotations
 
@@ -41,9 +38,14 @@ _MAX_MARKERS = 200
 _MAX_MAGNITUDE = 1e300
 """Values are clipped to this magnitude, beyond which matplotlib's own arithmetic overflows."""
 
+_PLOTTED_TENSORS = 8
+_MAX_RUNS = 6
+_MAX_NORM = 1e150
+"""Norms are clipped to this, beyond which the arithmetic of a logarithmic axis overflows."""
+
 
 def draw_png(picture: Picture) -> bytes:
-    """Return a picture as the bytes of a PNG file."""
+    """Return a heat map above a histogram, as the bytes of a PNG file."""
     figure = Figure(figsize=(10, 8), dpi=110, layout="constrained")
     heat_map_axes, histogram_axes = figure.subplots(2, 1, height_ratios=[3, 1])
     title = f"{selection_label(picture.name, picture.index)}   {picture.dtype} {list(picture.shape)}"
@@ -141,21 +143,8 @@ def _draw_histogram(axes: Axes, picture: Picture) -> None:
     axes.set_xlabel(f"value (mean {picture.mean:.4g}, std {picture.std:.4g})")
 
 
-try:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-except ImportError as error:
-    raise missing_extra_error("writing a PNG", "matplotlib", "plot") from error
-
-_PLOTTED_TENSORS = 8
-_MAX_RUNS = 6
-_MAX_NORM = 1e150
-"""Norms are clipped to this, beyond which the arithmetic of a logarithmic axis overflows."""
-
-
 def draw_trend_png(steps: Sequence[TrendStep]) -> bytes:
-    """Return the plot as the bytes of a PNG file. Several runs lie side by side."""
+    """Return a PNG of the norms of the tensors that moved most, above that of all. Training runs lie side by side."""
     all_runs = split_into_runs(steps)
     runs = all_runs[:_MAX_RUNS]
     figure = Figure(figsize=(10 * len(runs), 8), dpi=110, layout="constrained")
@@ -166,12 +155,12 @@ def draw_trend_png(steps: Sequence[TrendStep]) -> bytes:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # matplotlib warns of each character in a name that its font lacks.
         for column, run in enumerate(runs):
-            _draw_run(grid[0, column], grid[1, column], run)
+            _draw_training_run(grid[0, column], grid[1, column], run)
         figure.savefig(output, format="png", metadata={"Software": None})
     return output.getvalue()
 
 
-def _draw_run(tensor_axes: Axes, total_axes: Axes, steps: list[TrendStep]) -> None:
+def _draw_training_run(tensor_axes: Axes, total_axes: Axes, steps: list[TrendStep]) -> None:
     numbers = [step.step for step in steps if step.step is not None]
     has_steps = len(set(numbers)) == len(steps) and numbers == sorted(numbers)
     places = numbers if has_steps else list(range(1, len(steps) + 1))

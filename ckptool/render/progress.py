@@ -1,4 +1,4 @@
-"""Draw a job's progress as a bar on stderr."""
+"""Draws a job's progress as a bar on stderr."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _UPDATE_SECONDS = 0.05
 
 
 class ProgressBar:
-    """The bar appears only once a job has taken a moment, so that a quick job does not pay for importing rich."""
+    """A bar that appears only once a job has taken a moment, so that a quick job does not pay for importing rich."""
 
     def __init__(self, title: str) -> None:
         self._title = title

@@ -1,13 +1,7 @@
-"""Write each value of a block as a word of text, of CSV or of JSON.
-
-Encode the values of `read` as text, CSV, JSON, raw bytes or npy.
+"""Encodes the values of `ckptool read` as text, CSV, JSON, raw bytes or npy, and prints their preview on a terminal.
 
 A record, which is one block of a selection, is encoded from its values and its offset alone. So records can be encoded
 on many threads, and a resumed job can start at any of them.
-
-Print the preview of `ckptool read` on a terminal: values in aligned columns, with a mark where some are left out.
-
-Every other output of `read` is written by one of the encoders in `value_formats`.
 """
 
 from __future__ import annotations
@@ -37,89 +31,21 @@ from ckptool.tensors.dtypes import Array, array_dtype, raw_bytes, widen_to_numpy
 from ckptool.tensors.selection import Shape
 from ckptool.text import escape_value, selection_label, to_json, to_json_types
 
-
-def format_numbers(values: Array) -> list[str]:
-    """Return each number, in C order, in the fewest digits that give it back. Narrow floats are written as float32."""
-    flat = values.reshape(-1)
-    if flat.itemsize <= 2:
-        bit_patterns = flat.view(f"u{flat.itemsize}")
-        words: list[str] = _format_every_bit_pattern(flat.dtype)[bit_patterns].tolist()
-        return words
-    if flat.dtype.kind == "c" or not flat.size:
-        return [str(value) for value in flat]
-    # msgspec has no float32, and would write 17 digits where 8 do. NumPy finds the digits several times as slowly.
-    words = _split_json_list(orjson.dumps(np.ascontiguousarray(flat), option=orjson.OPT_SERIALIZE_NUMPY))
-    # orjson writes a NaN or an infinity as null.
-    for position in _find_nonfinite(flat):
-        words[position] = str(flat[position])
-    return words
-
-
-def format_as_text(values: Array) -> list[str]:
-    """Return each number or string, in C order, as a word that holds no tab and no line break."""
-    if values.dtype == object:
-        return [escape_value(value) for value in values.flat]
-    return format_numbers(values)
-
-
-def format_as_csv(values: Array) -> list[str]:
-    """Return each number or string, in C order, as a cell of a CSV file."""
-    if values.dtype == object:
-        return [_format_csv_string(value) for value in values.flat]
-    return format_numbers(values)
-
-
-def format_as_json(values: Array) -> list[str]:
-    """Return each value, in C order, as JSON. A float that is parsed as a double equals the stored value exactly."""
-    flat = widen_to_numpy(values).reshape(-1)
-    items = flat.tolist()
-    if flat.dtype == object or flat.dtype.kind == "c":
-        return [to_json(item).decode() for item in items]
-    if flat.dtype.kind == "f":
-        for position in _find_nonfinite(flat):
-            items[position] = to_json_types(items[position])
-    return _split_json_list(msgspec.json.encode(items))
-
-
-@cache
-def _format_every_bit_pattern(dtype: np.dtype[np.generic]) -> Array:
-    """Return the text of every value of a dtype of one or two bytes, in an array that its bits index."""
-    bit_patterns = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}")
-    with np.errstate(all="ignore"):
-        values = bit_patterns != 0 if dtype == np.bool_ else widen_to_numpy(bit_patterns.view(dtype))
-        if values.dtype == np.float16:
-            values = values.astype(np.float32)
-    return np.array([str(value) for value in values], object)
-
-
-def _format_csv_string(value: bytes) -> str:
-    """Return a string as a CSV cell, after an apostrophe if a spreadsheet would otherwise run it as a formula."""
-    text = defuse_formula(escape_value(value))
-    cell = io.StringIO()
-    csv.writer(cell, lineterminator="").writerow([text])
-    return cell.getvalue()
-
-
-def _find_nonfinite(flat: Array) -> list[int]:
-    positions: list[int] = np.flatnonzero(~np.isfinite(flat)).tolist()
-    return positions
-
-
-def _split_json_list(encoded: bytes) -> list[str]:
-    """Return the items of a JSON list, none of which may hold a comma."""
-    return encoded[1:-1].decode().split(",")
-
-
 _MAX_EMPTY_LISTS = 10_000_000
 """A tensor of shape [n, 0] takes no bytes in a file, but n empty lists in JSON."""
 
+_MAX_STRING_CHARACTERS = 200
+_MAX_COLUMN_WIDTH = 26
+_OMITTED_VALUES = "..."
+_OMITTED_CHARACTERS = "…"
+
 
 class Encoder:
-    """This is the base of the output formats. A subclass is a format, and an instance encodes for one `read`."""
+    """The base of the output formats. A subclass is a format, and an instance encodes for one `read`."""
 
     name: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]]
-    """An output file whose name has one of these endings gets this format."""
+    """The endings by which an output file gets this format."""
     is_binary: ClassVar[bool] = False
 
     def __init__(self, selections: Sequence[OutputSelection], checkpoint_path: str) -> None:
@@ -152,8 +78,8 @@ class Encoder:
         raise NotImplementedError
 
 
-class TextEncoder(Encoder):
-    """This writes a tab-separated line for each row of the last axis. Of several selections, each gets a title."""
+class _TextEncoder(Encoder):
+    """A tab-separated line for each row of the last axis. Of several selections, each gets a title."""
 
     name = "text"
     suffixes = (".txt", ".tsv", ".text")
@@ -169,18 +95,18 @@ class TextEncoder(Encoder):
         return _join_into_rows(format_as_text(values), record, separator="\t", end_row=_end_line)
 
 
-class CsvEncoder(Encoder):
-    """This writes a comma-separated line for each row of the last axis."""
+class _CsvEncoder(Encoder):
+    """A comma-separated line for each row of the last axis."""
 
     name = "csv"
     suffixes = (".csv",)
 
     def _encode_values(self, record: Record, values: Array) -> bytes:
-        return _join_into_rows(format_as_csv(values), record, separator=",", end_row=_end_line)
+        return _join_into_rows(_format_as_csv(values), record, separator=",", end_row=_end_line)
 
 
-class JsonEncoder(Encoder):
-    """This writes a line for each selection: a JSON object, with the values as nested lists."""
+class _JsonEncoder(Encoder):
+    """A line for each selection: a JSON object, with the values as nested lists."""
 
     name = "json"
     suffixes = (".json", ".jsonl", ".ndjson")
@@ -213,11 +139,11 @@ class JsonEncoder(Encoder):
                 return "]" * full_lists + "}\n"
             return "]" * full_lists + "," + "[" * full_lists
 
-        return _join_into_rows(format_as_json(values), record, separator=",", end_row=close_lists)
+        return _join_into_rows(_format_as_json(values), record, separator=",", end_row=close_lists)
 
 
-class RawEncoder(Encoder):
-    """This writes the bytes of the values, little-endian and in C order, and nothing else."""
+class _RawEncoder(Encoder):
+    """The bytes of the values, little-endian and in C order, and nothing else."""
 
     name = "raw"
     suffixes = (".raw", ".bin")
@@ -227,8 +153,8 @@ class RawEncoder(Encoder):
         return raw_bytes(values)
 
 
-class NpyEncoder(Encoder):
-    """This writes one selection as an `.npy` file, widening a dtype that the format cannot name."""
+class _NpyEncoder(Encoder):
+    """One selection as an `.npy` file. A dtype that the format cannot name is widened."""
 
     name = "npy"
     suffixes = (".npy",)
@@ -254,7 +180,7 @@ class NpyEncoder(Encoder):
 
 
 _FORMATS: dict[str, type[Encoder]] = {
-    encoder.name: encoder for encoder in (TextEncoder, JsonEncoder, CsvEncoder, NpyEncoder, RawEncoder)
+    encoder.name: encoder for encoder in (_TextEncoder, _JsonEncoder, _CsvEncoder, _NpyEncoder, _RawEncoder)
 }
 
 
@@ -267,7 +193,7 @@ def choose_value_format(name: str | None, path: str | None) -> type[Encoder]:
             _warn_of_misleading_suffix(path, _FORMATS[name])
         return _FORMATS[name]
     if path is None:
-        return TextEncoder
+        return _TextEncoder
     if value_format := _find_format_by_suffix(path):
         return value_format
     hint = "Add `format=`, or end the name with .txt, .json, .csv, .npy or .raw."
@@ -315,24 +241,90 @@ def _find_format_by_suffix(path: str) -> type[Encoder] | None:
 
 def _warn_of_misleading_suffix(path: str, value_format: type[Encoder]) -> None:
     promised_format = _find_format_by_suffix(path)
-    if promised_format is TextEncoder and not value_format.is_binary:  # CSV and JSON are text too.
+    if promised_format is _TextEncoder and not value_format.is_binary:  # CSV and JSON are text too.
         return
     if promised_format is not value_format and (promised_format or find_model_suffix(path, include_generic=False)):
         notes.warn(f"{path} is written as {value_format.name}, although its name says otherwise")
 
 
-_MAX_STRING_CHARACTERS = 200
-_MAX_COLUMN_WIDTH = 26
-_OMITTED_VALUES = "..."
-_OMITTED_CHARACTERS = "…"
+def format_as_text(values: Array) -> list[str]:
+    """Return each number or string, in C order, as a word that holds no tab and no line break."""
+    if values.dtype == object:
+        return [escape_value(value) for value in values.flat]
+    return format_numbers(values)
+
+
+def _format_as_csv(values: Array) -> list[str]:
+    """Return each number or string, in C order, as a cell of a CSV file."""
+    if values.dtype == object:
+        return [_format_csv_string(value) for value in values.flat]
+    return format_numbers(values)
+
+
+def _format_as_json(values: Array) -> list[str]:
+    """Return each value, in C order, as JSON. A float that is parsed as a double equals the stored value exactly."""
+    flat = widen_to_numpy(values).reshape(-1)
+    items = flat.tolist()
+    if flat.dtype == object or flat.dtype.kind == "c":
+        return [to_json(item).decode() for item in items]
+    if flat.dtype.kind == "f":
+        for position in _find_nonfinite(flat):
+            items[position] = to_json_types(items[position])
+    return _split_json_list(msgspec.json.encode(items))
+
+
+def format_numbers(values: Array) -> list[str]:
+    """Return each number, in C order, in the fewest digits that give it back. Narrow floats are written as float32."""
+    flat = values.reshape(-1)
+    if flat.itemsize <= 2:
+        bit_patterns = flat.view(f"u{flat.itemsize}")
+        words: list[str] = _format_every_bit_pattern(flat.dtype)[bit_patterns].tolist()
+        return words
+    if flat.dtype.kind == "c" or not flat.size:
+        return [str(value) for value in flat]
+    # msgspec has no float32, and would write 17 digits where 8 do. NumPy finds the digits several times as slowly.
+    words = _split_json_list(orjson.dumps(np.ascontiguousarray(flat), option=orjson.OPT_SERIALIZE_NUMPY))
+    # orjson writes a NaN or an infinity as null.
+    for position in _find_nonfinite(flat):
+        words[position] = str(flat[position])
+    return words
+
+
+@cache
+def _format_every_bit_pattern(dtype: np.dtype[np.generic]) -> Array:
+    """Return the text of every value of a dtype of one or two bytes, in an array that its bits index."""
+    bit_patterns = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}")
+    with np.errstate(all="ignore"):
+        values = bit_patterns != 0 if dtype == np.bool_ else widen_to_numpy(bit_patterns.view(dtype))
+        if values.dtype == np.float16:
+            values = values.astype(np.float32)
+    return np.array([str(value) for value in values], object)
+
+
+def _format_csv_string(value: bytes) -> str:
+    """Return a string as a CSV cell, after an apostrophe if a spreadsheet would otherwise run it as a formula."""
+    text = defuse_formula(escape_value(value))
+    cell = io.StringIO()
+    csv.writer(cell, lineterminator="").writerow([text])
+    return cell.getvalue()
+
+
+def _find_nonfinite(flat: Array) -> list[int]:
+    positions: list[int] = np.flatnonzero(~np.isfinite(flat)).tolist()
+    return positions
+
+
+def _split_json_list(encoded: bytes) -> list[str]:
+    """Return the items of a JSON list, none of which may hold a comma."""
+    return encoded[1:-1].decode().split(",")
 
 
 def print_previews(previews: Iterable[Preview]) -> None:
     """Print each preview under a title, and say so where it is abridged."""
-    write_lines(_iter_lines(previews))
+    write_lines(_iter_preview_lines(previews))
 
 
-def _iter_lines(previews: Iterable[Preview]) -> Iterator[str]:
+def _iter_preview_lines(previews: Iterable[Preview]) -> Iterator[str]:
     for preview in previews:
         selection = preview.selection
         title = f"{selection_label(selection.name, selection.index)}  {selection.dtype}  {list(selection.shape)}"

@@ -1,7 +1,4 @@
-"""Show on a terminal what `scan --rows` found.
-
-Print the output of `ckptool scan`.
-"""
+"""Prints the output of `ckptool scan`, which on a terminal ends with what `--rows` found."""
 
 from __future__ import annotations
 
@@ -36,51 +33,22 @@ from ckptool.text import (
 
 _LABEL_WIDTH = 14
 
-
-def _format_first_norm(ranked: list[tuple[int, float]] | None) -> str:
-    return format_number(ranked[0][1] if ranked else None)
-
-
-ROW_COLUMNS = [
-    Column("zero rows", "rows", lambda rows: f"{count_rows(rows.zero):,}" if rows else "-", align_right=True),
-    Column(
-        "min row l2", lambda row: row.rows and row.rows.smallest, _format_first_norm, align_right=True, drop_priority=1
-    ),
-    Column(
-        "max row l2", lambda row: row.rows and row.rows.largest, _format_first_norm, align_right=True, drop_priority=1
-    ),
+_DROP_PRIORITIES_BESIDE_ROWS = {"min": 3, "max": 3, "std": 3, "mean": 4, "zeros": 5}
+"""With `--rows` the figures of the rows were asked for, so the usual ones make room first."""
+_OVERVIEW_COLUMNS = [
+    Column("checkpoint"),
+    Column("max |float|", align_right=True),
+    Column("NaN", align_right=True),
+    Column("inf", align_right=True),
+    Column("zero tensors", align_right=True, drop_priority=1),
 ]
 
 
-def iter_answer_lines(report: list[ScanRow]) -> Iterator[str]:
-    """Yield the notable rows of the tensors that matter most, each with a verdict, to end a terminal's report."""
-    names_checkpoints = len({tensor.checkpoint for tensor in report}) > 1
-    chosen = choose_tensors(report)
-    for tensor, rows in chosen:
-        yield ""
-        yield from iter_paragraph_lines(_format_title(tensor, names_checkpoints), "bold")
-        for label, text in _iter_facts(tensor, rows):
-            yield from wrap_text(text, indent=f"  {label}".ljust(_LABEL_WIDTH), hanging_indent=" " * _LABEL_WIDTH)
-        for text, style in iter_sentences(tensor, rows):
-            yield from iter_paragraph_lines(text, style)
-    if not chosen:
-        yield apply_style("No tensor that was read has rows of numbers.", "warning")
+class _CheckpointRows(NamedTuple):
+    """The rows of one of the scanned checkpoints."""
 
-
-def _format_title(tensor: ScanRow, names_checkpoint: bool) -> str:
-    title = f"{selection_label(tensor.name or '', tensor.index)} {format_shape(tensor.shape)}"
-    if names_checkpoint:
-        title += f" in {escape(tensor.checkpoint)}"
-    return f"{title}, by row" if tensor.index is None else f"{title}, by row, counted within the slice"
-
-
-def _iter_facts(tensor: ScanRow, rows: NotableRows) -> Iterator[tuple[str, str]]:
-    if typical_l2 := compute_typical_norm(tensor, rows):
-        yield "typical l2", format_number(typical_l2)
-    largest = [(index, l2) for index, l2 in rows.largest if l2]
-    for label, ranked in (("largest", largest), ("smallest", list_smallest_nonzero(rows))):
-        if ranked:
-            yield label, ", ".join(f"{index} ({l2:.3g})" for index, l2 in ranked)
+    checkpoint: str
+    rows: list[ScanRow]
 
 
 def _format_zeros(row: ScanRow) -> str:
@@ -89,6 +57,10 @@ def _format_zeros(row: ScanRow) -> str:
 
 def _get_bin_counts(row: ScanRow) -> tuple[int, ...] | None:
     return tuple(row.histogram.counts) if row.histogram else None
+
+
+def _format_first_norm(ranked: list[tuple[int, float]] | None) -> str:
+    return format_number(ranked[0][1] if ranked else None)
 
 
 _COLUMNS = [
@@ -113,22 +85,16 @@ _HISTOGRAM = Column(
     pipe=format_fields,
     drop_priority=1,
 )
-_DROP_PRIORITIES_BESIDE_ROWS = {"min": 3, "max": 3, "std": 3, "mean": 4, "zeros": 5}
-"""With `--rows` the figures of the rows were asked for, so the usual ones make room first."""
-_OVERVIEW_COLUMNS = [
-    Column("checkpoint"),
-    Column("max |float|", align_right=True),
-    Column("NaN", align_right=True),
-    Column("inf", align_right=True),
-    Column("zero tensors", align_right=True, drop_priority=1),
+
+_ROW_COLUMNS = [
+    Column("zero rows", "rows", lambda rows: f"{count_rows(rows.zero):,}" if rows else "-", align_right=True),
+    Column(
+        "min row l2", lambda row: row.rows and row.rows.smallest, _format_first_norm, align_right=True, drop_priority=1
+    ),
+    Column(
+        "max row l2", lambda row: row.rows and row.rows.largest, _format_first_norm, align_right=True, drop_priority=1
+    ),
 ]
-
-
-class _CheckpointRows(NamedTuple):
-    """The rows of one of the scanned checkpoints."""
-
-    checkpoint: str
-    rows: list[ScanRow]
 
 
 def print_report(rows: Report[ScanRow], order: RowOrder, form: Form, *, with_histogram: bool, with_rows: bool) -> None:
@@ -137,7 +103,7 @@ def print_report(rows: Report[ScanRow], order: RowOrder, form: Form, *, with_his
     if form == "table":
         write_lines(_iter_terminal_lines(rows, order, _choose_table_columns(order.sort, with_rows) + histogram))
         if with_rows:
-            write_lines([*iter_answer_lines(rows), ""])
+            write_lines([*_iter_notable_row_lines(rows), ""])
     else:
         write_rows(order.apply(rows), ScanRow, _COLUMNS + histogram, form)
     print_errors_and_notes(rows, form)
@@ -169,7 +135,7 @@ def _choose_table_columns(sort_key: str | None, with_rows: bool) -> list[Column]
     if with_rows:
         for title, priority in _DROP_PRIORITIES_BESIDE_ROWS.items():
             columns[title] = columns[title]._replace(drop_priority=priority)
-        columns |= {column.title: column for column in ROW_COLUMNS}
+        columns |= {column.title: column for column in _ROW_COLUMNS}
     if sort_key is not None:
         column = columns.get(sort_key, Column(sort_key, cell=format_number, align_right=True))
         columns[sort_key] = column._replace(drop_priority=0)
@@ -241,3 +207,34 @@ def _find_largest_float_magnitude(rows: list[ScanRow]) -> float | None:
     weight_rows = [row for row in float_rows if row.role == "weight"]
     float_rows = weight_rows or [row for row in float_rows if row.role != "trainer" and row.count != 1]
     return max((row.abs_max or 0.0 for row in float_rows), default=None)
+
+
+def _iter_notable_row_lines(report: list[ScanRow]) -> Iterator[str]:
+    """Yield the notable rows of the tensors that matter most, each with a verdict, to end a terminal's report."""
+    names_checkpoints = len({tensor.checkpoint for tensor in report}) > 1
+    chosen = choose_tensors(report)
+    for tensor, rows in chosen:
+        yield ""
+        yield from iter_paragraph_lines(_format_title(tensor, names_checkpoints), "bold")
+        for label, text in _iter_facts(tensor, rows):
+            yield from wrap_text(text, indent=f"  {label}".ljust(_LABEL_WIDTH), hanging_indent=" " * _LABEL_WIDTH)
+        for text, style in iter_sentences(tensor, rows):
+            yield from iter_paragraph_lines(text, style)
+    if not chosen:
+        yield apply_style("No tensor that was read has rows of numbers.", "warning")
+
+
+def _format_title(tensor: ScanRow, names_checkpoint: bool) -> str:
+    title = f"{selection_label(tensor.name or '', tensor.index)} {format_shape(tensor.shape)}"
+    if names_checkpoint:
+        title += f" in {escape(tensor.checkpoint)}"
+    return f"{title}, by row" if tensor.index is None else f"{title}, by row, counted within the slice"
+
+
+def _iter_facts(tensor: ScanRow, rows: NotableRows) -> Iterator[tuple[str, str]]:
+    if typical_l2 := compute_typical_norm(tensor, rows):
+        yield "typical l2", format_number(typical_l2)
+    largest = [(index, l2) for index, l2 in rows.largest if l2]
+    for label, ranked in (("largest", largest), ("smallest", list_smallest_nonzero(rows))):
+        if ranked:
+            yield label, ", ".join(f"{index} ({l2:.3g})" for index, l2 in ranked)

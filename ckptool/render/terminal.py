@@ -1,4 +1,4 @@
-"""Write data to stdout, and colour text where it goes to a terminal."""
+"""Writes data to stdout, and colours text where it goes to a terminal."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ T = TypeVar("T")
 STDIN = 0
 STDOUT = 1
 STDERR = 2
-LINES_PER_WRITE = 4096
+_LINES_PER_WRITE = 4096
 
 Form: TypeAlias = Literal["table", "pipe", "json", "csv"]
 """How a command prints its result. A table is for a terminal."""
@@ -94,5 +94,5 @@ def write_lines(lines: Iterable[str]) -> None:
 def iter_batches(items: Iterable[T]) -> Iterator[list[T]]:
     """Yield the rows or lines in lists of as many as are written at once."""
     remaining = iter(items)
-    while batch := list(islice(remaining, LINES_PER_WRITE)):
+    while batch := list(islice(remaining, _LINES_PER_WRITE)):
         yield batch

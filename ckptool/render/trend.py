@@ -1,4 +1,4 @@
-"""Print the output of `ckptool trend`: at the end, or while following a run as each step is read."""
+"""Prints the output of `ckptool trend`: at the end, or while following a run as each step is read."""
 
 import math
 from collections.abc import Iterator, Sequence

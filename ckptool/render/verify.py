@@ -1,4 +1,4 @@
-"""Print the output of `ckptool verify`."""
+"""Prints the output of `ckptool verify`."""
 
 from collections.abc import Iterator
 from itertools import groupby

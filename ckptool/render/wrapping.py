@@ -1,4 +1,4 @@
-"""Measure text as a terminal shows it, and break long lines between words or between the parts of a name."""
+"""Measures text as a terminal shows it, and breaks long lines between words or between the parts of a name."""
 
 import os
 import re
@@ -13,7 +13,7 @@ _WORD_BOUNDARY = re.compile(r"(?<=[_:=, -])(?=\w)")
 _PHRASE = re.compile(
     r"""(?:--[\w-]+ (?=[A-Z'"]))?(?:'[^']*'\S*|"[^"]*"\S*|`[^`]*`\S*|\[[^]]*]\S*|\S+(?: \([^ )]*\)\S*)?) *"""
 )
-"""This matches what reads best on one line: a word with its aside, a quotation, a shape, a flag with its value."""
+"""What reads best on one line: a word with its aside, a quotation, a shape, a flag with its value."""
 
 
 def get_screen_width() -> int:

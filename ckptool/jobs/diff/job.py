@@ -11,8 +11,7 @@ from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import CkptoolError, UsageError
 from ckptool.jobs.diff.comparing import compare_all
 from ckptool.jobs.diff.pairing import Pair, PairedNames, RowOrFailure, fail_row, line_up
-from ckptool.jobs.diff.row import DiffRow as DiffRow
-from ckptool.jobs.diff.row import describe_odd_layouts, fill_in_figures, judge_diff, suggest_pairing
+from ckptool.jobs.diff.row import DiffRow, describe_odd_layouts, fill_in_figures, judge_diff, suggest_pairing
 from ckptool.jobs.renaming import Renames
 from ckptool.jobs.report import FailedRow, Report, RowOrder, list_errors
 from ckptool.jobs.selections import start_shared_checks

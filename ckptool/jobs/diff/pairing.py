@@ -1,7 +1,4 @@
-"""Pairs the tensors of two checkpoints by name, and on request by matching, for `diff`.
-
-Decides from the listings what `diff` must compare for each name, or that there is nothing to compare.
-"""
+"""Pairs the tensors of two checkpoints for `diff`, and decides from the listings what must be compared of each."""
 
 from __future__ import annotations
 
@@ -24,8 +21,17 @@ from ckptool.tensors.layouts import SAME, Layout, swap_last_axes
 from ckptool.tensors.names import Role, natural_order
 from ckptool.tensors.selection import Selection, Shape, parse_index, select, select_all
 
-Found: TypeAlias = Tensor | CkptoolError | None
+_Found: TypeAlias = Tensor | CkptoolError | None
 """What one checkpoint has under a name: a tensor, the damage that took or may have taken it, or nothing."""
+
+RowOrFailure: TypeAlias = DiffRow | FailedRow[DiffRow]
+
+
+class Pair(Struct):
+    """Two tensors whose values must be compared, and the row that awaits the figures."""
+
+    row: DiffRow
+    comparison: Comparison
 
 
 class PairedNames:
@@ -97,7 +103,7 @@ class PairedNames:
             return self._catalog_b.role_of(self._stored_names_b[name])
         return self._catalog_a.role_of(self._stored_names_a[name])
 
-    def look_up(self, name: str) -> tuple[Found, Found]:
+    def look_up(self, name: str) -> tuple[_Found, _Found]:
         """Return what A and what B have under `name`."""
         return (
             _look_up(self._a, self._catalog_a, name, self._stored_names_a.get(name)),
@@ -107,24 +113,6 @@ class PairedNames:
     def _list_shapes_a(self) -> dict[str, Shape]:
         entries = self._catalog_a.entries
         return {name: entries[stored].shape for name, stored in self._stored_names_a.items() if stored in entries}
-
-
-def _look_up(checkpoint: Checkpoint, catalog: Catalog, name: str, stored_name: str | None) -> Found:
-    if stored_name is None:
-        return catalog.listing_error.for_tensor(name) if catalog.listing_error else None
-    if stored_name in catalog.entries:
-        return Tensor(checkpoint, stored_name, catalog)
-    return catalog.lost[stored_name].for_tensor(stored_name)
-
-
-RowOrFailure: TypeAlias = DiffRow | FailedRow[DiffRow]
-
-
-class Pair(Struct):
-    """Two tensors whose values must be compared, and the row that awaits the figures."""
-
-    row: DiffRow
-    comparison: Comparison
 
 
 def line_up(names: PairedNames, name: str, index: str | None) -> Pair | RowOrFailure:
@@ -207,3 +195,11 @@ def _select(tensor: Tensor, index: str | None, layout: Layout) -> Selection:
         return select(layout.reordered_factors, parse_index(index or ""))
     except SelectionError as error:
         raise error.for_tensor(tensor.name) from None
+
+
+def _look_up(checkpoint: Checkpoint, catalog: Catalog, name: str, stored_name: str | None) -> _Found:
+    if stored_name is None:
+        return catalog.listing_error.for_tensor(name) if catalog.listing_error else None
+    if stored_name in catalog.entries:
+        return Tensor(checkpoint, stored_name, catalog)
+    return catalog.lost[stored_name].for_tensor(stored_name)

@@ -1,9 +1,4 @@
-"""The row that `diff` gives for each tensor, and how a comparison fills in its figures.
-
-Sums up the rows of `diff` in one sentence.
-
-Suggests the option that would pair the tensors which a plain `diff` has left unpaired.
-"""
+"""The row that `diff` gives for each tensor, the verdict on them all, and the hints for tensors left unpaired."""
 
 from __future__ import annotations
 
@@ -28,6 +23,17 @@ from ckptool.text import format_count, quote_for_shell
 
 _unravel_once = lru_cache(maxsize=4096)(unravel)
 """Small tensors have few places and shapes, so their rows share the indexes."""
+
+WORDS_FOR_STATUS = {
+    "changed": "changed",
+    "shape": "of another shape",
+    "only_a": "only in A",
+    "only_b": "only in B",
+    "error": "not compared",
+    "same": "same",
+}
+
+_MIN_UNPAIRED_SHARE = 1 / 3
 
 
 class DiffRow(Struct, omit_defaults=True, gc=False):
@@ -66,7 +72,7 @@ class DiffRow(Struct, omit_defaults=True, gc=False):
     layout: LayoutKind | UnsetType | None = UNSET
     """How the values of A lie in B. It is None where there is no pair, or the two differ in size."""
     odd_layout: str | None = None
-    """This says how the layout departs from that of similar tensors, if it does."""
+    """How the layout departs from that of similar tensors, if it does."""
     within_rounding: bool | UnsetType = UNSET
     """Whether a changed tensor differs by no more than the cast or the quantization between its dtypes explains."""
 
@@ -94,16 +100,6 @@ def divide_by_norm(distance: float, norm: float) -> float:
     if not distance:
         return distance
     return distance / norm if norm and distance < math.inf else math.inf
-
-
-WORDS_FOR_STATUS = {
-    "changed": "changed",
-    "shape": "of another shape",
-    "only_a": "only in A",
-    "only_b": "only in B",
-    "error": "not compared",
-    "same": "same",
-}
 
 
 def judge_diff(rows: Sequence[DiffRow], *, has_tolerance: bool, is_matched: bool) -> Verdict:
@@ -153,9 +149,6 @@ def _describe_conversion(rows: Sequence[DiffRow], statuses: Counter[str]) -> str
 
 def _list_counts(count_of_words: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {words}" for words, count in count_of_words.items() if count)
-
-
-_MIN_UNPAIRED_SHARE = 1 / 3
 
 
 def suggest_pairing(rows: list[DiffRow]) -> Iterator[str]:

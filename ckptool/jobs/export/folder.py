@@ -1,4 +1,8 @@
-"""Plans a Hugging Face folder: which file gets each tensor, which side files come along, and which old files go."""
+"""Plans a Hugging Face folder: which file gets each tensor, which side files come along, and which old files go.
+
+`side_file_search.py` finds the side files, and `side_files.py` edits them and judges the old ones. Nothing is written
+or removed until `storage/outputs/staged.py` carries the plan out.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from ckptool.assembly.quantized.mlx import require_transformers_layout
 from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME
 from ckptool.errors import UsageError, join_abridged, short_path
 from ckptool.jobs.export import old_plans
-from ckptool.jobs.export.layout import Layout
+from ckptool.jobs.export.layout import OutputLayout
 from ckptool.jobs.export.plan import PlannedTensor
 from ckptool.jobs.export.request import Destination, Request
 from ckptool.jobs.export.side_file_search import (
@@ -60,14 +64,14 @@ class _PinnedFolder(Struct):
     """The side files and the output's folder, as the job's first run found them. States save these fields."""
 
     fingerprints: dict[str, str]
-    """The fingerprint of each side file's source, by its path."""
+    """The fingerprint of each side file's original, by its path."""
     written_names: list[str]
     replacement: Replacement | None = None
     """None in an old plan, which leaves the folder's own side files alone."""
 
 
 class _SideFilePlan(Struct):
-    """What becomes of the side files, both the source's and the folder's own."""
+    """What becomes of the side files, both the checkpoint's and the folder's own."""
 
     found: SideFiles
     written: list[PlannedSideFile]
@@ -80,7 +84,7 @@ class _SideFilePlan(Struct):
         return [name for name in self.replacement.iter_contradicting(root) if name not in staying]
 
 
-class FolderLayout(Layout):
+class FolderLayout(OutputLayout):
     """A Hugging Face folder: the files of the weights, and then their indexes and the side files."""
 
     def __init__(
@@ -92,7 +96,7 @@ class FolderLayout(Layout):
         side_files: _SideFilePlan,
     ) -> None:
         super().__init__(destination, plan, metadata)
-        self.side_file_sources = list(side_files.found.values())
+        self.original_side_files = list(side_files.found.values())
         self._other_files = {**indexes, **{file.name: file.content for file in side_files.written}}
         self.file_sizes = self.measure_files() | {name: content.size for name, content in self._other_files.items()}
         self._contents = FolderContents(self.file_sizes, _is_entry, lambda: side_files.list_removed(destination.path))
@@ -103,11 +107,6 @@ class FolderLayout(Layout):
     def iter_ending(self, results: Sequence[Any]) -> Iterator[bytes]:
         for content in self._other_files.values():
             yield from iter_chunks(content)
-
-
-def _is_entry(path: str) -> bool:
-    """Return whether a loader looks for the weights under this name, as it does for an index but not for a shard."""
-    return find_kind(path) == "weights" and not safetensors_writer.is_shard_name(path)
 
 
 def lay_out_folder(
@@ -127,17 +126,22 @@ def lay_out_folder(
     layout = FolderLayout(destination, tensors, metadata, indexes, side_files)
 
     removed = side_files.list_removed(destination.path)
-    inputs = [*checkpoint.iter_files(), *layout.side_file_sources]
+    inputs = [*checkpoint.iter_files(), *layout.original_side_files]
     _refuse_losing_inputs(destination, [*layout.file_sizes, *removed], inputs)
     lost = [name for name in removed if name not in layout.file_sizes and not name.endswith("/")]
-    layout.notes = _describe(destination.path, side_files.written, lost)
+    layout.notes = _describe_changes(destination.path, side_files.written, lost)
     return layout
+
+
+def _is_entry(path: str) -> bool:
+    """Return whether a loader looks for the weights under this name, as it does for an index but not for a shard."""
+    return find_kind(path) == "weights" and not safetensors_writer.is_shard_name(path)
 
 
 def _find_models(
     checkpoint: Checkpoint, request: Request, plan: list[PlannedTensor]
 ) -> tuple[dict[str, _Model], SideFiles]:
-    """Return the model for each subfolder, and the side files that lie beside them in the source."""
+    """Return the model for each subfolder, and the side files that lie beside their weights."""
     catalog = checkpoint.catalog()
     # A pipeline stays one while each name begins with that of its part.
     is_pipeline = catalog.parts and all(tensor.name.startswith(f"{_name_part(tensor)}.") for tensor in plan)
@@ -260,8 +264,7 @@ def _split_into_shards(tensors: Sequence[PlannedTensor], max_shard_size: int) ->
 
 
 def _is_in_place(file: PlannedSideFile, root: str) -> bool:
-    source = file.source
-    is_unchanged = source is not None and source.store.is_local and not file.changes
+    is_unchanged = file.original is not None and file.original.store.is_local and not file.changes
     return is_unchanged and LOCAL.normalise(file.content.path) == posixpath.join(LOCAL.real_path(root), file.name)
 
 
@@ -278,10 +281,10 @@ def _refuse_losing_inputs(destination: Destination, names: Sequence[str], inputs
             raise UsageError(cause, path=destination.path, hint="Name another folder.")
 
 
-def _describe(root: str, written: Sequence[PlannedSideFile], removed: Sequence[str]) -> list[str]:
+def _describe_changes(root: str, written: Sequence[PlannedSideFile], removed: Sequence[str]) -> list[str]:
     """Return notes on what the folder gets besides the weights, what is changed in that, and what it loses."""
     notes = []
-    copied = [file for file in written if file.source]
+    copied = [file for file in written if file.original]
     names = sorted((file.name for file in copied), key=lambda name: "/" in name)
     if names:
         changes = "".join(f". In {file.name}, {', '.join(file.changes)}" for file in copied if file.changes)
@@ -290,7 +293,7 @@ def _describe(root: str, written: Sequence[PlannedSideFile], removed: Sequence[s
         if CONFIG_NAME in removed or not LOCAL.is_file(posixpath.join(root, CONFIG_NAME)):
             notes.append(f"the source has no {CONFIG_NAME} beside it, which transformers needs to load {root}")
         else:
-            changes = "".join(f", in which {', '.join(file.changes)}" for file in written if not file.source)
+            changes = "".join(f", in which {', '.join(file.changes)}" for file in written if not file.original)
             notes.append(f"{root} keeps its own {CONFIG_NAME}{changes}")
     if removed:
         notes.append(f"{root} loses {join_abridged(removed, _MAX_NAMES_IN_NOTE)}, which would contradict the export")

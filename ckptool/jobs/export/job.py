@@ -1,7 +1,12 @@
-"""The job `export`: it plans the output, and writes it as one resumable stream.
+"""The job `export`, which plans every byte of the output but the values, and then writes it as one resumable stream.
 
-The arguments become a `Request`. `plan` gives each tensor its name, dtype and shape, once `codes` has chosen how
-quantized weights are shown. `layout`, or `folder` for a folder, puts them into files, and `_write` writes those.
+1. `request.py` holds the arguments.
+2. The checkpoint is opened. Unless their codes are copied, its quantized weights look like plain float32 tensors from
+   then on (`assembly/quantized/`), and are decoded block by block as they are read.
+3. `plan.py` gives each tensor its name, dtype and shape. `model.py` serves `model=True`.
+4. `layout.py` puts the tensors into a file, with the headers of a format in `writers/`. For a folder, `folder.py` adds
+   shards and side files, and lists the old files that `force` removes.
+5. `_write` sends the values through `jobs/writing.py`, which casts them, into `storage/outputs/`.
 """
 
 from __future__ import annotations
@@ -16,7 +21,7 @@ from ckptool.assembly.derived import DerivedPiece
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.jobs.export import old_plans
 from ckptool.jobs.export.folder import lay_out_folder
-from ckptool.jobs.export.layout import Layout, check_metadata, plan_metadata
+from ckptool.jobs.export.layout import OutputLayout, check_metadata, plan_metadata
 from ckptool.jobs.export.plan import PlannedTensor, may_copy_codes, plan_codes_or_values
 from ckptool.jobs.export.request import Destination, Request
 from ckptool.jobs.renaming import Renames
@@ -56,7 +61,7 @@ class _Plan(Struct):
     """The checkpoint with its quantized weights shown as they are written."""
     tensors: list[PlannedTensor]
     """The tensors in the order of the report."""
-    layout: Layout
+    layout: OutputLayout
 
 
 @notes.kept_in_result
@@ -96,7 +101,7 @@ def export(
     request = Request(
         target=target,
         dequantize=target.options.dequantize,  # An open checkpoint may bring the choice along.
-        model=model,
+        model_only=model,
         selectors=Selectors.of(select, exclude, index, role),
         renames=Renames(rename),
         transpose=[transpose] if isinstance(transpose, str) else list(transpose),
@@ -108,7 +113,7 @@ def export(
     if dry_run:
         return _make_report(_plan(request, Journal(None)), destination, verb="Would write")
     with start_job(run, request.describe()) as engine:
-        old_plans.adapt_request(engine, request)
+        old_plans.adapt_request(engine, request)  # Only a job that an earlier version began is changed.
         plan = _plan(request, engine.journal)
         _write(engine, plan.checkpoint, plan.layout)
         return _make_report(plan, destination, verb="Wrote")
@@ -130,45 +135,25 @@ def _plan(request: Request, journal: Journal) -> _Plan:
         return _Plan(checkpoint, tensors, lay_out_folder(checkpoint, request, tensors, metadata, journal))
     for tensor in tensors:
         tensor.file = os.path.basename(destination.path)
-    return _Plan(checkpoint, tensors, Layout(destination, tensors, metadata))
+    return _Plan(checkpoint, tensors, OutputLayout(destination, tensors, metadata))
 
 
-def _make_report(plan: _Plan, destination: Destination, *, verb: str) -> Report[ExportRow]:
-    for note in plan.layout.notes:
-        notes.note(note)
-    report = Report(
-        ExportRow(
-            name=tensor.name,
-            source=tensor.selected.tensor.name,
-            dtype=tensor.dtype,
-            shape=tensor.shape,
-            nbytes=tensor.nbytes,
-            file=tensor.file,
-        )
-        for tensor in plan.tensors
-    )
-    size = format_size(sum(row.nbytes for row in report))
-    text = f"{verb} {format_count(len(report), 'tensor')}, {size}, to {destination.path}"
-    if (file_count := len({row.file for row in report})) > 1:
-        text += f" in {file_count:,} files"
-    report.outcome = Verdict.of(text)
-    return report
-
-
-def _write(engine: Engine, checkpoint: Checkpoint, layout: Layout) -> None:
+def _write(engine: Engine, checkpoint: Checkpoint, layout: OutputLayout) -> None:
     selections = [tensor.selected for tensor in layout.tensors]
     engine.progress.total_bytes = estimate_bytes(selections)
+    # The output has a temporary name until this block ends without an error. Only then is anything replaced.
     with layout.open(engine.journal) as output:
         # The output has no checksums, so damage that gets through could never be found.
         checks = SharedChecks(engine, "checks", _list_shared_checksums(checkpoint, selections))
         fold = layout.make_fold(output)
         fold.verify = any(map(_leaves_a_checksum_unchecked, selections))
         units = [_make_unit(tensor, engine.run.block_bytes) for tensor in layout.tensors]
+        # This is the long step: it reads, decodes, casts and writes every value.
         results = engine.fold_or_raise("export", fold, units)
         checks.finish_or_raise()
-        inputs.require_local_files_unchanged(checkpoint, layout.side_file_sources)
+        inputs.require_local_files_unchanged(checkpoint, layout.original_side_files)
         position = sum(written.nbytes for written in results)
-        for data in layout.iter_ending(results):
+        for data in layout.iter_ending(results):  # In a folder, these are the indexes and the side files.
             output.write(position, data)
             position += len(data)
 
@@ -196,3 +181,25 @@ def _make_unit(planned: PlannedTensor, block_bytes: int) -> WorkUnit:
     # Two values share a byte, so every block must hold an even number of them.
     flat = Flattened(planned.readable, planned.selection, 2 * block_bytes)
     return WorkUnit(flat, name, flat.selection)
+
+
+def _make_report(plan: _Plan, destination: Destination, *, verb: str) -> Report[ExportRow]:
+    for note in plan.layout.notes:
+        notes.note(note)
+    report = Report(
+        ExportRow(
+            name=tensor.name,
+            source=tensor.selected.tensor.name,
+            dtype=tensor.dtype,
+            shape=tensor.shape,
+            nbytes=tensor.nbytes,
+            file=tensor.file,
+        )
+        for tensor in plan.tensors
+    )
+    size = format_size(sum(row.nbytes for row in report))
+    text = f"{verb} {format_count(len(report), 'tensor')}, {size}, to {destination.path}"
+    if (file_count := len({row.file for row in report})) > 1:
+        text += f" in {file_count:,} files"
+    report.outcome = Verdict.of(text)
+    return report

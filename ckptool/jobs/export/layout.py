@@ -1,6 +1,6 @@
 """Lays an export out as one stream of bytes: the tensors with their headers, and then whatever follows them.
 
-Decides the metadata of an export: the source's own, with the user's keys set over it.
+The metadata in the headers is the checkpoint's own, with the user's keys set over it.
 """
 
 from __future__ import annotations
@@ -30,16 +30,33 @@ from ckptool.tables.checksums import CRC32
 from ckptool.tensors.dtypes import Array, raw_bytes, widen_to_numpy
 from ckptool.writers.writer import Writer, is_utf8
 
+_DEFAULT_METADATA = {"format": "pt"}
+"""`transformers` refuses a file whose metadata has no `format`."""
+_FORMATS_OF_TRANSFORMERS = ("pt", "tf", "flax", "mlx")
+_SHARDING_KEYS = ("DCP_SHARDING_INFO", "DCP_VERSION")
+"""The keys that say which part of each tensor a rank's file holds. A reader would misplace the exported ones."""
+_QUANTIZATION_KEYS = ("_quantization_metadata", "quantization_config")
+_HASH_KEY = re.compile(
+    r"""sshs_\w*hash | modelspec\.hash_\w+
+    | ((model|file|weights?|tensors?|data|content|payload|state_?dict|safetensors?|checkpoint|ckpt|param(eter)?s)[._-])*
+      (hash(es)?|checksums?|digests?|sha-?\d+|md5|blake[23]\w?|crc32c?|xxh\w*|autov[123])
+      ([._-]?(hash(es)?|sums?|checksums?|sha\d+))?
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+"""A hash of the file's own bytes. One of another file, such as `ss_sd_model_hash` of a LoRA's base, still holds."""
+_MAX_KEYS_IN_MESSAGE = 4
 
-class Layout:
-    """The order of an output's tensors, and the bytes around them. It is one file, unless it is a `FolderLayout`."""
+
+class OutputLayout:
+    """The order of an output's tensors, and the bytes around them: one file, unless it is a `FolderLayout`."""
 
     def __init__(self, destination: Destination, plan: Sequence[PlannedTensor], metadata: Mapping[str, str]) -> None:
         """Each tensor of `plan` has its file, and those of one file follow each other."""
         self._destination = destination
         self.tensors: list[PlannedTensor] = []
         """The tensors in the order in which they are written."""
-        self.side_file_sources: list[File] = []
+        self.original_side_files: list[File] = []
         """The files that the output depends on, besides those of the checkpoint."""
         self.notes: list[str] = []
         """What to tell the user once the output is there."""
@@ -64,7 +81,7 @@ class Layout:
         return open_output(self._destination.path, journal, force=self._destination.force)
 
     def make_fold(self, output: JournaledOutput) -> WritingFold:
-        """Return the fold that writes the tensors."""
+        """Return what the engine runs on each block of values: the cast, the encoding and the write."""
         conversions = [Conversion(tensor.selected.tensor, tensor.cast_to) for tensor in self.tensors]
         if not self._destination.writer.holds_crcs:
             return WritingFold(output, self._encode, conversions)
@@ -118,24 +135,6 @@ class _CrcWritingFold(WritingFold):
         return super().merge(replace(written, crc=crc), replace(record, value=parts))
 
 
-_DEFAULT_METADATA = {"format": "pt"}
-"""`transformers` refuses a file whose metadata has no `format`."""
-_FORMATS_OF_TRANSFORMERS = ("pt", "tf", "flax", "mlx")
-_SHARDING_KEYS = ("DCP_SHARDING_INFO", "DCP_VERSION")
-"""These say which part of each tensor a rank's file holds, so a reader would misplace the exported ones."""
-_QUANTIZATION_KEYS = ("_quantization_metadata", "quantization_config")
-_HASH_KEY = re.compile(
-    r"""sshs_\w*hash | modelspec\.hash_\w+
-    | ((model|file|weights?|tensors?|data|content|payload|state_?dict|safetensors?|checkpoint|ckpt|param(eter)?s)[._-])*
-      (hash(es)?|checksums?|digests?|sha-?\d+|md5|blake[23]\w?|crc32c?|xxh\w*|autov[123])
-      ([._-]?(hash(es)?|sums?|checksums?|sha\d+))?
-    """,
-    re.VERBOSE | re.IGNORECASE,
-)
-"""A hash of the file's own bytes. One of another file, such as `ss_sd_model_hash` of a LoRA's base, still holds."""
-_MAX_KEYS_IN_MESSAGE = 4
-
-
 def check_metadata(metadata: Mapping[str, str] | None, destination: Destination) -> dict[str, str]:
     """Return the keys that the user sets, or raise if the output cannot hold them."""
     checked = dict(metadata or {})
@@ -151,7 +150,7 @@ def check_metadata(metadata: Mapping[str, str] | None, destination: Destination)
 def plan_metadata(checkpoint: Checkpoint, request: Request) -> dict[str, str]:
     """Return the metadata for each of the output's files."""
     destination = request.destination
-    kept = _read_source_metadata(checkpoint) if request.keeps_metadata else {}
+    kept = _read_checkpoint_metadata(checkpoint) if request.keeps_metadata else {}
     if not destination.writer.holds_metadata:
         if keys := [f'"{key}"' for key in kept if key not in _DEFAULT_METADATA]:
             listed = join_abridged(keys, _MAX_KEYS_IN_MESSAGE)
@@ -168,7 +167,7 @@ def plan_metadata(checkpoint: Checkpoint, request: Request) -> dict[str, str]:
     return {**_DEFAULT_METADATA, **kept, **request.metadata}
 
 
-def _read_source_metadata(checkpoint: Checkpoint) -> dict[str, str]:
+def _read_checkpoint_metadata(checkpoint: Checkpoint) -> dict[str, str]:
     """Return the metadata of the checkpoint's safetensors files. Where shards differ, the first counts."""
     metadata: dict[str, str] = {}
     for table in checkpoint.catalog().tables:

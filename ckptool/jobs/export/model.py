@@ -1,9 +1,8 @@
-"""Finds the prefix under which a training checkpoint holds its model, such as `state_dict.model._orig_mod.`.
+"""Finds the model in a training checkpoint for `model=True`, and tells the user what it took and what it left.
 
-The hard part is `model.`. It may be a key of the saved dictionary or an attribute of a LightningModule, which are
-wrappers. But it is also how the names of Llama and many other models begin.
-
-Finds the model in a training checkpoint for `model=True`, and tells the user what it took and what it left.
+The model lies under a prefix such as `state_dict.model._orig_mod.`. The hard part is `model.`. It may be a key of the
+saved dictionary or an attribute of a LightningModule, which are wrappers. But it is also how the names of Llama and
+many other models begin.
 
 A weight is left out only on evidence: it mirrors the model as an average does, or it is a loss's or a metric's figure
 outside the model. Any other weight beside the model is kept, since one too many is seen and one too few may not be.
@@ -44,17 +43,89 @@ _WHOLE_MODEL = re.compile(r"(model|module|_forward_module|lm_head)\.")
 _TRANSFORMERS_BODY = re.compile(r"(\w+\.){0,2}(embed_tokens\.|layers\.\d+\.self_attn\.q_proj\.)")
 """A name that goes on so after `model.` is that of a model from transformers, whose head may be tied and absent."""
 
+_COUNTER_KEYS = {"epoch", *STEP_KEYS, *VAGUE_STEP_KEYS}
+_SEPARATOR = re.compile(r"[./]")
+_MAX_GROUPS_IN_MESSAGE = 4
+
 
 class CheckpointStructure(Struct, kw_only=True):
     """What a checkpoint shows about its structure, besides the names of its weights."""
 
     state_dicts: Collection[str]
-    """The file says that a module's state dict lies under each of these prefixes."""
+    """The prefixes under which the file says that a module's state dict lies."""
     is_training_state: bool
     """Whether its top level holds more than a model, such as an optimizer or a step."""
     is_lightning: bool
     layers: Collection[str] = ()
     """The names of the tensors that are surely a layer's, whatever they are called."""
+
+
+class ModelNames:
+    """A `Namespace` of the weights and buffers of a checkpoint's model, by the model's own names."""
+
+    def __init__(self, checkpoint: Checkpoint, stored_names: dict[str, str]) -> None:
+        """`stored_names` has the checkpoint's name for each of the model's, those of lost tensors included."""
+        self._checkpoint = checkpoint
+        self._stored_names = stored_names
+        self.path = checkpoint.path
+        self.listing_error = checkpoint.listing_error
+        self.stored_parts = checkpoint.catalog().stored_parts
+        lost = checkpoint.lost
+        self.lost: dict[str, CkptoolError] = {name: lost[old] for name, old in stored_names.items() if old in lost}
+
+    def role_of(self, name: str) -> Role:
+        return self._checkpoint.role_of(self._stored_names[name])
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._checkpoint[self._stored_names[name]]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._stored_names and name not in self.lost
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(natural_order(name for name in self._stored_names if name not in self.lost))
+
+
+def find_model(checkpoint: Checkpoint, *, keeps_old_plan: bool) -> ModelNames:
+    """Return the model's tensors, without the trainer's, without an averaged copy and without the wrappers' prefix."""
+    catalog = checkpoint.catalog()
+    roles = {name: catalog.role_of(name) for name in (*catalog.entries, *catalog.lost)}
+    candidates = [name for name, role in roles.items() if role in ("weight", "buffer")]
+    if not candidates:
+        cause = "it holds no weights, only the state of an optimizer or a trainer"
+        raise catalog.listing_error or UsageError(cause, path=checkpoint.path, hint="Name the model's file.")
+    copies = find_model_copies({name: catalog.entries[name] for name in candidates if name in catalog.entries})
+    copied = {name for copy in copies.values() for name in copy}
+    unwrapped = {name: drop_torch_wrappers(name) for name in candidates if name not in copied}
+    counter_keys = old_plans.COUNTER_KEYS if keeps_old_plan else _COUNTER_KEYS
+    structure = _describe_structure(checkpoint, counter_keys, has_other_tensors=len(unwrapped) < len(roles))
+    prefix = find_wrapper_prefix(unwrapped.values(), structure)
+
+    inside = [name for name, plain in unwrapped.items() if plain.startswith(prefix)]
+    inside += _list_own_counters(catalog, roles, prefix, copies)
+    new_names = {name: drop_torch_wrappers(name).removeprefix(prefix) for name in inside}
+    outside = {name: plain for name, plain in unwrapped.items() if name not in new_names}
+    beside = _name_other_weights(outside, prefix, structure)
+    if keeps_old_plan:
+        old_plans.require_same_model(catalog, inside, beside)
+
+    stored_names: dict[str, str] = {}
+    for stored_name, name in (new_names | beside).items():
+        if (other := stored_names.setdefault(name, stored_name)) != stored_name:
+            cause = f'"{other}" and "{stored_name}" would collide once their wrappers are stripped'
+            raise UsageError(cause, path=checkpoint.path, hint="Use `select=` and `rename=` in place of `model=True`.")
+
+    left_out = Counter(role for name, role in roles.items() if name not in new_names)
+    notes.note(_describe_choice({name: stored for stored, name in new_names.items()}, left_out))
+    _note_copies(copies, set(new_names.values()))
+    if figures := [name for name in outside if name not in beside]:
+        notes.note(f"these figures of losses and metrics are left out: {_list_groups(figures, prefix)}")
+    if beside:
+        groups = _list_groups(beside.values(), "")
+        notes.note(f"these weights lie beside the model, and are taken too unless `exclude=` names them: {groups}")
+    if not prefix:
+        _note_several_models(catalog, structure)
+    return ModelNames(checkpoint, stored_names)
 
 
 def drop_torch_wrappers(name: str) -> str:
@@ -70,7 +141,7 @@ def find_wrapper_prefix(names: Collection[str], structure: CheckpointStructure) 
     # Right under `state_dict.`, a part such as `model.` may be the attribute in which a wrapper keeps the model.
     may_be_attribute = structure.is_lightning
     while names:
-        bookkeeping = find_bookkeeping(names, prefix, structure)
+        bookkeeping = _find_bookkeeping(names, prefix, structure)
         groups = _group_by_first_part(names)
         keys = [part for part in groups if part and not is_in_state_dict and _is_state_dict(prefix, part, structure)]
         if part := _choose_state_dict(keys, groups, bookkeeping):
@@ -88,7 +159,7 @@ def find_wrapper_prefix(names: Collection[str], structure: CheckpointStructure) 
     return prefix
 
 
-def find_bookkeeping(names: Collection[str], prefix: str, structure: CheckpointStructure) -> set[str]:
+def _find_bookkeeping(names: Collection[str], prefix: str, structure: CheckpointStructure) -> set[str]:
     """Return those of the names under `prefix` that are of a loss or a metric with no layer, unlike `metric_fc`."""
     found: set[str] = set()
     for part, rests in _group_by_first_part([name for name in names if _BOOKKEEPING.match(name)]).items():
@@ -174,79 +245,6 @@ def _drop_separator(part: str) -> str:
     return part[:-1]
 
 
-_COUNTER_KEYS = {"epoch", *STEP_KEYS, *VAGUE_STEP_KEYS}
-_SEPARATOR = re.compile(r"[./]")
-_MAX_GROUPS_IN_MESSAGE = 4
-
-
-class ModelNames:
-    """A `Namespace` of the weights and buffers of a checkpoint's model, by the model's own names."""
-
-    def __init__(self, checkpoint: Checkpoint, stored_names: dict[str, str]) -> None:
-        """`stored_names` has the checkpoint's name for each of the model's, those of lost tensors included."""
-        self._checkpoint = checkpoint
-        self._stored_names = stored_names
-        self.path = checkpoint.path
-        self.listing_error = checkpoint.listing_error
-        self.stored_parts = checkpoint.catalog().stored_parts
-        lost = checkpoint.lost
-        self.lost: dict[str, CkptoolError] = {name: lost[old] for name, old in stored_names.items() if old in lost}
-
-    def role_of(self, name: str) -> Role:
-        return self._checkpoint.role_of(self._stored_names[name])
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._checkpoint[self._stored_names[name]]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._stored_names and name not in self.lost
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(natural_order(name for name in self._stored_names if name not in self.lost))
-
-
-def find_model(checkpoint: Checkpoint, *, keeps_old_plan: bool) -> ModelNames:
-    """Return the model's tensors, without the trainer's, without an averaged copy and without the wrappers' prefix."""
-    catalog = checkpoint.catalog()
-    roles = {name: catalog.role_of(name) for name in (*catalog.entries, *catalog.lost)}
-    candidates = [name for name, role in roles.items() if role in ("weight", "buffer")]
-    if not candidates:
-        cause = "it holds no weights, only the state of an optimizer or a trainer"
-        raise catalog.listing_error or UsageError(cause, path=checkpoint.path, hint="Name the model's file.")
-    copies = find_model_copies({name: catalog.entries[name] for name in candidates if name in catalog.entries})
-    copied = {name for copy in copies.values() for name in copy}
-    unwrapped = {name: drop_torch_wrappers(name) for name in candidates if name not in copied}
-    counter_keys = old_plans.COUNTER_KEYS if keeps_old_plan else _COUNTER_KEYS
-    structure = _describe_structure(checkpoint, counter_keys, has_other_tensors=len(unwrapped) < len(roles))
-    prefix = find_wrapper_prefix(unwrapped.values(), structure)
-
-    inside = [name for name, plain in unwrapped.items() if plain.startswith(prefix)]
-    inside += _list_own_counters(catalog, roles, prefix, copies)
-    new_names = {name: drop_torch_wrappers(name).removeprefix(prefix) for name in inside}
-    outside = {name: plain for name, plain in unwrapped.items() if name not in new_names}
-    beside = _name_other_weights(outside, prefix, structure)
-    if keeps_old_plan:
-        old_plans.require_same_model(catalog, inside, beside)
-
-    stored_names: dict[str, str] = {}
-    for stored_name, name in (new_names | beside).items():
-        if (other := stored_names.setdefault(name, stored_name)) != stored_name:
-            cause = f'"{other}" and "{stored_name}" would collide once their wrappers are stripped'
-            raise UsageError(cause, path=checkpoint.path, hint="Use `select=` and `rename=` in place of `model=True`.")
-
-    left_out = Counter(role for name, role in roles.items() if name not in new_names)
-    notes.note(_describe_choice({name: stored for stored, name in new_names.items()}, left_out))
-    _note_copies(copies, set(new_names.values()))
-    if figures := [name for name in outside if name not in beside]:
-        notes.note(f"these figures of losses and metrics are left out: {_list_groups(figures, prefix)}")
-    if beside:
-        groups = _list_groups(beside.values(), "")
-        notes.note(f"these weights lie beside the model, and are taken too unless `exclude=` names them: {groups}")
-    if not prefix:
-        _note_several_models(catalog, structure)
-    return ModelNames(checkpoint, stored_names)
-
-
 def _list_own_counters(catalog: Catalog, roles: dict[str, Role], prefix: str, copies: Collection[str]) -> list[str]:
     """Return the tensors among the model's that only their names give to the trainer, such as Tacotron's `step`.
 
@@ -265,7 +263,7 @@ def _name_other_weights(outside: dict[str, str], prefix: str, structure: Checkpo
     new_names: dict[str, str] = {}
     for shared in reversed(_list_starts(prefix)):
         rests = {name: plain[len(shared) :] for name, plain in outside.items() if plain.startswith(shared)}
-        bookkeeping = find_bookkeeping(rests.values(), shared, structure)
+        bookkeeping = _find_bookkeeping(rests.values(), shared, structure)
         new_names |= {name: rest for name, rest in rests.items() if rest not in bookkeeping}
         outside = {name: plain for name, plain in outside.items() if name not in rests}
     return new_names

@@ -1,9 +1,8 @@
-"""Plans the tensors of an `export`: the name, dtype and shape that each gets. Nothing is read or written here.
+"""Plans the tensors of an `export`: the name, dtype and shape that each gets. No values are read here.
 
-Decides whether an export writes quantized weights as values, or copies their stored codes.
-
-Codes mean nothing without their settings. So unless the user asks for them, they go only into a folder, which gets the
-settings too, and only whole and under their own names.
+A quantized weight is written as its values, or copied as its stored codes. Codes mean nothing without their settings.
+So unless the user asks for them, they go only into a folder, which gets the settings too, and only whole and under
+their own names.
 """
 
 from __future__ import annotations
@@ -50,6 +49,7 @@ class PlannedTensor(Struct, kw_only=True):
     selected: Selected
     """What it takes of the checkpoint, along the axes as they are stored."""
     readable: Tensor
+    """The selected tensor, or a transposed view of it."""
     selection: Selection
     """What it takes of `readable`."""
     cast_to: str | None
@@ -72,7 +72,34 @@ class _Match(NamedTuple):
     index_text: str | None
 
 
-def plan_tensors(checkpoint: Checkpoint, request: Request) -> list[PlannedTensor]:
+def may_copy_codes(request: Request) -> bool:
+    """Return whether the arguments allow copying codes. If so, the checkpoint is first opened as it is stored."""
+    changes_values = request.dtype or request.transpose or request.selectors.index or request.target.options.adapter
+    return request.destination.is_folder and not changes_values and not request.renames.rules
+
+
+def plan_codes_or_values(checkpoint: Checkpoint, request: Request) -> tuple[Checkpoint, list[PlannedTensor]]:
+    """Return the checkpoint as it is written, which is opened anew if its codes will not do, and the plan for it."""
+    if checkpoint.source.shows_values:  # It was opened dequantized, as it is for any cast.
+        return checkpoint, _plan_tensors(checkpoint, request)
+    values = as_values(checkpoint.catalog())
+    if not values.quantization:
+        return checkpoint, _plan_tensors(checkpoint, request)
+    if request.keeps_old_plan:
+        plan = _plan_tensors(checkpoint, request)
+        casts = [tensor.selected.tensor for tensor in plan if tensor.cast_to]
+        old_plans.require_uncast_codes(values, [tensor.name for tensor in casts if tensor.dtype != request.dtype])
+        return checkpoint, plan
+    if request.dequantize is False:
+        return checkpoint, _plan_demanded_codes(checkpoint, values, request)
+    if codes := _plan_codes_if_they_fit(checkpoint, values, request):
+        return checkpoint, codes
+    source = replace(checkpoint.source, dequantize=True)
+    dequantized = request.target.open_source(request.target.new_store(), source)
+    return dequantized, _plan_tensors(dequantized, request)
+
+
+def _plan_tensors(checkpoint: Checkpoint, request: Request) -> list[PlannedTensor]:
     """Return the tensors to write, without their files. Whatever is sure to fail does so here."""
     writer = request.destination.writer
     strict = not request.keeps_old_plan
@@ -122,7 +149,7 @@ def _match_writable(checkpoint: Checkpoint, request: Request) -> list[_Match]:
     """Return each match of the selection once. What holds no numbers is left out, with a note."""
     writer = request.destination.writer
     names: Checkpoint | ModelNames = checkpoint
-    if request.model:
+    if request.model_only:
         names = find_model(checkpoint, keeps_old_plan=request.keeps_old_plan)
     writable = []
     left_out = []
@@ -184,38 +211,11 @@ def _choose_written_dtype(value_dtype: str, shape: Shape, writer: type[Writer]) 
     return value_dtype
 
 
-def may_copy_codes(request: Request) -> bool:
-    """Return whether the arguments leave a chance for that. If so, the checkpoint is first opened as it is stored."""
-    changes_values = request.dtype or request.transpose or request.selectors.index or request.target.options.adapter
-    return request.destination.is_folder and not changes_values and not request.renames.rules
-
-
-def plan_codes_or_values(checkpoint: Checkpoint, request: Request) -> tuple[Checkpoint, list[PlannedTensor]]:
-    """Return the checkpoint as it is written, which is opened anew if its codes will not do, and the plan for it."""
-    if checkpoint.source.shows_values:
-        return checkpoint, plan_tensors(checkpoint, request)
-    values = as_values(checkpoint.catalog())
-    if not values.quantization:
-        return checkpoint, plan_tensors(checkpoint, request)
-    if request.keeps_old_plan:
-        plan = plan_tensors(checkpoint, request)
-        casts = [tensor.selected.tensor for tensor in plan if tensor.cast_to]
-        old_plans.require_uncast_codes(values, [tensor.name for tensor in casts if tensor.dtype != request.dtype])
-        return checkpoint, plan
-    if request.dequantize is False:
-        return checkpoint, _plan_demanded_codes(checkpoint, values, request)
-    if codes := _plan_codes_if_they_fit(checkpoint, values, request):
-        return checkpoint, codes
-    source = replace(checkpoint.source, dequantize=True)
-    dequantized = request.target.open_source(request.target.new_store(), source)
-    return dequantized, plan_tensors(dequantized, request)
-
-
 def _plan_demanded_codes(stored: Checkpoint, values: Catalog, request: Request) -> list[PlannedTensor]:
     if request.dtype:
         cause = "`dtype=` would cast its codes and scales as if they were weights"
         raise UsageError(cause, path=stored.path, hint="Leave out `dequantize=False`, or `dtype=`.")
-    plan = plan_tensors(stored, request)
+    plan = _plan_tensors(stored, request)
     if request.destination.is_folder and (misfit := _explain_misfit(values, plan, request)):
         hint = "Leave out `dequantize=False` to write values, or write the codes to a file."
         raise UsageError(f"the folder's codes and settings would not fit: {misfit}", path=stored.path, hint=hint)
@@ -224,7 +224,7 @@ def _plan_demanded_codes(stored: Checkpoint, values: Catalog, request: Request) 
 
 def _plan_codes_if_they_fit(stored: Checkpoint, values: Catalog, request: Request) -> list[PlannedTensor] | None:
     try:
-        plan = plan_tensors(stored, request)
+        plan = _plan_tensors(stored, request)
     except (NotFoundError, UsageError):  # The selection may name weights that are stored under other names.
         return None
     fits = not _explain_misfit(values, plan, request) and _takes_the_selected_weights(values, plan, request)
@@ -254,11 +254,11 @@ def _explain_misfit(catalog: Catalog, plan: Sequence[PlannedTensor], request: Re
         if weight in taken_weights and name not in taken and name in catalog.stored_parts:
             return f'"{weight}" would lack "{name}"'
     for tensor in plan:
-        source = tensor.selected.tensor
-        if source.name in weight_of_name and (tensor.readable is not source or tensor.selected.index is not None):
-            return f'"{source.name}" would be sliced or transposed'
+        stored = tensor.selected.tensor
+        if stored.name in weight_of_name and (tensor.readable is not stored or tensor.selected.index is not None):
+            return f'"{stored.name}" would be sliced or transposed'
         if tensor.is_renamed:  # Settings name layers, the ones that are not quantized too.
-            return f'"{source.name}" would be renamed'
+            return f'"{stored.name}" would be renamed'
     return None
 
 
@@ -278,10 +278,10 @@ def _takes_the_selected_weights(catalog: Catalog, plan: Sequence[PlannedTensor],
     """
     weight_of_name = _find_weights(catalog)
     taken = {weight_of_name.get(tensor.selected.tensor.name) for tensor in plan} - {None}
-    prefix = drop_torch_wrappers(plan[0].selected.tensor.name).removesuffix(plan[0].name) if request.model else ""
+    prefix = drop_torch_wrappers(plan[0].selected.tensor.name).removesuffix(plan[0].name) if request.model_only else ""
     weights = {}
     for weight in set(weight_of_name.values()):
-        name = drop_torch_wrappers(weight) if request.model else weight
+        name = drop_torch_wrappers(weight) if request.model_only else weight
         if name.startswith(prefix):
             weights[name.removeprefix(prefix)] = weight
     return bool(taken) and taken == {weights[name] for name in request.selectors.would_match(catalog, weights)}

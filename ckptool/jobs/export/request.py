@@ -21,12 +21,14 @@ from ckptool.writers.writer import Writer
 
 
 class Request(Struct, kw_only=True):
-    """The arguments of an export. Those from `model` to `dtype` decide its tensors, and apply in this order."""
+    """The arguments of an export. Those from `model_only` to `dtype` decide its tensors, and apply in this order."""
 
     target: Target
+    """The checkpoint to read. The output is `destination`."""
     dequantize: bool | None
-    """The user's choice. The target may be opened otherwise, to see whether its codes can be copied."""
-    model: bool
+    """The user's choice, or None. `target` may be opened otherwise, to see whether its codes can be copied."""
+    model_only: bool
+    """The keyword `model`: whether to take the model out of a training checkpoint."""
     selectors: Selectors
     renames: Renames
     transpose: list[str]
@@ -48,7 +50,7 @@ class Request(Struct, kw_only=True):
             "dtype": self.dtype,
             "shards": self.destination.max_shard_size,
             "folder": self.destination.is_folder and self.destination.max_shard_size is None,
-            "model": self.model,
+            "model": self.model_only,
             "transpose": self.transpose,
             "metadata": list(self.metadata.items()),
             "no_metadata": not self.keeps_metadata,

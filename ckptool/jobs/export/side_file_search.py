@@ -1,6 +1,6 @@
-"""The names of the files that libraries look for in a model's folder. An export copies and removes only these.
+"""Finds the files beside a checkpoint that a library needs to load it: its config, tokenizer, modules and code.
 
-Finds the files beside a checkpoint that a library needs to load it: its config, tokenizer, modules and code.
+They are known by the names that libraries look for in a model's folder. An export copies and removes only these.
 """
 
 from __future__ import annotations
@@ -96,7 +96,7 @@ _NAMES: dict[Kind, tuple[str, ...]] = {
     "pipeline": (PIPELINE_INDEX_NAME, "modular_model_index.json"),
 }
 _KIND_OF_NAME = {name: kind for kind, names in _NAMES.items() for name in names}
-USUAL_NAMES = (*_KIND_OF_NAME, "model.safetensors", "pytorch_model.bin")
+_USUAL_NAMES = (*_KIND_OF_NAME, "model.safetensors", "pytorch_model.bin")
 """What is asked for by name where a folder cannot be listed."""
 
 _PATTERNS: dict[Kind, re.Pattern[str]] = {
@@ -111,6 +111,72 @@ _PATTERNS: dict[Kind, re.Pattern[str]] = {
     ),
 }
 """Weights are named by a stem, and then by their format, variant, shard or index in any order."""
+
+SideFiles = dict[str, File]
+"""Files by the path that each gets within the exported folder."""
+
+_MAX_FOLDER_DEPTH = 4
+_MAX_CODE_BYTES = 4 * 1024 * 1024
+_NAMES_WITH_CODE = re.compile(r"((tokenizer|(video_)?preprocessor|processor|router)_)?config\.json|modules\.json")
+_CUSTOM_CLASS = re.compile(r"(\w+)\.\w+")
+_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)
+_IMPORTED_SIBLINGS = re.compile(rb"^\s*from\s+\.\s+import\b\s*(\([^()]*|.*)", re.MULTILINE)
+_VOCABULARY_TABLE = re.compile(rb"vocab_files_names\b[^={}\n]{0,40}=\s*\{([^{}]*)\}", re.IGNORECASE)
+_QUOTED_VALUE = re.compile(rb""":\s*["'](?:\./)?(\w[\w.-]*)["']""")
+_IN_A_STORE = re.compile(r"/blobs/[^/]+$|/\.dvc/cache/|/annex/objects/|/nix/store/|/bazel-out/|[0-9a-f]{30}[^/]*$")
+"""The caches of the hub, DVC, git-annex, Nix and Bazel, and any other that names a file by its hash."""
+_KEYS_OF_A_MODEL = ("model_type", "architectures", "architecture", "transformers_version", "_class_name")
+
+
+def find_model_files(checkpoint: Checkpoint, catalog: Catalog, given_path: str) -> tuple[SideFiles, str]:
+    """Return the side files of one model, and the subfolder in which its library looks for the weights.
+
+    `catalog` is the checkpoint's, or that of one of its parts. `given_path` is what the user named.
+    """
+    store = catalog.shards[0].file.store
+    with store.caching():
+        is_given_here = (store is checkpoint.store or store.archive_path) and store.is_folder(given_path)
+        given_folder = store.absolute(given_path) if is_given_here else None
+        folders = list_side_folders(catalog)
+        if not folders:
+            return {}, ""
+        root, subfolder = _find_root_of_modules(store, folders[0], given_folder)
+        places = [_find_beside_weights(store, folder, catalog) for folder in folders]
+        if given_folder is not None and not subfolder and not checkpoint.catalog().parts:
+            places.append(_find_beside_weights(store, given_folder, catalog))
+            # Above a run's steps, a `config.json` may as well be the training script's.
+            if CONFIG_NAME in places[-1] and "model_type" not in read_content(places[-1][CONFIG_NAME]):
+                del places[-1][CONFIG_NAME]
+        files: SideFiles = {}
+        for found in places:
+            files = {name: file for name, file in found.items() if not _is_of_tokenizer(name)} | files
+        adapter = checkpoint.inputs.get("adapter")
+        if adapter is not None:  # An adapter that adds tokens is saved with the tokenizer that has them.
+            first = adapter.catalog().shards[0].file
+            places.insert(0, _find_beside_weights(first.store, first.store.parent(first.path), catalog))
+        files |= _choose_tokenizer(places)
+        if subfolder:
+            files = _put_into(subfolder, files) | _find_beside_weights(store, root, catalog)
+        if MODULES_NAME in files:
+            root = store.parent(files[MODULES_NAME].path)
+            for folder in _list_module_folders(store, root):
+                if not f"{subfolder}/".startswith(f"{folder}/"):
+                    files |= _put_into(folder, _find_all(store, posixpath.join(root, folder)))
+                elif folder != subfolder:  # This is the router above the weights.
+                    files |= _put_into(folder, _find_beside_weights(store, posixpath.join(root, folder), catalog))
+        return _complete(files, catalog), subfolder
+
+
+def find_pipeline_files(catalog: Catalog, exported_parts: list[str]) -> SideFiles:
+    """Return a pipeline's index, and the side files of the exported parts and of those that have no weights."""
+    store = catalog.shards[0].file.store
+    with store.caching():
+        files = {PIPELINE_INDEX_NAME: File(store, posixpath.join(catalog.path, PIPELINE_INDEX_NAME))}
+        for name in list_named_folders(PIPELINE_INDEX_NAME, read_settings(files[PIPELINE_INDEX_NAME])):
+            if name in exported_parts or name not in catalog.parts:
+                part = catalog.parts.get(name, catalog)
+                files |= _put_into(name, _find_beside_weights(store, posixpath.join(catalog.path, name), part))
+        return _complete(files, catalog)
 
 
 def find_kind(path: str) -> Kind | None:
@@ -141,79 +207,12 @@ def list_named_folders(name: str, content: Any) -> list[str]:
     return [folder for folder in named if isinstance(folder, str) and re.fullmatch(r"[^\W_][\w.-]*", folder)]
 
 
-SideFiles = dict[str, File]
-"""Files by the path that each gets within the exported folder."""
-
-_MAX_FOLDER_DEPTH = 4
-_MAX_CODE_BYTES = 4 * 1024 * 1024
-_NAMES_WITH_CODE = re.compile(r"((tokenizer|(video_)?preprocessor|processor|router)_)?config\.json|modules\.json")
-_CUSTOM_CLASS = re.compile(r"(\w+)\.\w+")
-_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)
-_IMPORTED_SIBLINGS = re.compile(rb"^\s*from\s+\.\s+import\b\s*(\([^()]*|.*)", re.MULTILINE)
-_VOCABULARY_TABLE = re.compile(rb"vocab_files_names\b[^={}\n]{0,40}=\s*\{([^{}]*)\}", re.IGNORECASE)
-_QUOTED_VALUE = re.compile(rb""":\s*["'](?:\./)?(\w[\w.-]*)["']""")
-_IN_A_STORE = re.compile(r"/blobs/[^/]+$|/\.dvc/cache/|/annex/objects/|/nix/store/|/bazel-out/|[0-9a-f]{30}[^/]*$")
-"""The caches of the hub, DVC, git-annex, Nix and Bazel, and any other that names a file by its hash."""
-_KEYS_OF_A_MODEL = ("model_type", "architectures", "architecture", "transformers_version", "_class_name")
-
-
 def read_content(file: File) -> dict[str, Any]:
     """Return the JSON object in a side file, which is empty if the file holds anything else."""
     return SideFile.read(file, tolerated=(CorruptError,)).content
 
 
-def find_model_files(checkpoint: Checkpoint, catalog: Catalog, given_path: str) -> tuple[SideFiles, str]:
-    """Return the side files of one model, and the subfolder in which its library looks for the weights.
-
-    `catalog` is the checkpoint's, or that of one of its parts. `given_path` is what the user named.
-    """
-    store = catalog.shards[0].file.store
-    with store.caching():
-        is_given_here = (store is checkpoint.store or store.archive_path) and store.is_folder(given_path)
-        given_folder = store.absolute(given_path) if is_given_here else None
-        folders = list_side_folders(catalog)
-        if not folders:
-            return {}, ""
-        root, subfolder = _find_root_of_modules(store, folders[0], given_folder)
-        places = [_find_beside_weights(store, folder, catalog) for folder in folders]
-        if given_folder is not None and not subfolder and not checkpoint.catalog().parts:
-            places.append(_find_beside_weights(store, given_folder, catalog))
-            # Above a run's steps, a `config.json` may as well be the training script's.
-            if CONFIG_NAME in places[-1] and "model_type" not in read_content(places[-1][CONFIG_NAME]):
-                del places[-1][CONFIG_NAME]
-        files: SideFiles = {}
-        for found in places:
-            files = {name: file for name, file in found.items() if not is_of_tokenizer(name)} | files
-        adapter = checkpoint.inputs.get("adapter")
-        if adapter is not None:  # An adapter that adds tokens is saved with the tokenizer that has them.
-            first = adapter.catalog().shards[0].file
-            places.insert(0, _find_beside_weights(first.store, first.store.parent(first.path), catalog))
-        files |= _choose_tokenizer(places)
-        if subfolder:
-            files = _put_into(subfolder, files) | _find_beside_weights(store, root, catalog)
-        if MODULES_NAME in files:
-            root = store.parent(files[MODULES_NAME].path)
-            for folder in _list_module_folders(store, root):
-                if not f"{subfolder}/".startswith(f"{folder}/"):
-                    files |= _put_into(folder, _find_all(store, posixpath.join(root, folder)))
-                elif folder != subfolder:  # This is the router above the weights.
-                    files |= _put_into(folder, _find_beside_weights(store, posixpath.join(root, folder), catalog))
-        return _complete(files, catalog), subfolder
-
-
-def find_pipeline_files(catalog: Catalog, exported_parts: list[str]) -> SideFiles:
-    """Return a pipeline's index, and the side files of the exported parts and of those that have no weights."""
-    store = catalog.shards[0].file.store
-    with store.caching():
-        files = {PIPELINE_INDEX_NAME: File(store, posixpath.join(catalog.path, PIPELINE_INDEX_NAME))}
-        for name in list_named_folders(PIPELINE_INDEX_NAME, read_settings(files[PIPELINE_INDEX_NAME])):
-            if name in exported_parts or name not in catalog.parts:
-                part = catalog.parts.get(name, catalog)
-                files |= _put_into(name, _find_beside_weights(store, posixpath.join(catalog.path, name), part))
-        return _complete(files, catalog)
-
-
-def is_of_tokenizer(path: str) -> bool:
+def _is_of_tokenizer(path: str) -> bool:
     """Return whether a path within a model's folder is that of a file of one of its tokenizers."""
     return find_kind(path) == "tokenizer" or path.partition("/")[0].endswith(TOKENIZER_FOLDER_SUFFIX)
 
@@ -223,7 +222,7 @@ def _put_into(folder: str, files: SideFiles) -> SideFiles:
 
 
 def _list_names(store: Store, folder: str) -> list[str]:
-    names = store.list_folder(folder) if store.can_list(folder) else store.find_existing(folder, USUAL_NAMES)
+    names = store.list_folder(folder) if store.can_list(folder) else store.find_existing(folder, _USUAL_NAMES)
     return [name for name in names if not name.startswith(".") and name != "__pycache__"]
 
 
@@ -287,7 +286,7 @@ def _find_root_of_modules(store: Store, folder: str, given_folder: str | None) -
 
 def _choose_tokenizer(places: list[SideFiles]) -> SideFiles:
     """Return the tokenizer's files from the first folder that has a vocabulary. Those of two folders might not fit."""
-    tokenizers = [{name: file for name, file in files.items() if is_of_tokenizer(name)} for files in places]
+    tokenizers = [{name: file for name, file in files.items() if _is_of_tokenizer(name)} for files in places]
     with_vocabulary = [files for files in tokenizers if not files.keys().isdisjoint(VOCABULARY_NAMES)]
     return next(filter(None, with_vocabulary + tokenizers), {})
 

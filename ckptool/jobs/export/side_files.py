@@ -1,8 +1,7 @@
-"""Gives the side files of an exported folder the content that fits its weights.
+"""Makes the side files of an exported folder fit its weights.
 
-Brings a model's `config.json` into line with the weights that an export writes.
-
-Decides which files of an existing folder would contradict an export, and so go when `force` is given.
+`prepare_side_files` edits the ones that are copied, above all `config.json`. `plan_replacement` decides which files of
+an existing folder would contradict the export, and so go when `force` is given.
 """
 
 from __future__ import annotations
@@ -45,62 +44,7 @@ from ckptool.tensors.selection import Shape
 
 _CHUNK_BYTES = 4 * 1024 * 1024
 
-
-class PlannedSideFile(Struct):
-    """A file of the exported folder that the export copies, and does not make of tensors."""
-
-    name: str
-    """Its path within the folder."""
-    source: File | None
-    """None for the config that the folder had, which the state keeps."""
-    content: ByteSource
-    """The source itself, unless the export changes the file."""
-    changes: list[str] = []
-
-
-def prepare_side_files(
-    found: SideFiles, catalog: Catalog, models: Mapping[str, Catalog], dtype: str | None
-) -> list[PlannedSideFile]:
-    """Return the files as the export would write them. `models` has what is exported into each subfolder."""
-    side_files = []
-    for name, file in found.items():
-        _check_crc(file)
-        folder, base_name = posixpath.split(name)
-        settings: dict[str, Any] = {}
-        changes = []
-        if base_name == CONFIG_NAME and folder in models:
-            settings = read_settings(file)
-            model = models[folder]
-            is_dequantized = bool(model.quantization)
-            changes = fit_config(settings, has_values=is_dequantized, dtype=dtype, new_settings=model.config_changes)
-        elif name == PIPELINE_INDEX_NAME:
-            settings = read_settings(file)
-            for part in catalog.parts:
-                if part not in models:
-                    settings[part] = [None, None]
-                    changes.append(f"{part} is switched off")
-        content = MemorySource(file.path, encode_ascii_json(settings)) if changes else file
-        side_files.append(PlannedSideFile(name, file, content, changes))
-    return side_files
-
-
-def _check_crc(file: File) -> None:
-    """Check the CRC that an archive has for this file alone. One over the whole archive is checked with the weights."""
-    if file.stored_crc and file.stored_crc.source.size == file.size:
-        crc = 0
-        for chunk in iter_chunks(file):
-            crc = zlib.crc32(chunk, crc)
-        if crc != file.stored_crc.crc:
-            raise checksum_error(file.path)
-
-
-def iter_chunks(content: ByteSource) -> Iterator[bytes]:
-    """Yield the bytes of a side file, a few megabytes at a time."""
-    for offset in range(0, content.size, _CHUNK_BYTES):
-        yield bytes(content.read(offset, min(_CHUNK_BYTES, content.size - offset)))
-
-
-Config: TypeAlias = dict[str, Any]
+_Config: TypeAlias = dict[str, Any]
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -108,91 +52,28 @@ _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "_pre_quantization_dtype")
 _ABSENT = object()
 
-
-def fit_config(config: Config, *, has_values: bool, dtype: str | None, new_settings: Mapping[str, int]) -> list[str]:
-    """Change `config` in place to fit the exported weights, and return a phrase for each change.
-
-    If the output `has_values`, it has no codes for settings of quantization. `new_settings` come from an adapter.
-    """
-    changes = []
-    if has_values:
-        changes += _remove_quantization(config)
-    if dtype in _MODEL_DTYPES:
-        changes += _set_dtype(config, dtype)
-    for key, value in new_settings.items():
-        if key == "num_labels":
-            changes += _set_label_count(config, value)
-        else:
-            changes += _set_in_language_model(config, key, value)
-    if config.pop("transformers_weights", None):  # It names the source's file, which is not the exported one.
-        changes.append("transformers_weights is removed")
-    return list(dict.fromkeys(changes))
-
-
-def _iter_sections(config: Config) -> Iterator[Config]:
-    """Yield the config, and those of the model's parts within it."""
-    yield config
-    for key, value in list(config.items()):
-        if isinstance(value, dict) and key not in _QUANTIZATION_KEYS:
-            yield from _iter_sections(value)
-
-
-def _remove_quantization(config: Config) -> list[str]:
-    changes = []
-    for section in _iter_sections(config):
-        keys = [key for key in _QUANTIZATION_KEYS if key in section]
-        if isinstance(section.get("quantization"), Mapping) and "bits" in section["quantization"]:  # This is MLX's.
-            keys.append("quantization")
-        for key in keys:
-            del section[key]
-            changes.append(f"{key} is removed")
-    return changes
-
-
-def _set_dtype(config: Config, dtype: str) -> list[str]:
-    changes = []
-    if "model_type" in config and not any(key in config for key in _DTYPE_KEYS):
-        config["torch_dtype"] = None  # Every version of transformers reads this key.
-    for section in _iter_sections(config):
-        for key in _DTYPE_KEYS:
-            if section.get(key, _ABSENT) in (*_MODEL_DTYPES, None) and section[key] != dtype:
-                section[key] = dtype
-                changes.append(f"{key} is {dtype}")
-    return changes
-
-
-def _set_in_language_model(config: Config, key: str, value: object) -> list[str]:
-    """Set a key at the top and in a multimodal model's section for text, since models differ in where they look."""
-    parts = list_sections(config)
-    sections = parts if parts and key == "vocab_size" and key not in config else [config, *parts]
-    if all(section.get(key) == value for section in sections):
-        return []
-    for section in sections:
-        section[key] = value
-    return [f"{key} is {str(value).lower()}"]
-
-
-def _set_label_count(config: Config, count: int) -> list[str]:
-    """Give a classifier as many labels as it has outputs, under the names that transformers gives by default."""
-    labels = config.get("id2label")
-    if count == (len(labels) if isinstance(labels, dict) else config.get("num_labels", 2)):
-        return []
-    config.pop("num_labels", None)
-    config["id2label"] = {str(number): f"LABEL_{number}" for number in range(count)}
-    config["label2id"] = {f"LABEL_{number}": number for number in range(count)}
-    return [f"id2label has {count} labels"]
-
-
 _RUNTIME_FOLDERS = ("onnx", "openvino")
 """A loader for another runtime takes the model's weights from here."""
 _CONVERTED_WEIGHTS = re.compile(r"(openvino_)?model\w*\.(onnx|onnx[._]data|xml|bin)")
+
+
+class PlannedSideFile(Struct):
+    """A file of the exported folder that the export copies, and does not make of tensors."""
+
+    name: str
+    """Its path within the folder."""
+    original: File | None
+    """The file beside the checkpoint. None for the config that the folder had, which the state keeps."""
+    content: ByteSource
+    """The original itself, unless the export changes the file."""
+    changes: list[str] = []
 
 
 class Replacement(Struct):
     """What an export does to the files that its folder has. States save these fields, since those files go."""
 
     kept_kinds: list[Kind] = []
-    """The export brings no file of these kinds, and the folder's own fit it."""
+    """The kinds of side file that stay: the export brings none, and the folder's own fit it."""
     folders: list[str] = []
     """The subfolders that hold parts of the old model or of the new one."""
     config: str | None = None
@@ -227,6 +108,122 @@ class Replacement(Struct):
         return path in self.folders or path in _RUNTIME_FOLDERS
 
 
+def prepare_side_files(
+    found: SideFiles, catalog: Catalog, models: Mapping[str, Catalog], dtype: str | None
+) -> list[PlannedSideFile]:
+    """Return the files as the export would write them. `models` has what is exported into each subfolder."""
+    side_files = []
+    for name, file in found.items():
+        _check_crc(file)
+        folder, base_name = posixpath.split(name)
+        settings: dict[str, Any] = {}
+        changes = []
+        if base_name == CONFIG_NAME and folder in models:
+            settings = read_settings(file)
+            model = models[folder]
+            is_dequantized = bool(model.quantization)
+            changes = _fit_config(settings, has_values=is_dequantized, dtype=dtype, new_settings=model.config_changes)
+        elif name == PIPELINE_INDEX_NAME:
+            settings = read_settings(file)
+            for part in catalog.parts:
+                if part not in models:
+                    settings[part] = [None, None]
+                    changes.append(f"{part} is switched off")
+        content = MemorySource(file.path, encode_ascii_json(settings)) if changes else file
+        side_files.append(PlannedSideFile(name, file, content, changes))
+    return side_files
+
+
+def _check_crc(file: File) -> None:
+    """Check the CRC that an archive has for this file alone. One over the whole archive is checked with the weights."""
+    if file.stored_crc and file.stored_crc.source.size == file.size:
+        crc = 0
+        for chunk in iter_chunks(file):
+            crc = zlib.crc32(chunk, crc)
+        if crc != file.stored_crc.crc:
+            raise checksum_error(file.path)
+
+
+def iter_chunks(content: ByteSource) -> Iterator[bytes]:
+    """Yield the bytes of a side file, a few megabytes at a time."""
+    for offset in range(0, content.size, _CHUNK_BYTES):
+        yield bytes(content.read(offset, min(_CHUNK_BYTES, content.size - offset)))
+
+
+def _fit_config(config: _Config, *, has_values: bool, dtype: str | None, new_settings: Mapping[str, int]) -> list[str]:
+    """Change `config` in place to fit the exported weights, and return a phrase for each change.
+
+    If the output `has_values`, it has no codes for settings of quantization. `new_settings` come from an adapter.
+    """
+    changes = []
+    if has_values:
+        changes += _remove_quantization(config)
+    if dtype in _MODEL_DTYPES:
+        changes += _set_dtype(config, dtype)
+    for key, value in new_settings.items():
+        if key == "num_labels":
+            changes += _set_label_count(config, value)
+        else:
+            changes += _set_in_language_model(config, key, value)
+    if config.pop("transformers_weights", None):  # It names the checkpoint's file, which is not the exported one.
+        changes.append("transformers_weights is removed")
+    return list(dict.fromkeys(changes))
+
+
+def _iter_sections(config: _Config) -> Iterator[_Config]:
+    """Yield the config, and those of the model's parts within it."""
+    yield config
+    for key, value in list(config.items()):
+        if isinstance(value, dict) and key not in _QUANTIZATION_KEYS:
+            yield from _iter_sections(value)
+
+
+def _remove_quantization(config: _Config) -> list[str]:
+    changes = []
+    for section in _iter_sections(config):
+        keys = [key for key in _QUANTIZATION_KEYS if key in section]
+        if isinstance(section.get("quantization"), Mapping) and "bits" in section["quantization"]:  # This is MLX's.
+            keys.append("quantization")
+        for key in keys:
+            del section[key]
+            changes.append(f"{key} is removed")
+    return changes
+
+
+def _set_dtype(config: _Config, dtype: str) -> list[str]:
+    changes = []
+    if "model_type" in config and not any(key in config for key in _DTYPE_KEYS):
+        config["torch_dtype"] = None  # Every version of transformers reads this key.
+    for section in _iter_sections(config):
+        for key in _DTYPE_KEYS:
+            if section.get(key, _ABSENT) in (*_MODEL_DTYPES, None) and section[key] != dtype:
+                section[key] = dtype
+                changes.append(f"{key} is {dtype}")
+    return changes
+
+
+def _set_in_language_model(config: _Config, key: str, value: object) -> list[str]:
+    """Set a key at the top and in a multimodal model's section for text, since models differ in where they look."""
+    parts = list_sections(config)
+    sections = parts if parts and key == "vocab_size" and key not in config else [config, *parts]
+    if all(section.get(key) == value for section in sections):
+        return []
+    for section in sections:
+        section[key] = value
+    return [f"{key} is {str(value).lower()}"]
+
+
+def _set_label_count(config: _Config, count: int) -> list[str]:
+    """Give a classifier as many labels as it has outputs, under the names that transformers gives by default."""
+    labels = config.get("id2label")
+    if count == (len(labels) if isinstance(labels, dict) else config.get("num_labels", 2)):
+        return []
+    config.pop("num_labels", None)
+    config["id2label"] = {str(number): f"LABEL_{number}" for number in range(count)}
+    config["label2id"] = {f"LABEL_{number}": number for number in range(count)}
+    return [f"id2label has {count} labels"]
+
+
 def plan_replacement(
     root: str,
     plan: Sequence[PlannedTensor],
@@ -234,10 +231,10 @@ def plan_replacement(
     side_files: Sequence[PlannedSideFile],
     catalog: Catalog,
 ) -> Replacement:
-    """Return what to do to the folder `root`. What the source lacks stays, unless it is that of another model."""
+    """Return what to do to the folder `root`. What the export lacks stays, unless it is that of another model."""
     if is_adapter(catalog):
         return Replacement(is_of_adapter=True)
-    contents = {file.name: file.source for file in side_files if file.source}
+    contents = {file.name: file.original for file in side_files if file.original}
     folders = {*map(posixpath.dirname, contents), *model_folders} - {""}
     old_config = _read_old(root, CONFIG_NAME)
     old_config = old_config if isinstance(old_config, dict) else {}
@@ -261,10 +258,10 @@ def plan_replacement(
     replacement = Replacement(sorted(kept), sorted(folders))
     if "model" in kept and old_config:
         replacement.keeps_diffusers_config = "_diffusers_version" in old_config
-        names_a_dtype = not old_config.keys().isdisjoint(("dtype", "torch_dtype"))
+        names_a_dtype = not old_config.keys().isdisjoint(_DTYPE_KEYS)
         dtype = Counter(tensor.dtype for tensor in plan).most_common(1)[0][0] if names_a_dtype else None
         # Whatever quantized the old weights says nothing of the new ones.
-        if changes := fit_config(old_config, has_values=True, dtype=dtype, new_settings=catalog.config_changes):
+        if changes := _fit_config(old_config, has_values=True, dtype=dtype, new_settings=catalog.config_changes):
             replacement.config = encode_ascii_json(old_config).decode()
             replacement.config_changes = changes
     return replacement

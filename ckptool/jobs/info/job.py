@@ -18,6 +18,7 @@ from ckptool.jobs.info.results import Fields, Info, OptimizerState
 from ckptool.jobs.info.training import describe_training
 from ckptool.jobs.ls import LsRow, Totals, ls
 from ckptool.jobs.warnings import list_damage
+from ckptool.reader.cache import InMemoryCheckpoint
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.targets import CheckpointLike, Target
 from ckptool.tensors.names import Role
@@ -88,9 +89,8 @@ def _describe_optimizer_state(checkpoint: Checkpoint, rows: list[LsRow]) -> Opti
     if not state:
         return None
     total = Totals.of(state)
-    has_files = checkpoint.store.is_local or checkpoint.store.is_remote
     command = None
-    if has_files and any(row.role == "weight" for row in rows):
+    if not isinstance(checkpoint, InMemoryCheckpoint) and any(row.role == "weight" for row in rows):
         command = format_command("export", checkpoint.source, ["weights.safetensors"], ["--model"])
     return OptimizerState(total.tensors, total.elements, total.nbytes, [row.name for row in state], command)
 

@@ -1,7 +1,4 @@
-"""Says which model a checkpoint holds, from its own metadata or else from the settings beside it.
-
-Reads how many layers `config.json` promises, and warns if the checkpoint lacks one of them.
-"""
+"""Says which model a checkpoint holds, by its metadata or the config beside it, and warns of layers that it lacks."""
 
 from __future__ import annotations
 
@@ -26,10 +23,22 @@ from ckptool.reader.cache import ReaderCache
 from ckptool.reader.checkpoint import Checkpoint
 
 _LORA_DOWN = re.compile(r"(?:^|\.)([^.]+(?:\.\d+)?)\.lora[_.](?:A|down)(?:\.\w+)?\.weight$")
-"""This matches the first factor of a LoRA, whose first axis is the rank. Its group is the adapted module."""
+"""The name of the first factor of a LoRA, whose first axis is the rank. Its group is the adapted module."""
 _GGUF_BLOCK_DTYPE = re.compile(r"[it]?q\d_\w+|mxfp4|nvfp4")
 _MAX_TARGETS = 32
 """Some trainers join a module's whole path into one word. So many different targets would say nothing."""
+
+_LAYER_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_ENCODER_KEYS = ("encoder_layers", "num_encoder_layers")
+_DECODER_KEYS = ("decoder_layers", "num_decoder_layers")
+
+_LAYER_NAME = re.compile(r"((?:^|.*?\.)(?:layers?|h|blocks?|transformer_blocks))\.(\d{1,9})\.")
+"""The groups are the name of the outermost stack of layers that a tensor is in, and the number of its layer."""
+_OTHER_MODALITY = re.compile(r"vision|visual|audio|image|qformer|resampler|projector")
+_PART_NAME = re.compile(r"\d[-_]of[-_]\d|(part|shard|layer|stage)[-_]?\d")
+_IRREGULAR_STACK_KEY = re.compile(r"(^|_)(loops|cycles|repeats|block_configs|backbone_config)$")
+"""Fields with such a key describe layers that are used twice, left empty, or counted by a detector's own rules."""
+_MAX_NAMED_LAYERS = 8
 
 
 def describe_model(
@@ -55,7 +64,7 @@ def _describe_gguf(stored: Fields) -> Model | None:
 
 
 def _describe_keras(metadata: dict[str, Any]) -> Model | None:
-    """Keras 3 keeps the model's config as an object, and the `.h5` files of Keras 2 keep it as JSON text."""
+    """Read the config of a Keras model: an object in Keras 3, and JSON text in the `.h5` files of Keras 2."""
     content = metadata.get("model_config", metadata.get("config"))
     if isinstance(content, str):
         with suppress(ValueError, RecursionError):
@@ -75,7 +84,7 @@ def _describe_configured(config: Fields) -> Model:
     """Read the `config.json` of transformers, timm or diffusers."""
     classes = config.get_names("architectures")
     architecture = classes[0] if classes else config.get_text("architecture", "_class_name", "model_type")
-    return Model(architecture, layers=count_layers(config))
+    return Model(architecture, layers=_count_layers(config))
 
 
 def _name_quantization(catalog: Catalog, weights: list[str]) -> str | None:
@@ -124,20 +133,7 @@ def _describe_lora_factors(catalog: Catalog, weights: list[str]) -> Adapter:
     )
 
 
-_LAYER_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-_ENCODER_KEYS = ("encoder_layers", "num_encoder_layers")
-_DECODER_KEYS = ("decoder_layers", "num_decoder_layers")
-
-_LAYER_NAME = re.compile(r"((?:^|.*?\.)(?:layers?|h|blocks?|transformer_blocks))\.(\d{1,9})\.")
-"""The groups are the name of the outermost stack of layers that a tensor is in, and the number of its layer."""
-_OTHER_MODALITY = re.compile(r"vision|visual|audio|image|qformer|resampler|projector")
-_PART_NAME = re.compile(r"\d[-_]of[-_]\d|(part|shard|layer|stage)[-_]?\d")
-_IRREGULAR_STACK_KEY = re.compile(r"(^|_)(loops|cycles|repeats|block_configs|backbone_config)$")
-"""Fields with such a key describe layers that are used twice, left empty, or counted by a detector's own rules."""
-_MAX_NAMED_LAYERS = 8
-
-
-def count_layers(config: Fields) -> int | None:
+def _count_layers(config: Fields) -> int | None:
     """Return the number of layers of the model, of its language model, or of its encoder if it has a decoder too."""
     for section in (*(config.get_section(key) for key in LANGUAGE_MODEL_KEYS), config, config.get_section("encoder")):
         count = section.get_count(*_ENCODER_KEYS, *_LAYER_KEYS, *_DECODER_KEYS)

@@ -1,6 +1,6 @@
 """Counts a model's parameters: its weights at their real size, without ties and without copies of the model.
 
-Finds the weights that a file stores twice, although transformers ties them into one parameter when it loads it.
+Tied weights share their storage, or are stored twice although transformers loads them as one parameter.
 """
 
 from __future__ import annotations
@@ -24,6 +24,11 @@ _Weights: TypeAlias = dict[str, Entry]
 _CLASS_WITHOUT_POOLER = re.compile(r"(Bert|(XLM)?Roberta|Camembert)For(MaskedLM|TokenClassification|QuestionAnswering)")
 _PRETRAINING_HEAD = re.compile(r"(^|\.)(pooler\.dense|cls\.seq_relationship)\.")
 
+_STACK_EMBEDDING = re.compile(r"(.*\.)?(?:en|de)coder\.embed_tokens\.weight")
+"""The group is the start of the name of the `shared.weight` that an encoder and a decoder both use."""
+_HEAD_BIAS = re.compile(r"(.*(?:predictions|lm_head)\.)decoder\.bias")
+"""The heads of BERT and its kin keep their bias under this name, and again under the group's `bias`."""
+
 
 def count_parameters(checkpoint: Checkpoint, config: Fields) -> tuple[int | None, list[str]]:
     """Return the count, and a sentence for each thing that it leaves out. A count that would be too low is None."""
@@ -43,7 +48,7 @@ def count_parameters(checkpoint: Checkpoint, config: Fields) -> tuple[int | None
     for label, copy in find_model_copies(distinct).items():
         notes.append(f"{label} is a copy of the model, so its {count_elements(copy):,} values are not counted.")
         distinct = _without(distinct, copy)
-    tied += find_stored_ties(checkpoint, distinct, config)
+    tied += _find_stored_ties(checkpoint, distinct, config)
     if len(tied) == 1:
         notes.append(f"{tied[0]} is tied to another weight, and counts once with it.")
     elif tied:
@@ -106,13 +111,7 @@ def _without(weights: _Weights, names: Iterable[str]) -> _Weights:
     return {name: entry for name, entry in weights.items() if name not in left_out} if left_out else weights
 
 
-_STACK_EMBEDDING = re.compile(r"(.*\.)?(?:en|de)coder\.embed_tokens\.weight")
-"""The group is the start of the name of the `shared.weight` that an encoder and a decoder both use."""
-_HEAD_BIAS = re.compile(r"(.*(?:predictions|lm_head)\.)decoder\.bias")
-"""The heads of BERT and its kin keep their bias under this name, and again under the group's `bias`."""
-
-
-def find_stored_ties(checkpoint: Checkpoint, weights: Collection[str], config: Fields) -> list[str]:
+def _find_stored_ties(checkpoint: Checkpoint, weights: Collection[str], config: Fields) -> list[str]:
     """Return those `weights` that are named as tied to another, and are equal to it, as transformers requires."""
     embeddings = [] if is_head_tied(config.content) is False else [name for name in weights if is_embedding(name)]
     tied = []

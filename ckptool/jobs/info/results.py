@@ -1,7 +1,4 @@
-"""The types in which `info` gives its answer.
-
-Looks up facts in side files and metadata. A damaged file or an odd value is a warning, and no error.
-"""
+"""The types in which `info` gives its answer, and `Fields`, through which it reads side files and metadata."""
 
 from __future__ import annotations
 
@@ -19,6 +16,8 @@ from ckptool.jobs.ls import Totals
 from ckptool.jobs.notebook_display import Displayable
 from ckptool.tables.pickle_globals import PickleReport
 
+_MAX_NUMBER = 2**63
+
 
 class OptimizerState(Totals):
     """The size of a checkpoint's optimizer state, and how to leave it out."""
@@ -33,11 +32,11 @@ class Adapter(Struct):
     """The settings of a LoRA or another adapter. One that is not recorded is None."""
 
     base: str | None = None
-    """This names the model that the adapter was trained on."""
+    """The name of the model that the adapter was trained on."""
     rank: int | None = None
     alpha: float | None = None
     targets: list[str] | None = None
-    """These are the names of the modules that it adapts, or one pattern that matches them."""
+    """The names of the modules that it adapts, or one pattern that matches them."""
 
 
 class Model(Struct):
@@ -45,9 +44,9 @@ class Model(Struct):
 
     architecture: str | None = None
     layers: int | None = None
-    """This is the number that its settings give. For an encoder with a decoder, it is the encoder's."""
+    """The number that its config gives. For an encoder with a decoder, it is the encoder's."""
     quantization: str | None = None
-    """This is the method by which its weights are quantized, such as `gptq`."""
+    """The method by which its weights are quantized, such as `gptq`."""
     adapter: Adapter | None = None
 
 
@@ -70,19 +69,19 @@ class Info(Struct, Displayable, dict=True):
     elements: int
     nbytes: int
     dtypes: dict[str, Totals]
-    """The dtype with the most bytes comes first."""
+    """The dtypes that occur, the one with the most bytes first."""
     optimizer: OptimizerState | None
     metadata: dict[str, Any]
     pickle: PickleReport | None = None
-    """This is None if the checkpoint has no pickle."""
+    """None if the checkpoint has no pickle."""
     model: Model | None = None
-    """This is None if nothing is known of the model."""
+    """None if nothing is known of the model."""
     parameters: int | None = None
-    """This is None if there are no weights, or if the size of some is unknown."""
+    """None if there are no weights, or if the size of some is unknown."""
     roles: dict[str, Totals] | None = None
-    """This has the roles that occur. It is None if there are no tensors."""
+    """The roles that occur, or None if there are no tensors."""
     training: Training | None = None
-    """This is None if nothing is known of the training."""
+    """None if nothing is known of the training."""
     notes: list[str] = []
     """The job's notes and warnings, and last what `parameters` leaves out and which loss `training` gives."""
 
@@ -96,11 +95,11 @@ class Info(Struct, Displayable, dict=True):
         return exit_codes.ERROR if self.errors else 0
 
 
-_MAX_NUMBER = 2**63
-
-
 class Fields:
-    """The keys of a JSON object. Each lookup takes some keys, and returns the first value of its type, or None."""
+    """The keys of a JSON object. Each lookup takes some keys, and returns the first value of its type, or None.
+
+    A damaged file or an odd value is a warning, and no error.
+    """
 
     def __init__(self, content: Mapping[str, Any], path: str | None = None) -> None:
         """A value of the wrong type gets one warning that names the file at `path`, or none if there is no path."""

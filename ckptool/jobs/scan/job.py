@@ -10,7 +10,7 @@ from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import CkptoolError
 from ckptool.jobs.driver import Driver, Examiner
-from ckptool.jobs.folds import BINS, BundleSummaryFold, Histogram, HistogramFold, SummaryFold, fold_with_bundles
+from ckptool.jobs.folds import BundleSummaryFold, Histogram, HistogramFold, SummaryFold, fold_with_bundles
 from ckptool.jobs.report import FailedRow, Report, RowOrder, list_errors
 from ckptool.jobs.scan.notable_rows import RowNormsFold
 from ckptool.jobs.scan.row import ScanRow as ScanRow
@@ -34,6 +34,7 @@ from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selected, Selectors
 from ckptool.reader.targets import CheckpointLike, list_targets
 
+_HISTOGRAM_BINS = 20
 _CACHED_BLOCKS = 16
 """The memory cache that serves the second pass of a histogram holds this many blocks."""
 _RECORD_OVERHEAD_BYTES = 512
@@ -90,7 +91,7 @@ def scan(
 
 
 class Scanner(Examiner[ScanRow]):
-    """Scans one checkpoint."""
+    """The examiner that gives the statistics of one checkpoint's tensors, for `scan` and for each step of `trend`."""
 
     row_type = ScanRow
     needs_every_shard = False
@@ -181,7 +182,7 @@ class Scanner(Examiner[ScanRow]):
         return fold_with_bundles(self.engine, key, [tensors], BundleSummaryFold(self._verify), summarise_singly)
 
     def _iter_groups_that_fit_the_cache(self, selections: list[Selected]) -> Iterator[list[Selected]]:
-        """Yield runs of as many tensors as the memory cache holds. A larger tensor is a group by itself."""
+        """Yield groups of as many tensors as the memory cache holds. A larger tensor is a group by itself."""
         group: list[Selected] = []
         group_bytes = 0
         for selected in selections:
@@ -208,7 +209,7 @@ class Scanner(Examiner[ScanRow]):
         for position, row in enumerate(rows):
             if isinstance(row, ScanRow) and row.min is not None and row.max is not None:
                 rows_with_range[position] = row
-                edges[position] = compute_bin_edges(row.min, row.max, BINS)
+                edges[position] = compute_bin_edges(row.min, row.max, _HISTOGRAM_BINS)
         first_pass_bytes = self.engine.progress.finished_bytes
         all_counts = self._count_in_bins(key, group, edges)
         self.engine.progress.finished_bytes = first_pass_bytes + estimate_bytes(group)

@@ -1,4 +1,4 @@
-"""Find the rows that stand out along a tensor's first axis, in the pass that makes its summary: `scan(rows=True)`."""
+"""Finds the rows that stand out along a tensor's first axis, for `scan(rows=True)`, while it is summarised."""
 
 from __future__ import annotations
 
@@ -37,23 +37,23 @@ class NotableRows(Struct, omit_defaults=True, gc=False):
         """Return what a report says of a tensor with that many rows, all of which `norms` covers."""
         zero_indices = chain.from_iterable(range(start, stop) for start, stop in norms.zero)
         zero_rows = tuple((index, 0.0) for index in islice(zero_indices, RANKED_ROWS))
-        run = norms.last_run
+        tail = norms.last_run
         return cls(
             zero=list(norms.zero),
             smallest=list(rank_smallest(zero_rows + norms.smallest)),
             largest=list(rank_largest(zero_rows + norms.largest)),
             smallest_nonzero=list(norms.smallest) if norms.zero else None,
             nonfinite=list(norms.nonfinite) or None,
-            equal_tail=(run.start, run.stop) if run and 1 < run.stop - run.start < row_count / 2 else None,
+            equal_tail=(tail.start, tail.stop) if tail and 1 < tail.stop - tail.start < row_count / 2 else None,
         )
 
 
 class SummaryWithRows(Struct, frozen=True, gc=False):
-    """This holds the statistics of some values and the norms of their rows. States save its fields by name."""
+    """The statistics of some values and the norms of their rows. States save its fields by name."""
 
     summary: Summary
     norms: RowNorms | None
-    """This is None for a scalar, an empty selection, and values that are not numbers."""
+    """None for a scalar, an empty selection, and values that are not numbers."""
 
 
 class RowNormsFold(Fold[SummaryWithRows, SummaryWithRows]):

@@ -1,7 +1,4 @@
-"""The row that `scan` gives for each tensor, and how it is made from the tensor's summary.
-
-Sums up the rows of `scan` in one sentence.
-"""
+"""The row that `scan` makes of each tensor's summary, and the verdict on them all."""
 
 from __future__ import annotations
 
@@ -28,7 +25,7 @@ class ScanRow(Struct, omit_defaults=True, gc=False):
 
     checkpoint: str
     name: str | None
-    """This is None for an error that concerns no one tensor."""
+    """None for an error that concerns no one tensor."""
     dtype: str | None
     shape: Shape | None
     count: int | None
@@ -45,12 +42,12 @@ class ScanRow(Struct, omit_defaults=True, gc=False):
     abs_max: int | float | None
     """The largest magnitude among the finite values."""
     index: str | None = None
-    """If an index is given, all the figures are of that selection."""
+    """The index, if one is given. All the figures are then of that selection."""
     histogram: Histogram | None = None
     error: str | None = None
     role: Role | None = None
     rows: NotableRows | None = None
-    """This is given on request, for numbers that have a first axis."""
+    """Only on request, for numbers that have a first axis."""
 
     @property
     def is_unset_best_score(self) -> bool:

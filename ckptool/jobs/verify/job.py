@@ -1,9 +1,4 @@
-"""The row that `verify` gives for each tensor, and the verdict on them all.
-
-The folds behind `verify`, which read every value and, for a manifest, digest it.
-
-The public function `verify`, and the order in which it does its work.
-"""
+"""The job `verify`: it reads every value, which checks the checksums, and for a manifest digests it."""
 
 from __future__ import annotations
 
@@ -30,12 +25,16 @@ from ckptool.jobs.selections import (
     restore_order,
     start_shared_checks,
 )
-from ckptool.jobs.verify import manifest
-from ckptool.jobs.verify.manifest import ManifestEntry, require_savable, save_manifest
+from ckptool.jobs.verify.manifest import (
+    ManifestEntry,
+    compute_fingerprint,
+    read_manifest,
+    require_savable,
+    save_manifest,
+)
 from ckptool.jobs.warnings import drop_reported, explain_undecoded, warn_of_damage
-from ckptool.kernels import digests
 from ckptool.kernels.comparison import digest_concatenated
-from ckptool.kernels.digests import Digest
+from ckptool.kernels.digests import LEAF_BYTES, Digest, hash_block
 from ckptool.pipeline.engine import Engine, Run, start_job
 from ckptool.pipeline.migrations.values import is_tensor_in_manifest
 from ckptool.pipeline.output import refuse_existing_output
@@ -68,7 +67,7 @@ class VerifyRow(Struct, omit_defaults=True, gc=False):
 
     checkpoint: str
     name: str | None
-    """This is None for what concerns a whole file."""
+    """None for what concerns a whole file."""
     status: Status
     """`extra` is a tensor that the index or manifest lacks; `error` is one that could not be examined."""
     dtype: str | None = None
@@ -77,107 +76,6 @@ class VerifyRow(Struct, omit_defaults=True, gc=False):
     """The dtype of the digested bytes, where it is not the stored one."""
     digest: str | None = None
     error: str | None = None
-
-
-def count_statuses(rows: Sequence[VerifyRow]) -> str:
-    """Return how many tensors have each status, and how many faults concern a whole file."""
-    counts: Counter[str] = Counter(row.status for row in rows if row.name is not None)
-    text = format_count(counts.total(), "tensor")
-    if parts := [f"{counts[status]:,} {words}" for status, words in _WORDS_FOR_STATUS.items() if counts[status]]:
-        text += f": {', '.join(parts)}"
-    if file_faults := len(rows) - counts.total():
-        text += f"; {format_count(file_faults, 'fault')} outside any tensor"
-    return text
-
-
-def judge_verify(rows: Sequence[VerifyRow]) -> Verdict:
-    """Return whether the tensors are damaged. Values that no checksum covers are never called intact."""
-    statuses = {row.status for row in rows}
-    is_damaged = not statuses.isdisjoint(_DAMAGE_STATUSES)
-    if is_damaged:
-        finding = "Damaged"
-    elif "error" in statuses or not rows:
-        finding = "Undecided"
-    elif "unchecked" in statuses:
-        finding = f"Sound in structure, but no checksum covers {'some of ' if 'ok' in statuses else ''}the values"
-    else:
-        finding = "Intact"
-    text = f"{finding}. {count_statuses(rows)}"
-    return Verdict.of(text, has_error="error" in statuses, has_gap=not rows, has_finding=is_damaged)
-
-
-class CheckFold(Fold[Digest, str]):
-    """Reads each unit, which checks its checksums, and drops the values where they were read. Each result is empty."""
-
-    partial_type = Digest
-    result_type = str
-    order: Order = "storage"
-    verify = True
-    keeps_values = False
-
-    def make_unit(self, selected: Selected) -> WorkUnit:
-        """Return the work unit in which this fold reads a tensor."""
-        return make_work_unit(selected)
-
-    def transform(self, records: list[Record]) -> Sequence[str | bytes | None]:
-        return [None] * len(records)
-
-    def merge(self, partial: Digest | None, record: Record) -> Digest:
-        digest = Digest() if partial is None else partial
-        return digest.with_block(record.value) if record.value else digest
-
-    def finish(self, work: int, partial: Digest) -> str:
-        return ""
-
-
-class DigestFold(CheckFold):
-    """Checks each unit as `CheckFold` does, and gives the digest of its values in C order."""
-
-    order = "c"
-
-    def __init__(self, string_units: Collection[int]) -> None:
-        """`string_units` are the numbers of the string tensors, whose bytes can only be hashed in `merge`."""
-        self._string_units = string_units
-        self.keeps_values = bool(string_units)
-
-    def make_unit(self, selected: Selected) -> WorkUnit:
-        tensor = selected.tensor
-        if tensor.value_dtype in (None, "string"):
-            return make_work_unit(selected)
-        leaves = Flattened(tensor, selected.selection, digests.LEAF_BYTES // tensor.estimate_bytes(1))
-        return WorkUnit(leaves, tensor.name, leaves.selection)
-
-    def transform(self, records: list[Record]) -> Sequence[str | bytes | None]:
-        hashed_blocks: list[str | bytes | None] = []
-        for record in records:
-            if record.value is None:  # Its dtype cannot be decoded.
-                hashed_blocks.append(None)
-            else:
-                parts = record.value if isinstance(record.value, list) else [record.value]
-                hashed_blocks.append(digests.hash_block(parts))
-        return hashed_blocks
-
-    def can_run_on_cluster(self, work: int) -> bool:
-        return work not in self._string_units
-
-    def finish(self, work: int, partial: Digest) -> str:
-        return partial.hexdigest()
-
-
-class BundleCheckFold(BundleFold[str]):
-    """Reads each bundle of small tensors, which checks its members' checksums. Each result is a digest, or empty."""
-
-    partial_type = list[str]
-    result_type = list[str]
-    verify = True
-
-    def __init__(self, with_digests: bool) -> None:
-        self._with_digests = with_digests
-
-    def transform_group(self, group: MemberGroup) -> Sequence[str]:
-        if not self._with_digests:
-            return [""] * len(group.members)
-        return digest_concatenated(group.values[0], [prod(shape) for shape in group.shapes])
 
 
 _Row: TypeAlias = VerifyRow | FailedRow[VerifyRow]
@@ -214,7 +112,7 @@ def verify(
     expected = None
     if against is not None:
         against = urls.strip_secrets(os.fspath(against))
-        expected = manifest.read_manifest(against)
+        expected = read_manifest(against)
     if save is not None:
         save = urls.name_output(save)
         refuse_overwriting(save, inputs=[open_file(against)] if against else [], state=run.state if run else None)
@@ -225,7 +123,7 @@ def verify(
         "selection": selectors,
         "save": pathnames.absolute(save) if save else save,
         # Only a state needs the fingerprint, which takes long for a large manifest.
-        "manifest": manifest.compute_fingerprint(expected) if expected is not None and has_state else None,
+        "manifest": compute_fingerprint(expected) if expected is not None and has_state else None,
     }
     with start_job(run, job, may_use_cluster=True) as engine:
         if save is not None and not engine.is_resumed:
@@ -237,12 +135,39 @@ def verify(
             expected = {name: entry for name, entry in expected.items() if is_tensor_in_manifest(entry.dtype)}
         verifier = _Verifier(engine, selectors, expected=expected, with_digests=with_digests)
         report = Driver(verifier, targets).examine_all()
-        report.outcome = judge_verify(report)
+        report.outcome = _judge_verify(report)
         if save is not None and report.exit_code:
             notes.warn(f"{save} is not written, since it would vouch for a checkpoint that has not passed")
         elif save is not None:
             save_manifest(engine, save, [_make_manifest_entry(row) for row in report], force=force)
         return report
+
+
+def _judge_verify(rows: Sequence[VerifyRow]) -> Verdict:
+    """Return whether the tensors are damaged. Values that no checksum covers are never called intact."""
+    statuses = {row.status for row in rows}
+    is_damaged = not statuses.isdisjoint(_DAMAGE_STATUSES)
+    if is_damaged:
+        finding = "Damaged"
+    elif "error" in statuses or not rows:
+        finding = "Undecided"
+    elif "unchecked" in statuses:
+        finding = f"Sound in structure, but no checksum covers {'some of ' if 'ok' in statuses else ''}the values"
+    else:
+        finding = "Intact"
+    text = f"{finding}. {count_statuses(rows)}"
+    return Verdict.of(text, has_error="error" in statuses, has_gap=not rows, has_finding=is_damaged)
+
+
+def count_statuses(rows: Sequence[VerifyRow]) -> str:
+    """Return how many tensors have each status, and how many faults concern a whole file."""
+    counts: Counter[str] = Counter(row.status for row in rows if row.name is not None)
+    text = format_count(counts.total(), "tensor")
+    if parts := [f"{counts[status]:,} {words}" for status, words in _WORDS_FOR_STATUS.items() if counts[status]]:
+        text += f": {', '.join(parts)}"
+    if file_faults := len(rows) - counts.total():
+        text += f"; {format_count(file_faults, 'fault')} outside any tensor"
+    return text
 
 
 class _Verifier(Examiner[VerifyRow]):
@@ -326,16 +251,16 @@ class _Verifier(Examiner[VerifyRow]):
             self.engine,
             key,
             [[selected.tensor for selected in stored]],
-            BundleCheckFold(self._with_digests),
+            _BundleCheckFold(self._with_digests),
             lambda positions: self._read_singly(key, [stored[position] for position in positions]),
         )
         return restore_order(results, order)
 
     def _read_singly(self, key: str, selections: list[Selected]) -> list[str | CkptoolError]:
-        fold = CheckFold()
+        fold = _CheckFold()
         if self._with_digests:
             dtypes = [selected.tensor.value_dtype for selected in selections]
-            fold = DigestFold({work for work, dtype in enumerate(dtypes) if dtype == "string"})
+            fold = _DigestFold({work for work, dtype in enumerate(dtypes) if dtype == "string"})
         return self.engine.fold(key, fold, [fold.make_unit(selected) for selected in selections])
 
     def _check_files(self, checkpoint: Checkpoint, checks: SharedChecks) -> tuple[set[str], list[CkptoolError]]:
@@ -433,3 +358,77 @@ def _compare_with_manifest(row: VerifyRow, entry: ManifestEntry | None) -> tuple
     if entry.digest.lower() != row.digest:
         return "corrupt", "its values do not match the manifest's digest"
     return "ok", None
+
+
+class _CheckFold(Fold[Digest, str]):
+    """Reads each unit, which checks its checksums, and drops the values where they were read. Each result is empty."""
+
+    partial_type = Digest
+    result_type = str
+    order: Order = "storage"
+    verify = True
+    keeps_values = False
+
+    def make_unit(self, selected: Selected) -> WorkUnit:
+        """Return the work unit in which this fold reads a tensor."""
+        return make_work_unit(selected)
+
+    def transform(self, records: list[Record]) -> Sequence[str | bytes | None]:
+        return [None] * len(records)
+
+    def merge(self, partial: Digest | None, record: Record) -> Digest:
+        digest = Digest() if partial is None else partial
+        return digest.with_block(record.value) if record.value else digest
+
+    def finish(self, work: int, partial: Digest) -> str:
+        return ""
+
+
+class _DigestFold(_CheckFold):
+    """Checks each unit as `_CheckFold` does, and gives the digest of its values in C order."""
+
+    order = "c"
+
+    def __init__(self, string_units: Collection[int]) -> None:
+        """`string_units` are the numbers of the string tensors, whose bytes can only be hashed in `merge`."""
+        self._string_units = string_units
+        self.keeps_values = bool(string_units)
+
+    def make_unit(self, selected: Selected) -> WorkUnit:
+        tensor = selected.tensor
+        if tensor.value_dtype in (None, "string"):
+            return make_work_unit(selected)
+        leaves = Flattened(tensor, selected.selection, LEAF_BYTES // tensor.estimate_bytes(1))
+        return WorkUnit(leaves, tensor.name, leaves.selection)
+
+    def transform(self, records: list[Record]) -> Sequence[str | bytes | None]:
+        hashed_blocks: list[str | bytes | None] = []
+        for record in records:
+            if record.value is None:  # Its dtype cannot be decoded.
+                hashed_blocks.append(None)
+            else:
+                parts = record.value if isinstance(record.value, list) else [record.value]
+                hashed_blocks.append(hash_block(parts))
+        return hashed_blocks
+
+    def can_run_on_cluster(self, work: int) -> bool:
+        return work not in self._string_units
+
+    def finish(self, work: int, partial: Digest) -> str:
+        return partial.hexdigest()
+
+
+class _BundleCheckFold(BundleFold[str]):
+    """Reads each bundle of small tensors, which checks its members' checksums. Each result is a digest, or empty."""
+
+    partial_type = list[str]
+    result_type = list[str]
+    verify = True
+
+    def __init__(self, with_digests: bool) -> None:
+        self._with_digests = with_digests
+
+    def transform_group(self, group: MemberGroup) -> Sequence[str]:
+        if not self._with_digests:
+            return [""] * len(group.members)
+        return digest_concatenated(group.values[0], [prod(shape) for shape in group.shapes])

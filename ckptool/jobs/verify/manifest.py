@@ -1,7 +1,4 @@
-"""A manifest is a JSON Lines file that lists the dtype, shape and digest of each tensor of a checkpoint.
-
-Writes the manifest of a `verify`, and refuses beforehand what would make that fail or lose a file.
-"""
+"""Reads and writes manifests: JSON Lines files with the dtype, shape and digest of each tensor of a checkpoint."""
 
 from __future__ import annotations
 
@@ -50,24 +47,12 @@ class ManifestEntry(msgspec.Struct, omit_defaults=True, gc=False):
     dtype: str
     shape: Shape
     digest: Annotated[str, msgspec.Meta(pattern="^[0-9a-fA-F]{64}$")] | None
-    """This is None for a tensor whose values cannot be decoded."""
+    """None for a tensor whose values cannot be decoded."""
     reads_as: str | None = None
     """The dtype of the digested bytes, where it is not the stored one."""
 
 
 _decode_entry = msgspec.json.Decoder(ManifestEntry).decode
-
-
-def encode_manifest(entries: Iterable[ManifestEntry]) -> bytes:
-    """Return the bytes of a manifest."""
-    return b'{"%s": %d}\n' % (_HEADER_KEY.encode(), VERSION) + to_json_lines(list(entries))
-
-
-def _is_manifest(path: str) -> bool:
-    """Return whether the file begins as a manifest does, in UTF-8 or as an editor on Windows may have saved it."""
-    file = open_file(path)
-    head = file.read(0, min(file.size, 1024))
-    return _HEADER_KEY in head.decode(json.detect_encoding(head), "replace")
 
 
 def read_manifest(path: str) -> dict[str, ManifestEntry]:
@@ -97,36 +82,6 @@ def read_manifest(path: str) -> dict[str, ManifestEntry]:
     return entries
 
 
-def compute_fingerprint(entries: dict[str, ManifestEntry]) -> str:
-    """Return a short digest by which a saved state knows a manifest's entries again.
-
-    Released states hold the digest of exactly this text, so it must not change.
-    """
-    described = []
-    for name, entry in entries.items():
-        fields = (
-            f"name={entry.name!r}, dtype={entry.dtype!r}, shape={entry.shape!r}, "
-            f"digest={entry.digest!r}, reads_as={entry.reads_as!r}"
-        )
-        described.append(f"{name!r}: Listed({fields})")
-    return blake3(encoding.encode("{" + ", ".join(described) + "}")).hexdigest(8)
-
-
-def _require_known_version(header_line: str, path: str) -> None:
-    version = msgspec.json.decode(header_line, type=_Header).ckptool_manifest
-    if version != VERSION:
-        cause = f"the manifest has version {version}, and this ckptool reads version {VERSION}"
-        raise UnsupportedError(cause, path=path, hint="Upgrade ckptool.")
-
-
-def _add_entry(entries: dict[str, ManifestEntry], line: str) -> None:
-    entry = _decode_entry(line)
-    name = entry.name if isinstance(entry.name, str) else entry.name.base64.decode(errors="surrogateescape")
-    if name in entries:
-        raise ValueError(f'it lists "{name}" twice')
-    entries[name] = entry
-
-
 def require_savable(engine: Engine, path: str, targets: list[Target]) -> None:
     """Raise unless `targets` mean one checkpoint, and its manifest can be written to `path`."""
     shard_lists = set()
@@ -150,4 +105,46 @@ def require_savable(engine: Engine, path: str, targets: list[Target]) -> None:
 def save_manifest(engine: Engine, path: str, entries: Iterable[ManifestEntry], *, force: bool) -> None:
     """Write a manifest to `path`, as the job's output."""
     with open_output(path, engine.journal, force=force) as output:
-        output.write(0, encode_manifest(entries))
+        output.write(0, _encode_manifest(entries))
+
+
+def compute_fingerprint(entries: dict[str, ManifestEntry]) -> str:
+    """Return a short digest by which a saved state knows a manifest's entries again.
+
+    Released states hold the digest of exactly this text, so it must not change.
+    """
+    described = []
+    for name, entry in entries.items():
+        fields = (
+            f"name={entry.name!r}, dtype={entry.dtype!r}, shape={entry.shape!r}, "
+            f"digest={entry.digest!r}, reads_as={entry.reads_as!r}"
+        )
+        described.append(f"{name!r}: Listed({fields})")
+    return blake3(encoding.encode("{" + ", ".join(described) + "}")).hexdigest(8)
+
+
+def _encode_manifest(entries: Iterable[ManifestEntry]) -> bytes:
+    """Return the bytes of a manifest."""
+    return b'{"%s": %d}\n' % (_HEADER_KEY.encode(), VERSION) + to_json_lines(list(entries))
+
+
+def _is_manifest(path: str) -> bool:
+    """Return whether the file begins as a manifest does, in UTF-8 or as an editor on Windows may have saved it."""
+    file = open_file(path)
+    head = file.read(0, min(file.size, 1024))
+    return _HEADER_KEY in head.decode(json.detect_encoding(head), "replace")
+
+
+def _require_known_version(header_line: str, path: str) -> None:
+    version = msgspec.json.decode(header_line, type=_Header).ckptool_manifest
+    if version != VERSION:
+        cause = f"the manifest has version {version}, and this ckptool reads version {VERSION}"
+        raise UnsupportedError(cause, path=path, hint="Upgrade ckptool.")
+
+
+def _add_entry(entries: dict[str, ManifestEntry], line: str) -> None:
+    entry = _decode_entry(line)
+    name = entry.name if isinstance(entry.name, str) else entry.name.base64.decode(errors="surrogateescape")
+    if name in entries:
+        raise ValueError(f'it lists "{name}" twice')
+    entries[name] = entry

@@ -1,6 +1,6 @@
-"""Learns from the pairs which module of A is which module of B.
+"""Pairs what values cannot, by its place in the model: untrained norms and biases, tied weights, damaged tensors.
 
-Pairs what values cannot, by its place in the model: untrained norms and biases, tied weights, damaged tensors.
+The pairs that are known show which module of A is which module of B.
 """
 
 from __future__ import annotations
@@ -21,8 +21,12 @@ from ckptool.jobs.diff.matching.names import (
 )
 from ckptool.jobs.diff.matching.samples import drop_unit_axes
 
+_MAX_COMBINATIONS = 10_000
+"""Where more groups than this could pair, the names say too little to choose."""
+_MAX_PAIRS_TO_JUDGE_BY = 5
 
-class Module(NamedTuple):
+
+class _Module(NamedTuple):
     """The unpaired tensors of one module, which starts the names of A in one way and those of B in another."""
 
     names_a: list[str]
@@ -31,7 +35,32 @@ class Module(NamedTuple):
     prefix_b: Tokens = ()
 
 
-def find_modules(pairs: Pairs) -> list[Module]:
+class _Group(NamedTuple):
+    """Tensors of one size whose names differ only in numbers, in the order of those."""
+
+    names: tuple[str, ...]
+    template: Tokens
+    """The template of what follows the module's prefix."""
+
+
+class _Score(NamedTuple):
+    """What speaks for pairing two groups, the weightiest first."""
+
+    values_agree: bool
+    similarity: float
+
+
+def pair_by_module(pairs: Pairs, evidence: Evidence) -> set[str]:
+    """Pair the rest of each module, and return the tensors of A that are left although B has the same values."""
+    if not pairs.has_unpaired_on_both_sides():
+        return set()
+    matcher = _ModuleMatcher(pairs, evidence)
+    for module in _find_modules(pairs):
+        matcher.pair_within(module)
+    return {name for name in matcher.with_equal_candidate if name not in pairs.a.partners}
+
+
+def _find_modules(pairs: Pairs) -> list[_Module]:
     """Return the modules, the smallest first and the whole model last.
 
     Two prefixes are one module if exactly the same pairs lie under both.
@@ -46,8 +75,8 @@ def find_modules(pairs: Pairs) -> list[Module]:
             prefix_a = prefixes_a[members]
             prefix_b = prefixes_b[members]
             if prefix_a in unpaired_a or prefix_b in unpaired_b:
-                modules.append(Module(unpaired_a.get(prefix_a, []), unpaired_b.get(prefix_b, []), prefix_a, prefix_b))
-    return [*modules, Module(pairs.a.list_unpaired(), pairs.b.list_unpaired())]
+                modules.append(_Module(unpaired_a.get(prefix_a, []), unpaired_b.get(prefix_b, []), prefix_a, prefix_b))
+    return [*modules, _Module(pairs.a.list_unpaired(), pairs.b.list_unpaired())]
 
 
 def _find_prefixes(side: Side, paired_names: list[str]) -> dict[tuple[int, ...], Tokens]:
@@ -78,36 +107,6 @@ def _iter_prefixes(side: Side, name: str) -> Iterator[Tokens]:
             yield tokens[:length]
 
 
-_MAX_COMBINATIONS = 10_000
-"""Where more groups than this could pair, the names say too little to choose."""
-_MAX_PAIRS_TO_JUDGE_BY = 5
-
-
-class _Group(NamedTuple):
-    """Tensors of one size whose names differ only in numbers, in the order of those."""
-
-    names: tuple[str, ...]
-    template: Tokens
-    """The template of what follows the module's prefix."""
-
-
-class _Score(NamedTuple):
-    """What speaks for pairing two groups, the weightiest first."""
-
-    values_agree: bool
-    similarity: float
-
-
-def pair_by_module(pairs: Pairs, evidence: Evidence) -> set[str]:
-    """Pair the rest of each module, and return the tensors of A that are left although B has the same values."""
-    if not pairs.has_unpaired_on_both_sides():
-        return set()
-    matcher = _ModuleMatcher(pairs, evidence)
-    for module in find_modules(pairs):
-        matcher.pair_within(module)
-    return {name for name in matcher.with_equal_candidate if name not in pairs.a.partners}
-
-
 class _ModuleMatcher:
     """Pairs the tensors of one module after another, from the smallest to the whole model."""
 
@@ -118,10 +117,10 @@ class _ModuleMatcher:
         self._expected_b = _find_expected_to_pair(pairs.b)
         self._passed_over_a: set[str] = set()
         self._passed_over_b: set[str] = set()
-        """These tensors have found no partner in a smaller module."""
+        """The tensors of each side that have found no partner in a smaller module."""
         self.with_equal_candidate: set[str] = set()
 
-    def pair_within(self, module: Module) -> None:
+    def pair_within(self, module: _Module) -> None:
         """Pair the tensors of a module that are still unpaired."""
         groups_b = _group_unpaired(self._pairs.b, module.names_b, module.prefix_b)
         for key, candidates_a in _group_unpaired(self._pairs.a, module.names_a, module.prefix_a).items():

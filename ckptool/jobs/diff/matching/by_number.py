@@ -33,27 +33,27 @@ class _Series(NamedTuple):
 
 
 class _Rule(NamedTuple):
-    """This says that `number_b = (number_a * rise + offset) / run`."""
+    """The line `number_b = (number_a * step_b + offset) / step_a`."""
 
-    rise: int
-    run: int
+    step_b: int
+    step_a: int
     offset: int
 
     def apply(self, number_a: int) -> int | None:
         """Return the number in B, or None if it would be no integer."""
-        number_b, remainder = divmod(number_a * self.rise + self.offset, self.run)
+        number_b, remainder = divmod(number_a * self.step_b + self.offset, self.step_a)
         return None if remainder else number_b
 
     def invert(self) -> _Rule:
         """Return the rule that gives the number in A for that in B."""
-        return _Rule(rise=self.run, run=self.rise, offset=-self.offset)
+        return _Rule(step_b=self.step_a, step_a=self.step_b, offset=-self.offset)
 
     def count_points(self, points: Collection[_Point]) -> int:
         """Return how many of the points follow the rule."""
         return sum(1 for number_a, number_b in points if self.apply(number_a) == number_b)
 
 
-_SAME_NUMBER = _Rule(rise=1, run=1, offset=0)
+_SAME_NUMBER = _Rule(step_b=1, step_a=1, offset=0)
 
 
 def pair_by_number(pairs: Pairs, paired_by_value: Collection[str]) -> None:
@@ -176,11 +176,11 @@ def _fit_rule(points: list[_Point], min_share: float) -> _Rule | None:
 
 
 def _join_points(first: _Point, second: _Point) -> _Rule | None:
-    run = second[0] - first[0]
-    rise = second[1] - first[1]
-    if run <= 0 or rise <= 0:
+    step_a = second[0] - first[0]
+    step_b = second[1] - first[1]
+    if step_a <= 0 or step_b <= 0:
         return None
-    divisor = math.gcd(rise, run)
-    rise //= divisor
-    run //= divisor
-    return _Rule(rise, run, offset=first[1] * run - first[0] * rise)
+    divisor = math.gcd(step_b, step_a)
+    step_b //= divisor
+    step_a //= divisor
+    return _Rule(step_b, step_a, offset=first[1] * step_a - first[0] * step_b)

@@ -1,6 +1,6 @@
-"""Decides which tensors to sample, and says what their samples show.
+"""Pairs tensors whose samples are clearly nearer to each other than to any third.
 
-Pairs tensors whose samples are clearly nearer to each other than to any third.
+`Evidence` decides which tensors to sample, and tells this step and the later ones what the samples show.
 """
 
 from __future__ import annotations
@@ -25,6 +25,17 @@ _MIN_STANDARD_ERRORS = 6.5
 _MAX_RELATIVE_GAP = 0.01
 _PAIRS_AT_ONCE = 256
 
+_Measure: TypeAlias = Callable[[Array, Array], Array]
+"""A function that gives the distance of each sample of A from each of B."""
+
+_MAX_DISTANCE = 0.5
+"""Unrelated values are about 1.4 apart, and a quantization to two bits moves them by about 0.3."""
+_MIN_MARGIN = 2
+"""The second nearest tensor must be this many times as far away."""
+_DISTANCE_ERROR = 1e-5
+_ROWS_AT_ONCE = 128
+_MIN_COMBINATIONS_TO_HASH = 100_000
+
 
 class Fit(NamedTuple):
     """How well the samples of two tensors agree under one layout."""
@@ -35,13 +46,6 @@ class Fit(NamedTuple):
     """Whether the correlation is too high to be chance."""
     is_close: bool
     """Whether the values are about equal, which constant ones can be too."""
-
-
-def find_min_correlation(value_count: int) -> float:
-    """Return the correlation above which so many values are not unrelated, by Fisher's transformation."""
-    if value_count <= 3:
-        return math.inf
-    return max(_MIN_CORRELATION, math.tanh(_MIN_STANDARD_ERRORS / math.sqrt(value_count - 3)))
 
 
 class Evidence:
@@ -97,7 +101,7 @@ class Evidence:
             probe = plan_probe(layout, shape_a, shape_b)
             a = self.a.take(names_a, shape_a, probe.positions_a)
             b = self.b.take(names_b, shape_b, probe.positions_b)
-            min_correlation = find_min_correlation(a.shape[1])
+            min_correlation = _find_min_correlation(a.shape[1])
             correlations = correlate_row_by_row(a, b).tolist()
             are_close = (abs(a - b).max(axis=1) <= _MAX_RELATIVE_GAP * abs(a).max(axis=1)).tolist()
             for pair, correlation, is_close in zip(batch, correlations, are_close, strict=True):
@@ -134,28 +138,6 @@ class Evidence:
                 for shape_a in {a.tensors[name].shape for name in group_a}:
                     shape_pairs.update((shape_a, shape_b) for shape_b in shapes_b)
         return names_a, names_b, shape_pairs
-
-
-def _group_unpaired_by_size(side: Side) -> dict[int, list[str]]:
-    names = [name for name in side.list_unpaired() if _has_numbers(side, name)]
-    return group_by(names, lambda name: side.tensors[name].size)
-
-
-def _has_numbers(side: Side, name: str) -> bool:
-    tensor = side.tensors[name]
-    return tensor.value_dtype not in (None, "string") and tensor.size > 0
-
-
-_Measure: TypeAlias = Callable[[Array, Array], Array]
-"""A function that gives the distance of each sample of A from each of B."""
-
-_MAX_DISTANCE = 0.5
-"""Unrelated values are about 1.4 apart, and a quantization to two bits moves them by about 0.3."""
-_MIN_MARGIN = 2
-"""The second nearest tensor must be this many times as far away."""
-_DISTANCE_ERROR = 1e-5
-_ROWS_AT_ONCE = 128
-_MIN_COMBINATIONS_TO_HASH = 100_000
 
 
 def pair_by_value(pairs: Pairs, evidence: Evidence) -> None:
@@ -217,7 +199,7 @@ def _iter_first_combinations(names_a: list[str], names_b: list[str]) -> Iterator
 
 def _measure_decorrelation(a: Array, b: Array) -> Array:
     """Return a distance that ignores scale and offset. It is at most `_MAX_DISTANCE` only where chance is ruled out."""
-    allowed = max(1 - find_min_correlation(a.shape[1]), 0)
+    allowed = max(1 - _find_min_correlation(a.shape[1]), 0)
     if not allowed:
         return np.full((len(a), len(b)), np.inf)
     distances: Array = _MAX_DISTANCE * np.sqrt(np.maximum(0, 1 - correlate_rows(a, b)) / allowed)
@@ -269,3 +251,20 @@ def _find_two_smallest(distances: Array) -> Array:
 def _is_clear(smallest: Array, second_smallest: Array) -> Array:
     is_clear: Array = (smallest <= _MAX_DISTANCE) & (second_smallest > _MIN_MARGIN * smallest + _DISTANCE_ERROR)
     return is_clear
+
+
+def _find_min_correlation(value_count: int) -> float:
+    """Return the correlation above which so many values are not unrelated, by Fisher's transformation."""
+    if value_count <= 3:
+        return math.inf
+    return max(_MIN_CORRELATION, math.tanh(_MIN_STANDARD_ERRORS / math.sqrt(value_count - 3)))
+
+
+def _group_unpaired_by_size(side: Side) -> dict[int, list[str]]:
+    names = [name for name in side.list_unpaired() if _has_numbers(side, name)]
+    return group_by(names, lambda name: side.tensors[name].size)
+
+
+def _has_numbers(side: Side, name: str) -> bool:
+    tensor = side.tensors[name]
+    return tensor.value_dtype not in (None, "string") and tensor.size > 0

@@ -1,8 +1,7 @@
-"""Chooses the layout of each pair: by its samples, or where they cannot tell, by that of similar pairs.
+"""Chooses the layout of each pair: by its samples or, where they cannot tell, by that of similar pairs.
 
-Compares a few pairs in full to learn their layout, where the samples agree under several, as zeros do.
-
-Finds the pairs whose layout is probably a mistake of the conversion, although their values are all there.
+Where the samples agree under several layouts, as zeros do, a few pairs are compared in full. A layout that departs from
+that of similar pairs is *odd*: probably a mistake of the conversion, although the values are all there.
 """
 
 from __future__ import annotations
@@ -29,8 +28,15 @@ _MIN_MARGIN = 4
 """A layout is ruled out if its correlation is this many times as far from 1 as that of the best."""
 _CORRELATION_ERROR = 1e-9
 
+_MIN_DISTANCE_RATIO = 2
+"""A layout is ruled out if it leaves this many times the distance that the best one does."""
 
-class Operation(NamedTuple):
+_MIN_SIMILAR_PAIRS = 2
+_MIN_MAJORITY = 4
+"""Several odd ones must be outnumbered by this factor."""
+
+
+class _Operation(NamedTuple):
     """What a layout does, in a form that tensors of different shapes can share."""
 
     kind: LayoutKind
@@ -45,18 +51,18 @@ class LayoutChoice(NamedTuple):
     name_a: Name
     shape_a: Shape
     shape_b: Shape
-    possible: dict[Operation, Layout]
-    """The shapes allow these layouts."""
-    fitting: list[Operation]
-    """The samples allow these. They are all the possible ones if the values are constant or damaged."""
+    possible: dict[_Operation, Layout]
+    """The layouts that the shapes allow."""
+    fitting: list[_Operation]
+    """Those that the samples allow: all the possible ones if the values are constant or damaged."""
     samples_agree: bool
     close_families: list[Hashable]
-    """It shares these keys with the same tensor of other layers, by the names of both sides or of one."""
+    """The keys that it shares with the same tensor of other layers, by the names of both sides or of one."""
     wide_family: Hashable
-    """It shares this key with all tensors of its kind, such as the kernels of all dense layers."""
+    """The key that it shares with all tensors of its kind, such as the kernels of all dense layers."""
 
     @property
-    def certain(self) -> Operation | None:
+    def certain(self) -> _Operation | None:
         """The one operation that fits, if only one does."""
         return self.fitting[0] if len(self.fitting) == 1 else None
 
@@ -89,7 +95,7 @@ def list_choices(pairs: Pairs, evidence: Evidence) -> dict[str, LayoutChoice]:
 
 def choose_layouts(choices: dict[str, LayoutChoice]) -> dict[str, Layout]:
     """Return a layout for each pair. Of several that fit, it is the one that most of its nearest family have."""
-    votes: Counter[tuple[Hashable, Operation]] = Counter()
+    votes: Counter[tuple[Hashable, _Operation]] = Counter()
     for choice in choices.values():
         if choice.certain and len(choice.possible) > 1:
             votes.update((family, choice.certain) for family in _list_families(choice))
@@ -98,7 +104,7 @@ def choose_layouts(choices: dict[str, LayoutChoice]) -> dict[str, Layout]:
     }
 
 
-def _choose_by_majority(choice: LayoutChoice, votes: Counter[tuple[Hashable, Operation]]) -> Operation:
+def _choose_by_majority(choice: LayoutChoice, votes: Counter[tuple[Hashable, _Operation]]) -> _Operation:
     families = _list_families(choice)
     return max(choice.fitting, key=lambda operation: [votes[family, operation] for family in families])
 
@@ -125,8 +131,8 @@ def _is_embedding(name_a: Name, name_b: Name) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _find_operation(layout: Layout, shape_a: Shape) -> Operation:
-    return Operation(layout.kind, layout.order, layout.factors[1:3] if find_head_size(layout, shape_a) else ())
+def _find_operation(layout: Layout, shape_a: Shape) -> _Operation:
+    return _Operation(layout.kind, layout.order, layout.factors[1:3] if find_head_size(layout, shape_a) else ())
 
 
 def _keep_best(fits: Sequence[Fit]) -> list[Layout]:
@@ -136,10 +142,6 @@ def _keep_best(fits: Sequence[Fit]) -> list[Layout]:
         return []
     max_misfit = _MIN_MARGIN * max(0, 1 - max(fit.correlation for fit in agreeing)) + _CORRELATION_ERROR
     return [fit.layout for fit in agreeing if 1 - fit.correlation <= max_misfit]
-
-
-_MIN_DISTANCE_RATIO = 2
-"""A layout is ruled out if it leaves this many times the distance that the best one does."""
 
 
 def resolve_ambiguous_layouts(engine: Engine, pairs: Pairs, choices: dict[str, LayoutChoice]) -> None:
@@ -175,11 +177,6 @@ def _choose_representatives(pairs: Pairs, choices: dict[str, LayoutChoice]) -> l
     return representatives
 
 
-_MIN_SIMILAR_PAIRS = 2
-_MIN_MAJORITY = 4
-"""Several odd ones must be outnumbered by this factor."""
-
-
 def find_odd_layouts(choices: dict[str, LayoutChoice]) -> dict[str, str]:
     """Return what is odd about some of the pairs, by their names in A."""
     certain = {name: choice for name, choice in choices.items() if choice.certain and len(choice.possible) > 1}
@@ -192,7 +189,7 @@ def find_odd_layouts(choices: dict[str, LayoutChoice]) -> dict[str, str]:
 
 def _iter_unlike_layers(choices: dict[str, LayoutChoice]) -> Iterator[tuple[str, str]]:
     """Yield the few pairs that differ from the same tensor in the other layers."""
-    counts: dict[Hashable, Counter[Operation]] = defaultdict(Counter)
+    counts: dict[Hashable, Counter[_Operation]] = defaultdict(Counter)
     for choice in choices.values():
         for family in choice.close_families:
             counts[family][choice.fitting[0]] += 1
@@ -220,7 +217,7 @@ def _iter_unlike_other_shapes(choices: dict[str, LayoutChoice]) -> Iterator[tupl
 
 
 def _compare_with_other_shapes(
-    own: Operation, possible: frozenset[Operation], cases: Counter[tuple[Operation, frozenset[Operation]]]
+    own: _Operation, possible: frozenset[_Operation], cases: Counter[tuple[_Operation, frozenset[_Operation]]]
 ) -> str | None:
     """`cases` counts the pairs of a family by the operation that they have and those that their shapes allow."""
     if own.head_factors:
@@ -239,7 +236,7 @@ def _compare_with_other_shapes(
 
 
 def _count_forced(
-    cases: Counter[tuple[Operation, frozenset[Operation]]], wanted: Operation, *, instead_of: Operation
+    cases: Counter[tuple[_Operation, frozenset[_Operation]]], wanted: _Operation, *, instead_of: _Operation
 ) -> int:
     """Return how many pairs have the operation `wanted`, and shapes that do not allow the other."""
     return sum(
@@ -276,7 +273,7 @@ def _find_attention(choice: LayoutChoice) -> Hashable:
     return tokens[:-2], tokens[-1]
 
 
-def _describe(own: Operation, usual: Operation, usual_count: int) -> str:
+def _describe(own: _Operation, usual: _Operation, usual_count: int) -> str:
     if own.kind == "same":
         how = f"not {usual.kind}"
     elif own.kind == usual.kind:

@@ -11,15 +11,15 @@ class Match(NamedTuple):
 
     name_b: str
     layout: Layout | None
-    """This is None if the two differ in size."""
+    """None if the two differ in size."""
     odd_layout: str | None
-    """This says how the layout departs from that of similar pairs, if it does."""
+    """How the layout departs from that of similar pairs, if it does."""
 
 
 class Matching(NamedTuple):
     """The matches of two checkpoints, and the tensors of each that have none and could not be read."""
 
     matches: dict[str, Match]
-    """The keys are the names in A."""
+    """The matches by their names in A."""
     errors_a: dict[str, CkptoolError]
     errors_b: dict[str, CkptoolError]

@@ -1,8 +1,7 @@
-"""Splits tensor names into words and numbers, and gives each framework's word for a thing one spelling.
+"""Pairs the tensors whose names are known to mean the same, whatever their values.
 
-Holds the tensors of both checkpoints and the pairs found so far, which each step of matching adds to.
-
-Pairs the tensors whose names are known to mean the same, whatever their values.
+A `Name` is split into words and numbers, with one spelling for each framework's word for a thing. `Pairs` holds the
+tensors of both checkpoints and the pairs found so far, which each step of matching adds to.
 """
 
 from __future__ import annotations
@@ -20,15 +19,15 @@ from ckptool.reader.tensor import Tensor
 
 Tokens: TypeAlias = tuple[str | int, ...]
 
-ANY_NUMBER = "#"
-"""This stands for a number in a template."""
+_ANY_NUMBER = "#"
+"""What stands for a number in a template."""
 PARAMETER_KINDS = ("weight", "bias", "mean", "variance")
 """A layer's tensors end in these words. Keras numbers its `vars` in this order."""
 
 _SUFFIX = re.compile(r"(:0|/\.ATTRIBUTES/VARIABLE_VALUE|[./]value)$")
 _SEPARATOR = re.compile(r"[./]")
 _TOKEN = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]{1,18}|[^\W\dA-Za-z_]+")
-_WRAPPERS = conventions.WRAPPERS - {"net", "network", "weights"} | {"", "transformer", "batch_stats"}
+_WRAPPERS = (conventions.WRAPPERS - {"net", "network", "weights"}) | {"", "transformer", "batch_stats"}
 """A `net` may be a layer of the model, whose name helps to pair it. Some frameworks' names begin with the others."""
 _SYNONYMS = {
     "layer": "layers block blocks blk h",
@@ -55,6 +54,13 @@ _LAST_PART_SYNONYMS = {
 _SPELLING = {synonym: word for word, synonyms in _SYNONYMS.items() for synonym in synonyms.split()}
 _LAST_PART_SPELLING = {synonym: word for word, synonyms in _LAST_PART_SYNONYMS.items() for synonym in synonyms.split()}
 
+T = TypeVar("T")
+KeyT = TypeVar("KeyT", bound=Hashable)
+
+_LLAMA_CPP_NAME = re.compile(r"(.*\.)?blk\.\d+\..*|token_embd\.weight")
+_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+_WEIGHT_OR_BIAS = re.compile(r"\.(weight|bias)$")
+
 
 class Name(Struct, frozen=True, gc=False):
     """A tensor's name as words and numbers: `blocks.3.attn.q_proj.kernel` is layer, 3, attention, query, weight."""
@@ -74,71 +80,14 @@ class Name(Struct, frozen=True, gc=False):
         return next((token for token in reversed(self.tokens) if isinstance(token, str)), "")
 
 
-def parse_names(names: Iterable[str]) -> dict[str, Name]:
-    """Return the parsed form of all the names of one checkpoint."""
-    parts_of_name = {name: _split_into_parts(name) for name in names}
-    all_parts = {part for parts in parts_of_name.values() for part in parts}
-    # Keras calls its layers `dense`, `dense_1` and so on.
-    first_layers = {part: f"{part}_0" for part in all_parts if f"{part}_1" in all_parts}
-    parsed = {}
-    for name, parts in parts_of_name.items():
-        tokens = tuple(token for part in parts for token in _split_into_tokens(first_layers.get(part, part)))
-        parsed[name] = Name(tokens, tuple(ANY_NUMBER if isinstance(token, int) else token for token in tokens))
-    return parsed
-
-
-def strip_wrappers(name: str) -> list[str]:
-    """Return the parts of a name, without those at its start that only wrap the model."""
-    return _SEPARATOR.split(conventions.strip_wrappers(name, _WRAPPERS))
-
-
-def measure_similarity(a: Tokens, b: Tokens) -> float:
-    """Return the share of their words that two names have in common. Numbers and words like `weight` do not count."""
-    words_a, words_b = (
-        {token for token in tokens if isinstance(token, str)} - {ANY_NUMBER, *PARAMETER_KINDS} for tokens in (a, b)
-    )
-    return len(words_a & words_b) / max(1, len(words_a | words_b))
-
-
-def _split_into_parts(name: str) -> list[str]:
-    parts = strip_wrappers(_SUFFIX.sub("", name) or name)
-    if len(parts) > 2 and parts[-2] == "vars" and parts[-1] in ("0", "1", "2", "3"):
-        # Keras 3 names a layer's tensors by their position, and keeps the layers in a group that is not numbered.
-        modules = [part for part in parts[:-2] if part != "layers"]
-        return [*modules, PARAMETER_KINDS[int(parts[-1])]]
-    if len(parts) > 2 and parts[0] == parts[-2] and not parts[0].isdigit():
-        parts = parts[-2:]  # Keras 2 repeats the name of the layer, as in `dense/sequential/dense/kernel`.
-    if len(parts) > 1:
-        parts[-1] = _LAST_PART_SPELLING.get(parts[-1], parts[-1])
-    return parts
-
-
-@lru_cache(maxsize=4096)
-def _split_into_tokens(part: str) -> Tokens:
-    stem = part.rstrip("0123456789").rstrip("_")
-    if stem in _SPELLING:
-        part = f"{_SPELLING[stem]} {part.removeprefix(stem)}"
-    tokens: list[str | int] = []
-    for token in _TOKEN.findall(part):
-        if token.isdecimal():
-            tokens.append(int(token))
-        else:
-            tokens += _SPELLING.get(token.lower(), token.lower()).split()
-    return tuple(tokens)
-
-
-T = TypeVar("T")
-KeyT = TypeVar("KeyT", bound=Hashable)
-
-
 class Side:
     """The tensors of one checkpoint, by their names after renaming."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self.tensors = tensors
-        self.names = parse_names(tensors)
+        self.names = _parse_names(tensors)
         self.partners: dict[str, str] = {}
-        """Each tensor that is paired has its name on the other side here."""
+        """For each tensor that is paired, its name on the other side."""
 
     def list_unpaired(self) -> list[str]:
         """Return the names that have no partner yet."""
@@ -173,35 +122,6 @@ class Pairs:
     def have_equal_size(self, name_a: str, name_b: str) -> bool:
         """Return whether two tensors hold equally many values."""
         return self.a.tensors[name_a].size == self.b.tensors[name_b].size
-
-
-def group_by(items: Iterable[T], key: Callable[[T], KeyT]) -> dict[KeyT, list[T]]:
-    """Return the items that have each key, in their order."""
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
-
-
-def find_mutual_best(scores: Mapping[tuple[KeyT, KeyT], tuple[float, ...]]) -> list[tuple[KeyT, KeyT]]:
-    """Return the candidate pairs that score higher than every other pair with either of their members."""
-    best_a = _find_strictly_best(group_by(scores, lambda pair: pair[0]).values(), scores)
-    best_b = set(_find_strictly_best(group_by(scores, lambda pair: pair[1]).values(), scores))
-    return [pair for pair in best_a if pair in best_b]
-
-
-def _find_strictly_best(groups: Iterable[list[T]], scores: Mapping[T, tuple[float, ...]]) -> list[T]:
-    winners = []
-    for candidates in groups:
-        best, *others = sorted(candidates, key=scores.__getitem__, reverse=True)
-        if not others or scores[others[0]] < scores[best]:
-            winners.append(best)
-    return winners
-
-
-_LLAMA_CPP_NAME = re.compile(r"(.*\.)?blk\.\d+\..*|token_embd\.weight")
-_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
-_WEIGHT_OR_BIAS = re.compile(r"\.(weight|bias)$")
 
 
 def pair_equal_names(pairs: Pairs) -> None:
@@ -241,17 +161,17 @@ def pair_equivalent_names(pairs: Pairs, *, needs_equal_size: bool) -> None:
                 pairs.add(name_a, candidates[0])
 
 
-def _iter_llama_cpp_pairs(source: Side, converted: Side) -> Iterator[tuple[str, str]]:
-    """Yield the names of `source` with their names in `converted`.
+def _iter_llama_cpp_pairs(original: Side, converted: Side) -> Iterator[tuple[str, str]]:
+    """Yield the names of `original` with their names in `converted`.
 
     The table depends on the architecture in a few places. Those names have several meanings here, and are left out.
     """
     converted_names = set(converted.list_unpaired())
-    source_names = source.list_unpaired()
-    if not source_names or not any(map(_LLAMA_CPP_NAME.fullmatch, converted_names)):
+    original_names = original.list_unpaired()
+    if not original_names or not any(map(_LLAMA_CPP_NAME.fullmatch, converted_names)):
         return
     table = _load_llama_cpp_table()
-    meanings = {name: _translate(name, table) & converted_names for name in source_names}
+    meanings = {name: _translate(name, table) & converted_names for name in original_names}
     claims = Counter(meaning for found in meanings.values() for meaning in found)
     for name, found in meanings.items():
         if len(found) == 1:
@@ -267,17 +187,94 @@ def _load_llama_cpp_table() -> dict[str, set[str]]:
 
     table = defaultdict(set)
     for mapping in (TensorNameMap.mappings_cfg, TensorNameMap.block_mappings_cfg):
-        for kind, source_names in mapping.items():
+        for kind, original_names in mapping.items():
             if kind in TENSOR_NAMES:
-                for source_name in source_names:
-                    table[".".join(strip_wrappers(source_name))].add(TENSOR_NAMES[kind])
+                for original_name in original_names:
+                    table[".".join(_split_without_wrappers(original_name))].add(TENSOR_NAMES[kind])
     return table
 
 
 def _translate(name: str, table: dict[str, set[str]]) -> set[str]:
     """Return every name that llama.cpp may give a tensor."""
-    name = ".".join(strip_wrappers(name))
+    name = ".".join(_split_without_wrappers(name))
     module = _WEIGHT_OR_BIAS.sub("", name)
     layer = _LAYER_NUMBER.search(module)
     templates = table.get(_LAYER_NUMBER.sub("{bid}", module, count=1), set())
     return {template.replace("{bid}", layer[0] if layer else "") + name.removeprefix(module) for template in templates}
+
+
+def _parse_names(names: Iterable[str]) -> dict[str, Name]:
+    """Return the parsed form of all the names of one checkpoint."""
+    parts_of_name = {name: _split_into_parts(name) for name in names}
+    all_parts = {part for parts in parts_of_name.values() for part in parts}
+    # Keras calls its layers `dense`, `dense_1` and so on.
+    first_layers = {part: f"{part}_0" for part in all_parts if f"{part}_1" in all_parts}
+    parsed = {}
+    for name, parts in parts_of_name.items():
+        tokens = tuple(token for part in parts for token in _split_into_tokens(first_layers.get(part, part)))
+        parsed[name] = Name(tokens, tuple(_ANY_NUMBER if isinstance(token, int) else token for token in tokens))
+    return parsed
+
+
+def _split_without_wrappers(name: str) -> list[str]:
+    """Return the parts of a name, without those at its start that only wrap the model."""
+    return _SEPARATOR.split(conventions.strip_wrappers(name, _WRAPPERS))
+
+
+def measure_similarity(a: Tokens, b: Tokens) -> float:
+    """Return the share of their words that two names have in common. Numbers and words like `weight` do not count."""
+    words_a, words_b = (
+        {token for token in tokens if isinstance(token, str)} - {_ANY_NUMBER, *PARAMETER_KINDS} for tokens in (a, b)
+    )
+    return len(words_a & words_b) / max(1, len(words_a | words_b))
+
+
+def _split_into_parts(name: str) -> list[str]:
+    parts = _split_without_wrappers(_SUFFIX.sub("", name) or name)
+    if len(parts) > 2 and parts[-2] == "vars" and parts[-1] in ("0", "1", "2", "3"):
+        # Keras 3 names a layer's tensors by their position, and keeps the layers in a group that is not numbered.
+        modules = [part for part in parts[:-2] if part != "layers"]
+        return [*modules, PARAMETER_KINDS[int(parts[-1])]]
+    if len(parts) > 2 and parts[0] == parts[-2] and not parts[0].isdigit():
+        parts = parts[-2:]  # Keras 2 repeats the name of the layer, as in `dense/sequential/dense/kernel`.
+    if len(parts) > 1:
+        parts[-1] = _LAST_PART_SPELLING.get(parts[-1], parts[-1])
+    return parts
+
+
+@lru_cache(maxsize=4096)
+def _split_into_tokens(part: str) -> Tokens:
+    stem = part.rstrip("0123456789").rstrip("_")
+    if stem in _SPELLING:
+        part = f"{_SPELLING[stem]} {part.removeprefix(stem)}"
+    tokens: list[str | int] = []
+    for token in _TOKEN.findall(part):
+        if token.isdecimal():
+            tokens.append(int(token))
+        else:
+            tokens += _SPELLING.get(token.lower(), token.lower()).split()
+    return tuple(tokens)
+
+
+def group_by(items: Iterable[T], key: Callable[[T], KeyT]) -> dict[KeyT, list[T]]:
+    """Return the items that have each key, in their order."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def find_mutual_best(scores: Mapping[tuple[KeyT, KeyT], tuple[float, ...]]) -> list[tuple[KeyT, KeyT]]:
+    """Return the candidate pairs that score higher than every other pair with either of their members."""
+    best_a = _find_strictly_best(group_by(scores, lambda pair: pair[0]).values(), scores)
+    best_b = set(_find_strictly_best(group_by(scores, lambda pair: pair[1]).values(), scores))
+    return [pair for pair in best_a if pair in best_b]
+
+
+def _find_strictly_best(groups: Iterable[list[T]], scores: Mapping[T, tuple[float, ...]]) -> list[T]:
+    winners = []
+    for candidates in groups:
+        best, *others = sorted(candidates, key=scores.__getitem__, reverse=True)
+        if not others or scores[others[0]] < scores[best]:
+            winners.append(best)
+    return winners

@@ -1,11 +1,10 @@
-"""Lists the layouts that a conversion may have used to turn a tensor of one shape into one of another.
+"""Reads the few values that show whether two tensors agree, under each layout that a conversion may have used.
 
-Chooses the few values that show whether two tensors agree under a layout.
+`list_layouts` gives the layouts that fit two shapes, `plan_probe` the positions that test one, and `read_samples` their
+values. The reading is a fold, so a state keeps the samples.
 
-They lie near the first corner of both tensors, which takes little reading under any layout. Counting positions from
+The positions lie near the first corner of both tensors, which takes little reading under any layout. Counting them from
 the end commutes with every layout, so the same positions serve for the opposite corner.
-
-Reads the values that the probes need of each tensor. The reading is a fold, so a state keeps the samples.
 """
 
 from __future__ import annotations
@@ -33,6 +32,66 @@ _MIN_HEAD_SIZE = 4
 _MAX_HEAD_SIZE = 256
 _MAX_HEADS = 256
 _ROTARY_ORDER = (0, 2, 1)
+
+_VALUES_PER_CORNER = 256
+MAX_WHOLE_VALUES = 2 * _VALUES_PER_CORNER
+"""A tensor of up to this many values is taken whole. States hold samples, so a change here needs a new version."""
+
+_SAMPLE_DTYPE = np.dtype("<f4")
+
+
+class Probe(NamedTuple):
+    """The flat positions of some values in A, and those of the same values in B."""
+
+    positions_a: Array
+    positions_b: Array
+
+
+class Samples:
+    """Some values of the tensors of one checkpoint. They take a few kilobytes a tensor, whatever its size."""
+
+    def __init__(
+        self, positions: Mapping[Shape, Array], values: Mapping[str, Array], errors: dict[str, CkptoolError]
+    ) -> None:
+        """`values` has a row for each corner of a tensor, and a column for each of its shape's sorted `positions`."""
+        self._positions = positions
+        self._values = values
+        self._initial = {name for name, rows in values.items() if rows.tobytes() in _list_initial_samples(rows.size)}
+        self.errors = errors
+        """The tensors that could not be read, and so have no sample."""
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def take(self, names: Sequence[str], shape: Shape, positions: Array) -> Array:
+        """Return a row for each of some tensors of one shape, with its values at `positions` from either end."""
+        columns = self._positions[shape].searchsorted(positions)
+        values = np.array([self._values[name] for name in names])
+        return values[:, :, columns].reshape(len(names), -1).astype(np.float64)
+
+    def is_blank(self, name: str) -> bool:
+        """Return whether every sampled value is zero or not finite."""
+        return not self._values[name].any()
+
+    def is_initial(self, name: str) -> bool:
+        """Return whether the sample is all zeros or all ones, as that of any untrained bias or norm is."""
+        return name in self._initial
+
+
+class _Corner(NamedTuple):
+    """The box at a tensor's first corner that holds all the wanted values, and their flat positions in that box."""
+
+    shape: Shape
+    positions: Array
+
+
+class _CornerRead(NamedTuple):
+    """The reading of one corner of one tensor."""
+
+    name: str
+    unit: WorkUnit
+    picks: Array
+    """The sorted flat positions in the corner that are kept."""
 
 
 @lru_cache(maxsize=4096)
@@ -105,7 +164,7 @@ def _iter_regroupings(shape_a: Shape, shape_b: Shape) -> Iterator[Layout]:
 def _describe_movement(layout: Layout) -> tuple[Shape, Shape]:
     """Return what two layouts share exactly if they put the values in the same order.
 
-    That is the length and the stride in A of each run of factors that stay neighbours, in the order of B.
+    That is the length and the stride in A of each group of factors that stay neighbours, in the order of B.
     """
     lengths: list[int] = []
     strides: list[int] = []
@@ -133,18 +192,6 @@ def _iter_rotary_layouts(shape: Shape) -> Iterator[Layout]:
             yield Layout("permuted", (heads, 2, head_size // 2, *columns), order)
             if head_size > _MIN_HEAD_SIZE:  # With two pairs of rows, the layout is its own inverse.
                 yield Layout("permuted", (heads, head_size // 2, 2, *columns), order)
-
-
-_VALUES_PER_CORNER = 256
-MAX_WHOLE_VALUES = 2 * _VALUES_PER_CORNER
-"""A tensor of up to this many values is taken whole. States hold samples, so a change here needs a new version."""
-
-
-class Probe(NamedTuple):
-    """The flat positions of some values in A, and those of the same values in B."""
-
-    positions_a: Array
-    positions_b: Array
 
 
 @lru_cache(maxsize=1024)
@@ -179,59 +226,9 @@ def _choose_box(layout: Layout, shape_a: Shape, shape_b: Shape) -> Shape:
     return tuple(box)
 
 
-_SAMPLE_DTYPE = np.dtype("<f4")
-
-
-class Samples:
-    """Some values of the tensors of one checkpoint. They take a few kilobytes a tensor, whatever its size."""
-
-    def __init__(
-        self, positions: Mapping[Shape, Array], values: Mapping[str, Array], errors: dict[str, CkptoolError]
-    ) -> None:
-        """`values` has a row for each corner of a tensor, and a column for each of its shape's sorted `positions`."""
-        self._positions = positions
-        self._values = values
-        self._initial = {name for name, rows in values.items() if rows.tobytes() in _list_initial_samples(rows.size)}
-        self.errors = errors
-        """These tensors could not be read, and so have no sample."""
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._values
-
-    def take(self, names: Sequence[str], shape: Shape, positions: Array) -> Array:
-        """Return a row for each of some tensors of one shape, with its values at `positions` from either end."""
-        columns = self._positions[shape].searchsorted(positions)
-        values = np.array([self._values[name] for name in names])
-        return values[:, :, columns].reshape(len(names), -1).astype(np.float64)
-
-    def is_blank(self, name: str) -> bool:
-        """Return whether every sampled value is zero or not finite."""
-        return not self._values[name].any()
-
-    def is_initial(self, name: str) -> bool:
-        """Return whether the sample is all zeros or all ones, as that of any untrained bias or norm is."""
-        return name in self._initial
-
-
 @lru_cache(maxsize=256)
 def _list_initial_samples(size: int) -> tuple[bytes, bytes]:
     return np.zeros(size, _SAMPLE_DTYPE).tobytes(), np.ones(size, _SAMPLE_DTYPE).tobytes()
-
-
-class _Corner(NamedTuple):
-    """The box at a tensor's first corner that holds all the wanted values, and their flat positions in that box."""
-
-    shape: Shape
-    positions: Array
-
-
-class _CornerRead(NamedTuple):
-    """The reading of one corner of one tensor."""
-
-    name: str
-    unit: WorkUnit
-    picks: Array
-    """These sorted flat positions in the corner are kept."""
 
 
 def read_samples(

@@ -1,6 +1,6 @@
 """The steps of matching, in their order: from what names say for certain, by way of values, to what names suggest.
 
-Tells the differences that a cast or a quantization explains from those that it does not.
+Once the pairs are compared, `mark_rounding` tells the differences that a cast or a quantization explains from the rest.
 """
 
 from __future__ import annotations
@@ -40,6 +40,15 @@ from ckptool.tensors.dtypes import DTYPES, array_dtype
 _MIN_SHARE_OF_RELATED = 1 / 3
 """A and B are taken for one model if this share of their distinctive tensors agree."""
 _MIN_CORRELATION_OF_COPY = 0.98
+
+_BITS_IN_NAME = re.compile(r"(?:q|int|fp|nf)(\d)")
+_MAX_ERROR_OF_BITS = {1: 0.7, 2: 0.6, 3: 0.35, 4: 0.2, 5: 0.1, 6: 0.06, 7: 0.06, 8: 0.06}
+"""A quantization to so many bits leaves a `rel_l2` below this. The usual one is at most half as large."""
+_MAX_ERROR_OF_DTYPE = {"q8_0": 0.02}
+_MAX_NORM_CHANGE = 0.2
+"""Rounding errors go both ways, so they change the norm by at most this share of the largest `rel_l2`."""
+_MAX_TIMES_MEDIAN = 2
+_MIN_TENSORS_FOR_MEDIAN = 3
 
 
 def match_tensors(engine: Engine, a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> Matching:
@@ -108,16 +117,6 @@ def _is_shared_weight(pairs: Pairs, evidence: Evidence, name_a: str) -> bool:
     are_weights = pairs.a.tensors[name_a].role == pairs.b.tensors[name_b].role == "weight"
     fits = evidence.list_fits(name_a, name_b)
     return are_weights and any(fit.is_correlated and fit.correlation >= _MIN_CORRELATION_OF_COPY for fit in fits)
-
-
-_BITS_IN_NAME = re.compile(r"(?:q|int|fp|nf)(\d)")
-_MAX_ERROR_OF_BITS = {1: 0.7, 2: 0.6, 3: 0.35, 4: 0.2, 5: 0.1, 6: 0.06, 7: 0.06, 8: 0.06}
-"""A quantization to so many bits leaves a `rel_l2` below this. The usual one is at most half as large."""
-_MAX_ERROR_OF_DTYPE = {"q8_0": 0.02}
-_MAX_NORM_CHANGE = 0.2
-"""Rounding errors go both ways, so they change the norm by at most this share of the largest `rel_l2`."""
-_MAX_TIMES_MEDIAN = 2
-_MIN_TENSORS_FOR_MEDIAN = 3
 
 
 def mark_rounding(rows: list[DiffRow], differences: list[Difference | CkptoolError]) -> None:
