@@ -10,7 +10,6 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptool.kernels.digests import digest_concatenated as digest_concatenated
 from ckptool.kernels.moments import Norms, compute_l2_norm, is_exact_in_float32, measure_norms, merge_norms
 from ckptool.kernels.reordering import make_contiguous
 from ckptool.tensors.dtypes import Array, widen_to_numpy

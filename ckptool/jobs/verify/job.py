@@ -33,8 +33,8 @@ from ckptool.jobs.verify.manifest import (
     save_manifest,
 )
 from ckptool.jobs.warnings import drop_reported, explain_undecoded, warn_of_damage
-from ckptool.kernels.comparison import digest_concatenated
-from ckptool.kernels.digests import LEAF_BYTES, Digest, hash_block
+from ckptool.kernels import digests
+from ckptool.kernels.digests import Digest
 from ckptool.pipeline.engine import Engine, Run, start_job
 from ckptool.pipeline.migrations.values import is_tensor_in_manifest
 from ckptool.pipeline.output import refuse_existing_output
@@ -199,14 +199,14 @@ class _Verifier(Examiner[VerifyRow]):
     def examine(self, key: str, label: str, checkpoint: Checkpoint) -> list[_Row]:
         selections = self.select(checkpoint)
         checks = start_shared_checks(self.engine, f"{key}checksums", checkpoint, selections, verify=True)
-        digests = self._read_tensors(f"{key}check", selections)
+        results = self._read_tensors(f"{key}check", selections)
         covered_files, file_faults = self._check_files(checkpoint, checks)
         has_checksums = _has_any_checksum(checkpoint, covered_files)
         unindexed = find_unindexed(checkpoint)
         sorted_names = sorted(selected.tensor.name for selected in selections)
 
         rows: list[_Row] = []
-        for selected, digest in zip(selections, digests, strict=True):
+        for selected, digest in zip(selections, results, strict=True):
             tensor = selected.tensor
             if isinstance(digest, CkptoolError):
                 rows.append(self.make_failed_row(label, digest, tensor.name))
@@ -398,7 +398,7 @@ class _DigestFold(_CheckFold):
         tensor = selected.tensor
         if tensor.value_dtype in (None, "string"):
             return make_work_unit(selected)
-        leaves = Flattened(tensor, selected.selection, LEAF_BYTES // tensor.estimate_bytes(1))
+        leaves = Flattened(tensor, selected.selection, digests.LEAF_BYTES // tensor.estimate_bytes(1))
         return WorkUnit(leaves, tensor.name, leaves.selection)
 
     def transform(self, records: list[Record]) -> Sequence[str | bytes | None]:
@@ -408,7 +408,7 @@ class _DigestFold(_CheckFold):
                 hashed_blocks.append(None)
             else:
                 parts = record.value if isinstance(record.value, list) else [record.value]
-                hashed_blocks.append(hash_block(parts))
+                hashed_blocks.append(digests.hash_block(parts))
         return hashed_blocks
 
     def can_run_on_cluster(self, work: int) -> bool:
@@ -431,4 +431,4 @@ class _BundleCheckFold(BundleFold[str]):
     def transform_group(self, group: MemberGroup) -> Sequence[str]:
         if not self._with_digests:
             return [""] * len(group.members)
-        return digest_concatenated(group.values[0], [prod(shape) for shape in group.shapes])
+        return digests.digest_concatenated(group.values[0], [prod(shape) for shape in group.shapes])
