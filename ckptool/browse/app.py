@@ -13,9 +13,9 @@ from textual.binding import BindingType
 
 from ckptool import exit_codes
 from ckptool.browse.background import Background
-from ckptool.browse.lines import BarView, PageScreen, bind, wrap
 from ckptool.browse.open_checkpoints import CommandsCopied, OpenCheckpoints
 from ckptool.browse.tree_screen import TreeScreen
+from ckptool.browse.widgets import BarView, PageScreen, bind, wrap
 from ckptool.render.terminal import force_style
 from ckptool.storage.system import STOP_SIGNALS
 

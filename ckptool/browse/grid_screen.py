@@ -16,9 +16,19 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from ckptool.browse.background import Background, Task
-from ckptool.browse.lines import BarView, PromptView, bind, draw_progress, fit, keep_end, make_key_bar, make_strip, wrap
 from ckptool.browse.open_checkpoints import CommandsCopied, OpenCheckpoints, Side, format_read_command
 from ckptool.browse.tiles import Matrix, Sheet, TileCache, VisibleTiles
+from ckptool.browse.widgets import (
+    BarView,
+    PromptView,
+    bind,
+    draw_progress,
+    fit,
+    keep_end,
+    make_key_bar,
+    make_strip,
+    wrap,
+)
 from ckptool.errors import SelectionError
 from ckptool.jobs.search import find_index
 from ckptool.jobs.show import has_ordered_values

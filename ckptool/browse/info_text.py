@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ckptool.browse.lines import chop, wrap
 from ckptool.browse.open_checkpoints import OpenCheckpoints
+from ckptool.browse.widgets import chop, wrap
 from ckptool.jobs.info import Info
 from ckptool.render.info import format_metadata_value, iter_terminal_lines
 from ckptool.render.messages import format_message

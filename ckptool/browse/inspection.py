@@ -13,9 +13,9 @@ from typing import NamedTuple
 from ckptool import notes
 from ckptool.api import show
 from ckptool.browse.background import Task
-from ckptool.browse.lines import pack, wrap
 from ckptool.browse.open_checkpoints import OpenCheckpoints, Side
 from ckptool.browse.tree_view import ERROR, Mark, mark_change, mark_values
+from ckptool.browse.widgets import pack, wrap
 from ckptool.errors import CkptoolError, UnsupportedError
 from ckptool.jobs.diff import DiffRow, diff
 from ckptool.jobs.diff.row import WORDS_FOR_STATUS

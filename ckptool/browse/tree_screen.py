@@ -15,7 +15,9 @@ from textual.screen import Screen
 
 from ckptool import notes
 from ckptool.browse.background import Background, Task
-from ckptool.browse.lines import (
+from ckptool.browse.open_checkpoints import CommandsCopied, OpenCheckpoints, Side, format_read_command
+from ckptool.browse.tree_view import ERROR, Mark, Node, TreeView, build_tree, filter_rows
+from ckptool.browse.widgets import (
     BarView,
     LinesView,
     PageScreen,
@@ -28,8 +30,6 @@ from ckptool.browse.lines import (
     pack,
     wrap,
 )
-from ckptool.browse.open_checkpoints import CommandsCopied, OpenCheckpoints, Side, format_read_command
-from ckptool.browse.tree_view import ERROR, Mark, Node, TreeView, build_tree, filter_rows
 from ckptool.jobs.ls import LsRow, count_elements
 from ckptool.reader.tensor import Tensor
 from ckptool.render.messages import format_message

@@ -18,7 +18,7 @@ from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from ckptool.browse.lines import bind, keep_both_ends, make_strip
+from ckptool.browse.widgets import bind, keep_both_ends, make_strip
 from ckptool.jobs.ls import LAYER_NUMBER, LsRow, format_ranges
 from ckptool.render.terminal import Style, force_style
 from ckptool.render.wrapping import split_name

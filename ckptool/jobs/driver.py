@@ -7,7 +7,6 @@ begun afresh. Either way the work is an `Examiner`'s: the `Scanner` of `scan/job
 
 from __future__ import annotations
 
-import hashlib
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import Any, Generic, TypeAlias
@@ -154,6 +153,8 @@ class Driver(Generic[RowT]):
         """Return a key that depends on the files' contents, so that a rewritten checkpoint is begun afresh."""
         if self._journal.file is None:
             return "work/"
+        import hashlib  # It loads OpenSSL, which costs 4 MB.
+
         digest = hashlib.sha256(encoding.encode(inputs.take_fingerprints(checkpoint))).hexdigest()[:32]
         self._attempts[digest] += 1
         return f"work/{digest}-{self._attempts[digest]}/"

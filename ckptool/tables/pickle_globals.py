@@ -54,7 +54,7 @@ def recording_globals() -> Iterator[PickleGlobals]:
 
 def report_pickle_globals(*globals_of_files: Collection[str]) -> PickleReport:
     """Return one report on a checkpoint, given the dotted names of the globals in each of its files."""
-    from ckptool.tables.dangerous_globals import WEIGHTS_ONLY_GLOBALS
+    from ckptool.tables.known_globals import WEIGHTS_ONLY_GLOBALS
 
     names: set[str] = set()
     weights_only = True
@@ -77,7 +77,7 @@ def list_dangerous_globals(*globals_of_files: Collection[str]) -> list[str]:
         suspects |= set(file_globals) - {name for name, count in lookups.items() if count == 0}
     if not suspects:
         return []
-    from ckptool.tables.dangerous_globals import is_dangerous
+    from ckptool.tables.known_globals import is_dangerous
 
     return sorted(name for name in suspects if is_dangerous(name))
 

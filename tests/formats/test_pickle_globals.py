@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 import ckptool
-from ckptool.tables.dangerous_globals import COMPUTED_NAME
+from ckptool.tables.known_globals import COMPUTED_NAME
 from ckptool.tables.pickle_globals import report_pickle_globals
 from tests.support.cases import CASES, Case
 from tests.support.jobs import command

@@ -16,8 +16,8 @@ from ckptool.discovery.model_options import ModelOptions
 from ckptool.discovery.run_steps import list_run_steps
 from ckptool.jobs.trend.follower import LONG_WAIT_SECONDS, SHORT_WAIT_SECONDS, Follower
 from ckptool.jobs.trend.history import History, StepReader
+from ckptool.jobs.trend.watcher import Watcher
 from ckptool.pipeline.engine import Engine
-from ckptool.pipeline.watcher import Watcher
 from ckptool.reader.selectors import Selectors
 from ckptool.reader.targets import Target
 from ckptool.storage.registry import open_store
@@ -235,7 +235,7 @@ def test_check_ends_the_command_with_1(run):
 
 
 def test_a_look_that_keeps_failing_gets_one_warning(monkeypatch, caplog):
-    monkeypatch.setattr("ckptool.pipeline.watcher.POLL_SECONDS", 0)
+    monkeypatch.setattr("ckptool.jobs.trend.watcher.POLL_SECONDS", 0)
     errors = [ckptool.MissingError("it names a step that is not there")] * 25
 
     def list_steps():

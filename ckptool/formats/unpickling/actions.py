@@ -30,7 +30,7 @@ from ckptool.formats.unpickling.pickle_objects import (
     get_kind,
 )
 from ckptool.storage.sources import ByteSource, SubSource
-from ckptool.tables.dangerous_globals import COMPUTED_NAME, is_dangerous
+from ckptool.tables.known_globals import COMPUTED_NAME, is_dangerous
 from ckptool.tables.pickle_globals import PickleGlobals
 
 MAX_INLINE_BYTES = 4096

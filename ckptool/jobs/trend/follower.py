@@ -16,7 +16,7 @@ from ckptool.errors import ChangedError, CkptoolError, CorruptError, MissingErro
 from ckptool.jobs.scan import ScanRow
 from ckptool.jobs.trend.history import History, Reading, StepReader
 from ckptool.jobs.trend.verdict import is_of_floats
-from ckptool.pipeline.watcher import Sighting
+from ckptool.jobs.trend.watcher import Sighting
 
 SHORT_WAIT_SECONDS = 5.0
 """A step that looks unfinished is given this long to change, if a newer one is there or if it is the run's first."""

@@ -17,7 +17,8 @@ from ckptool.discovery.run_steps import RunStep, read_stamp
 from ckptool.errors import CkptoolError, UsageError
 from ckptool.jobs.driver import Driver, Opened
 from ckptool.jobs.report import FailedRow, Report
-from ckptool.jobs.scan.job import Scanner, ScanRow
+from ckptool.jobs.scan.job import Scanner
+from ckptool.jobs.scan.row import ScanRow
 from ckptool.jobs.trend.growth import GrowthRule, TensorNorm
 from ckptool.jobs.trend.verdict import TrendRow, TrendStep, is_of_floats, judge_trend
 from ckptool.pipeline.encoding import Count, SavedError

@@ -18,12 +18,12 @@ from ckptool.jobs.report import Report
 from ckptool.jobs.trend.follower import Follower
 from ckptool.jobs.trend.history import History, OpenedStep, Reading, StepReader
 from ckptool.jobs.trend.verdict import TrendRow, TrendStep
+from ckptool.jobs.trend.watcher import Watcher
 from ckptool.pipeline.engine import Engine, Run, start_job
 from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.migrations.trend_steps import move_old_readings
 from ckptool.pipeline.output import open_output, refuse_existing_output
 from ckptool.pipeline.typed_queue import produce_in_background
-from ckptool.pipeline.watcher import Watcher
 from ckptool.reader.cache import InMemoryCheckpoint
 from ckptool.reader.selectors import Selectors
 from ckptool.reader.targets import CheckpointLike, list_targets
