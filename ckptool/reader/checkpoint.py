@@ -83,6 +83,7 @@ class Checkpoint(Mapping[str, Tensor]):
     ) -> None:
         """Open all the shards, or at first only the preferred one, or those in which the index has `wanted_names`."""
         self.store = store or open_store(source.name)
+        self.shard_count = len(source.shards)
         self.open_function = open_function
         """The caller's own, if there is one."""
         self.indexes = [read_index(find_file(self.store, path).store, path) for path in source.indexes]
@@ -293,7 +294,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     @property
     def _is_all_open(self) -> bool:
-        return len(self._catalog.shards) >= len(self._source.shards)
+        return len(self._catalog.shards) >= self.shard_count
 
     def _find_wanted(self, wanted_names: WantedNames) -> dict[str, str]:
         """Return the shard of each wanted tensor by its name, or nothing unless the checkpoint's one index has all."""

@@ -50,6 +50,8 @@ _MAX_SMALL_PIECE_BYTES = 256 * 1024
 class _Checkpoint(Protocol):
     """As much as a tensor needs of the checkpoint that holds it."""
 
+    shard_count: int
+
     @property
     def path(self) -> str: ...
     @property
@@ -117,7 +119,9 @@ class Tensor:
     @property
     def role(self) -> Role:
         """What it is for: `weight`, `buffer`, `optimizer` or `trainer`."""
-        catalog = self._checkpoint.catalog() if depends_on_other_tensors(self.name) else self._catalog
+        catalog = self._catalog
+        if len(catalog.shards) < self._checkpoint.shard_count and depends_on_other_tensors(self.name):
+            catalog = self._checkpoint.catalog()
         return catalog.other_roles.get(self.name, "weight")
 
     def __len__(self) -> int:

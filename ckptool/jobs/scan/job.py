@@ -13,8 +13,7 @@ from ckptool.jobs.driver import Driver, Examiner
 from ckptool.jobs.folds import BundleSummaryFold, Histogram, HistogramFold, SummaryFold, fold_with_bundles
 from ckptool.jobs.report import FailedRow, Report, RowOrder, list_errors
 from ckptool.jobs.scan.notable_rows import RowNormsFold
-from ckptool.jobs.scan.row import ScanRow as ScanRow
-from ckptool.jobs.scan.row import judge_scan, make_row, make_row_without_figures
+from ckptool.jobs.scan.row import ScanRow, judge_scan, make_row, make_row_without_figures
 from ckptool.jobs.scan.untrained import describe_notable_rows
 from ckptool.jobs.selections import (
     estimate_bytes,
@@ -24,7 +23,7 @@ from ckptool.jobs.selections import (
     restore_order,
     start_shared_checks,
 )
-from ckptool.jobs.warnings import drop_reported, explain_undecoded, list_damage, warn_of_damage, warn_of_errors
+from ckptool.jobs.warnings import drop_reported, explain_undecoded, list_damage, warn_of_errors
 from ckptool.kernels.statistics import Summary, compute_bin_edges
 from ckptool.pipeline.engine import Engine, Run, start_job
 from ckptool.pipeline.memory_cache import MemoryCache
@@ -129,12 +128,13 @@ class Scanner(Examiner[ScanRow]):
         self._report_undecoded(rows, selections, checkpoint)
         rows += [self.make_failed_row(label, error, name) for name, error in iter_losses(checkpoint, self.selectors)]
         tensor_errors = list_errors(rows)
+        damage = list_damage(checkpoint)
         file_faults = []
         if not self.selectors.include and not tensor_errors:
-            file_faults = [problem for problem in list_damage(checkpoint) if problem.tensor is None]
+            file_faults = [problem for problem in damage if problem.tensor is None]
         file_faults += drop_reported([error for _, error in checks.finish()], tensor_errors + file_faults)
         rows += [self.make_failed_row(label, fault) for fault in file_faults]
-        warn_of_damage(checkpoint, reported=tensor_errors + file_faults)
+        warn_of_errors("the checkpoint is damaged", drop_reported(damage, tensor_errors + file_faults))
         return rows
 
     def _report_undecoded(self, rows: list[_Row], selections: list[Selected], checkpoint: Checkpoint) -> None:

@@ -146,9 +146,11 @@ def judge_scan(rows: Sequence[ScanRow], *, check: bool) -> Verdict:
     """Return how much was examined, and what was found in it."""
     examined = [row for row in rows if row.nan is not None and not row.error]
     elements = sum(row.count or 0 for row in examined)
-    nonfinite = [row for row in examined if row.is_finding]
-    errors = sum(bool(row.error) for row in rows)
-    undecoded = sum(row.is_undecoded and not row.error for row in rows)
+    suspects = [row for row in examined if row.nan or row.inf]
+    nonfinite = [row for row in suspects if row.is_finding]
+    unexamined = [row for row in rows if row.nan is None or row.error]
+    errors = sum(bool(row.error) for row in unexamined)
+    undecoded = sum(row.is_undecoded and not row.error for row in unexamined)
 
     if nonfinite:
         where = f" of {nonfinite[0].checkpoint}" if rows[0].checkpoint != rows[-1].checkpoint else ""
@@ -157,9 +159,9 @@ def judge_scan(rows: Sequence[ScanRow], *, check: bool) -> Verdict:
         findings = ["no NaN or infinity in those" if errors or undecoded else "no NaN or infinity"]
     else:
         findings = ["no value was examined"]
-    if unset_scores := sum(row.is_unset_best_score for row in examined):
+    if unset_scores := len(suspects) - len(nonfinite):
         findings[0] += f", apart from {format_count(unset_scores, 'trainer scalar')}"
-    if zero_tensors := sum(row.is_all_zeros for row in examined):
+    if zero_tensors := sum(row.is_all_zeros for row in examined if row.zeros):
         findings.append(f"{zero_tensors:,} all zeros")
     if undecoded:
         findings.append(f"{undecoded:,} more cannot be decoded")
