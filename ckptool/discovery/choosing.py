@@ -32,10 +32,10 @@ _MAX_NAMED_RIVALS = 3
 # Folders
 
 
-def choose_in_folder(finder: SourceFinder, folder: str, *, has_join_rules: bool) -> Source | None:
+def choose_in_folder(finder: SourceFinder, folder: str) -> Source | None:
     """Return the checkpoint that `folder` means, or None if it holds none. Raise if the choice is not clear."""
     [saves] = walk(finder, [folder], Reach.MODEL)
-    leaders = _find_leaders(finder, saves, has_join_rules)
+    leaders = _find_leaders(finder, saves)
     if len(leaders) > 1:
         raise _ambiguous_folder_error(folder, [save.source for save in leaders])
     if leaders:
@@ -48,10 +48,10 @@ def choose_in_folder(finder: SourceFinder, folder: str, *, has_join_rules: bool)
     return None
 
 
-def _find_leaders(finder: SourceFinder, saves: Sequence[Save], has_join_rules: bool) -> list[Save]:
+def _find_leaders(finder: SourceFinder, saves: Sequence[Save]) -> list[Save]:
     """Return the saves that a folder stands for. With rules to join by, names alone make files the ranks of one."""
     leaders = select_leaders(saves)
-    if not (has_join_rules and leaders):
+    if not (finder.has_join_rules and leaders):
         return leaders
     peers = [save for save in saves if save.kind == leaders[0].kind]
     joined = select_leaders(merge_ranks(finder, peers, trusts_names=True))
@@ -99,12 +99,7 @@ def find_matches(store: Store, pattern: str) -> list[str]:
 
 
 def choose_among_matches(
-    finder: SourceFinder,
-    pattern: str,
-    look_into_archive: Callable[[str], Source | None],
-    *,
-    has_join_rules: bool,
-    allow_several: bool,
+    finder: SourceFinder, pattern: str, look_into_archive: Callable[[str], Source | None], *, allow_several: bool
 ) -> list[Source]:
     """Return the checkpoints that `pattern` means, in natural order. The list is empty if no file matches.
 
@@ -116,7 +111,7 @@ def choose_among_matches(
     chosen: list[Save] = []
     skipped: dict[str, list[str]] = {"opens only when it is named": [], "is no checkpoint": [], "is unfinished": []}
     for path, saves in zip(matches, walk(finder, matches, Reach.MODEL, are_matches=True), strict=True):
-        leaders = _find_leaders(finder, saves, has_join_rules and store.is_folder(path))
+        leaders = _find_leaders(finder, saves) if store.is_folder(path) else select_leaders(saves)
         kinds = {save.kind for save in saves}
         if finder.any_format and not leaders:
             leaders = [save for save in saves if save.kind == Kind.LAST_RESORT]
@@ -142,9 +137,9 @@ def choose_among_matches(
     for why, paths in skipped.items():
         if paths:
             notes.note(f"skipping what {why}: {join_abridged(paths)}")
-    merged = merge_ranks(finder, chosen, trusts_names=has_join_rules, allow_several=allow_several)
+    merged = merge_ranks(finder, chosen, trusts_names=finder.has_join_rules, allow_several=allow_several)
     sources = distinct_sources(save.source for save in merged)
-    are_ranks = has_join_rules and not any(source.has_ranks for source in sources)
+    are_ranks = finder.has_join_rules and not any(source.has_ranks for source in sources)
     if len(sources) > 1 and (are_ranks or not allow_several):
         return [_merge_matches(finder, pattern, sources)]
     return sources

@@ -23,14 +23,22 @@ _SetKey: TypeAlias = tuple[str, str, str]
 class SourceFinder:
     """A search for the checkpoints that files belong to. It lists each folder once, however often it is asked."""
 
-    def __init__(self, store: Store, *, any_format: bool = False, wanted_names: WantedNames = ()) -> None:
+    def __init__(
+        self, store: Store, *, any_format: bool = False, has_join_rules: bool = False, wanted_names: WantedNames = ()
+    ) -> None:
         self.store = store
         self.any_format = any_format
         """Whether a file that no format knows counts as a checkpoint, for the caller's own open function."""
+        self.has_join_rules = has_join_rules
+        """Whether the files of ranks are one checkpoint even if they do not say how they fit together."""
         self.wanted_names = wanted_names
         """If an index has these tensors, its other shards are left unopened."""
         self._listings: dict[str, FolderListing] = {}
         self._source_of_file: dict[str, Source | None] = {}
+
+    def within(self, archive: Store) -> "SourceFinder":
+        """Return the same search in the store of an archive."""
+        return SourceFinder(archive, any_format=self.any_format, has_join_rules=self.has_join_rules)
 
     def list_folder(self, folder: str) -> "FolderListing":
         """Return the listing of `folder`, which is made on first use."""

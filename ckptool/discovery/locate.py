@@ -31,13 +31,11 @@ def locate(
 ) -> Source:
     """Return the checkpoint that `name` means. All the matches of a pattern are taken as the shards of one.
 
-    With `any_format`, files that no format knows are taken too, for the caller's own open function. With
-    `has_join_rules`, the files of ranks are one checkpoint even if they do not say how they fit together. If
-    an index has the `wanted_names`, its other shards are left unopened.
+    The options are those of a `SourceFinder`.
     """
     with store.caching():
-        finder = SourceFinder(store, any_format=any_format, wanted_names=wanted_names)
-        [source] = _locate(finder, name, has_join_rules, allow_several=False)
+        finder = SourceFinder(store, any_format=any_format, has_join_rules=has_join_rules, wanted_names=wanted_names)
+        [source] = _locate(finder, name, allow_several=False)
         return source
 
 
@@ -46,64 +44,62 @@ def locate_each(
 ) -> list[Source]:
     """Return every checkpoint that `name` means, in natural order. Only a pattern can mean more than one."""
     with store.caching():
-        return _locate(SourceFinder(store, wanted_names=wanted_names), name, has_join_rules, allow_several=True)
+        finder = SourceFinder(store, has_join_rules=has_join_rules, wanted_names=wanted_names)
+        return _locate(finder, name, allow_several=True)
 
 
-def _locate(finder: SourceFinder, name: str, has_join_rules: bool, *, allow_several: bool) -> list[Source]:
+def _locate(finder: SourceFinder, name: str, *, allow_several: bool) -> list[Source]:
     store = finder.store
     # A server is not asked about the folders above a name that is merely wrong.
     if leads_through_archive(name) or not (store.is_remote or store.exists(name)):
         inside = enter_archives(store, name)
         if inside is not store:
-            finder = SourceFinder(inside, any_format=finder.any_format)
-            return _locate(finder, name, has_join_rules, allow_several=allow_several)
+            return _locate(finder.within(inside), name, allow_several=allow_several)
     if store.is_remote:
         from ckptool.discovery.likely_names import probe_likely_names
 
         probe_likely_names(store, name)
 
     if store.is_folder(name):
-        return [_locate_folder(finder, name, has_join_rules)]
+        return [_locate_folder(finder, name)]
     if store.exists(name):
-        return [_locate_file(finder, name, has_join_rules)]
+        return [_locate_file(finder, name)]
     if source := finder.find_by_prefix(name):
         return [source]
     if not re.search(r"[*?[]", name):
         raise _not_found_error(finder, name, "no such file or folder")
     from ckptool.discovery.choosing import choose_among_matches
 
-    look_into_archive = partial(locate_archive_match, finder, has_join_rules=has_join_rules)
-    sources = choose_among_matches(
-        finder, name, look_into_archive, has_join_rules=has_join_rules, allow_several=allow_several
-    )
+    look_into_archive = partial(locate_archive_match, finder)
+    sources = choose_among_matches(finder, name, look_into_archive, allow_several=allow_several)
     if not sources:
         raise _not_found_error(finder, name, "no file matches this pattern")
     return sources
 
 
-def _locate_folder(finder: SourceFinder, folder: str, has_join_rules: bool) -> Source:
+def _locate_folder(finder: SourceFinder, folder: str) -> Source:
     """Return the checkpoint that a folder means. An archive in it counts only if nothing else does."""
     from ckptool.discovery.choosing import choose_archive, choose_in_folder
 
-    source = choose_in_folder(finder, folder, has_join_rules=has_join_rules)
+    source = choose_in_folder(finder, folder)
     if source and source.format is None and source.is_one_file:  # A `.pth.tar` may really be a tar.
-        return _locate_in_archive(finder, source.name, has_join_rules=has_join_rules) or source
+        return _locate_in_archive(finder, source.name) or source
     if source:
         return source
     if archive := choose_archive(finder, folder):
         notes.note(f"opening {archive}")
-        return _locate_file(finder, archive, has_join_rules)
+        return _locate_file(finder, archive)
     raise _empty_folder_error(finder, folder)
 
 
-def _locate_file(finder: SourceFinder, path: str, has_join_rules: bool) -> Source:
+def _locate_file(finder: SourceFinder, path: str) -> Source:
     """Return the checkpoint that a file means when the user names it."""
     store = finder.store
     if os.path.basename(path) == PIPELINE_INDEX_NAME:
         return _locate_pipeline(finder, path)
     if os.path.basename(path) in (CONFIG_NAME, ADAPTER_CONFIG_NAME):
         folder = os.path.dirname(path) or "."
-        return _locate_folder(finder, folder, has_join_rules)
+        return _locate_folder(finder, folder)
     if is_index_name(path):
         return read_indexed_source(store, path, finder.wanted_names)
     # The layout comes before the content, since a part of a checkpoint may look like a whole of another format.
@@ -123,7 +119,7 @@ def _locate_file(finder: SourceFinder, path: str, has_join_rules: bool) -> Sourc
         if not any(path.endswith(format.companion_suffixes) for format in registry.iter_formats()):
             notes.note(f"{path}: opening {source.name}")
         return source
-    if source := _locate_in_archive(finder, path, has_join_rules=has_join_rules):
+    if source := _locate_in_archive(finder, path):
         return source
     if starts_like_index(probe.head):
         return read_indexed_source(store, path, finder.wanted_names)
@@ -154,7 +150,7 @@ def _locate_pipeline(finder: SourceFinder, index_path: str) -> Source:
     return replace(pipeline.source, name=index_path)
 
 
-def _locate_in_archive(finder: SourceFinder, path: str, *, has_join_rules: bool) -> Source | None:
+def _locate_in_archive(finder: SourceFinder, path: str) -> Source | None:
     """Return the checkpoint in the archive at `path`, or None if that is no archive or the caller will open it."""
     store = None if finder.any_format else open_as_archive(finder.store, path)
     if store is None:
@@ -164,28 +160,28 @@ def _locate_in_archive(finder: SourceFinder, path: str, *, has_join_rules: bool)
     try:
         if store.tree.lone_name:
             member = posixpath.join(path, store.tree.lone_name)
-            return replace(_locate_compressed_file(SourceFinder(store), member, has_join_rules), name=path)
-        return locate(store, find_top_folder(store, path), has_join_rules=has_join_rules)
+            return replace(_locate_compressed_file(finder.within(store), member), name=path)
+        return locate(store, find_top_folder(store, path), has_join_rules=finder.has_join_rules)
     except (CorruptError, MissingError, NotFoundError, UnsupportedError) as error:
         raise explain_failure(store, error) from None
 
 
-def locate_archive_match(finder: SourceFinder, path: str, *, has_join_rules: bool) -> Source | None:
+def locate_archive_match(finder: SourceFinder, path: str) -> Source | None:
     """Return the checkpoint in an archive that is one of several. A damaged one fails only when it is opened."""
     try:
-        return _locate_in_archive(finder, path, has_join_rules=has_join_rules) if finder.store.is_file(path) else None
+        return _locate_in_archive(finder, path) if finder.store.is_file(path) else None
     except NotFoundError:
         return None
     except (CorruptError, MissingError, UnsupportedError):
         return single_file_source(finder.store, path, None)
 
 
-def _locate_compressed_file(finder: SourceFinder, path: str, has_join_rules: bool) -> Source:
+def _locate_compressed_file(finder: SourceFinder, path: str) -> Source:
     """Return the checkpoint that a lone compressed file is."""
     store = finder.store
     format = registry.detect_format(Probe(File(store, path)))
     if format is None:
-        return _locate_file(finder, path, has_join_rules)
+        return _locate_file(finder, path)
     shard = ShardName.parse(os.path.basename(path))
     if shard and shard.total > 1:
         archive = os.path.dirname(path)

@@ -85,17 +85,17 @@ class RunListing(NamedTuple):
 def list_run_steps(store: Store, names: Sequence[str], *, has_join_rules: bool = False) -> RunListing:
     """Return the steps in some folders, patterns or names of checkpoints."""
     with store.caching():
-        finder = SourceFinder(enter_run_archive(store, names))
+        finder = SourceFinder(enter_run_archive(store, names), has_join_rules=has_join_rules)
         listing = RunListing(steps=[], left_out=[], unfinished=[], unmatched=[])
         kinds = (Kind.MODEL, Kind.AUXILIARY) if all(map(is_trainer_state, names)) else (Kind.MODEL,)
         saves = []
         for name in names:
-            found = _find_saves(finder, name, has_join_rules, is_only_name=len(names) == 1)
+            found = _find_saves(finder, name, is_only_name=len(names) == 1)
             listing.unfinished.extend(natural_order(save.source.name for save in found if save.kind == Kind.UNFINISHED))
             saves += [save for save in found if save.kind in kinds]
             if not any(save.kind in kinds for save in found):
                 listing.unmatched.append(name)
-        save_of_path = _name_saves(merge_ranks(finder, saves, trusts_names=has_join_rules, allow_several=True))
+        save_of_path = _name_saves(merge_ranks(finder, saves, trusts_names=finder.has_join_rules, allow_several=True))
         is_one_folder = (
             len(names) == 1 and names[0].rstrip("/") not in save_of_path and finder.store.is_folder(names[0])
         )
@@ -119,14 +119,14 @@ def identify_paths(paths: Sequence[str]) -> tuple[tuple[str, Identity | None], .
     return tuple(zip(paths, store.map(store.identity, paths), strict=True))
 
 
-def _find_saves(finder: SourceFinder, name: str, has_join_rules: bool, *, is_only_name: bool) -> list[Save]:
+def _find_saves(finder: SourceFinder, name: str, *, is_only_name: bool) -> list[Save]:
     """Return the saves that one argument means, which may be none."""
     store = finder.store
     is_pattern = _WILDCARD.search(name) is not None and not store.exists(name)
     # Of several names, one may be a log that the shell has matched, so it is not refused as a name alone is.
     if not (is_pattern or store.is_folder(name) or (store.exists(name) and not is_only_name)):
         try:
-            return [Save(source) for source in locate_each(store, name, has_join_rules=has_join_rules)]
+            return [Save(source) for source in locate_each(store, name, has_join_rules=finder.has_join_rules)]
         except NotFoundError:
             return []
     paths = [path.rstrip("/") or path for path in (find_matches(store, name) if is_pattern else [name])]
@@ -137,7 +137,7 @@ def _find_saves(finder: SourceFinder, name: str, has_join_rules: bool, *, is_onl
     else:
         archives = list_archives(finder, name) if not (saves or is_pattern) else []
     for path in archives:
-        if read_counts(path) and (inside := locate_archive_match(finder, path, has_join_rules=has_join_rules)):
+        if read_counts(path) and (inside := locate_archive_match(finder, path)):
             saves.append(Save(inside, step_folder=path))
     for save in saves:
         if save.error and save.is_current and not (save.step_folder or is_pattern):
