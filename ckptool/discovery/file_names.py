@@ -14,8 +14,12 @@ _BACKUP = re.compile(r"(\.(bak|bkp|old|orig)|~)$")
 _STEP_NAME = re.compile(r"\d+|.*(step|iter|iteration|epoch|ckpt|checkpoint)s?[-_=.]?\d.*", re.IGNORECASE)
 _DOCUMENT_SUFFIXES = (
     *(".json", ".jsonl", ".md", ".txt", ".py", ".yaml", ".yml", ".toml", ".jinja", ".csv", ".log", ".pbtxt"),
-    *(".png", ".jpg", ".jpeg", ".tiktoken", "tokenizer.model", "spiece.model", "bpe.model"),
+    *(".tiktoken", "tokenizer.model", "spiece.model", "bpe.model"),
     *("LICENSE", "NOTICE", "README"),
+)
+_MEDIA_SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".dcm", ".xml"),
+    *(".wav", ".flac", ".mp3", ".ogg", ".mp4", ".avi"),
 )
 _DIGITS = re.compile(r"[0-9]+")
 _FRACTION = re.compile(r"\d\.\d")
@@ -53,6 +57,8 @@ def as_finished(path: str) -> str:
 
 def is_document(name: str) -> bool:
     """Return whether a file is named as a text, a picture or a log, which lie beside checkpoints of every format."""
+    if name.lower().endswith(_MEDIA_SUFFIXES):
+        return True
     return (name.endswith(_DOCUMENT_SUFFIXES) and not is_index_name(name)) or ".tfevents." in name
 
 

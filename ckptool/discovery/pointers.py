@@ -6,8 +6,10 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
+from ckptool.discovery.file_names import is_auxiliary, is_document, is_unfinished
 from ckptool.discovery.finder import SourceFinder
 from ckptool.discovery.source import Source
+from ckptool.discovery.step_names import read_counts
 from ckptool.errors import CorruptError, MissingError, redact
 from ckptool.formats import registry
 from ckptool.formats.shards import glob_shards
@@ -15,7 +17,11 @@ from ckptool.storage.documents import detect_encoding
 from ckptool.storage.files import File
 from ckptool.storage.store import Store
 
-_MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"
+_POINTER_LABELS = {
+    "latest": "the file latest",  # DeepSpeed
+    "latest_checkpointed_iteration.txt": "latest_checkpointed_iteration.txt",  # Megatron and verl
+    "last_checkpoint": "the file last_checkpoint",  # MMEngine and Detectron2
+}
 _MAX_POINTER_BYTES = 256
 
 
@@ -26,7 +32,7 @@ class Pointer(NamedTuple):
     label: str
     """What a note calls the file."""
     target_name: str
-    """A name that is only ever compared with the folder's listing, and so cannot lead outside."""
+    """A path below the folder, which never leads up."""
 
     def broken_error(self, *, is_there: bool) -> MissingError:
         """Return the error for a target that is gone, or that holds no model."""
@@ -36,24 +42,34 @@ class Pointer(NamedTuple):
 
 
 def read_pointer(store: Store, folder: str, names: Collection[str]) -> Pointer | None:
-    """Return DeepSpeed's `latest`, Megatron's tracker or the hub's `refs/main`, if `folder` has one."""
+    """Return the file or the link in `folder` that names its current save, if it has one."""
     parent, folder_name = os.path.split(folder.rstrip("/"))
-    if "latest" in names:
-        path, label = posixpath.join(folder, "latest"), "the file latest"
-        if not store.exists(path):  # It is a link to a step that is gone.
-            return Pointer(path, "the link latest", os.path.basename(store.real_path(path)))
-    elif _MEGATRON_TRACKER in names:
-        path, label = posixpath.join(folder, _MEGATRON_TRACKER), _MEGATRON_TRACKER
+    if name := next((name for name in _POINTER_LABELS if name in names), None):
+        path, label = posixpath.join(folder, name), _POINTER_LABELS[name]
+        linked_folder, linked_name = os.path.split(store.real_path(path))
+        leads_to_sibling = linked_name != name and linked_folder == store.real_path(folder) and store.is_folder(path)
+        if leads_to_sibling or not store.exists(path):
+            return Pointer(path, f"the link {name}", linked_name)
     elif folder_name == "snapshots":
         path, label = posixpath.join(parent, "refs", "main"), "refs/main"
     else:
         return None
     text = read_short_text(store, path)
-    if label == _MEGATRON_TRACKER and text.isdecimal():
-        verl_name = f"global_step_{int(text)}"
-        is_verl = any(name.startswith("global_step_") for name in names)
-        text = verl_name if is_verl else f"iter_{int(text):07}"
-    return Pointer(path, label, text) if text else None
+    return Pointer(path, label, _find_target(text, names)) if text else None
+
+
+def _find_target(text: str, names: Collection[str]) -> str:
+    """Return the name that a pointer's text means. It may be a step's number, or a path from before a move."""
+    if text.isdecimal() and text not in names:
+        steps = [name for name in names if not (is_auxiliary(name) or is_document(name) or is_unfinished(name))]
+        steps = [name for name in steps if read_counts(name)[-1:] == (int(text),)]
+        # Megatron's `iter_0000200` may have a converted copy beside it, under a longer name.
+        return min(steps, key=len, default=text)
+    parts = text.replace("\\", "/").rstrip("/").split("/")
+    for place in reversed(range(len(parts))):
+        if parts[place] in names and not {"", ".", ".."} & set(parts[place:]):
+            return "/".join(parts[place:])
+    return parts[-1]
 
 
 def read_short_text(store: Store, path: str) -> str:

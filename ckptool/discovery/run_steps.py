@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from ckptool.discovery.archives import enter_run_archive
+from ckptool.discovery.archives import enter_run_archive, find_top_folder
 from ckptool.discovery.choosing import find_matches, list_archives
 from ckptool.discovery.contents import read_recorded_step
 from ckptool.discovery.file_names import as_finished, base_name, is_step_name, is_trainer_state, without_format_suffix
@@ -130,6 +130,8 @@ def _find_saves(finder: SourceFinder, name: str, *, is_only_name: bool) -> list[
         except NotFoundError:
             return []
     paths = [path.rstrip("/") or path for path in (find_matches(store, name) if is_pattern else [name])]
+    if store.archive_path == store.normalise(name):
+        paths = [find_top_folder(store, paths[0])]
     found = walk(finder, paths, Reach.STEPS, are_matches=is_pattern or not is_only_name)
     saves = [save for each in found for save in each]
     if is_archive_name(name):
@@ -195,9 +197,10 @@ class _SeriesSorter:
     def sort(self, *, is_order_given: bool) -> None:
         """Add each save to the listing, as a step or as one that is left out."""
         paths = list(self._save_of_path) if is_order_given else natural_order(self._save_of_path)
-        paths_of_run = defaultdict(list)
+        paths_of_run: dict[str, list[str]] = defaultdict(list)
         for path in paths:
             paths_of_run[self._name_series(path)].append(path)
+        paths_of_run = self._split_by_subfolder(paths_of_run)
         all_series: dict[str, list[RunStep]] = defaultdict(list)
         for key, run_paths in paths_of_run.items():
             for step in self._place_numbered(key, run_paths):
@@ -244,6 +247,16 @@ class _SeriesSorter:
             words.append(f"v{save_name.copy_number}")  # Lightning found the name taken by an earlier run.
         return "/".join([folder, "-".join(words), without_format_suffix(inner_path)])
 
+    def _split_by_subfolder(self, paths_of_run: dict[str, list[str]]) -> dict[str, list[str]]:
+        """Give a series to each of the models that one step has under one name, as in `actor/` and `critic/`."""
+        split = defaultdict(list)
+        for key, paths in paths_of_run.items():
+            places = [(name, os.path.dirname(inner_path)) for _, name, inner_path in map(self._split_path, paths)]
+            has_twins = len(set(places)) > len({name for name, _ in places})
+            for path, (_, subfolder) in zip(paths, places, strict=True):
+                split[f"{key}/{subfolder}" if has_twins else key].append(path)
+        return split
+
     def _place_numbered(self, series: str, paths: Sequence[str]) -> list[RunStep]:
         """Return the place of each save of one run whose name gives a step, an epoch or a score."""
         names = {path: name for path in paths if parse_save_name(name := self._split_path(path)[1]).has_progress}
@@ -282,9 +295,8 @@ class _SeriesSorter:
         if len({len(step.position) for step in series}) > 1:
             series = [step._replace(position=step.position[-1:]) for step in series]
         # Of several saves of one step, the first is kept.
-        series = sorted(
-            series, key=lambda step: (step.position, not read_counts(step.path), not has_preferred_format(step.source))
-        )
+        series = sorted(series, key=lambda step: (not read_counts(step.path), not has_preferred_format(step.source)))
+        series.sort(key=lambda step: (step.position, not self._is_chosen(step.path)))
         counters = list_counters(without_format_suffix(self._split_path(series[0].path)[1]))
         if len(series[0].position) < 2 or counters[-1].meaning != Meaning.UNLABELLED:
             return series
@@ -341,6 +353,8 @@ class _SeriesSorter:
         numbered = [series for series in all_series.values() if series[0].position]
         beside = [series for series in numbered if self._split_path(series[0].path)[0] == folder]
         if parse_save_name(name).end_rank:
+            if not beside and self._is_chosen(path):  # The steps lie in a subfolder, such as `checkpoints`.
+                beside = numbered
             return beside[0] if len(beside) == 1 else all_series.get(self._name_series(path))
         # A Trainer saves its last model at the top of the run, under the name that it has in each step.
         file_name = os.path.basename(self._save_of_path[path].source.name)

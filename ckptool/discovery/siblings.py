@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ckptool import limits
+from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME
 from ckptool.discovery.contents import are_mostly_shared, read_recorded_step, read_tensor_names
 from ckptool.discovery.file_names import model_name
 from ckptool.discovery.rank_names import is_rank_name
@@ -25,6 +26,17 @@ from ckptool.discovery.step_names import (
 )
 from ckptool.formats import registry
 from ckptool.storage.store import Store
+
+_PRETRAINED_NAMES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.bin",
+)
+"""The names that transformers and diffusers try, in their order."""
 
 
 class Siblings(NamedTuple):
@@ -63,6 +75,10 @@ def sort_siblings(store: Store, sources: Sequence[Source]) -> Siblings:
     if found := _find_latest(store, models):
         latest, reason = found
         return Siblings([latest], reason, [source for source in models if source is not latest], copies)
+    if loaded := _find_configured(store, models):
+        return Siblings(
+            [loaded], f"which {CONFIG_NAME} describes", [source for source in models if source is not loaded], copies
+        )
     return Siblings(models, "", [], copies)
 
 
@@ -122,6 +138,17 @@ def _find_latest(store: Store, sources: Sequence[Source]) -> tuple[Source, str] 
     return (winners[0], reason) if len(winners) == 1 else None
 
 
+def _find_configured(store: Store, sources: Sequence[Source]) -> Source | None:
+    """Return the one that `from_pretrained` would load, if their folder has a config and no adapter to go on top."""
+    source_of_name = {os.path.basename(source.name): source for source in sources}
+    for name in _PRETRAINED_NAMES:
+        if source := source_of_name.get(name):
+            folder = os.path.dirname(source.name)
+            has_config = store.is_file(posixpath.join(folder, CONFIG_NAME))
+            return source if has_config and not store.is_file(posixpath.join(folder, ADAPTER_CONFIG_NAME)) else None
+    return None
+
+
 def _merge_numbered_shards(store: Store, series: Sequence[Source]) -> Source | None:
     """Return the one checkpoint whose shards are `series`, or None if they are not shards.
 
@@ -163,7 +190,7 @@ def _merge_numbered_shards(store: Store, series: Sequence[Source]) -> Source | N
 
 def _could_number_shards(texts: Sequence[str]) -> bool:
     """Return whether the numbers are padded with zeros or lie close together. `90`, `200` and `1000` are steps."""
-    numbers = {int(text) for text in texts}
+    numbers = {int(text) for text in texts if text.isdigit()}
     if len(numbers) < len(texts) or max(numbers) > limits.MAX_SHARDS:
         return False
     is_padded = any(len(text) > 1 and text.startswith("0") for text in texts)

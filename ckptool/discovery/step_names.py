@@ -24,7 +24,13 @@ LAST = 1
 FINAL = 2
 """The values of `SaveName.end_rank`. A save named `final` comes after one named `last`."""
 
-_NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]{1,2})?)")
+_UNITS = {"k": 10**3, "m": 10**6}
+_COUNT_WITH_UNIT = (
+    r"(?:(?<=step|iter)|(?<=(?:step|iter)[-_=]))[0-9]+(?:\.[0-9]+)?[kKmM](?![a-zA-Z])"
+    r"|(?:(?<=checkpoint[-_])|(?<=ckpt[-_]))[0-9]+(?:\.[0-9]+)?[kK](?![a-zA-Z])"
+)
+"""As in `step_1.5k`. After any other word, `4k` or `350m` is rather the size of a context or a model."""
+_NUMBER = re.compile(rf"({_COUNT_WITH_UNIT}|[0-9]+(?:\.[0-9]+)?(?:e-[0-9]{{1,2}})?)")
 _WORD_AT_END = r"([a-z]+)[-_=. ]?-?$"
 _BEFORE_VARIANT_NUMBER = r"^mp_rank_[\d_]+$|(^|[^a-z])i?q\d+[-_]$|world_size_$"
 """The text before a world size, or before the last number of `mp_rank_00_001` or of the type `Q4_1`."""
@@ -79,6 +85,8 @@ class Number(NamedTuple):
 
     @property
     def value(self) -> float:
+        if unit := _UNITS.get(self.text[-1]):
+            return round(float(self.text[:-1]) * unit)
         return int(self.text) if self.text.isdigit() else float(self.text)
 
 
@@ -111,10 +119,12 @@ def parse_numbers(name: str) -> list[Number]:
         meaning = _meaning_of_label(label)
         if re.search(_BEFORE_VARIANT_NUMBER, before):
             meaning = Meaning.RUN
-        elif meaning == Meaning.UNLABELLED:
+        elif meaning == Meaning.UNLABELLED and match[0][-1] not in _UNITS:
             is_glued_to_word = before[-1:].isalpha() and not re.fullmatch(_MODEL_LABEL, label)
             if not match[0].isdigit():
-                meaning = Meaning.METRIC if before.endswith(("=", "=-")) else Meaning.OTHER
+                # Keras puts the score right after the epoch, as in `weights.09-0.89`.
+                follows_count = not label and bool(numbers) and numbers[-1].meaning <= Meaning.UNLABELLED
+                meaning = Meaning.METRIC if follows_count or before.endswith(("=", "=-")) else Meaning.OTHER
             elif is_glued_to_word or after[:1].isalpha():
                 meaning = Meaning.OTHER
         numbers.append(Number(match[0], label, meaning))
@@ -222,6 +232,8 @@ def parse_save_name(path: str) -> SaveName:
     progress = [number for number in numbers if number.meaning in _PROGRESS_MEANINGS]
     labels = {number.label for number in progress if number.meaning != Meaning.UNLABELLED}
     words = split_words(" ".join(series_key(stem)))
+    if not numbers and not _MILESTONE_WORDS.isdisjoint(words):  # In `step_final`, a word stands for the number.
+        labels = {word for word in words if _meaning_of_label(word) in (Meaning.EPOCH, Meaning.STEP)}
     run_words = [word for word in words if word not in labels | _MILESTONE_WORDS | _FILLER_WORDS]
     run_words += [number.text for number in numbers if number not in progress]
     # Beside an epoch, a step may count from the start of that epoch. Only Lightning's `step=` is known not to.

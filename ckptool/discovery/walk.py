@@ -26,7 +26,7 @@ from ckptool.discovery.finder import SourceFinder, is_last_resort
 from ckptool.discovery.pointers import Pointer, follow_state_file, read_pointer
 from ckptool.discovery.rank_names import is_rank_name, may_be_in_rank_set
 from ckptool.discovery.source import Source, distinct_sources, single_file_source
-from ckptool.discovery.step_names import parse_save_name, read_counts
+from ckptool.discovery.step_names import FINAL, parse_save_name, read_counts
 from ckptool.errors import CkptoolError, CorruptError, MissingError, NotFoundError, UnsupportedError
 from ckptool.formats import registry
 from ckptool.formats.detection import UnfinishedError
@@ -41,8 +41,9 @@ _TRANSFORMERS_FILES = ("model.safetensors", "pytorch_model.bin")
 """transformers loads such a file, and not the index of the same name beside it. diffusers takes the index."""
 _ADAPTER_WORDS = ("adapter", "lora", "peft")
 """A script may call its last save `final_adapter`, though its steps have no such word."""
+_RUN_FOLDERS = ("checkpoints", "checkpoint", "ckpts")
 _MAX_GLANCED_FOLDERS = 32
-_MAX_SNIFFED_FILES = 100
+_MAX_SNIFFED_FILES = 20
 """Of more files than this with one unknown extension, as in a data set, only the first and the last are looked into."""
 
 
@@ -261,6 +262,12 @@ class _Walk:
         if "checkpoint" in names:
             yield from self._iter_state_file_tiers(posixpath.join(folder, "checkpoint"), files)
 
+        if "modules.json" in names and _has_model(own := self._rank_files(files)):
+            # sentence-transformers numbers the folders of its later modules, as `2_Dense`. They are no steps.
+            modules = [path for path in subfolders if re.match(r"\d+_[A-Z]", os.path.basename(path))]
+            subfolders = [path for path in subfolders if path not in modules]
+            yield own
+            yield _as_auxiliary(save for module in modules for save in self._visit(module, reach))
         if "snapshots" in names and ("refs" in names or "blobs" in names):  # This is the hub's cache.
             subfolders = [posixpath.join(folder, "snapshots")]
         yield from self._iter_run_tiers(folder, files, [path for path in subfolders if self._may_enter(path)], reach)
@@ -279,14 +286,65 @@ class _Walk:
             yield own
         if pointer := read_pointer(self._store, folder, self._finder.list_folder(folder).names):
             yield self._follow(pointer, folder, reach)
-        ends = _group_ends(subfolders, [save.source.name for save in leaders])
+        ends = self._group_ends(subfolders, [save.source.name for save in leaders])
         for group in ends:
             yield self._visit_unrelated(group, reach, reason="which is named as the last")
         if are_steps:
             yield own
         others = sorted(set(subfolders).difference(*ends))
         yield self._visit_unrelated([path for path in others if is_step_name(os.path.basename(path))], reach)
-        yield self._visit_unrelated([path for path in others if not is_step_name(os.path.basename(path))], reach)
+        others = [path for path in others if not is_step_name(os.path.basename(path))]
+        if reach == Reach.STEPS and others and self._has_model_outside(folder, others):
+            others = [path for path in others if self._may_hold_steps(path)]  # Numbered data files are no run.
+        yield self._visit_unrelated(others, reach)
+
+    def _has_model_outside(self, folder: str, subfolders: Sequence[str]) -> bool:
+        """Return whether `folder` stands for a model that lies in none of `subfolders`."""
+        leaders = select_leaders(self._visit(folder, Reach.MODEL))
+        prefixes = tuple(f"{path}/" for path in subfolders)
+        return _has_model(leaders) and not any(f"{save.source.name}/".startswith(prefixes) for save in leaders)
+
+    def _may_hold_steps(self, folder: str) -> bool:
+        """Return whether a folder or one of its entries is named as a model or a part of a run."""
+        if os.path.basename(folder) in (*_RUN_FOLDERS, "models", "weights"):
+            return True
+        with suppress(UnsupportedError, NotFoundError):  # The folder is not ours to see, or has just been deleted.
+            names = map(os.path.basename, list_entries(self._finder, folder))
+            return any(_suggests_model(name) or _is_named_as_run_folder(name) for name in names)
+        return False
+
+    def _group_ends(self, subfolders: Sequence[str], files: Sequence[str]) -> list[list[str]]:
+        """Return the subfolders named as the final save of the run beside them, and then those named as its last.
+
+        Of each, `final_model` comes before `final_merged`, whose name has a word that the steps lack.
+        """
+        ends = [path for path in subfolders if re.search("final|last|latest", os.path.basename(path).lower())]
+        if not ends:
+            return []
+        names = {path: parse_save_name(path) for path in chain(subfolders, files)}
+        run = [
+            path
+            for path, name in names.items()
+            if name.has_progress or name.is_milestone or os.path.basename(path) in _RUN_FOLDERS
+        ]
+        steps = [path for path in run if not names[path].end_rank]
+        latest = max(steps, key=read_counts, default=None)
+        groups: dict[tuple[int, bool], list[str]] = defaultdict(list)
+        for path in ends:
+            end = names[path]
+            if not end.end_rank or (end.has_progress and (latest is None or read_counts(path) < read_counts(latest))):
+                continue
+            words = set(end.run_words).difference(_ADAPTER_WORDS)
+            is_plain = any(words <= set(names[other].run_words) for other in run if other != path)
+            if is_plain or (end.end_rank == FINAL and latest and self._have_same_model_file(path, latest)):
+                groups[end.end_rank, is_plain].append(path)
+        return [groups[rank] for rank in sorted(groups, reverse=True)]
+
+    def _have_same_model_file(self, folder: str, other: str) -> bool:
+        if not self._store.is_folder(other):
+            return False
+        shared = set(self._finder.list_folder(folder).names).intersection(self._finder.list_folder(other).names)
+        return any(map(_suggests_model, shared))
 
     def _visit_unrelated(self, folders: Sequence[str], reach: Reach, reason: str = "") -> list[Save]:
         """Return the saves of folders among which only numbers can decide."""
@@ -337,7 +395,8 @@ class _Walk:
         A link that leads back up holds none.
         """
         target = posixpath.join(folder, pointer.target_name)
-        is_there = pointer.target_name in self._finder.list_folder(folder).names
+        is_listed = pointer.target_name.partition("/")[0] in self._finder.list_folder(folder).names
+        is_there = is_listed and self._store.exists(target)
         saves = []
         if is_there and not self._store.is_folder(target):
             saves = self._examine_files([target])
@@ -490,25 +549,8 @@ def _as_part_of_step(save: Save, folder: str) -> Save:
     return replace(save, step_folder=folder, kind=Kind.SPARE if is_spare else save.kind, is_pointed_to=False)
 
 
-def _group_ends(subfolders: Sequence[str], files: Sequence[str]) -> list[list[str]]:
-    """Return the subfolders named as the final save of the run beside them, and then those named as its last."""
-    ends = [path for path in subfolders if re.search("final|last|latest", os.path.basename(path).lower())]
-    if not ends:
-        return []
-    names = {path: parse_save_name(path) for path in chain(subfolders, files)}
-    groups: dict[int, list[str]] = defaultdict(list)
-    for path in ends:
-        end = names[path]
-        if not end.end_rank or end.has_progress:
-            continue
-        run = [name for other, name in names.items() if other != path and (name.has_progress or name.is_milestone)]
-        if any(set(end.run_words) <= {*name.run_words, *_ADAPTER_WORDS} for name in run):
-            groups[end.end_rank].append(path)
-    return [groups[rank] for rank in sorted(groups, reverse=True)]
-
-
 def _is_named_as_run_folder(name: str) -> bool:
-    return name == "checkpoints" or is_version_name(name) or (is_step_name(name) and not name.isdigit())
+    return name in _RUN_FOLDERS or is_version_name(name) or (is_step_name(name) and not name.isdigit())
 
 
 def _suggests_model(name: str) -> bool:

@@ -122,7 +122,52 @@ LAYOUTS = {
     "trainer with a final evaluation": Layout(f"{HF_STEPS} final_eval/logits.npy", HF_LATEST, steps="500 1000"),
     "trainer with its model on top": Layout(f"{HF_STEPS} model.safetensors", "model.safetensors", steps="500 1000 -"),
     "trainer with a link as latest": Layout(
-        f"{HF_STEPS} latest->checkpoint-1000", "latest/model.safetensors", steps="500 1000"),
+        f"{HF_STEPS} latest->checkpoint-1000", HF_LATEST, "which the link latest names", "500 1000"),
+    "trainer rolled back by a link": Layout(
+        f"{HF_STEPS} latest->checkpoint-500", "checkpoint-500/model.safetensors", steps="500"),
+    "trainer with a named final": Layout(
+        f"{HF_STEPS} llama-final/model.safetensors", "llama-final/model.safetensors", steps="500 1000 -"),
+    "trainer with a final and a merged one": Layout(
+        f"{HF_STEPS} " + within("final final_merged", "model.safetensors"), "final/model.safetensors"),
+    "trainer with final embeddings": Layout(f"{HF_STEPS} final_embeddings/words.npy", HF_LATEST),
+    "trainer with a numbered final": Layout(
+        f"{HF_STEPS} final-1200/model.safetensors", "final-1200/model.safetensors", steps="500 1000 1200"),
+    "trainer resumed after a numbered final": Layout(
+        f"{HF_STEPS} checkpoint-700-final/model.safetensors", None, "run/checkpoint-1000"),
+    "trainer with numbered data": Layout(
+        f"{HF_STEPS} data/0.npy data/1.npy cache/img_0.pt:x cache/img_1.pt:x", HF_LATEST, steps="500 1000"),
+    "a model above its folder of steps": Layout(
+        "model.pt " + within("saved/step_1 saved/step_2", "model.pt"), "model.pt", steps="1 2 -"),
+    "trainer with a value head": Layout(
+        within(STEPS, "model.safetensors value_head.safetensors config.json>{}"), HF_LATEST, steps="500 1000"),
+    "a final beside the folder of steps": Layout(
+        within("checkpoints/step_1 checkpoints/step_2 final", "model.pt"), "final/model.pt", steps="1 2 -"),
+    "final in the place of the step": Layout(
+        within("step_1 step_2 step_final", "model.pt"), "step_final/model.pt", steps="1 2 -"),
+    "latest in the place of the epoch": Layout("epoch_1.pt epoch_2.pt epoch_latest.pt", "epoch_latest.pt"),
+    "nemo": Layout(
+        within("gpt--val_loss=1.2-step=100 gpt--val_loss=1.1-step=200 gpt--val_loss=1.1-step=200-last", "weights/"),
+        "gpt--val_loss=1.1-step=200-last/weights", steps="100 200"),
+    "steps with units": Layout(
+        "step_500.pt step_1k.pt step_1.5k.pt step_1M.pt", "step_1M.pt", steps="500 1000 1500 1000000"),
+    "folders with units": Layout(
+        within("checkpoint-500 checkpoint-1k", "model.pt"), "checkpoint-1k/model.pt", steps="500 1000"),
+    "sizes with units": Layout("ckpt_125m.pt ckpt_350m.pt", None, "run/ckpt_125m.pt"),
+    "keras with a loss and a final model": Layout(
+        "model.01-0.50.h5 model.02-0.40.h5 final_model.h5", "final_model.h5", steps="1 2 -"),
+    "a number as latest": Layout("latest>5 step_5/model.pt step_9/model.pt", "step_5/model.pt", steps="5"),
+    "a path as latest": Layout("latest>./all/step_5/ all/step_5/model.pt all/step_9/model.pt", "all/step_5/model.pt"),
+    "mmengine after a move": Layout(
+        "last_checkpoint>/old/run/epoch_2.pth epoch_1.pth epoch_2.pth best_coco_mAP_epoch_1.pth", "epoch_2.pth"),
+    "a repository with variants": Layout(
+        "config.json>{} model.safetensors model.fp16.safetensors consolidated.safetensors",
+        "model.safetensors", "and not consolidated.safetensors", "-"),
+    "a repository with two frameworks": Layout("config.json>{} pytorch_model.bin tf_model.h5", "pytorch_model.bin"),
+    "an adapter beside its base": Layout(
+        "config.json>{} adapter_config.json>{} model.safetensors adapter_model.safetensors", None, "run/adapter_model"),
+    "sentence-transformers": Layout(
+        "modules.json>[] model.safetensors " + within("2_Dense 3_Dense", "model.safetensors"),
+        "model.safetensors", steps="-"),
     "trainer with a broken link as latest": Layout(
         f"{HF_STEPS} latest->checkpoint-1500", None, '"checkpoint-1500", which is missing', error=ckptool.MissingError),
     "a final file": Layout("epoch_1.pt epoch_2.pt final.pt", "final.pt", steps="1 2 -"),
@@ -393,7 +438,28 @@ def test_a_nan_in_the_final_model_fails_a_check_of_the_run():
     assert ckptool.trend("run", check=True).exit_code == 1
 
 
-@pytest.mark.parametrize("extension", ["jpg", "wav"])
+def test_a_nan_in_either_model_of_a_step_fails_a_check_of_the_run():
+    build(within("step_1 step_2", "actor/model.safetensors critic/model.safetensors"))
+    save("run/step_2/critic/model.safetensors", {"layer.weight": np.full(2, np.nan, np.float32)})
+    assert ckptool.trend("run", check=True).exit_code == 1
+
+
+def test_a_run_is_followed_in_an_archive_that_keeps_its_whole_path():
+    build(within("home/me/out", f"{HF_STEPS} final/model.safetensors"))
+    shutil.make_archive("packed", "tar", "run")
+    steps = []
+    ckptool.trend("packed.tar", on_step=steps.append)
+    assert [step.step for step in steps] == [500, 1000, None]
+    assert steps[-1].checkpoint == "packed.tar/home/me/out/final/model.safetensors"
+
+
+def test_pictures_in_a_folder_for_each_class_are_not_looked_into(reads):
+    build("out/model.pt " + " ".join(f"images/n{number % 50}/{number}.JPEG>data" for number in range(200)))
+    assert ckptool.open("run").path.endswith("model.pt")
+    assert len(reads) < 20
+
+
+@pytest.mark.parametrize("extension", ["jpg", "pcd"])
 def test_a_heap_of_other_files_is_not_looked_into(extension, reads):
     build("model.pt " + " ".join(f"{number}.{extension}>data" for number in range(500)))
     assert ckptool.open("run").path.endswith("model.pt")
