@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ckptool.assembly.adapters.pieces import MergedPiece
 from ckptool.errors import UsageError
-from ckptool.kernels.casting import KindChanges, cast_floats
+from ckptool.kernels.casting import KindChanges, are_finite, cast_floats
 from ckptool.kernels.reordering import make_contiguous
 from ckptool.pipeline.encoding import Count
 from ckptool.pipeline.output import JournaledOutput
@@ -47,7 +47,7 @@ class Conversion:
 
     def apply(self, values: Array) -> Array:
         """Return the values to write. Raise if an adapter or the cast has made a NaN or an infinity."""
-        if self._is_merged and not np.isfinite(values).all() and not self._is_mask:
+        if self._is_merged and not are_finite(values) and not self._is_mask:
             cause = "with the adapter merged in, it has NaN or infinite values"
             raise self._error(cause, hint="`ckptool scan` of the adapter and of the base shows if either has some.")
         if self._cast_to is None:

@@ -57,6 +57,15 @@ def parse_target_dtype(name: str) -> str:
     return target
 
 
+def are_finite(values: Array) -> bool:
+    """Return whether no float is NaN or infinite. NumPy is slow on 16-bit ones, so their bits are compared."""
+    if values.itemsize != 2 or not values.size:
+        return bool(np.isfinite(values).all())
+    infinities = np.array([np.inf, -np.inf], values.dtype)
+    positive, negative = infinities.view(np.uint16).tolist()
+    return bool(values.view(np.int16).max() < positive and values.view(np.uint16).max() < negative)
+
+
 def cast_floats(values: Array, target: str) -> tuple[Array, KindChanges | None]:
     """Return floating-point values in the dtype `target`, and any changes of kind among them."""
     dtype = array_dtype(target)

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from ckptool.kernels.casting import are_finite
 from tests.support.files import save
 from tests.support.jobs import read_bytes
 
@@ -41,3 +42,12 @@ def test_casting_rounds_once_to_nearest_even(tmp_path, dtype):
 def test_a_dtype_may_be_spelt_as_other_libraries_do(spelling, dtype):
     values = np.float32([0.1, -3, 1e-3, 200])
     assert read_bytes({"w": values}, "w", dtype=spelling) == values.astype(dtype).tobytes()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_finite_values_are_told_by_their_bits(dtype):
+    values = np.arange(2**16, dtype=np.uint16).view(dtype)
+    with np.errstate(invalid="ignore"):
+        is_finite = np.isfinite(values)
+    assert are_finite(values[is_finite])
+    assert not any(are_finite(np.array([1, value, -1], dtype)) for value in values[~is_finite])
