@@ -1,0 +1,58 @@
+"""Decides whether a checkpoint is one that `from_pretrained` would load, and gives its misfits their commands."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from ckptool.assembly.catalog import Catalog
+from ckptool.assembly.quantized.step import as_values
+from ckptool.assembly.side_files import read_side_file
+from ckptool.conventions import CONFIG_NAME
+from ckptool.errors import CkptoolError
+from ckptool.jobs.command_lines import format_command
+from ckptool.jobs.fit.misfit import Misfit, Shapes
+from ckptool.jobs.fit.rules import find_misfits
+from ckptool.reader.checkpoint import Checkpoint
+from ckptool.tensors.dtypes import CODE_DTYPES
+
+_LOADED_NAME = re.compile(r"(model|pytorch_model)(\.\w+)?(-\d+-of-(?P<total>\d+))?(\.\w+)?\.(safetensors|bin)")
+"""The files that `from_pretrained` looks for, with a variant such as `fp16` or without."""
+
+
+def list_misfits(checkpoint: Checkpoint) -> list[Misfit]:
+    """Return the misfits of a model that transformers would load with the `config.json` beside it, and else none."""
+    if not _is_loaded_by_transformers(checkpoint):
+        return []
+    catalog = checkpoint.catalog()
+    config = read_side_file(catalog, CONFIG_NAME, tolerated=(CkptoolError,)).content
+    if not config:
+        return []
+    misfits = find_misfits(list_shapes(catalog), config | catalog.config_changes)
+    if misfits and all(misfit.renames for misfit in misfits):
+        flags = [word for misfit in misfits for rule in misfit.renames for word in ("--rename", rule)]
+        for misfit in misfits:
+            misfit.command = format_command("export", checkpoint.source, ["mended/"], flags)
+    return misfits
+
+
+def list_shapes(catalog: Catalog) -> Shapes:
+    """Return the shape of the values of each of the model's tensors, or None where the stored one may not be that."""
+    catalog = as_values(catalog)
+    shapes: Shapes = {
+        name: None if entry.error or entry.dtype in CODE_DTYPES else entry.shape
+        for name, entry in catalog.entries.items()
+        if catalog.role_of(name) in ("weight", "buffer")
+    }
+    return {**dict.fromkeys(catalog.lost), **shapes}
+
+
+def _is_loaded_by_transformers(checkpoint: Checkpoint) -> bool:
+    """Return False too for only some of a model's shards, and where damage hides names."""
+    source = checkpoint.source
+    if source.format not in ("safetensors", "torch") or source.has_ranks or source.parts or checkpoint.listing_error:
+        return False
+    if source.indexes:
+        return len(source.indexes) == 1 and os.path.basename(source.indexes[0]).startswith(("model.", "pytorch_model."))
+    match = _LOADED_NAME.fullmatch(os.path.basename(source.shards[0]))
+    return match is not None and len(source.shards) == int(match["total"] or 1)

@@ -1,0 +1,127 @@
+"""Finds what a wrapper has added to a model's names, which makes `from_pretrained` take none of them for its own.
+
+The hard part is that a model has a prefix of its own, such as `model.` or `bert.`, which may be there or not.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+
+from ckptool.conventions import MODULE_WRAPPERS, STATE_DICT_KEYS, TORCH_WRAPPERS, is_embedding
+from ckptool.jobs.fit.misfit import LAYER_NAME, Config, Misfit, Shapes
+
+_PEFT_PREFIX = "base_model.model."
+_PEFT_TENSOR = re.compile(r"\.(lora_\w+|ia3_l|modules_to_save)\.")
+_SURE_WRAPPERS = frozenset((*MODULE_WRAPPERS, *STATE_DICT_KEYS))
+
+_BODY_ROOTS = frozenset(
+    "embed_tokens embeddings word_embeddings wte embed_in shared layers layer h blocks block encoder decoder".split()
+)
+"""The modules of a base model that hold its embedding and its layers."""
+_PART_ROOTS = re.compile(r"\w+_(model|tower|encoder|decoder|transformer|backbone)|visual|backbone|vlm")
+"""The modules of a composite model."""
+_COMMON_BASES = ("model", "transformer")
+_BORROWED_BASES = ("bert", "roberta", "deberta", "vit", "wav2vec2", "gpt_neox")
+"""Most models keep their base under one of the common names or their own, but some under that of their ancestor."""
+_BASES_OF_TYPE = {
+    **{name: (name,) for name in "albert bert deberta distilbert electra mpnet roberta vit wav2vec2 gpt_neox".split()},
+    **{"camembert": ("roberta",), "xlm-roberta": ("roberta",), "deberta-v2": ("deberta",)},
+    **dict.fromkeys(("gpt2", "t5", "mt5"), ("transformer",)),
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi3"), _COMMON_BASES),
+}
+"""For the types that people wrap most, this shows even a likely name such as `model.` or `encoder.` to be foreign."""
+_MAX_PREFIX_PARTS = 8
+
+
+def unwrap(shapes: Shapes, config: Config) -> tuple[list[Misfit], Shapes]:
+    """Return the misfits that wrappers have caused, and the model's tensors under their own names."""
+    misfits = []
+    all_names = "\n".join(shapes)
+    for wrapper in TORCH_WRAPPERS:
+        if f"{wrapper}." in all_names:
+            cause = f'the names have "{wrapper}." in them, which the model does not know'
+            misfits.append(Misfit("prefix", None, cause, "Drop it from the names.", [rf"{wrapper}\.="]))
+            shapes = {name.replace(f"{wrapper}.", ""): shape for name, shape in shapes.items()}
+
+    prefix = _find_prefix(shapes, config)
+    renames = [f"^{re.escape(prefix)}="] if prefix else []
+    has_base_layers = ".base_layer." in all_names
+    if prefix.endswith(_PEFT_PREFIX) or (has_base_layers and not config.has_custom_code):
+        misfits.append(_explain_peft(shapes, [*renames, r"\.base_layer\.=."] if has_base_layers else renames))
+        shapes = {_drop_peft_parts(name): shape for name, shape in shapes.items() if not _PEFT_TENSOR.search(name)}
+    elif prefix:
+        cause = f'the names begin with "{prefix}", which the model does not know'
+        misfits.append(Misfit("prefix", None, cause, "Drop the prefix.", renames))
+    if prefix:
+        shapes = {name.removeprefix(prefix): shape for name, shape in shapes.items() if name.startswith(prefix)}
+    return misfits, shapes
+
+
+def _explain_peft(names: Collection[str], renames: list[str]) -> Misfit:
+    """Return the misfit of a PEFT model's state dict. Renaming mends it only if that loses nothing that was trained."""
+    if any(_PEFT_TENSOR.search(name) for name in names):
+        cause = "it is the state dict of a PEFT model, whose adapter is not merged into the weights"
+        return Misfit("peft", None, cause, "Load it into the PEFT model, and save what merge_and_unload() returns.")
+    return Misfit("peft", None, "the names are those of a PEFT model", "Drop what PEFT has added to them.", renames)
+
+
+def _drop_peft_parts(name: str) -> str:
+    return name.replace(".base_layer.", ".").replace(".original_module.", ".")
+
+
+def _find_prefix(names: Collection[str], config: Config) -> str:
+    """Return the foreign prefix of the embeddings and layers, or "" unless a model of transformers lies under it."""
+    core = {match[1] + ".0" for name in names if (match := LAYER_NAME.match(name))}
+    core |= {name for name in names if is_embedding(name) or "embeddings." in name}
+    prefix = ""
+    for _ in range(_MAX_PREFIX_PARTS):
+        roots = _list_roots(core, prefix)
+        if len(roots) != 1:
+            break
+        [root] = roots
+        if root == "base_model" and _list_roots(core, f"{prefix}base_model.") == {"model"}:
+            prefix += _PEFT_PREFIX
+        elif root in _SURE_WRAPPERS or _is_foreign(root, prefix, core, names, config):
+            prefix += f"{root}."
+        else:
+            break
+    is_model = any(root in _BODY_ROOTS or _is_own(root, config) for root in _list_roots(core, prefix))
+    return prefix if is_model else ""
+
+
+def _list_roots(names: Collection[str], prefix: str) -> set[str]:
+    """Return the modules right under `prefix`."""
+    rests = (name[len(prefix) :].partition(".") for name in names if name.startswith(prefix))
+    return {root for root, dot, _ in rests if dot}
+
+
+def _is_foreign(root: str, prefix: str, core: Collection[str], names: Collection[str], config: Config) -> bool:
+    """Return whether `root`, which holds all the embeddings and layers under `prefix`, is no module of the model."""
+    if config.has_custom_code or isinstance(config.content.get(root, config.content.get(f"{root}_config")), dict):
+        return False
+    inner_prefix = f"{prefix}{root}."
+    inner_roots = _list_roots(core, inner_prefix)
+    if bases := _BASES_OF_TYPE.get(config.model_type):
+        if not inner_roots.isdisjoint(bases):
+            return True
+        return root not in bases and (root not in _BODY_ROOTS or {"embeddings", "encoder"} <= inner_roots)
+    beside = (name for name in names if name.startswith(prefix) and not name.startswith(inner_prefix))
+    if any(name.endswith(".weight") for name in beside):
+        return False  # It may be a base model beside its head.
+    if root in _COMMON_BASES:
+        return root in inner_roots and f"{inner_prefix}lm_head.weight" in names
+    return root not in _BODY_ROOTS and not _is_own(root, config)
+
+
+def _is_own(root: str, config: Config) -> bool:
+    """Return whether the model may keep its base, or one of its parts, under this name."""
+    is_known = root in _COMMON_BASES or root in _BORROWED_BASES or _PART_ROOTS.fullmatch(root) is not None
+    return is_known or _is_named_for_type(root, config)
+
+
+def _is_named_for_type(root: str, config: Config) -> bool:
+    """Return whether a module is named for the model's family, as `gpt_neox` is, or `dinov2` and `swin`."""
+    word = root.replace("_", "").lower()
+    families = (re.sub(r"[-_]", "", config.model_type), config.architecture.lower())
+    return any(family and word and (word in family or family in word) for family in families)
