@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
+
+from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.quantized.step import as_values
 from ckptool.assembly.side_files import read_side_file
-from ckptool.conventions import CONFIG_NAME
-from ckptool.errors import CkptoolError
+from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME
+from ckptool.discovery.source import Source
+from ckptool.errors import CkptoolError, short_path
 from ckptool.jobs.command_lines import format_command
 from ckptool.jobs.fit.misfit import Misfit, Shapes
 from ckptool.jobs.fit.rules import find_misfits
@@ -29,10 +33,15 @@ def list_misfits(checkpoint: Checkpoint) -> list[Misfit]:
     if not config:
         return []
     misfits = find_misfits(list_shapes(catalog), config | catalog.config_changes)
-    if misfits and all(misfit.renames for misfit in misfits):
-        flags = [word for misfit in misfits for rule in misfit.renames for word in ("--rename", rule)]
-        for misfit in misfits:
-            misfit.command = format_command("export", checkpoint.source, ["mended/"], flags)
+    for misfit in misfits:
+        if misfit.kind == "peft" and not misfit.renames and _can_merge(catalog):
+            misfit.hint = "An export to a folder merges it."
+            misfit.command = _format_export(checkpoint.source)
+        elif misfit.kind == "placeholder" and (save := _find_zero_save(checkpoint)):
+            misfit.hint = "The values are in DeepSpeed's own files."
+            misfit.command = _format_export(replace(checkpoint.source, name=short_path(save)))
+        elif all(other.renames for other in misfits):
+            misfit.command = _format_export(checkpoint.source)
     return misfits
 
 
@@ -45,6 +54,24 @@ def list_shapes(catalog: Catalog) -> Shapes:
         if catalog.role_of(name) in ("weight", "buffer")
     }
     return {**dict.fromkeys(catalog.lost), **shapes}
+
+
+def _format_export(source: Source) -> str:
+    """Return the export to a folder, which itself does whatever makes the model fit."""
+    return format_command("export", source, ["mended/"])
+
+
+def _can_merge(catalog: Catalog) -> bool:
+    has_lora = any(".lora_A." in name for name in catalog.entries)
+    return has_lora and read_side_file(catalog, ADAPTER_CONFIG_NAME, tolerated=(CkptoolError,)).exists
+
+
+def _find_zero_save(checkpoint: Checkpoint) -> str | None:
+    """Return the one folder of ZeRO's files that a Trainer has saved beside the model, if there is one."""
+    store = checkpoint.store
+    folder = store.parent(checkpoint.source.shards[0])
+    names = [name for name in store.list_names(folder) if name.startswith("global_step")] if store.is_local else []
+    return posixpath.join(folder, names[0]) if len(names) == 1 else None
 
 
 def _is_loaded_by_transformers(checkpoint: Checkpoint) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
+from ckptool.conventions import TIE_KEY, is_head_tied, list_sections
 from ckptool.tensors.selection import Shape
 
 Kind: TypeAlias = Literal["prefix", "peft", "placeholder", "shape", "head", "missing", "layers"]
@@ -41,6 +42,8 @@ class Config:
         self.content = content
         self.sections = list(_iter_sections(content, _MAX_SECTION_DEPTH))
         """The whole and the objects in it, which describe the parts of a composite model."""
+        self.main = next(iter(list_sections(content)), content)
+        """The section of the language model, or else the whole."""
         model_type = content.get("model_type")
         self.model_type = model_type if isinstance(model_type, str) else ""
         classes = content.get("architectures")
@@ -58,25 +61,31 @@ class Config:
         return bool(self.content.get("auto_map"))
 
     @property
+    def is_composite(self) -> bool:
+        """Whether it describes several models, such as a language model and a vision tower."""
+        return self.main is not self.content or any("model_type" in section for section in self.sections[1:])
+
+    @property
+    def unties_head(self) -> bool:
+        """Whether it says that the head is a weight of its own. A section that is silent has its own default."""
+        return TIE_KEY in self.main and is_head_tied(self.content) is False
+
+    @property
     def is_quantized(self) -> bool:
         return self.has_setting("quantization(_config)?|compression_config")
 
     def has_setting(self, pattern: str) -> bool:
         """Return whether any section sets a key that matches `pattern` to something other than zero or nothing."""
-        return any(value for _, value in self._iter_settings(pattern))
+        return any(self._iter_settings(pattern))
 
-    def find_sizes(self, pattern: str) -> dict[int, str]:
-        """Return the positive numbers under the keys that match `pattern` in any section, each with its first key."""
-        sizes: dict[int, str] = {}
-        for key, value in self._iter_settings(pattern):
-            for size in value if isinstance(value, list) else [value]:
-                if type(size) is int and size > 0:
-                    sizes.setdefault(size, key)
-        return sizes
+    def find_sizes(self, pattern: str) -> set[int]:
+        """Return the positive numbers under the keys that match `pattern`, in any section."""
+        lists = (value if isinstance(value, list) else [value] for value in self._iter_settings(pattern))
+        return {size for sizes in lists for size in sizes if type(size) is int and size > 0}
 
-    def _iter_settings(self, pattern: str) -> Iterator[tuple[str, Any]]:
+    def _iter_settings(self, pattern: str) -> Iterator[Any]:
         matches = re.compile(pattern).fullmatch
-        return ((key, value) for section in self.sections for key, value in section.items() if matches(key))
+        return (value for section in self.sections for key, value in section.items() if matches(key))
 
 
 def _iter_sections(content: Mapping[str, Any], depth: int) -> Iterator[Mapping[str, Any]]:

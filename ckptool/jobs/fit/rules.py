@@ -7,7 +7,7 @@ There is no table of architectures. Each rule rests on a name or a key that mean
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
@@ -18,8 +18,6 @@ from ckptool.conventions import (
     LAYER_KEYS,
     is_embedding,
     is_head,
-    is_head_tied,
-    list_sections,
 )
 from ckptool.jobs.fit.misfit import LAYER_NAME, Config, Kind, Misfit, Shapes
 from ckptool.jobs.fit.wrappers import unwrap
@@ -52,11 +50,11 @@ def find_misfits(shapes: Shapes, config: Mapping[str, Any]) -> list[Misfit]:
             ends[name] = shape
     counted = _find_counted_stacks(stacks, settings)
     misfits += _iter_placeholders(shapes)
-    misfits += _iter_absent_layers(stacks, counted)
+    misfits += _iter_absent_layers(stacks, _find_vision_stack(stacks, settings) | counted)
     if not settings.has_custom_code:
         misfits += _iter_wrong_sizes(shapes, counted, settings)
         misfits += _iter_absent_ends(ends, stacks, counted, settings)
-        misfits += _iter_absent_from_layers(stacks, settings)
+        misfits += _iter_absent_from_layers(stacks, counted, settings)
     return misfits
 
 
@@ -70,60 +68,65 @@ def _make_misfit(kind: Kind, names: list[str], cause: str, hint: str) -> Misfit:
 
 
 class _Size(NamedTuple):
-    """An axis whose length the config gives. The fields that are text are patterns."""
+    """An axis whose length the config gives. The fields of plain text are patterns."""
 
     tensors: str
     """The ends of the weights' names. Those in layers are judged only in the stacks that the config counts."""
     rank: int
     axis: int
-    keys: str
+    keys: tuple[str, ...]
     other_keys: str
     """The keys that give the length instead in some models, or for some of their parts."""
     voiding_keys: str = ""
     """The keys with which a model computes a length that its config does not state."""
 
 
-_TOKEN_TABLES = r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|shared|tok_embeddings|lm_head|embed_out)"
+_TOKEN_TABLES = (
+    r"(^|\.)(embed_tokens|wte|word_embeddings?|token_embedding|embed_in|shared|tok_embeddings|lm_head|embed_out)"
+    r"|^backbone\.embeddings?"
+)
 _LAYER_NORMS = (
     r"\.\d+\.((input|post_attention)_layernorm|layernorm_before|final_layer_norm|output\.LayerNorm|ln_1|(layer_)?norm1)"
 )
 _UP_PROJECTIONS = r"\.\d+\.(mlp\.(up|gate)_proj|intermediate\.dense)"
-_WIDTH_KEYS = "hidden_size|d_model|n_embd|dim"
-_OTHER_WIDTH_KEYS = ".*(hidden_(size|dim)|emb(ed(ding)?)?_(\\w+_)?(size|dim)|d_model|d_embed|width).*"
+_NUMBERED = re.compile(r"\.\d+\.")
+_WIDTH_KEYS = ("hidden_size", "d_model", "n_embd", "dim")
+_OTHER_WIDTH_KEYS = ".*(hidden_(size|dim)|emb(ed(ding)?)?_(\\w+_)?(size|dim|rank)|d_model|d_embed|width).*"
 _PADDING_KEYS = "(pad|make|additional|extra)_vocab.*|num_codebooks|cross_attention_layers"
 _SIZES = (
-    _Size(_TOKEN_TABLES, 2, 0, "vocab_size", ".*(vocab|codebook).*|embedding_size", _PADDING_KEYS),
+    _Size(_TOKEN_TABLES, 2, 0, ("vocab_size",), ".*(vocab|codebook).*|embedding_size", _PADDING_KEYS),
     _Size(_TOKEN_TABLES, 2, 1, _WIDTH_KEYS, _OTHER_WIDTH_KEYS),
-    _Size(_LAYER_NORMS, 1, 0, _WIDTH_KEYS, _OTHER_WIDTH_KEYS, "depths"),
-    _Size(_UP_PROJECTIONS, 2, 0, "intermediate_size", ".*(intermediate|ffn|mlp).*", "use_double_wide_mlp"),
+    _Size(_LAYER_NORMS, 1, 0, _WIDTH_KEYS, "((en|de)coder|text|vision|true)_(hidden_size|embed_dim)|embed_dim", "depths"),
+    _Size(_UP_PROJECTIONS, 2, 0, ("intermediate_size",), ".*(intermediate|ffn|mlp).*", "use_double_wide_mlp"),
 )
 
 
 def _iter_placeholders(shapes: Shapes) -> Iterator[Misfit]:
     if names := [name for name, shape in shapes.items() if shape == (0,) and name.endswith(".weight")]:
         cause = "it is empty, as the placeholders are that DeepSpeed's ZeRO-3 leaves for its ranks' weights"
-        hint = "The values are in the run's global_step folder, if it has one: export that with `model=True`."
+        hint = "Export the run's global_step folder, or save with stage3_gather_16bit_weights_on_model_save."
         yield _make_misfit("placeholder", natural_order(names), cause, hint)
 
 
 def _iter_wrong_sizes(shapes: Shapes, counted: _Counted, config: Config) -> Iterator[Misfit]:
     """Yield a misfit for each length that no key of any section accounts for."""
-    weights = {name: shape for name, shape in shapes.items() if shape and 0 not in shape}
+    weights = {name: shape for name, shape in shapes.items() if shape and 0 not in shape and ".experts." not in name}
     for size in _SIZES:
-        promised = config.find_sizes(size.keys)
-        if not promised or config.has_setting(size.voiding_keys):
+        key = next((key for key in size.keys if _get_count(config.main, (key,))), None)
+        if key is None or config.has_setting(size.voiding_keys):
             continue
-        allowed = promised | config.find_sizes(size.other_keys)
-        has_name = re.compile(rf"{size.tensors}\.weight$").search
+        has_name = re.compile(rf"({size.tensors})\.weight$").search
         names_of_length = defaultdict(list)
         for name, shape in weights.items():
-            if len(shape) == size.rank and shape[size.axis] not in allowed and (match := has_name(name)):
-                if name[: match.start()] in counted or not LAYER_NAME.match(name):
-                    names_of_length[shape[size.axis]].append(name)
-        for length, names in names_of_length.items():
-            names = natural_order(names)
-            value, key = min(promised.items(), key=lambda promise: abs(promise[0] - length))
-            cause = f'its shape is {list(weights[names[0]])}, but config.json has "{key}": {value}'
+            match = has_name(name) if len(shape) == size.rank else None
+            if match and (name[: match.start()] in counted or not _NUMBERED.search(name)):
+                names_of_length[shape[size.axis]].append(name)
+        wrong_lengths = names_of_length.keys() - config.find_sizes("|".join((*size.keys, size.other_keys)))
+        if len(wrong_lengths) < len(names_of_length) and (config.is_composite or size.rank == 1):
+            continue  # A part's section may leave out its default sizes, and a first norm may have the input's.
+        for length in sorted(wrong_lengths):
+            names = natural_order(names_of_length[length])
+            cause = f'its shape is {list(weights[names[0]])}, but config.json has "{key}": {config.main[key]}'
             hint = f'Use the config that was saved with these weights, or set "{key}" to {length}.'
             yield _make_misfit("shape", names, cause, hint)
 
@@ -131,12 +134,16 @@ def _iter_wrong_sizes(shapes: Shapes, counted: _Counted, config: Config) -> Iter
 # The ends of the model: its embedding, its last norm and its head
 
 _LANGUAGE_CLASS = re.compile(r"\w+(ForCausalLM|LMHeadModel|ForConditionalGeneration)")
-_TASK_CLASS = re.compile(r"\w+For(\w+Classification|QuestionAnswering|CTC|MaskedLM)")
+_TASK_CLASS = re.compile(r"\w+For(\w+Classification|QuestionAnswering)")
+_ENCODER_CLASS = re.compile(r"\w+For(MaskedLM|CTC)")
+_TEXT_MODEL_KEYS = {"max_position_embeddings", "pad_token_id"}
+_OTHER_EMBEDDING = re.compile("(?i)pos|type|norm|patch|cls|class")
+_TASK_HEAD_WORD = re.compile(r"(?<!pre_)classif|(?<!lm_)head|score|qa_outputs|logits|sequence_summary|final_layer\.")
 _HEAD_WORD = re.compile(r"head|output|logits|proj_out|embed_out")
 
 
 def _iter_absent_ends(ends: Shapes, stacks: _Stacks, counted: _Counted, config: Config) -> Iterator[Misfit]:
-    if not stacks:
+    if not stacks and not any(map(is_embedding, ends)):
         return
     if _lacks_embedding(ends, config):
         yield Misfit("missing", None, 'config.json has a "vocab_size", but there is no token embedding', _LOST_HINT)
@@ -145,7 +152,7 @@ def _iter_absent_ends(ends: Shapes, stacks: _Stacks, counted: _Counted, config: 
             yield Misfit("missing", None, f"there is no norm after {stack}", _LOST_HINT)
     if not _lacks_head(ends, stacks, config):
         return
-    if _TASK_CLASS.fullmatch(config.architecture):
+    if not _LANGUAGE_CLASS.fullmatch(config.architecture):
         hint = 'Save the model with its head, or name the base model in "architectures".'
         yield Misfit("head", None, f"config.json names {config.architecture}, but there is no head", hint)
     else:
@@ -156,17 +163,16 @@ def _iter_absent_ends(ends: Shapes, stacks: _Stacks, counted: _Counted, config: 
 
 def _lacks_embedding(ends: Shapes, config: Config) -> bool:
     sizes = config.find_sizes("vocab_size")
-    reads_tokens = _LANGUAGE_CLASS.fullmatch(config.architecture) or config.find_sizes("max_position_embeddings")
+    reads_tokens = _LANGUAGE_CLASS.fullmatch(config.architecture) or _TEXT_MODEL_KEYS <= config.main.keys()
     if not sizes or not reads_tokens or _OTHER_MODALITY.search(config.architecture.lower()):
         return False
-    is_untied = is_head_tied(config.content) is False
     for name, shape in ends.items():
         if is_head(name):
-            if not is_untied:  # Either of a tied pair will do.
+            if not config.unties_head:  # Either of a tied pair will do.
                 return False
-        elif is_embedding(name) or shape is None or (len(shape) > 1 and not sizes.keys().isdisjoint(shape)):
+        elif is_embedding(name) or shape is None or (len(shape) > 1 and not sizes.isdisjoint(shape)):
             return False
-        elif "embed" in name and not re.search("pos|type|norm|patch|cls|class", name, re.IGNORECASE):
+        elif "embed" in name and not _OTHER_EMBEDDING.search(name):
             return False
     return True
 
@@ -176,7 +182,8 @@ def _lacks_last_norm(ends: Shapes, stack: str, layers: Mapping[int, set[str]]) -
     if not any({"input_layernorm.weight", "post_attention_layernorm.weight"} <= names for names in layers.values()):
         return False
     parent = stack[: stack.rfind(".") + 1]
-    return not any(name.startswith(parent) and re.search("norm|ln_", name, re.IGNORECASE) for name in ends)
+    siblings = [name for name in ends if name.startswith(parent)]
+    return any(map(is_embedding, siblings)) and not any(re.search("(?i)norm|ln_", name) for name in siblings)
 
 
 def _lacks_head(ends: Shapes, stacks: _Stacks, config: Config) -> bool:
@@ -189,10 +196,15 @@ def _lacks_head(ends: Shapes, stacks: _Stacks, config: Config) -> bool:
     if is_base:
         return False
     if _TASK_CLASS.fullmatch(config.architecture):
-        if config.architecture.endswith(("CTC", "MaskedLM")) and roots <= {"model", "encoder"}:
-            return False  # The whole head may be a tied weight.
-        return len(roots) == 1 and not any(re.search("head|classifier|score|qa_outputs", name) for name in ends)
-    if not _LANGUAGE_CLASS.fullmatch(config.architecture) or is_head_tied(config.content) is not False:
+        labels = config.content.get("id2label")
+        label_count = len(labels) if isinstance(labels, dict) else 2
+        has_row_per_label = (shape and shape[0] == label_count for name, shape in ends.items() if "embed" not in name)
+        return not any(has_row_per_label) and not any(map(_TASK_HEAD_WORD.search, (*ends, *stacks)))
+    if _ENCODER_CLASS.fullmatch(config.architecture) and len(roots) == 1:
+        # The heads of BERT's and wav2vec's kin are more than a tied weight.
+        if any(".embeddings.word_embeddings." in name or ".feature_projection." in name for name in ends):
+            return not any(_HEAD_WORD.search(name) for name in ends)
+    if not _LANGUAGE_CLASS.fullmatch(config.architecture) or not config.unties_head:
         return False
     sizes = config.find_sizes("vocab_size")
     for name, shape in ends.items():
@@ -204,16 +216,21 @@ def _lacks_head(ends: Shapes, stacks: _Stacks, config: Config) -> bool:
 # Layers
 
 _OTHER_MODALITY = re.compile(r"vision|visual|audio|image|qformer|resampler|projector")
+_VISION_STACK = re.compile(r"(vision_(model|tower)\.encoder\.layers?|visual\.blocks)$")
 _IRREGULAR_STACK_KEYS = r"(.*_)?(loops|cycles|repeats|block_configs|backbone_config)"
 """Such keys describe layers that are used twice, left empty, or counted by a detector's own rules."""
 _MAX_NAMED_LAYERS = 8
 
 _STAPLE = re.compile(
     r"(.*\.)?((q|k|v|o|qkv|out|up|down|gate|gate_up)_proj|query|key|value|query_key_value|dense\w*|c_(attn|proj|fc)"
-    r"|fc\d|w\d|[qkvo]|w[io](_\d)?|\w+_lin|lin\d|(input|post_attention)_layernorm|LayerNorm|ln_\d)\.(weight|bias)"
+    r"|fc\d|w\d|[qkvo]|w[io](_\d)?|\w+_lin|lin\d|(input|post_attention)_layernorm|LayerNorm|ln_\d|layer_norm\d?)\.(weight|bias)"
 )
 """The tensors that no model leaves out of its first or last layer, as it may a norm, a shortcut or a downsampling."""
-_OPTIONAL = re.compile(r"inv_freq|masked_bias|(attn|attention)\.bias$|num_batches_tracked|_extra_state|_scale$")
+_BETWEEN_LAYERS = re.compile("sampl|pool|merg")
+_OPTIONAL = re.compile(r"inv_freq|masked_bias|(attn|attention)\.bias$|num_batches_tracked|_extra_state|_scale$|cross")
+_NESTED_LAYER = re.compile(r"((\w+\.)*(layers?|blocks?)\.)?\d+\.")
+_MAX_KINDS_OF_LAYER = 32
+"""A stack with more has no pattern to break, and comparing them all would take quadratic time."""
 _SHARED_KEY_KEYS = "num_kv_shared_layers|attention_k_eq_v|kv_reuse_group|use_cla"
 _KEY_OR_VALUE = re.compile(r"\b[kv]_")
 
@@ -222,13 +239,19 @@ def _find_counted_stacks(stacks: _Stacks, config: Config) -> _Counted:
     if config.has_setting(_IRREGULAR_STACK_KEYS):
         return {}
     counted = {}
-    for part, count in _count_layers_by_part(config.content).items():
+    for part, count in _count_layers_by_part(config.main).items():
         candidates = [stack for stack in stacks if _find_encoder_or_decoder(stack) == part or not part]
         candidates = [stack for stack in candidates if not _OTHER_MODALITY.search(stack)] or candidates
         present_counts = {stack: sum(number < count for number in stacks[stack]) for stack in candidates}
         if candidates:
             counted[max(candidates, key=present_counts.__getitem__)] = count
     return counted
+
+
+def _find_vision_stack(stacks: _Stacks, config: Config) -> _Counted:
+    count = _get_count(config.content.get("vision_config"), (*LAYER_KEYS, "depth"))
+    candidates = [stack for stack in stacks if _VISION_STACK.search(stack)]
+    return {candidates[0]: count} if count and len(candidates) == 1 and not config.has_custom_code else {}
 
 
 def _iter_absent_layers(stacks: _Stacks, counted: _Counted) -> Iterator[Misfit]:
@@ -244,7 +267,6 @@ def _iter_absent_layers(stacks: _Stacks, counted: _Counted) -> Iterator[Misfit]:
 
 def _count_layers_by_part(config: Mapping[str, Any]) -> dict[str, int]:
     """Return the number of layers of the `encoder` and of the `decoder`, or under "" that of a model of one stack."""
-    config = next(iter(list_sections(config)), config)
     layers = _get_count(config, LAYER_KEYS)
     encoder = _get_count(config, ENCODER_LAYER_KEYS) or _get_count(config.get("encoder"), LAYER_KEYS)
     decoder = _get_count(config, DECODER_LAYER_KEYS) or _get_count(
@@ -269,37 +291,46 @@ def _find_encoder_or_decoder(stack: str) -> str | None:
     return match[1] if match else None
 
 
-def _iter_absent_from_layers(stacks: _Stacks, config: Config) -> Iterator[Misfit]:
-    """Yield a misfit for each layer that lacks what all its kin have: the layers with all its tensors, and more."""
-    if config.has_setting(_IRREGULAR_STACK_KEYS):
+def _iter_absent_from_layers(stacks: _Stacks, counted: _Counted, config: Config) -> Iterator[Misfit]:
+    """Yield a misfit for each layer that lacks what all its kin have."""
+    if not config.find_sizes("|".join((*_WIDTH_KEYS, *LAYER_KEYS))) or config.has_setting(_IRREGULAR_STACK_KEYS):
         return
     shares_keys = config.has_setting(_SHARED_KEY_KEYS)
     is_quantized = config.is_quantized
     for stack, layers in stacks.items():
-        numbers_of_kind = defaultdict(list)
-        for number, names in sorted(layers.items()):
-            numbers_of_kind[_reduce_to_modules(names) if is_quantized else frozenset(names)].append(number)
-        for kind, numbers in numbers_of_kind.items():
-            kin = [other for other in numbers_of_kind if kind < other]
-            if not kin or len(numbers) > 1:
-                continue
-            if any(LAYER_NAME.match(name) for name in kind) and not config.model_type.endswith("t5"):
-                continue  # These are stages, which differ in their number of layers.
-            [number] = numbers
-            absent = [name for name in frozenset.intersection(*kin) - kind if not _OPTIONAL.search(name)]
-            if shares_keys:
-                absent = [name for name in absent if not _KEY_OR_VALUE.search(name)]
-            kin_count = sum(len(numbers_of_kind[other]) for other in kin)
-            is_inner = min(layers) < number < max(layers) and kin_count > 1
-            if absent and (is_inner or any(_STAPLE.fullmatch(name) for name in absent)):
-                full_names = [f"{stack}.{number}.{name}" for name in natural_order(absent)]
-                yield _make_misfit(
-                    "missing", full_names, "it is absent, but the layers like its own have it", _LOST_HINT
-                )
+        kinds = {
+            number: frozenset(map(_name_weight_beside, names) if is_quantized else names)
+            for number, names in layers.items()
+            if number
+            < counted.get(stack, number + 1)  # Those past the count predict further tokens, and are not loaded.
+        }
+        # T5's blocks apart, layers that hold layers are stages, which differ in depth.
+        is_stage = any(_NESTED_LAYER.match(name) for kind in set(kinds.values()) for name in kind)
+        if is_stage and "d_kv" not in config.main:
+            continue
+        for number, absent in _iter_odd_layers(kinds):
+            absent = [name for name in absent if not (shares_keys and _KEY_OR_VALUE.search(name))]
+            if absent:
+                names = [f"{stack}.{number}.{name}" for name in natural_order(absent)]
+                yield _make_misfit("missing", names, "it is absent, but the layers like its own have it", _LOST_HINT)
 
 
-def _reduce_to_modules(names: set[str]) -> frozenset[str]:
-    """Return a weight for each module, since the tensors in one depend on whether and how it is quantized."""
-    return frozenset(
-        f"{name.partition('.weight')[0] if '.weight' in name else name.rpartition('.')[0]}.weight" for name in names
-    )
+def _iter_odd_layers(kinds: Mapping[int, frozenset[str]]) -> Iterator[tuple[int, list[str]]]:
+    """Yield each layer that alone lacks some tensors of its kin, which are the layers with all of its own and more."""
+    counts = Counter(kinds.values())
+    if len(counts) > _MAX_KINDS_OF_LAYER:
+        return
+    for number, kind in sorted(kinds.items()):
+        kin = [other for other in counts if kind < other] if counts[kind] == 1 else []
+        if not kin:
+            continue
+        absent = [name for name in frozenset.intersection(*kin) - kind if not _OPTIONAL.search(name)]
+        breaks_pattern = sum(counts[other] for other in kin) > 1 and number > 0
+        if any(map(_STAPLE.fullmatch, absent)) or (breaks_pattern and not any(map(_BETWEEN_LAYERS.search, absent))):
+            yield number, absent
+
+
+def _name_weight_beside(name: str) -> str:
+    """Return the weight of a tensor's module. What else a module holds depends on whether and how it is quantized."""
+    module = name.partition(".weight")[0] if ".weight" in name else name.rpartition(".")[0]
+    return f"{module}.weight" if module else name

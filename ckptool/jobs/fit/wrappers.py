@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from ckptool.conventions import MODULE_WRAPPERS, STATE_DICT_KEYS, TORCH_WRAPPERS, is_embedding
+from ckptool.conventions import MODULE_WRAPPERS, STATE_DICT_KEYS, TORCH_WRAPPERS, is_embedding, is_head
 from ckptool.jobs.fit.misfit import LAYER_NAME, Config, Misfit, Shapes
 
 _PEFT_PREFIX = "base_model.model."
@@ -62,7 +62,8 @@ def _explain_peft(names: Collection[str], renames: list[str]) -> Misfit:
     """Return the misfit of a PEFT model's state dict. Renaming mends it only if that loses nothing that was trained."""
     if any(_PEFT_TENSOR.search(name) for name in names):
         cause = "it is the state dict of a PEFT model, whose adapter is not merged into the weights"
-        return Misfit("peft", None, cause, "Load it into the PEFT model, and save what merge_and_unload() returns.")
+        hint = "Put a LoRA's adapter_config.json beside it and export it, or save what merge_and_unload() returns."
+        return Misfit("peft", None, cause, hint)
     return Misfit("peft", None, "the names are those of a PEFT model", "Drop what PEFT has added to them.", renames)
 
 
@@ -74,6 +75,8 @@ def _find_prefix(names: Collection[str], config: Config) -> str:
     """Return the foreign prefix of the embeddings and layers, or "" unless a model of transformers lies under it."""
     core = {match[1] + ".0" for name in names if (match := LAYER_NAME.match(name))}
     core |= {name for name in names if is_embedding(name) or "embeddings." in name}
+    # Made-up names under a config that gives no size could be anything's.
+    is_real = any(map(is_embedding, core)) or any(map(is_head, names)) or bool(config.find_sizes("hidden_size"))
     prefix = ""
     for _ in range(_MAX_PREFIX_PARTS):
         roots = _list_roots(core, prefix)
@@ -82,7 +85,7 @@ def _find_prefix(names: Collection[str], config: Config) -> str:
         [root] = roots
         if root == "base_model" and _list_roots(core, f"{prefix}base_model.") == {"model"}:
             prefix += _PEFT_PREFIX
-        elif root in _SURE_WRAPPERS or _is_foreign(root, prefix, core, names, config):
+        elif root in _SURE_WRAPPERS or (is_real and _is_foreign(root, prefix, core, names, config)):
             prefix += f"{root}."
         else:
             break
