@@ -53,7 +53,9 @@ def plant_faults(model):
         if changed != config:
             yield fault, shapes, changed
 
-    heads = {name for name in needed if re.match(r"(language_model\.)?(lm_head|cls|classifier|score|qa_outputs)\.", name)}
+    heads = {
+        name for name in needed if re.match(r"(language_model\.)?(lm_head|cls|classifier|score|qa_outputs)\.", name)
+    }
     if heads:
         yield "head", without(heads), config
 

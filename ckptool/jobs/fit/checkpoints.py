@@ -20,17 +20,21 @@ from ckptool.jobs.fit.rules import find_misfits
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.tensors.dtypes import CODE_DTYPES
 
-_LOADED_NAME = re.compile(r"(model|pytorch_model)(\.\w+)?(-\d+-of-(?P<total>\d+))?(\.\w+)?\.(safetensors|bin)")
-"""The files that `from_pretrained` looks for, with a variant such as `fp16` or without."""
+_SAFETENSORS_NAMES = ("model.safetensors", "model.safetensors.index.json")
+_TORCH_NAMES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_VARIANT = re.compile(r"\.(fp16|bf16|fp32)")
+_SHARD_NUMBERS = re.compile(r"-\d+-of-(\d+)")
 
 
 def list_misfits(checkpoint: Checkpoint) -> list[Misfit]:
     """Return the misfits of a model that transformers would load with the `config.json` beside it, and else none."""
     if not _is_loaded_by_transformers(checkpoint):
         return []
-    catalog = checkpoint.catalog()
-    config = read_side_file(catalog, CONFIG_NAME, tolerated=(CkptoolError,)).content
+    config = read_side_file(checkpoint.catalog(), CONFIG_NAME, tolerated=(CkptoolError,)).content
     if not config:
+        return []
+    catalog = as_values(checkpoint.catalog())
+    if _is_adapter(catalog):
         return []
     misfits = find_misfits(list_shapes(catalog), config | catalog.config_changes)
     for misfit in misfits:
@@ -70,16 +74,28 @@ def _find_zero_save(checkpoint: Checkpoint) -> str | None:
     """Return the one folder of ZeRO's files that a Trainer has saved beside the model, if there is one."""
     store = checkpoint.store
     folder = store.parent(checkpoint.source.shards[0])
-    names = [name for name in store.list_names(folder) if name.startswith("global_step")] if store.is_local else []
+    names = [name for name in store.list_folder(folder) if name.startswith("global_step")] if store.is_local else []
     return posixpath.join(folder, names[0]) if len(names) == 1 else None
 
 
 def _is_loaded_by_transformers(checkpoint: Checkpoint) -> bool:
-    """Return False too for only some of a model's shards, and where damage hides names."""
+    """Return whether the files are named as `from_pretrained` wants, are all the shards, and hide no tensor's name."""
     source = checkpoint.source
-    if source.format not in ("safetensors", "torch") or source.has_ranks or source.parts or checkpoint.listing_error:
+    if source.format not in ("safetensors", "torch") or source.has_ranks or source.parts:
         return False
-    if source.indexes:
-        return len(source.indexes) == 1 and os.path.basename(source.indexes[0]).startswith(("model.", "pytorch_model."))
-    match = _LOADED_NAME.fullmatch(os.path.basename(source.shards[0]))
-    return match is not None and len(source.shards) == int(match["total"] or 1)
+    path = (source.indexes or source.shards)[0]
+    numbers = _SHARD_NUMBERS.search(os.path.basename(path))
+    if not source.indexes and len(source.shards) != (int(numbers[1]) if numbers else 1):
+        return False
+    name = _VARIANT.sub("", _SHARD_NUMBERS.sub("", os.path.basename(path)))
+    if name not in (*_SAFETENSORS_NAMES, *_TORCH_NAMES) or len(source.indexes) > 1 or checkpoint.listing_error:
+        return False
+    store = checkpoint.store
+    return name in _SAFETENSORS_NAMES or not store.find_existing(store.parent(path), _SAFETENSORS_NAMES)
+
+
+def _is_adapter(catalog: Catalog) -> bool:
+    """Return whether it holds a LoRA without the weights that it adapts."""
+    modules = [name.partition(".lora_")[0] for name in catalog.entries if ".lora_" in name]
+    weights = (f"{module}.{ending}" for module in modules for ending in ("weight", "base_layer.weight"))
+    return bool(modules) and catalog.entries.keys().isdisjoint(weights)

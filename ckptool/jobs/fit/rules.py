@@ -96,7 +96,9 @@ _PADDING_KEYS = "(pad|make|additional|extra)_vocab.*|num_codebooks|cross_attenti
 _SIZES = (
     _Size(_TOKEN_TABLES, 2, 0, ("vocab_size",), ".*(vocab|codebook).*|embedding_size", _PADDING_KEYS),
     _Size(_TOKEN_TABLES, 2, 1, _WIDTH_KEYS, _OTHER_WIDTH_KEYS),
-    _Size(_LAYER_NORMS, 1, 0, _WIDTH_KEYS, "((en|de)coder|text|vision|true)_(hidden_size|embed_dim)|embed_dim", "depths"),
+    _Size(
+        _LAYER_NORMS, 1, 0, _WIDTH_KEYS, "((en|de)coder|text|vision|true)_(hidden_size|embed_dim)|embed_dim", "depths"
+    ),
     _Size(_UP_PROJECTIONS, 2, 0, ("intermediate_size",), ".*(intermediate|ffn|mlp).*", "use_double_wide_mlp"),
 )
 
@@ -163,16 +165,19 @@ def _iter_absent_ends(ends: Shapes, stacks: _Stacks, counted: _Counted, config: 
 
 def _lacks_embedding(ends: Shapes, config: Config) -> bool:
     sizes = config.find_sizes("vocab_size")
-    reads_tokens = _LANGUAGE_CLASS.fullmatch(config.architecture) or _TEXT_MODEL_KEYS <= config.main.keys()
+    reads_tokens = _LANGUAGE_CLASS.fullmatch(config.architecture) or config.main.keys() >= _TEXT_MODEL_KEYS
     if not sizes or not reads_tokens or _OTHER_MODALITY.search(config.architecture.lower()):
         return False
     for name, shape in ends.items():
         if is_head(name):
             if not config.unties_head:  # Either of a tied pair will do.
                 return False
-        elif is_embedding(name) or shape is None or (len(shape) > 1 and not sizes.isdisjoint(shape)):
-            return False
-        elif "embed" in name and not _OTHER_EMBEDDING.search(name):
+        elif (
+            is_embedding(name)
+            or shape is None
+            or (len(shape) > 1 and not sizes.isdisjoint(shape))
+            or ("embed" in name and not _OTHER_EMBEDDING.search(name))
+        ):
             return False
     return True
 

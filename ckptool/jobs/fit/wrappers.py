@@ -16,7 +16,21 @@ _PEFT_TENSOR = re.compile(r"\.(lora_\w+|ia3_l|modules_to_save)\.")
 _SURE_WRAPPERS = frozenset((*MODULE_WRAPPERS, *STATE_DICT_KEYS))
 
 _BODY_ROOTS = frozenset(
-    "embed_tokens embeddings word_embeddings wte embed_in shared layers layer h blocks block encoder decoder".split()
+    [
+        "embed_tokens",
+        "embeddings",
+        "word_embeddings",
+        "wte",
+        "embed_in",
+        "shared",
+        "layers",
+        "layer",
+        "h",
+        "blocks",
+        "block",
+        "encoder",
+        "decoder",
+    ]
 )
 """The modules of a base model that hold its embedding and its layers."""
 _PART_ROOTS = re.compile(r"\w+_(model|tower|encoder|decoder|transformer|backbone)|visual|backbone|vlm")
@@ -25,8 +39,24 @@ _COMMON_BASES = ("model", "transformer")
 _BORROWED_BASES = ("bert", "roberta", "deberta", "vit", "wav2vec2", "gpt_neox")
 """Most models keep their base under one of the common names or their own, but some under that of their ancestor."""
 _BASES_OF_TYPE = {
-    **{name: (name,) for name in "albert bert deberta distilbert electra mpnet roberta vit wav2vec2 gpt_neox".split()},
-    **{"camembert": ("roberta",), "xlm-roberta": ("roberta",), "deberta-v2": ("deberta",)},
+    **{
+        name: (name,)
+        for name in [
+            "albert",
+            "bert",
+            "deberta",
+            "distilbert",
+            "electra",
+            "mpnet",
+            "roberta",
+            "vit",
+            "wav2vec2",
+            "gpt_neox",
+        ]
+    },
+    "camembert": ("roberta",),
+    "xlm-roberta": ("roberta",),
+    "deberta-v2": ("deberta",),
     **dict.fromkeys(("gpt2", "t5", "mt5"), ("transformer",)),
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi3"), _COMMON_BASES),
 }
