@@ -1,7 +1,7 @@
 """Finds, from headers alone, what would make transformers' `from_pretrained` fail or fill in random weights.
 
 `checkpoints.py` says which checkpoints are judged, `wrappers.py` judges what stands around the model's names, and
-`rules.py` its tensors. A rule speaks only where the config promises something and the names are of a form that it knows.
+`rules.py` its tensors. A rule speaks only where the config promises something and it knows the names' form.
 """
 
 from ckptool.jobs.fit.checkpoints import list_misfits, list_shapes

@@ -15,23 +15,8 @@ _PEFT_PREFIX = "base_model.model."
 _PEFT_TENSOR = re.compile(r"\.(lora_\w+|ia3_l|modules_to_save)\.")
 _SURE_WRAPPERS = frozenset((*MODULE_WRAPPERS, *STATE_DICT_KEYS))
 
-_BODY_ROOTS = frozenset(
-    [
-        "embed_tokens",
-        "embeddings",
-        "word_embeddings",
-        "wte",
-        "embed_in",
-        "shared",
-        "layers",
-        "layer",
-        "h",
-        "blocks",
-        "block",
-        "encoder",
-        "decoder",
-    ]
-)
+_EMBEDDING_ROOTS = ("embed_tokens", "embeddings", "word_embeddings", "wte", "embed_in", "shared")
+_BODY_ROOTS = (*_EMBEDDING_ROOTS, "layers", "layer", "h", "blocks", "block", "encoder", "decoder")
 """The modules of a base model that hold its embedding and its layers."""
 _PART_ROOTS = re.compile(r"\w+_(model|tower|encoder|decoder|transformer|backbone)|visual|backbone|vlm")
 """The modules of a composite model."""
