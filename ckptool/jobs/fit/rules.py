@@ -12,16 +12,11 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
-from ckptool.conventions import (
-    DECODER_LAYER_KEYS,
-    ENCODER_LAYER_KEYS,
-    LAYER_KEYS,
-    is_embedding,
-    is_head,
-)
+from ckptool.conventions import DECODER_LAYER_KEYS, ENCODER_LAYER_KEYS, LAYER_KEYS, is_embedding, is_head
 from ckptool.jobs.fit.misfit import LAYER_NAME, Config, Kind, Misfit, Shapes
 from ckptool.jobs.fit.wrappers import unwrap
 from ckptool.tensors.names import natural_order
+from ckptool.tensors.selection import Shape
 from ckptool.text import format_count
 
 _Stacks: TypeAlias = dict[str, dict[int, set[str]]]
@@ -50,11 +45,15 @@ def find_misfits(shapes: Shapes, config: Mapping[str, Any]) -> list[Misfit]:
             ends[name] = shape
     counted = _find_counted_stacks(stacks, settings)
     misfits += _iter_placeholders(shapes)
+    if settings.has_custom_code:  # Its last layers may be its first ones again, so only a gap is sure.
+        with_gaps = {
+            stack: count for stack, count in counted.items() if len(stacks[stack]) <= max(stacks[stack]) < count
+        }
+        return [*misfits, *_iter_absent_layers(stacks, with_gaps)]
     misfits += _iter_absent_layers(stacks, _find_vision_stack(stacks, settings) | counted)
-    if not settings.has_custom_code:
-        misfits += _iter_wrong_sizes(shapes, counted, settings)
-        misfits += _iter_absent_ends(ends, stacks, counted, settings)
-        misfits += _iter_absent_from_layers(stacks, counted, settings)
+    misfits += _iter_wrong_sizes(shapes, counted, settings)
+    misfits += _iter_absent_ends(ends, stacks, counted, settings)
+    misfits += _iter_absent_from_layers(stacks, counted, settings)
     return misfits
 
 
@@ -91,21 +90,20 @@ _LAYER_NORMS = (
 _UP_PROJECTIONS = r"\.\d+\.(mlp\.(up|gate)_proj|intermediate\.dense)"
 _NUMBERED = re.compile(r"\.\d+\.")
 _WIDTH_KEYS = ("hidden_size", "d_model", "n_embd", "dim")
-_OTHER_WIDTH_KEYS = ".*(hidden_(size|dim)|emb(ed(ding)?)?_(\\w+_)?(size|dim|rank)|d_model|d_embed|width).*"
+_LAYER_WIDTH_KEYS = "((en|de)coder|text|vision|true)_(hidden_size|embed_dim)|embed_dim"
+_OTHER_WIDTH_KEYS = r".*(hidden_(size|dim)|emb(ed(ding)?)?_(\w+_)?(size|dim|rank)|d_model|d_embed|width).*"
 _PADDING_KEYS = "(pad|make|additional|extra)_vocab.*|num_codebooks|cross_attention_layers"
 _SIZES = (
     _Size(_TOKEN_TABLES, 2, 0, ("vocab_size",), ".*(vocab|codebook).*|embedding_size", _PADDING_KEYS),
     _Size(_TOKEN_TABLES, 2, 1, _WIDTH_KEYS, _OTHER_WIDTH_KEYS),
-    _Size(
-        _LAYER_NORMS, 1, 0, _WIDTH_KEYS, "((en|de)coder|text|vision|true)_(hidden_size|embed_dim)|embed_dim", "depths"
-    ),
+    _Size(_LAYER_NORMS, 1, 0, _WIDTH_KEYS, _LAYER_WIDTH_KEYS, "depths"),
     _Size(_UP_PROJECTIONS, 2, 0, ("intermediate_size",), ".*(intermediate|ffn|mlp).*", "use_double_wide_mlp"),
 )
 
 
 def _iter_placeholders(shapes: Shapes) -> Iterator[Misfit]:
     if names := [name for name, shape in shapes.items() if shape == (0,) and name.endswith(".weight")]:
-        cause = "it is empty, as the placeholders are that DeepSpeed's ZeRO-3 leaves for its ranks' weights"
+        cause = "it is an empty placeholder, as DeepSpeed's ZeRO-3 leaves"
         hint = "Export the run's global_step folder, or save with stage3_gather_16bit_weights_on_model_save."
         yield _make_misfit("placeholder", natural_order(names), cause, hint)
 
@@ -113,6 +111,8 @@ def _iter_placeholders(shapes: Shapes) -> Iterator[Misfit]:
 def _iter_wrong_sizes(shapes: Shapes, counted: _Counted, config: Config) -> Iterator[Misfit]:
     """Yield a misfit for each length that no key of any section accounts for."""
     weights = {name: shape for name, shape in shapes.items() if shape and 0 not in shape and ".experts." not in name}
+    if _OTHER_MODALITY.search(config.architecture.lower()):  # Its head need not predict all that it reads.
+        weights.pop("lm_head.weight", None)
     for size in _SIZES:
         key = next((key for key in size.keys if _get_count(config.main, (key,))), None)
         if key is None or config.has_setting(size.voiding_keys):
@@ -140,7 +140,10 @@ _TASK_CLASS = re.compile(r"\w+For(\w+Classification|QuestionAnswering)")
 _ENCODER_CLASS = re.compile(r"\w+For(MaskedLM|CTC)")
 _TEXT_MODEL_KEYS = {"max_position_embeddings", "pad_token_id"}
 _OTHER_EMBEDDING = re.compile("(?i)pos|type|norm|patch|cls|class")
-_TASK_HEAD_WORD = re.compile(r"(?<!pre_)classif|(?<!lm_)head|score|qa_outputs|logits|sequence_summary|final_layer\.")
+_TASK_HEAD_WORD = re.compile(r"(?<!pre_)classif|(?<!lm_)head|score|qa_outputs|logits|(final_layer|^cls)\.w")
+_NO_TASK_HEADS = {"pre_classifier", "pooler", "lm_head", "cls"}
+_BERT_OR_WAV2VEC = re.compile(r"\.(embeddings\.word_embeddings|feature_projection)\.")
+"""The families whose head is more than a tied weight."""
 _HEAD_WORD = re.compile(r"head|output|logits|proj_out|embed_out")
 
 
@@ -168,18 +171,15 @@ def _lacks_embedding(ends: Shapes, config: Config) -> bool:
     reads_tokens = _LANGUAGE_CLASS.fullmatch(config.architecture) or config.main.keys() >= _TEXT_MODEL_KEYS
     if not sizes or not reads_tokens or _OTHER_MODALITY.search(config.architecture.lower()):
         return False
-    for name, shape in ends.items():
-        if is_head(name):
-            if not config.unties_head:  # Either of a tied pair will do.
-                return False
-        elif (
-            is_embedding(name)
-            or shape is None
-            or (len(shape) > 1 and not sizes.isdisjoint(shape))
-            or ("embed" in name and not _OTHER_EMBEDDING.search(name))
-        ):
-            return False
-    return True
+    if not config.unties_head and any(map(is_head, ends)):  # Either of a tied pair will do.
+        return False
+    return not any(_may_embed_tokens(name, shape, sizes) for name, shape in ends.items() if not is_head(name))
+
+
+def _may_embed_tokens(name: str, shape: Shape | None, vocabulary_sizes: set[int]) -> bool:
+    if is_embedding(name) or ("embed" in name and not _OTHER_EMBEDDING.search(name)):
+        return True
+    return shape is None or (len(shape) > 1 and not vocabulary_sizes.isdisjoint(shape))
 
 
 def _lacks_last_norm(ends: Shapes, stack: str, layers: Mapping[int, set[str]]) -> bool:
@@ -197,18 +197,12 @@ def _lacks_head(ends: Shapes, stacks: _Stacks, config: Config) -> bool:
     Without the base's prefix, the base model itself was saved, under a config that still names its origin.
     """
     roots = {name.partition(".")[0] for name in (*ends, *stacks)}
-    is_base = not roots.isdisjoint(("embed_tokens", "embeddings", "layers", "h", "wte"))
-    if is_base:
+    if not roots.isdisjoint(("embed_tokens", "embeddings", "layers", "h", "wte")):
         return False
     if _TASK_CLASS.fullmatch(config.architecture):
-        labels = config.content.get("id2label")
-        label_count = len(labels) if isinstance(labels, dict) else 2
-        has_row_per_label = (shape and shape[0] == label_count for name, shape in ends.items() if "embed" not in name)
-        return not any(has_row_per_label) and not any(map(_TASK_HEAD_WORD.search, (*ends, *stacks)))
-    if _ENCODER_CLASS.fullmatch(config.architecture) and len(roots) == 1:
-        # The heads of BERT's and wav2vec's kin are more than a tied weight.
-        if any(".embeddings.word_embeddings." in name or ".feature_projection." in name for name in ends):
-            return not any(_HEAD_WORD.search(name) for name in ends)
+        return len(roots - _NO_TASK_HEADS) == 1 and not any(map(_TASK_HEAD_WORD.search, (*ends, *stacks)))
+    if _ENCODER_CLASS.fullmatch(config.architecture):
+        return len(roots) == 1 and any(map(_BERT_OR_WAV2VEC.search, ends)) and not any(map(_HEAD_WORD.search, ends))
     if not _LANGUAGE_CLASS.fullmatch(config.architecture) or not config.unties_head:
         return False
     sizes = config.find_sizes("vocab_size")
@@ -220,7 +214,7 @@ def _lacks_head(ends: Shapes, stacks: _Stacks, config: Config) -> bool:
 
 # Layers
 
-_OTHER_MODALITY = re.compile(r"vision|visual|audio|image|qformer|resampler|projector")
+_OTHER_MODALITY = re.compile(r"vision|visual|audio|speech_|image|qformer|resampler|projector|vqmodel|codec")
 _VISION_STACK = re.compile(r"(vision_(model|tower)\.encoder\.layers?|visual\.blocks)$")
 _IRREGULAR_STACK_KEYS = r"(.*_)?(loops|cycles|repeats|block_configs|backbone_config)"
 """Such keys describe layers that are used twice, left empty, or counted by a detector's own rules."""
@@ -228,10 +222,11 @@ _MAX_NAMED_LAYERS = 8
 
 _STAPLE = re.compile(
     r"(.*\.)?((q|k|v|o|qkv|out|up|down|gate|gate_up)_proj|query|key|value|query_key_value|dense\w*|c_(attn|proj|fc)"
-    r"|fc\d|w\d|[qkvo]|w[io](_\d)?|\w+_lin|lin\d|(input|post_attention)_layernorm|LayerNorm|ln_\d|layer_norm\d?)\.(weight|bias)"
+    r"|fc\d|w\d|[qkvo]|w[io](_\d)?|\w+_lin|lin\d|(input|post_attention)_layernorm|LayerNorm|(ln_|layer_norm)\d?)"
+    r"\.(weight|bias)"
 )
 """The tensors that no model leaves out of its first or last layer, as it may a norm, a shortcut or a downsampling."""
-_BETWEEN_LAYERS = re.compile("sampl|pool|merg")
+_BETWEEN_LAYERS = re.compile("sampl|pool|merg|resiz")
 _OPTIONAL = re.compile(r"inv_freq|masked_bias|(attn|attention)\.bias$|num_batches_tracked|_extra_state|_scale$|cross")
 _NESTED_LAYER = re.compile(r"((\w+\.)*(layers?|blocks?)\.)?\d+\.")
 _MAX_KINDS_OF_LAYER = 32
@@ -246,7 +241,9 @@ def _find_counted_stacks(stacks: _Stacks, config: Config) -> _Counted:
     counted = {}
     for part, count in _count_layers_by_part(config.main).items():
         candidates = [stack for stack in stacks if _find_encoder_or_decoder(stack) == part or not part]
-        candidates = [stack for stack in candidates if not _OTHER_MODALITY.search(stack)] or candidates
+        of_text = [stack for stack in candidates if not _OTHER_MODALITY.search(stack)]
+        if of_text or config.main is not config.content:
+            candidates = of_text
         present_counts = {stack: sum(number < count for number in stacks[stack]) for stack in candidates}
         if candidates:
             counted[max(candidates, key=present_counts.__getitem__)] = count
@@ -256,7 +253,7 @@ def _find_counted_stacks(stacks: _Stacks, config: Config) -> _Counted:
 def _find_vision_stack(stacks: _Stacks, config: Config) -> _Counted:
     count = _get_count(config.content.get("vision_config"), (*LAYER_KEYS, "depth"))
     candidates = [stack for stack in stacks if _VISION_STACK.search(stack)]
-    return {candidates[0]: count} if count and len(candidates) == 1 and not config.has_custom_code else {}
+    return {candidates[0]: count} if count and len(candidates) == 1 else {}
 
 
 def _iter_absent_layers(stacks: _Stacks, counted: _Counted) -> Iterator[Misfit]:
@@ -274,9 +271,8 @@ def _count_layers_by_part(config: Mapping[str, Any]) -> dict[str, int]:
     """Return the number of layers of the `encoder` and of the `decoder`, or under "" that of a model of one stack."""
     layers = _get_count(config, LAYER_KEYS)
     encoder = _get_count(config, ENCODER_LAYER_KEYS) or _get_count(config.get("encoder"), LAYER_KEYS)
-    decoder = _get_count(config, DECODER_LAYER_KEYS) or _get_count(
-        config.get("decoder"), DECODER_LAYER_KEYS + LAYER_KEYS
-    )
+    decoder_section = config.get("decoder")
+    decoder = _get_count(config, DECODER_LAYER_KEYS) or _get_count(decoder_section, DECODER_LAYER_KEYS + LAYER_KEYS)
     if encoder or decoder or config.get("is_encoder_decoder"):
         counts = {"encoder": encoder or layers, "decoder": decoder}
     else:
@@ -303,11 +299,11 @@ def _iter_absent_from_layers(stacks: _Stacks, counted: _Counted, config: Config)
     shares_keys = config.has_setting(_SHARED_KEY_KEYS)
     is_quantized = config.is_quantized
     for stack, layers in stacks.items():
+        # Layers past the count predict further tokens, and are not loaded.
+        loaded = {number: names for number, names in layers.items() if stack not in counted or number < counted[stack]}
         kinds = {
             number: frozenset(map(_name_weight_beside, names) if is_quantized else names)
-            for number, names in layers.items()
-            if number
-            < counted.get(stack, number + 1)  # Those past the count predict further tokens, and are not loaded.
+            for number, names in loaded.items()
         }
         # T5's blocks apart, layers that hold layers are stages, which differ in depth.
         is_stage = any(_NESTED_LAYER.match(name) for kind in set(kinds.values()) for name in kind)

@@ -24,26 +24,11 @@ _COMMON_BASES = ("model", "transformer")
 _BORROWED_BASES = ("bert", "roberta", "deberta", "vit", "wav2vec2", "gpt_neox")
 """Most models keep their base under one of the common names or their own, but some under that of their ancestor."""
 _BASES_OF_TYPE = {
-    **{
-        name: (name,)
-        for name in [
-            "albert",
-            "bert",
-            "deberta",
-            "distilbert",
-            "electra",
-            "mpnet",
-            "roberta",
-            "vit",
-            "wav2vec2",
-            "gpt_neox",
-        ]
-    },
-    "camembert": ("roberta",),
-    "xlm-roberta": ("roberta",),
-    "deberta-v2": ("deberta",),
+    **{name: (name,) for name in (*_BORROWED_BASES, "albert", "distilbert", "electra", "mpnet")},
+    **dict.fromkeys(("camembert", "xlm-roberta"), ("roberta",)),
     **dict.fromkeys(("gpt2", "t5", "mt5"), ("transformer",)),
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi3"), _COMMON_BASES),
+    "deberta-v2": ("deberta",),
 }
 """For the types that people wrap most, this shows even a likely name such as `model.` or `encoder.` to be foreign."""
 _MAX_PREFIX_PARTS = 8
@@ -129,7 +114,7 @@ def _is_foreign(root: str, prefix: str, core: Collection[str], names: Collection
         return False  # It may be a base model beside its head.
     if root in _COMMON_BASES:
         return root in inner_roots and f"{inner_prefix}lm_head.weight" in names
-    return root not in _BODY_ROOTS and not _is_own(root, config)
+    return root not in _BODY_ROOTS and not _is_own(root, config) and inner_roots != {"encoder"}
 
 
 def _is_own(root: str, config: Config) -> bool:
