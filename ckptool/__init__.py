@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from ckptool.jobs.folds import Histogram as Histogram
     from ckptool.jobs.info import Adapter as Adapter
     from ckptool.jobs.info import Info as Info
+    from ckptool.jobs.info import InfoRow as InfoRow
     from ckptool.jobs.info import Model as Model
     from ckptool.jobs.info import OptimizerState as OptimizerState
     from ckptool.jobs.info import Totals as Totals
@@ -116,7 +117,7 @@ _NAMES_OF_MODULE = {
     "jobs.diff": ["diff", "DiffRow"],
     "jobs.export": ["export", "ExportRow"],
     "jobs.folds": ["Histogram"],
-    "jobs.info": ["info", "Adapter", "Info", "Model", "OptimizerState", "Totals", "Training"],
+    "jobs.info": ["info", "Adapter", "Info", "InfoRow", "Model", "OptimizerState", "Totals", "Training"],
     "jobs.scan.notable_rows": ["NotableRows"],
     "jobs.ls": ["ls", "LsRow", "PieceRow"],
     "jobs.report": ["Report"],

@@ -16,6 +16,8 @@ class Note(NamedTuple):
 _log = logging.getLogger("ckptool")
 _collected: ContextVar[list[Note] | None] = ContextVar("notes", default=None)
 
+_silenced: ContextVar[list[Note] | None] = ContextVar("silenced_notes", default=None)
+
 
 class _Result(Protocol):
     notes: list[str]
@@ -36,6 +38,9 @@ def warn(message: str) -> None:
 
 
 def _tell(new: Note) -> None:
+    if not new.is_warning and (kept_back := _silenced.get()) is not None:
+        kept_back.append(new)
+        return
     collected = _collected.get()
     if collected is not None and new not in collected:
         collected.append(new)
@@ -53,6 +58,17 @@ def collect() -> Iterator[list[Note]]:
         yield collected
     finally:
         _collected.reset(token)
+
+
+@contextmanager
+def silenced() -> Iterator[list[Note]]:
+    """Give a list that gains the block's notes in the user's place. Warnings are told as ever."""
+    kept_back: list[Note] = []
+    token = _silenced.set(kept_back)
+    try:
+        yield kept_back
+    finally:
+        _silenced.reset(token)
 
 
 def kept_in_result(job: Callable[P, ResultT]) -> Callable[P, ResultT]:

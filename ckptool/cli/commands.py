@@ -90,20 +90,23 @@ def ls(
 
 def info(
     *,
-    ckpt: options.Ckpt,
+    ckpts: options.Ckpts,
     model_options: options.ModelKeywords,
     form: options.OutputWithoutCsv,
 ) -> int:
     """Say what the model is, how large and at what step, with its files, totals and metadata.
 
+    Several names or a pattern give a line for each checkpoint.
+
     \b
     Example:
       ckptool info run/
       ckptool info model/ --json | jq .parameters
+      ckptool info 'runs/*'
     """
     from ckptool.render.info import print_report
 
-    description = ckptool.info(ckpt, **model_options)
+    description = ckptool.info(ckpts if len(ckpts) > 1 else ckpts[0], **model_options)
     print_report(description, form)
     return description.exit_code
 
@@ -291,9 +294,11 @@ def verify(
 ) -> int:
     """Check the structure and every stored checksum. The exit code is 1 if there is damage.
 
+    A folder means all that is in it, but for --save and --against only its model.
+
     \b
     Example:
-      ckptool verify 'run/model.ckpt-*'
+      ckptool verify run/
       ckptool verify model/ --save model.manifest
       ckptool verify copy/ --against model.manifest
     """

@@ -8,11 +8,12 @@ begun afresh. Either way the work is an `Examiner`'s: the `Scanner` of `scan/job
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Generic, TypeAlias
 
 from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, NotFoundError
+from ckptool.formats.shards import WantedNames
 from ckptool.jobs.report import FailedRow, Report, RowT
 from ckptool.jobs.warnings import warn_of_unused_excludes
 from ckptool.pipeline import encoding, inputs
@@ -46,6 +47,16 @@ class Examiner(Generic[RowT]):
         self.engine = engine
         self.selectors = selectors
         self._last_selection: tuple[Checkpoint, list[Selected]] | None = None
+        self._excludes_without_warning = list(selectors.exclude)
+
+    def find(self, target: Target, store: Store, wanted_names: WantedNames) -> Sequence[Source | CkptoolError]:
+        """Return the checkpoints that one of the job's arguments means, and any faults that the search has shown."""
+        return target.find_sources(store, wanted_names)
+
+    def tell_notes(self, checkpoint: Checkpoint) -> None:
+        """Give the notes and warnings that are due before a checkpoint is examined."""
+        checkpoint.tell_notes()
+        self._excludes_without_warning = warn_of_unused_excludes(self._excludes_without_warning, checkpoint)
 
     def estimate_bytes(self, checkpoint: Checkpoint) -> int:
         """Return about how many bytes `examine` will read."""
@@ -62,8 +73,12 @@ class Examiner(Generic[RowT]):
     def select(self, checkpoint: Checkpoint) -> list[Selected]:
         """Return the selected tensors. The last answer is kept, since a checkpoint is estimated and then examined."""
         if self._last_selection is None or self._last_selection[0] is not checkpoint:
-            self._last_selection = (checkpoint, self.selectors.resolve(checkpoint))
+            self._last_selection = (checkpoint, self.resolve(checkpoint))
         return self._last_selection[1]
+
+    def resolve(self, checkpoint: Checkpoint) -> list[Selected]:
+        """Match the selectors against a checkpoint, for `select`."""
+        return self.selectors.resolve(checkpoint)
 
 
 class Driver(Generic[RowT]):
@@ -75,7 +90,6 @@ class Driver(Generic[RowT]):
         self._engine = examiner.engine
         self._journal = examiner.engine.journal
         self._wanted_names = [] if examiner.needs_every_shard else examiner.selectors.wanted_names
-        self._excludes_without_warning = list(examiner.selectors.exclude)
         self._inputs: list[PinnedInput] = []
         self._finished: dict[int, list[RowT | FailedRow[RowT]]] = {}
         """The rows of each finished checkpoint, by its number among the inputs."""
@@ -136,9 +150,8 @@ class Driver(Generic[RowT]):
         self._work_key = key
         try:
             require_continuable(self._journal, opened)
-            opened.tell_notes()
+            self._examiner.tell_notes(opened)
             self._engine.start_checkpoint(nbytes or self._examiner.estimate_bytes(opened))
-            self._excludes_without_warning = warn_of_unused_excludes(self._excludes_without_warning, opened)
             rows = self._examiner.examine(key, label, opened)
             inputs.require_local_files_unchanged(opened)
         except CkptoolError as error:
@@ -200,7 +213,7 @@ class Driver(Generic[RowT]):
             # generator waits for its consumer, since they would go stale.
             with store.caching():
                 try:
-                    sources = _drop_seen(target.find_sources(store, self._wanted_names), seen_files)
+                    sources = _drop_seen(self._examiner.find(target, store, self._wanted_names), seen_files)
                     first = [self._open(store, argument, source) for source in sources[:1]]
                 except CkptoolError as error:
                     if isinstance(error, NotFoundError) and earlier_checkpoint is not None:
@@ -212,11 +225,14 @@ class Driver(Generic[RowT]):
                     earlier_checkpoint = opened
                 yield pinned, opened
             for source in sources[1:]:
-                yield self._open(open_store(source.name), argument, source)
+                yield self._open(None, argument, source)
 
-    def _open(self, store: Store, argument: int, source: Source) -> _Turn:
+    def _open(self, store: Store | None, argument: int, source: Source | CkptoolError) -> _Turn:
+        if isinstance(source, CkptoolError):
+            return PinnedInput(source.path or self._targets[argument].name, argument), source
         pinned = PinnedInput(source.name, argument, source)
         try:
+            store = store or open_store(source.name)
             return pinned, self._targets[argument].open_source(store, source, self._wanted_names)
         except CkptoolError as error:
             return pinned, error
@@ -260,11 +276,12 @@ def _suggest_select(error: NotFoundError, name: str, checkpoint: Checkpoint) -> 
         error.hint = f"Each argument is a checkpoint. To choose tensors, use `select={name!r}`."
 
 
-def _drop_seen(sources: list[Source], seen_files: set[Hashable]) -> list[Source]:
+def _drop_seen(sources: Sequence[Source | CkptoolError], seen_files: set[Hashable]) -> list[Source | CkptoolError]:
     """Return the sources whose files are not in `seen_files`, and add theirs to it."""
     new_sources = []
     for source in sources:
-        if source.key not in seen_files:
-            seen_files.add(source.key)
+        key = str(source) if isinstance(source, CkptoolError) else source.key
+        if key not in seen_files:
+            seen_files.add(key)
             new_sources.append(source)
     return new_sources

@@ -28,6 +28,8 @@ class ChecksumAddress(NamedTuple):
     """If this is given, the checksum is that of one of this tensor's pieces. If not, it is one of the table's."""
     number: int
     """The position among those pieces, or among the table's checksums."""
+    is_unjoined: bool = False
+    """Whether the tensor is one of the shard's own table, and not of the catalog."""
 
 
 class SharedChecksum:
@@ -68,6 +70,23 @@ def list_table_checksums(checkpoint: Checkpoint) -> list[SharedChecksum]:
     for shard in checkpoint.open_catalog.shards:
         if shard.table:
             found += _list_checksums_of_table(checkpoint, shard.file.path, shard.table)
+    return found
+
+
+def list_unjoined_checksums(checkpoint: Checkpoint) -> list[SharedChecksum]:
+    """Return the checksums of what ranks store beside the joined tensors, such as ZeRO's moments and spare copies."""
+    catalog = checkpoint.catalog()
+    if not catalog.is_joined:
+        return []
+    seen = {id(piece.checksum()) for entry in catalog.entries.values() for piece in entry.pieces}
+    found = []
+    for shard in catalog.shards:
+        for name, entry in shard.table.entries.items() if shard.table else ():
+            for number, piece in enumerate(entry.pieces):
+                if (checksum := piece.checksum()) and id(checksum) not in seen:
+                    seen.add(id(checksum))
+                    address = ChecksumAddress(shard.file.path, name, number, is_unjoined=True)
+                    found.append(SharedChecksum(checkpoint, address, checksum))
     return found
 
 
@@ -157,6 +176,12 @@ def _list_checksums_of_views(checkpoint: Checkpoint, selections: Sequence[Select
 def _look_up(checkpoint: Checkpoint, address: ChecksumAddress) -> SharedChecksum:
     if address.tensor is None:
         return next(shared for shared in list_table_checksums(checkpoint) if shared.address == address)
-    checksum = checkpoint[address.tensor].entry.pieces[address.number].checksum()
+    if address.is_unjoined:
+        [table] = [shard.table for shard in checkpoint.catalog().shards if shard.file.path == address.shard]
+        assert table
+        entry = table.entries[address.tensor]
+    else:
+        entry = checkpoint[address.tensor].entry
+    checksum = entry.pieces[address.number].checksum()
     assert checksum
     return SharedChecksum(checkpoint, address, checksum)

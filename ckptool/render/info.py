@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import asdict, replace
 
-from ckptool.jobs.info import Adapter, Info, Model, OptimizerState, Totals, Training
-from ckptool.render.columns import Column, Row
-from ckptool.render.messages import drop_printed, print_errors
+from ckptool.errors import CorruptError, MissingError
+from ckptool.jobs.info import Adapter, Info, InfoRow, Model, OptimizerState, Totals, Training
+from ckptool.jobs.report import Report
+from ckptool.render.columns import Column, Row, format_names, format_numbers, reword_errors, write_rows
+from ckptool.render.messages import drop_printed, print_errors, print_verdict
 from ckptool.render.tables import iter_table_lines
 from ckptool.render.terminal import Form, Style, apply_style, write_bytes, write_lines
 from ckptool.render.wrapping import get_screen_width, wrap_name, wrap_text
@@ -48,6 +50,12 @@ _MAX_FILE_LINES = 8
 _MAX_METADATA_LINES = 60
 _MIN_VALUE_WIDTH = 20
 _TOTAL_COLUMNS = [Column(title, align_right=True) for title in ("tensors", "elements", "size")]
+_OVERVIEW_COLUMNS = [
+    Column("checkpoint", "path", pipe=format_names),
+    Column("step", pipe=format_numbers, align_right=True),
+    Column("size", "total_nbytes", pipe=format_numbers, align_right=True),
+    Column("optimizer", "optimizer_share", pipe=format_numbers, align_right=True),
+]
 
 
 class Fact(NamedTuple):
@@ -58,8 +66,11 @@ class Fact(NamedTuple):
     is_alarming: bool = False
 
 
-def print_report(info: Info, form: Form) -> None:
+def print_report(info: Info | Report[InfoRow], form: Form) -> None:
     """Print the description of a checkpoint as one JSON object, for a terminal or for a pipe, and then its damage."""
+    if isinstance(info, Report):
+        _print_overview(info, form)
+        return
     if form == "json":
         write_bytes(to_json(info) + b"\n")
     elif form == "table":
@@ -67,6 +78,30 @@ def print_report(info: Info, form: Form) -> None:
     else:
         write_lines(_iter_pipe_lines(info))
     print_errors(info.errors)
+
+
+def _print_overview(rows: Report[InfoRow], form: Form) -> None:
+    """Print a line or a JSON object for each of several checkpoints, and then their damage and the verdict."""
+    if form == "json":
+        reword_errors(rows)
+        for row in rows:
+            write_bytes(to_json(row) + b"\n")
+    elif form == "table":
+        write_lines(iter_table_lines(_OVERVIEW_COLUMNS, [_make_overview_row(row) for row in rows]))
+    else:
+        write_rows(rows, InfoRow, _OVERVIEW_COLUMNS, form)
+    print_errors(error for row in rows for error in row.errors)
+    print_verdict(rows.outcome, after_table=form == "table")
+
+
+def _make_overview_row(row: InfoRow) -> Row:
+    step = "-" if row.step is None else f"{row.step:,}"
+    size = "-" if row.total_nbytes is None else format_size(row.total_nbytes)
+    share = format_percent(row.optimizer_nbytes, row.total_nbytes) if row.optimizer_nbytes and row.total_nbytes else "-"
+    remark = ""
+    if row.errors:
+        remark = "damaged" if isinstance(row.errors[0], CorruptError | MissingError) else "not read"
+    return Row([escape(row.path), step, size, share], style="error" if remark else None, remark=remark)
 
 
 def list_facts(info: Info) -> list[Fact]:

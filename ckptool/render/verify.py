@@ -15,6 +15,8 @@ from ckptool.text import escape
 
 _COLUMNS = [Column(key, pipe=format_names) for key in ("checkpoint", "name", "status")]
 _STATUS_WIDTH = 8
+_MAX_COUNTED_CHECKPOINTS = 12
+"""Of more, as in a long run, the counts would bury the faults."""
 _MANIFEST_ADVICE = "To check every value, --save a manifest of a copy that you trust, and verify --against it."
 
 
@@ -31,8 +33,8 @@ def print_report(rows: Report[VerifyRow], form: Form, *, has_manifest: bool) -> 
 
 
 def _iter_terminal_lines(rows: Report[VerifyRow]) -> Iterator[str]:
-    """Yield the faults of each checkpoint, and its counts if there are several."""
-    has_several = len({row.checkpoint for row in rows}) > 1
+    """Yield the faults of each checkpoint, and its counts if there are a few."""
+    has_counts = 1 < len({row.checkpoint for row in rows}) <= _MAX_COUNTED_CHECKPOINTS
     remaining_errors = iter(rows.errors)
     for checkpoint, group in groupby(rows, key=lambda row: row.checkpoint):
         checkpoint_rows = list(group)
@@ -43,7 +45,7 @@ def _iter_terminal_lines(rows: Report[VerifyRow]) -> Iterator[str]:
         for status, errors in errors_of_status.items():
             for error in group_errors(errors):
                 yield from _iter_fault_lines(status, error)
-        if has_several:
+        if has_counts and any(row.name is not None for row in checkpoint_rows):
             yield from _iter_summary_lines(escape(checkpoint), checkpoint_rows)
 
 

@@ -5,35 +5,66 @@ from __future__ import annotations
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import get_args
+from collections.abc import Iterable, Mapping
+from typing import Any, get_args, overload
 
 from ckptool import notes
 from ckptool.conventions import CONFIG_NAME, PIPELINE_INDEX_NAME
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.jobs.command_lines import format_command
 from ckptool.jobs.info.model import describe_model, warn_of_absent_layers
+from ckptool.jobs.info.overview import describe_each, means_several
 from ckptool.jobs.info.parameters import count_parameters
-from ckptool.jobs.info.results import Fields, Info, OptimizerState
+from ckptool.jobs.info.results import Fields, Info, InfoRow, OptimizerState
 from ckptool.jobs.info.training import describe_training
 from ckptool.jobs.ls import LsRow, Totals, ls
+from ckptool.jobs.report import Report
 from ckptool.jobs.warnings import list_damage
 from ckptool.reader.cache import InMemoryCheckpoint
 from ckptool.reader.checkpoint import Checkpoint
-from ckptool.reader.targets import CheckpointLike, Target
+from ckptool.reader.targets import CheckpointLike, list_targets
 from ckptool.tensors.names import Role
 
 
-@notes.kept_in_result
+@overload
 def info(
     checkpoint: CheckpointLike,
     *,
     join: Mapping[str, int] | None = None,
     dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
-) -> Info:
-    """Describe a checkpoint. A damaged one is described as far as it can be, and `errors` says what is wrong."""
-    opened = Target(checkpoint, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter)).open()
+) -> Info: ...
+
+
+@overload
+def info(
+    checkpoint: list[Any] | tuple[Any, ...],
+    *,
+    join: Mapping[str, int] | None = None,
+    dequantize: bool | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+) -> Report[InfoRow]: ...
+
+
+@notes.kept_in_result
+def info(
+    checkpoint: CheckpointLike | Iterable[CheckpointLike],
+    *,
+    join: Mapping[str, int] | None = None,
+    dequantize: bool | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+) -> Info | Report[InfoRow]:
+    """Describe a checkpoint. A damaged one is described as far as it can be, and `errors` says what is wrong.
+
+    A list gives a report with a row for each checkpoint. So does a pattern, unless it matches the files of just one.
+    """
+    targets = list_targets(checkpoint, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter))
+    if isinstance(checkpoint, str | os.PathLike | Mapping) and not means_several(targets[0]):
+        return _describe(targets[0].open())
+    return describe_each(targets, _describe)
+
+
+def _describe(opened: Checkpoint) -> Info:
     rows = ls(opened)
     total = Totals.of(rows)
     metadata = opened.metadata  # This may read further pickles, so it comes before the report on them.

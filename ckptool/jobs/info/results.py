@@ -95,6 +95,19 @@ class Info(Struct, Displayable, dict=True):
         return exit_codes.ERROR if self.errors else 0
 
 
+class InfoRow(Info):
+    """What `info` says of one checkpoint among several. The new figures take in the trainer's files beside it."""
+
+    step: int | None = None
+    """The step that it records, or else the one in its name."""
+    total_nbytes: int | None = None
+    optimizer_nbytes: int | None = None
+    optimizer_share: float | None = None
+    """`optimizer_nbytes` as a fraction of `total_nbytes`."""
+    error: str | None = None
+    """The first damage that is known without reading values."""
+
+
 class Fields:
     """The keys of a JSON object. Each lookup takes some keys, and returns the first value of its type, or None.
 

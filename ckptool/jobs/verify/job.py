@@ -13,7 +13,9 @@ from msgspec import Struct
 
 from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
+from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, UsageError
+from ckptool.formats.shards import WantedNames
 from ckptool.jobs.driver import Driver, Examiner
 from ckptool.jobs.folds import BundleFold, fold_with_bundles
 from ckptool.jobs.report import FailedRow, Report, Verdict, list_errors
@@ -25,6 +27,7 @@ from ckptool.jobs.selections import (
     restore_order,
     start_shared_checks,
 )
+from ckptool.jobs.verify.folders import Folders
 from ckptool.jobs.verify.manifest import (
     ManifestEntry,
     compute_fingerprint,
@@ -36,6 +39,7 @@ from ckptool.jobs.warnings import drop_reported, explain_undecoded, warn_of_dama
 from ckptool.kernels import digests
 from ckptool.kernels.digests import Digest
 from ckptool.pipeline.engine import Engine, Run, start_job
+from ckptool.pipeline.migrations import FIRST_VERSION_WITH_VALUES
 from ckptool.pipeline.migrations.values import is_tensor_in_manifest
 from ckptool.pipeline.output import refuse_existing_output
 from ckptool.pipeline.records import Fold, Record, WorkUnit
@@ -46,12 +50,14 @@ from ckptool.reader.cache import ReaderCache
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.index_audit import find_unindexed, iter_index_faults
 from ckptool.reader.selectors import Selected, Selectors
-from ckptool.reader.targets import CheckpointLike, list_targets
+from ckptool.reader.shared_checksums import list_unjoined_checksums
+from ckptool.reader.targets import CheckpointLike, Target, list_targets
 from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import Flattened
 from ckptool.storage import pathnames, urls
 from ckptool.storage.outputs.stream import refuse_overwriting
 from ckptool.storage.registry import open_file
+from ckptool.storage.store import Store
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.selection import Shape
 from ckptool.text import format_count
@@ -98,8 +104,9 @@ def verify(
 ) -> Report[VerifyRow]:
     """Return a row for each tensor, and for each fault that is no one tensor's.
 
-    `save` writes a manifest of digests if nothing is wrong, and replaces a file only with `force`. `against` compares
-    the tensors with one. Quantized weights are checked as their stored codes and scales, unless `dequantize` is true.
+    A folder means all that it holds, but for a manifest only its model. `save` writes a manifest of digests if nothing
+    is wrong, and replaces a file only with `force`. `against` compares the tensors with one. Quantized weights are
+    checked as their stored codes and scales, unless `dequantize` is true.
     """
     # A reader that is open already has parsed its headers and may hold decoded chunks, and would not see damage
     # that has come to those since.
@@ -135,7 +142,10 @@ def verify(
             expected = {name: entry for name, entry in expected.items() if is_tensor_in_manifest(entry.dtype)}
         verifier = _Verifier(engine, selectors, expected=expected, with_digests=with_digests)
         report = Driver(verifier, targets).examine_all()
-        report.outcome = _judge_verify(report)
+        for error in verifier.folders.check_selectors(report):
+            report.append(VerifyRow(error.path or "", None, "error", error=str(error)))
+            report.errors.append(error)
+        report.outcome = _judge_verify(report, verifier.folders)
         if save is not None and report.exit_code:
             notes.warn(f"{save} is not written, since it would vouch for a checkpoint that has not passed")
         elif save is not None:
@@ -143,7 +153,7 @@ def verify(
         return report
 
 
-def _judge_verify(rows: Sequence[VerifyRow]) -> Verdict:
+def _judge_verify(rows: Sequence[VerifyRow], folders: Folders) -> Verdict:
     """Return whether the tensors are damaged. Values that no checksum covers are never called intact."""
     statuses = {row.status for row in rows}
     is_damaged = not statuses.isdisjoint(_DAMAGE_STATUSES)
@@ -155,7 +165,7 @@ def _judge_verify(rows: Sequence[VerifyRow]) -> Verdict:
         finding = f"Sound in structure, but no checksum covers {'some of ' if 'ok' in statuses else ''}the values"
     else:
         finding = "Intact"
-    text = f"{finding}. {count_statuses(rows)}"
+    text = f"{finding}. {count_statuses(rows)}{folders.describe()}"
     return Verdict.of(text, has_error="error" in statuses, has_gap=not rows, has_finding=is_damaged)
 
 
@@ -186,6 +196,20 @@ class _Verifier(Examiner[VerifyRow]):
         super().__init__(engine, selectors)
         self._expected = expected
         self._with_digests = with_digests
+        # A manifest is of one model, and so was the job of an earlier version.
+        self._takes_everything = not with_digests and engine.journal.first_version >= FIRST_VERSION_WITH_VALUES
+        self.folders = Folders(engine.journal, selectors)
+
+    def find(self, target: Target, store: Store, wanted_names: WantedNames) -> Sequence[Source | CkptoolError]:
+        found = self.folders.find(target, store) if self._takes_everything else None
+        return found or super().find(target, store, wanted_names)
+
+    def tell_notes(self, checkpoint: Checkpoint) -> None:
+        if checkpoint not in self.folders:
+            super().tell_notes(checkpoint)
+
+    def resolve(self, checkpoint: Checkpoint) -> list[Selected]:
+        return self.folders.resolve(checkpoint) if checkpoint in self.folders else super().resolve(checkpoint)
 
     def estimate_bytes(self, checkpoint: Checkpoint) -> int:
         selections = self.select(checkpoint)
@@ -201,6 +225,9 @@ class _Verifier(Examiner[VerifyRow]):
         checks = start_shared_checks(self.engine, f"{key}checksums", checkpoint, selections, verify=True)
         results = self._read_tensors(f"{key}check", selections)
         covered_files, file_faults = self._check_files(checkpoint, checks)
+        if self._takes_everything and self.selectors == Selectors():
+            unjoined = SharedChecks(self.engine, f"{key}unjoined", list_unjoined_checksums(checkpoint))
+            file_faults += [error for _, error in unjoined.finish()]
         has_checksums = _has_any_checksum(checkpoint, covered_files)
         unindexed = find_unindexed(checkpoint)
         sorted_names = sorted(selected.tensor.name for selected in selections)
