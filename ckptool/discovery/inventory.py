@@ -22,6 +22,7 @@ from ckptool.discovery.file_names import is_auxiliary, is_model_name, is_step_na
 from ckptool.discovery.finder import SourceFinder
 from ckptool.discovery.likely_names import probe_likely_names
 from ckptool.discovery.locate import locate_archive_match
+from ckptool.discovery.rank_names import split_at_rank
 from ckptool.discovery.source import Source, single_file_source
 from ckptool.discovery.step_names import group_by_series, read_counts, sort_latest_first
 from ckptool.discovery.walk import Kind, Reach, list_entries, merge_ranks, walk
@@ -71,6 +72,7 @@ def take_inventory(store: Store, name: str) -> Inventory | None:
     if is_pattern:
         saves = merge_ranks(finder, saves, allow_several=True)
     sources = [save.source for save in saves if save.kind != Kind.UNFINISHED and not save.error]
+    sources = _drop_unused_indexes(store, sources)
     faults = [save.error for save in saves if save.error]
     if not sources and not faults:
         return None
@@ -84,8 +86,13 @@ def take_inventory(store: Store, name: str) -> Inventory | None:
             faults.append(fault)
         elif _is_named_as_save(file_names.as_finished(path)):
             unfinished.append(path)
-    if not any(save.kind in (Kind.MODEL, Kind.LAST_RESORT) for save in saves):
-        faults += [_no_model_error(top) for top in tops if _has_side_files_of_model(finder, top)]
+    models = [save.source for save in saves if save.kind not in (Kind.AUXILIARY, Kind.UNFINISHED)]
+    with_model = {store.real_path(folder) for folder in _find_folders_above(store, tops, models)}
+    for folder in folders:
+        is_save = is_step_name(os.path.basename(folder)) or not (is_pattern or models)
+        if is_save and store.real_path(folder) not in with_model and _has_side_files_of_model(finder, folder):
+            faults.append(_no_model_error(folder))
+    faults += _iter_absent_ranks(sources)
     faults += _iter_incomplete_steps(finder, folders)
     distinct_faults = {fault.path: fault for fault in reversed(faults)}
     return Inventory(drop_repeated(store, sources), list(reversed(distinct_faults.values())), unfinished)
@@ -112,22 +119,39 @@ def drop_repeated(store: Store, sources: Iterable[Source], taken: Iterable[Sourc
     return [source for name in natural_order(kept) for source in kept[name]]
 
 
+def _drop_unused_indexes(store: Store, sources: Sequence[Source]) -> list[Source]:
+    """Drop each index that has none of its shards, if the model is there in other files.
+
+    A download of one format takes the indexes of all, and saving a model as one file leaves its old index.
+    """
+    bare = {each.name for each in sources if each.indexes and each.shards and not any(map(store.exists, each.shards))}
+    models = [source.name for source in sources if source.name not in bare and not is_auxiliary(source.name)]
+    folders = set(map(os.path.dirname, models))
+    return [source for source in sources if source.name not in bare or os.path.dirname(source.name) not in folders]
+
+
 def _is_link(store: Store, path: str) -> bool:
     return store.real_path(path) != store.absolute(path)
 
 
 def _list_folders(store: Store, tops: Sequence[str], sources: Sequence[Source]) -> list[str]:
     """Return the `tops`, and the folders on the way from them down to each checkpoint, each under one name."""
-    folders = {top.rstrip("/") or top for top in tops}
+    folders = {top.rstrip("/") or top for top in tops} | _find_folders_above(store, tops, sources)
+    by_real_path = {store.real_path(path): path for path in sorted(folders, key=lambda path: not _is_link(store, path))}
+    return natural_order(by_real_path.values())
+
+
+def _find_folders_above(store: Store, tops: Sequence[str], sources: Sequence[Source]) -> set[str]:
+    folders = set()
     prefixes = tuple(posixpath.join(top, "") for top in tops)
     for source in sources:
         for name in (source.name, *(posixpath.join(source.name, part.name) for part in source.parts)):
-            while name.startswith(prefixes) and name.rstrip("/") and name not in folders:
+            name = name.rstrip("/")
+            while name.strip("/") and f"{name}/".startswith(prefixes) and name not in folders:
                 if store.is_folder(name):
                     folders.add(name)
                 name = os.path.dirname(name)
-    by_real_path = {store.real_path(path): path for path in sorted(folders, key=lambda path: not _is_link(store, path))}
-    return natural_order(by_real_path.values())
+    return folders
 
 
 def _iter_unrecognised(finder: SourceFinder, folder: str) -> Iterator[Source]:
@@ -191,6 +215,22 @@ def _has_side_files_of_model(finder: SourceFinder, folder: str) -> bool:
 
 def _no_model_error(folder: str) -> MissingError:
     return MissingError("it holds no finished model", path=folder, hint=_COPY_AGAIN)
+
+
+def _iter_absent_ranks(sources: Sequence[Source]) -> Iterator[CkptoolError]:
+    """Yield an error for each gap among the ranks that only their names show to be a set, such as Megatron's."""
+    texts_of_set = defaultdict(set)
+    for source in sources:
+        for path in (source.name, os.path.dirname(source.name)) if source.is_one_file else ():
+            folder, name = os.path.split(path)
+            if numbered := split_at_rank(name):
+                texts_of_set[posixpath.join(folder, numbered.prefix), numbered.suffix].add(numbered.number_text)
+    for (prefix, suffix), texts in texts_of_set.items():
+        numbers = set(map(int, texts))
+        if 0 in numbers and max(numbers) < 2 * len(numbers):  # The rank of a LoRA is no process.
+            for number in sorted(set(range(max(numbers))) - numbers):
+                path = f"{prefix}{number:0{min(map(len, texts))}}{suffix}"
+                yield MissingError("this rank is missing, though a later one is there", path=path, hint=_COPY_AGAIN)
 
 
 def _iter_incomplete_steps(finder: SourceFinder, folders: Sequence[str]) -> Iterator[CkptoolError]:

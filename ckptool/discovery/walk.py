@@ -230,6 +230,11 @@ class _Walk:
         parts = folder.removeprefix(self._top).strip("/").split("/")
         if len(parts) <= MAX_DEPTH:
             return True
+        if self._reach == Reach.EVERYTHING and "site-packages" not in parts:
+            # A link may lead in a circle, or to a data set.
+            real_parent = self._store.real_path(os.path.dirname(folder))
+            if self._store.real_path(folder) == posixpath.join(real_parent, parts[-1]):
+                return True
         if len(parts) > _MAX_RUN_DEPTH or not any(map(_is_named_as_run_folder, parts)):
             return False
         self._has_deeper_folders |= not self._goes_deep
@@ -250,12 +255,15 @@ class _Walk:
             if len(beside) == 1 and self._seems_to_be_model(beside[0].source):
                 yield beside
             yield [pipeline]
-            part_folders = {posixpath.join(folder, part.name) for part in pipeline.source.parts}
-            subfolders = [path for path in subfolders if path not in part_folders]
+            if reach != Reach.EVERYTHING:  # A part's folder may hold other variants of its weights.
+                part_folders = {posixpath.join(folder, part.name) for part in pipeline.source.parts}
+                subfolders = [path for path in subfolders if path not in part_folders]
         if indexed := self._rank_indexed(files):
             yield indexed
         elif whole := self._finder.find_by_layout(folder):
             yield self._make_saves([whole])
+            if reach == Reach.EVERYTHING:
+                yield _as_auxiliary(self._rank_files([path for path in files if _is_named_as_checkpoint(path)]))
             return
         if "_stable_baselines3_version" in names:
             yield self._examine_files([path for path in files if os.path.basename(path) == "policy.pth"])
@@ -553,8 +561,12 @@ def _is_named_as_run_folder(name: str) -> bool:
     return name in _RUN_FOLDERS or is_version_name(name) or (is_step_name(name) and not name.isdigit())
 
 
+def _is_named_as_checkpoint(path: str) -> bool:
+    return path.endswith(registry.checkpoint_suffixes(include_generic=True))
+
+
 def _suggests_model(name: str) -> bool:
     """Return whether an entry is named as a model's file or a step's folder. A picture of a step is neither."""
-    if name.endswith(registry.checkpoint_suffixes(include_generic=True)) or is_index_name(name):
+    if _is_named_as_checkpoint(name) or is_index_name(name):
         return is_model_name(name)
     return (is_step_name(name) or is_version_name(name)) and not re.search(r"\.[A-Za-z]\w*$", name)

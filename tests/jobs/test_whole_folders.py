@@ -143,6 +143,21 @@ def test_copies_and_parts_in_subfolders_are_examined(fixture, file):
     assert ckptool.verify(folder).exit_code == 1
 
 
+def test_a_gap_among_ranks_that_are_not_joined_is_missing():
+    for rank in range(3):
+        Path(f"iter_0000100/mp_rank_0{rank}").mkdir(parents=True)
+        pickles.save(f"iter_0000100/mp_rank_0{rank}/model_optim_rng.pt", {"w": pickles.tensor(WEIGHT)})
+    assert ckptool.verify("iter_0000100").exit_code == 0
+    shutil.rmtree("iter_0000100/mp_rank_01")
+    assert [error.path for error in ckptool.verify("iter_0000100").errors] == ["iter_0000100/mp_rank_01"]
+
+
+def test_the_index_of_a_format_that_was_not_downloaded_is_no_fault(run):
+    index = {"weight_map": {"a.weight": "pytorch_model-00001-of-00001.bin"}}
+    (run / "checkpoint-5/pytorch_model.bin.index.json").write_text(json.dumps(index))
+    assert ckptool.verify(run).exit_code == 0
+
+
 def test_a_flipped_bit_in_what_joining_leaves_out_is_found():
     folder = copy_fixture("ranks-zero2")
     assert ckptool.verify(folder).exit_code == 0
@@ -186,7 +201,7 @@ def test_a_long_run_shows_only_its_faults(run):
     cut(run / "checkpoint-50/optimizer.pt")
     lines = on_terminal("verify", run, code=1, columns=80).splitlines()
     assert lines[0].startswith("corrupt  run/checkpoint-50/optimizer.pt")
-    assert len(lines) < 8
+    assert not any("checkpoint-" in line for line in lines if "checkpoint-50/" not in line)
 
 
 def test_info_gives_a_row_for_each_checkpoint(run):

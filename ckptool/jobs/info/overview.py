@@ -52,7 +52,8 @@ def describe_each(targets: Sequence[Target], describe: Callable[[Checkpoint], In
             rows.append(_make_failed_row(target.name, None, error))
             continue
         # The trainer's files that a pattern matches too count with their models.
-        for source in [source for source in sources if not is_trainer_state(source.name)] or sources:
+        sources = [source for source in sources if not is_trainer_state(source.name)] or sources
+        for source in sources:
             if target.is_in_memory or source.key not in seen:
                 seen.add(source.key)
                 rows.append(_make_row(target, source, describe))

@@ -32,10 +32,10 @@ class _Contents(Struct):
 
     names: list[str] = []
     """The arguments that led to more than one checkpoint."""
-    files: set[str] = set()
+    files: list[str] = []
     """The shards of those checkpoints."""
     unfinished: list[str] = []
-    used_excludes: set[str] = set()
+    used_excludes: list[str] = []
 
 
 class Folders:
@@ -46,12 +46,13 @@ class Folders:
     """
 
     def __init__(self, journal: Journal, selectors: Selectors) -> None:
+        self._journal = journal
         self._selectors = selectors
         self._contents = journal.load(_KEY, _Contents) or _Contents()
-        journal.store_on_every_save(_KEY, lambda: self._contents)
+        self._files = set(self._contents.files)
 
     def __contains__(self, checkpoint: Checkpoint) -> bool:
-        return not self._contents.files.isdisjoint(checkpoint.source.shards)
+        return not self._files.isdisjoint(checkpoint.source.shards)
 
     def find(self, target: Target, store: Store) -> list[Source | CkptoolError] | None:
         """Return the checkpoints and the faults in a folder, or None if `target` means no folder that has any."""
@@ -69,16 +70,19 @@ class Folders:
         sources = models + [replace(options, join=(), adapter=None).apply_to(source) for source in others]
         if len(sources) > 1:
             self._contents.names.append(target.name)
-            self._contents.files.update(path for source in sources for path in source.shards)
+            self._files.update(path for source in sources for path in source.shards)
+            self._contents.files = sorted(self._files)
         self._contents.unfinished += inventory.unfinished
+        self._journal.store(_KEY, self._contents)
         return [*sources, *inventory.faults]
 
     def resolve(self, checkpoint: Checkpoint) -> list[Selected]:
         """Return the selected tensors of one of the checkpoints, which may be none."""
         selectors = self._selectors
-        for glob in set(selectors.exclude) - self._contents.used_excludes:
+        for glob in set(selectors.exclude).difference(self._contents.used_excludes):
             if any(map(glob_matcher(glob), [*checkpoint, *checkpoint.lost])):
-                self._contents.used_excludes.add(glob)
+                self._contents.used_excludes.append(glob)
+                self._journal.store(_KEY, self._contents)
         selected: dict[tuple[str, str | None], Selected] = {}
         includes: list[tuple[str, ...]] = [(text,) for text in selectors.include]
         for include in includes or [()]:
