@@ -25,7 +25,7 @@ from ckptool.discovery.locate import locate_archive_match
 from ckptool.discovery.rank_names import split_at_rank
 from ckptool.discovery.source import Source, single_file_source
 from ckptool.discovery.step_names import group_by_series, read_counts, sort_latest_first
-from ckptool.discovery.walk import Kind, Reach, list_entries, merge_ranks, walk
+from ckptool.discovery.walk import Kind, Reach, Save, list_entries, merge_ranks, walk
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, join_abridged
 from ckptool.formats import registry
 from ckptool.formats.shards import is_index_name
@@ -73,7 +73,7 @@ def take_inventory(store: Store, name: str) -> Inventory | None:
         saves = merge_ranks(finder, saves, allow_several=True)
     sources = [save.source for save in saves if save.kind != Kind.UNFINISHED and not save.error]
     sources = _drop_unused_indexes(store, sources)
-    faults = [save.error for save in saves if save.error]
+    faults = [save.error for save in saves if save.error and not _is_left_over(finder, save.error, saves)]
     if not sources and not faults:
         return None
     folders = _list_folders(store, [top for top in tops if not is_unfinished(top)], sources)
@@ -180,6 +180,14 @@ def iter_side_file_faults(finder: SourceFinder, folder: str) -> Iterator[Ckptool
                 read_json(File(finder.store, path))
         except (CorruptError, MissingError, UnsupportedError) as error:
             yield error
+
+
+def _is_left_over(finder: SourceFinder, error: CkptoolError, saves: Sequence[Save]) -> bool:
+    """Return whether a broken pointer lies beside a finished model and no steps, as `latest` often does on the hub."""
+    folder, name = os.path.split(error.path or "")
+    names = [os.path.basename(finder.store.absolute(folder)), *finder.list_folder(folder).names]
+    models = [save.source.name for save in saves if save.kind == Kind.MODEL and not save.error]
+    return name == "latest" and folder in map(os.path.dirname, models) and not any(map(is_step_name, names))
 
 
 def _explain_unfinished(finder: SourceFinder, path: str) -> CkptoolError | None:

@@ -13,7 +13,6 @@ from typing import Any, Generic, TypeAlias
 
 from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, NotFoundError
-from ckptool.formats.shards import WantedNames
 from ckptool.jobs.report import FailedRow, Report, RowT
 from ckptool.jobs.warnings import warn_of_unused_excludes
 from ckptool.pipeline import encoding, inputs
@@ -46,12 +45,13 @@ class Examiner(Generic[RowT]):
     def __init__(self, engine: Engine, selectors: Selectors) -> None:
         self.engine = engine
         self.selectors = selectors
+        self.wanted_names = [] if self.needs_every_shard else selectors.wanted_names
         self._last_selection: tuple[Checkpoint, list[Selected]] | None = None
         self._excludes_without_warning = list(selectors.exclude)
 
-    def find(self, target: Target, store: Store, wanted_names: WantedNames) -> Sequence[Source | CkptoolError]:
+    def find(self, target: Target, store: Store) -> Sequence[Source | CkptoolError]:
         """Return the checkpoints that one of the job's arguments means, and any faults that the search has shown."""
-        return target.find_sources(store, wanted_names)
+        return target.find_sources(store, self.wanted_names)
 
     def tell_notes(self, checkpoint: Checkpoint) -> None:
         """Give the notes and warnings that are due before a checkpoint is examined."""
@@ -89,7 +89,7 @@ class Driver(Generic[RowT]):
         self._targets = targets
         self._engine = examiner.engine
         self._journal = examiner.engine.journal
-        self._wanted_names = [] if examiner.needs_every_shard else examiner.selectors.wanted_names
+        self._wanted_names = examiner.wanted_names
         self._inputs: list[PinnedInput] = []
         self._finished: dict[int, list[RowT | FailedRow[RowT]]] = {}
         """The rows of each finished checkpoint, by its number among the inputs."""
@@ -213,7 +213,7 @@ class Driver(Generic[RowT]):
             # generator waits for its consumer, since they would go stale.
             with store.caching():
                 try:
-                    sources = _drop_seen(self._examiner.find(target, store, self._wanted_names), seen_files)
+                    sources = _drop_seen(self._examiner.find(target, store), seen_files)
                     first = [self._open(store, argument, source) for source in sources[:1]]
                 except CkptoolError as error:
                     if isinstance(error, NotFoundError) and earlier_checkpoint is not None:

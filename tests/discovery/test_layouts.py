@@ -361,7 +361,7 @@ def test_every_command_takes_the_same_checkpoint(layout, caplog):
     assert layout.says in note
     assert ckptool.ls("run") == ckptool.ls(path)
     assert {(row.checkpoint, row.error) for row in ckptool.scan("run")} == {(path, None)}
-    assert {(row.checkpoint, row.error) for row in ckptool.verify("run")} == {(path, None)}
+    assert {(row.checkpoint, row.error) for row in ckptool.verify("run", save="manifest")} == {(path, None)}
     ckptool.export("run", "folder.safetensors")
     ckptool.export(path, "named.safetensors")
     assert read_all("folder.safetensors") == read_all("named.safetensors")
@@ -395,7 +395,7 @@ def test_every_command_lists_the_choices_or_names_the_broken_pointer(layout):
     for command in commands:
         with pytest.raises(layout.error, match=re.escape(layout.says)):
             command("run")
-    for command in (ckptool.scan, ckptool.verify):
+    for command in (ckptool.scan, lambda name: ckptool.verify(name, save="manifest")):
         try:
             [error] = command("run").errors
         except ckptool.CkptoolError as raised:

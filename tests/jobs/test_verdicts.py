@@ -128,7 +128,7 @@ def test_a_result_holds_the_notes_that_its_command_prints(job, caplog):
     notes = getattr(ckptool, job)("run").notes
     printed = [line for line in command(job, "run").stderr.decode().splitlines() if line.startswith("note: ")]
     assert [f"note: {note}" for note in notes] == printed
-    assert ["checkpoint-2" in note for note in notes] == [True]
+    assert ["checkpoint-2" in note for note in notes] == ([] if job == "verify" else [True])  # It chooses no step.
 
 
 WRITERS = {

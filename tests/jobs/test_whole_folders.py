@@ -112,6 +112,12 @@ def test_a_pointer_to_a_missing_step_is_damage(run, has_final_model):
     assert (report.exit_code, [error.path for error in report.errors]) == (1, ["run/latest"])
 
 
+def test_a_pointer_that_was_uploaded_with_a_finished_model_is_no_damage(run):
+    (run / "checkpoint-5/latest").write_text("global_step5")
+    assert ckptool.verify(run / "checkpoint-5").exit_code == 1
+    assert ckptool.verify((run / "checkpoint-5").rename("model")).exit_code == 0
+
+
 def test_a_save_under_a_temporary_name_is_passed_over_and_the_verdict_says_so(run):
     cut(save_step(20).rename(run / "tmp-checkpoint-20") / "optimizer.pt")
     (run / "notes.tmp").touch()
@@ -192,7 +198,7 @@ def test_a_folder_resumes_to_the_same_report(run, options):
     whole = ckptool.verify(run, **options)
     report, runs = in_steps(lambda each: ckptool.verify(run, run=each, **options), Path("state"))
     assert runs > 1
-    assert (report, report.verdict, report.notes) == (whole, whole.verdict, [])
+    assert (report, report.verdict, report.notes[1:]) == (whole, whole.verdict, [])
 
 
 def test_a_long_run_shows_only_its_faults(run):

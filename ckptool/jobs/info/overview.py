@@ -140,7 +140,12 @@ def _measure(checkpoint: Checkpoint) -> tuple[int, int]:
 
 def _find_step_in_name(path: str) -> int | None:
     """Return the step that the name of a file gives, or else that of its folder."""
-    from ckptool.discovery.step_names import parse_save_name
+    from ckptool.discovery.file_names import base_name, is_step_name
+    from ckptool.discovery.step_names import parse_save_name, read_counts
 
-    steps = (parse_save_name(name).step for name in (path.rstrip("/"), os.path.dirname(path)))
-    return next((step for step in steps if step is not None), None)
+    for name in map(base_name, (path.rstrip("/"), os.path.dirname(path))):
+        if (step := parse_save_name(name).step) is not None:
+            return step
+        if is_step_name(name) and "epoch" not in name.lower() and len(counts := read_counts(name)) == 1:
+            return int(counts[0])
+    return None

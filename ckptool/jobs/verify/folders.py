@@ -74,6 +74,8 @@ class Folders:
             self._contents.files = sorted(self._files)
         self._contents.unfinished += inventory.unfinished
         self._journal.store(_KEY, self._contents)
+        if self._selectors.include:  # A side file holds none of the tensors that are asked for.
+            return [*sources, *(fault for fault in inventory.faults if not (fault.path or "").endswith(".json"))]
         return [*sources, *inventory.faults]
 
     def resolve(self, checkpoint: Checkpoint) -> list[Selected]:

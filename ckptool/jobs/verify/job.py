@@ -15,7 +15,6 @@ from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, UsageError
-from ckptool.formats.shards import WantedNames
 from ckptool.jobs.driver import Driver, Examiner
 from ckptool.jobs.folds import BundleFold, fold_with_bundles
 from ckptool.jobs.report import FailedRow, Report, Verdict, list_errors
@@ -200,9 +199,9 @@ class _Verifier(Examiner[VerifyRow]):
         self._takes_everything = not with_digests and engine.journal.first_version >= FIRST_VERSION_WITH_VALUES
         self.folders = Folders(engine.journal, selectors)
 
-    def find(self, target: Target, store: Store, wanted_names: WantedNames) -> Sequence[Source | CkptoolError]:
+    def find(self, target: Target, store: Store) -> Sequence[Source | CkptoolError]:
         found = self.folders.find(target, store) if self._takes_everything else None
-        return found or super().find(target, store, wanted_names)
+        return found or super().find(target, store)
 
     def tell_notes(self, checkpoint: Checkpoint) -> None:
         if checkpoint not in self.folders:
