@@ -67,8 +67,9 @@ class Config:
 
     @property
     def unties_head(self) -> bool:
-        """Whether it says that the head is a weight of its own. A section that is silent has its own default."""
-        return TIE_KEY in self.main and is_head_tied(self.content) is False
+        """Whether it gives the head a weight of its own. Before transformers 5, a silent section had its own say."""
+        is_old = str(self.content.get("transformers_version", "4.")).startswith("4.")
+        return (TIE_KEY in self.main or not is_old) and is_head_tied(self.content) is False
 
     @property
     def is_quantized(self) -> bool:

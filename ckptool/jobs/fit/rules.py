@@ -137,11 +137,11 @@ def _iter_wrong_sizes(shapes: Shapes, counted: _Counted, config: Config) -> Iter
 
 _LANGUAGE_CLASS = re.compile(r"\w+(ForCausalLM|LMHeadModel|ForConditionalGeneration)")
 _TASK_CLASS = re.compile(r"\w+For(\w+Classification|QuestionAnswering)")
-_ENCODER_CLASS = re.compile(r"\w+For(MaskedLM|CTC)")
+_TOKEN_CLASS = re.compile(r"\w+(For(MaskedLM|CausalLM|CTC)|LMHeadModel)")
 _TEXT_MODEL_KEYS = {"max_position_embeddings", "pad_token_id"}
 _OTHER_EMBEDDING = re.compile("(?i)pos|type|norm|patch|cls|class")
 _TASK_HEAD_WORD = re.compile(r"(?<!pre_)classif|(?<!lm_)head|score|qa_outputs|logits|(final_layer|^cls)\.w")
-_NO_TASK_HEADS = {"pre_classifier", "pooler", "lm_head", "cls"}
+_NO_TASK_HEADS = {"pre_classifier", "pooler", "projector", "lm_head", "cls"}
 _BERT_OR_WAV2VEC = re.compile(r"\.(embeddings\.word_embeddings|feature_projection)\.")
 """The families whose head is more than a tied weight."""
 _HEAD_WORD = re.compile(r"head|output|logits|proj_out|embed_out")
@@ -157,7 +157,7 @@ def _iter_absent_ends(ends: Shapes, stacks: _Stacks, counted: _Counted, config: 
             yield Misfit("missing", None, f"there is no norm after {stack}", _LOST_HINT)
     if not _lacks_head(ends, stacks, config):
         return
-    if not _LANGUAGE_CLASS.fullmatch(config.architecture):
+    if not (_LANGUAGE_CLASS.fullmatch(config.architecture) and config.unties_head):
         hint = 'Save the model with its head, or name the base model in "architectures".'
         yield Misfit("head", None, f"config.json names {config.architecture}, but there is no head", hint)
     else:
@@ -201,8 +201,8 @@ def _lacks_head(ends: Shapes, stacks: _Stacks, config: Config) -> bool:
         return False
     if _TASK_CLASS.fullmatch(config.architecture):
         return len(roots - _NO_TASK_HEADS) == 1 and not any(map(_TASK_HEAD_WORD.search, (*ends, *stacks)))
-    if _ENCODER_CLASS.fullmatch(config.architecture):
-        return len(roots) == 1 and any(map(_BERT_OR_WAV2VEC.search, ends)) and not any(map(_HEAD_WORD.search, ends))
+    if _TOKEN_CLASS.fullmatch(config.architecture) and any(map(_BERT_OR_WAV2VEC.search, ends)):
+        return len(roots) == 1 and not any(map(_HEAD_WORD.search, ends))
     if not _LANGUAGE_CLASS.fullmatch(config.architecture) or not config.unties_head:
         return False
     sizes = config.find_sizes("vocab_size")
@@ -221,9 +221,9 @@ _IRREGULAR_STACK_KEYS = r"(.*_)?(loops|cycles|repeats|block_configs|backbone_con
 _MAX_NAMED_LAYERS = 8
 
 _STAPLE = re.compile(
-    r"(.*\.)?((q|k|v|o|qkv|out|up|down|gate|gate_up)_proj|query|key|value|query_key_value|dense\w*|c_(attn|proj|fc)"
-    r"|fc\d|w\d|[qkvo]|w[io](_\d)?|\w+_lin|lin\d|(input|post_attention)_layernorm|LayerNorm|(ln_|layer_norm)\d?)"
-    r"\.(weight|bias)"
+    r"(.*\.)?((q|k|v|o|qkv|in|out|up|down|gate|gate_up)_proj|attn\.(qkv|proj)|query|key|value|query_key_value|dense\w*"
+    r"|c_(attn|proj|fc)|fc\d|w\d|[qkvo]|w[io](_\d)?|\w+_lin|lin\d|LayerNorm|(ln_|layer_norm)\d?"
+    r"|(input|post_attention)_layernorm|(final|self_attn)_layer_norm|layernorm_(before|after))\.(weight|bias)"
 )
 """The tensors that no model leaves out of its first or last layer, as it may a norm, a shortcut or a downsampling."""
 _BETWEEN_LAYERS = re.compile("sampl|pool|merg|resiz")

@@ -76,7 +76,9 @@ def _find_prefix(names: Collection[str], config: Config) -> str:
     core = {match[1] + ".0" for name in names if (match := LAYER_NAME.match(name))}
     core |= {name for name in names if is_embedding(name) or "embeddings." in name}
     # Made-up names under a config that gives no size could be anything's.
-    is_real = any(map(is_embedding, core)) or any(map(is_head, names)) or bool(config.find_sizes("hidden_size"))
+    is_real = (
+        any(map(is_embedding, core)) or any(map(is_head, names)) or bool(config.find_sizes("hidden_sizes?|d_model"))
+    )
     prefix = ""
     for _ in range(_MAX_PREFIX_PARTS):
         roots = _list_roots(core, prefix)
@@ -126,5 +128,7 @@ def _is_own(root: str, config: Config) -> bool:
 def _is_named_for_type(root: str, config: Config) -> bool:
     """Return whether a module is named for the model's family, as `gpt_neox` is, or `dinov2` and `swin`."""
     word = root.replace("_", "").lower()
-    families = (re.sub(r"[-_]", "", config.model_type), config.architecture.lower())
-    return any(family and word and (word in family or family in word) for family in families)
+    family = re.sub(r"[-_]", "", config.model_type)
+    if not word[:1].isalpha():
+        return False
+    return config.architecture.lower().startswith(word) or word in family or (bool(family) and family in word)
