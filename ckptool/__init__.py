@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from ckptool.jobs.diff import diff
     from ckptool.jobs.export import ExportRow as ExportRow
     from ckptool.jobs.export import export
+    from ckptool.jobs.fit import Misfit as Misfit
     from ckptool.jobs.folds import Histogram as Histogram
     from ckptool.jobs.info import Adapter as Adapter
     from ckptool.jobs.info import Info as Info
@@ -117,6 +118,7 @@ _NAMES_OF_MODULE = {
     "jobs.diff": ["diff", "DiffRow"],
     "jobs.export": ["export", "ExportRow"],
     "jobs.folds": ["Histogram"],
+    "jobs.fit": ["Misfit"],
     "jobs.info": ["info", "Adapter", "Info", "InfoRow", "Model", "OptimizerState", "Totals", "Training"],
     "jobs.scan.notable_rows": ["NotableRows"],
     "jobs.ls": ["ls", "LsRow", "PieceRow"],

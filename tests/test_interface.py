@@ -76,7 +76,7 @@ KEYS = {
     "ls a --slice 0 --pieces": "name dtype shape nbytes role index pieces file start stop",
     "ls a --depth 1": "name dtype shape nbytes role tensors elements",
     "info a": "format path files tensors elements nbytes metadata dtypes float64 optimizer exclude command pickle "
-    "model parameters roles training notes",
+    "model parameters roles training notes misfits",
     "read a *[0]": "name dtype shape index values",
     "scan a": STATISTICS,
     "scan a --histogram --slice 0": f"{STATISTICS} index histogram edges counts",

@@ -98,7 +98,7 @@ def _make_overview_row(row: InfoRow) -> Row:
     step = "-" if row.step is None else f"{row.step:,}"
     size = "-" if row.total_nbytes is None else format_size(row.total_nbytes)
     share = format_percent(row.optimizer_nbytes, row.total_nbytes) if row.optimizer_nbytes and row.total_nbytes else "-"
-    remark = ""
+    remark = "misfit" if row.misfits else ""
     if row.errors:
         remark = "damaged" if isinstance(row.errors[0], CorruptError | MissingError) else "not read"
     return Row([escape(row.path), step, size, share], style="error" if remark else None, remark=remark)
@@ -120,6 +120,7 @@ def list_facts(info: Info) -> list[Fact]:
     facts.append(Fact("settings", _describe_hyperparameters(info)))
     if info.pickle:
         facts.append(Fact("pickle", _describe_pickle(info.pickle), is_alarming=bool(info.pickle.dangerous)))
+    facts += [Fact("misfit", str(misfit), is_alarming=True) for misfit in info.misfits]
     facts += [Fact("note", note) for note in info.notes]
     return [fact for fact in facts if fact.text]
 
@@ -218,6 +219,8 @@ def iter_terminal_lines(info: Info) -> Iterator[str]:
     """Yield the lines, fitted to the terminal's width."""
     for fact in list_facts(info):
         yield from _iter_labelled_lines(fact.label, fact.text, "error" if fact.is_alarming else None)
+    for command in dict.fromkeys(misfit.command for misfit in info.misfits if misfit.command):
+        yield from ("", "To write a copy that fits:", apply_style(f"  {command}", "accent"))
     yield ""
     yield from _iter_labelled_lines("format", info.format)
     yield from _iter_labelled_lines("path", info.path)
@@ -336,6 +339,8 @@ def _iter_pipe_lines(info: Info) -> Iterator[str]:
     if info.pickle:
         for name in info.pickle.dangerous:
             yield format_pipe_line(["dangerous", name])
+    for misfit in info.misfits:
+        yield format_pipe_line(["misfit", misfit.kind, misfit.name, misfit.cause, misfit.hint, misfit.command])
 
 
 def _collect_facts(info: Info) -> dict[str, object]:

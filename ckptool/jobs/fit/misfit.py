@@ -34,6 +34,10 @@ class Misfit(Struct):
     command: str | None = None
     """The command that writes a mended copy, if ckptool can."""
 
+    def __str__(self) -> str:
+        subject = "" if self.name is None else f'tensor "{self.name}": '
+        return f"{subject}{self.cause}. {self.hint}"
+
 
 class Config:
     """The content of a `config.json`, in which a value of an unexpected type promises nothing."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from ckptool.conventions import MODULE_WRAPPERS, STATE_DICT_KEYS, TORCH_WRAPPERS, is_embedding, is_head
+from ckptool.conventions import MODULE_WRAPPERS, STATE_DICT_KEYS, TORCH_WRAPPERS, is_embedding, is_head, strip_wrappers
 from ckptool.jobs.fit.misfit import LAYER_NAME, Config, Misfit, Shapes
 
 _PEFT_PREFIX = "base_model.model."
@@ -72,7 +72,7 @@ def _drop_peft_parts(name: str) -> str:
 
 
 def _find_prefix(names: Collection[str], config: Config) -> str:
-    """Return the foreign prefix of the embeddings and layers, or "" unless a model of transformers lies under it."""
+    """Return the foreign prefix of the embeddings and layers, or "". Only a known wrapper needs no model under it."""
     core = {match[1] + ".0" for name in names if (match := LAYER_NAME.match(name))}
     core |= {name for name in names if is_embedding(name) or "embeddings." in name}
     # Made-up names under a config that gives no size could be anything's.
@@ -91,8 +91,10 @@ def _find_prefix(names: Collection[str], config: Config) -> str:
             prefix += f"{root}."
         else:
             break
-    is_model = any(root in _BODY_ROOTS or _is_own(root, config) for root in _list_roots(core, prefix))
-    return prefix if is_model else ""
+    if any(root in _BODY_ROOTS or _is_own(root, config) for root in _list_roots(core, prefix)):
+        return prefix
+    sure_prefixes = {name.removesuffix(strip_wrappers(name, _SURE_WRAPPERS)) for name in names if config.architecture}
+    return sure_prefixes.pop() if len(sure_prefixes) == 1 else ""
 
 
 def _list_roots(names: Collection[str], prefix: str) -> set[str]:
@@ -116,7 +118,9 @@ def _is_foreign(root: str, prefix: str, core: Collection[str], names: Collection
         return False  # It may be a base model beside its head.
     if root in _COMMON_BASES:
         return root in inner_roots and f"{inner_prefix}lm_head.weight" in names
-    return root not in _BODY_ROOTS and not _is_own(root, config) and inner_roots != {"encoder"}
+    if inner_roots == {"encoder"} and _list_roots(core, f"{inner_prefix}encoder.").isdisjoint(_BODY_ROOTS):
+        return False  # The model itself wraps another, as DPR's reader does.
+    return root not in _BODY_ROOTS and not _is_own(root, config)
 
 
 def _is_own(root: str, config: Config) -> bool:

@@ -12,7 +12,8 @@ from ckptool import notes
 from ckptool.conventions import CONFIG_NAME, PIPELINE_INDEX_NAME
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.jobs.command_lines import format_command
-from ckptool.jobs.info.model import describe_model, warn_of_absent_layers
+from ckptool.jobs.fit import list_misfits
+from ckptool.jobs.info.model import describe_model
 from ckptool.jobs.info.overview import describe_each, means_several
 from ckptool.jobs.info.parameters import count_parameters
 from ckptool.jobs.info.results import Fields, Info, InfoRow, OptimizerState
@@ -78,9 +79,7 @@ def _describe(opened: Checkpoint) -> Info:
             model = describe_model(opened, weights, metadata, config)
         parameters, parameter_notes = count_parameters(opened, config)
         training, training_notes = describe_training(opened, metadata)
-    is_adapter = model is not None and model.adapter is not None and opened.source.adapter is None
-    if not is_adapter:
-        warn_of_absent_layers(opened, weights, config)
+        misfits = list_misfits(opened)
     description = Info(
         format=opened.format,
         path=opened.path,
@@ -97,6 +96,7 @@ def _describe(opened: Checkpoint) -> Info:
         roles=_total_by_role(rows) if rows else None,
         training=training,
         notes=parameter_notes + training_notes,
+        misfits=misfits,
     )
     description.errors = list_damage(opened)
     return description

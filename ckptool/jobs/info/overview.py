@@ -63,6 +63,8 @@ def describe_each(targets: Sequence[Target], describe: Callable[[Checkpoint], In
             rows += [_make_failed_row(error.path or target.name, None, error) for error in errors]
     report = Report(rows)
     finding = f"{len(report.errors):,} with a known fault" if report.errors else "no damage that their headers show"
+    if misfit_count := sum(bool(row.misfits) for row in report):
+        finding += f"; {misfit_count:,} with a misfit, which `info` of it alone explains"
     report.outcome = Verdict.of(f"{format_count(len(report), 'checkpoint')}: {finding}", has_error=bool(report.errors))
     return report
 

@@ -12,6 +12,7 @@ from ckptool import exit_codes, notes
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.side_files import read_side_file
 from ckptool.errors import CkptoolError, short_path
+from ckptool.jobs.fit import Misfit
 from ckptool.jobs.ls import Totals
 from ckptool.jobs.notebook_display import Displayable
 from ckptool.tables.pickle_globals import PickleReport
@@ -84,6 +85,8 @@ class Info(Struct, Displayable, dict=True):
     """None if nothing is known of the training."""
     notes: list[str] = []
     """The job's notes and warnings, and last what `parameters` leaves out and which loss `training` gives."""
+    misfits: list[Misfit] = []
+    """How the tensors are not what the model's `config.json` promises."""
 
     def __post_init__(self) -> None:
         self.errors: list[CkptoolError] = []
