@@ -46,6 +46,8 @@ class Identity(NamedTuple):
     """The kind of file, as `stat.S_IFMT` gives it."""
     tag: str = ""
     """For a URL, its ETag, generation or blob. Where the server gives none, it is `@` and the file's time."""
+    hub_hash: str = ""
+    """On the hub, the SHA-256 of a large file, or git's hash of a small one."""
 
     @property
     def is_file(self) -> bool:

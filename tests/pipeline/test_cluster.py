@@ -13,6 +13,7 @@ import ckptool
 from ckptool.pipeline import cluster
 from tests.support.cases import CASES, Case, flip_bit
 from tests.support.conversions import Conversion, make_model, to_own_names
+from tests.support.downloads import SHARDS, damage, download
 from tests.support.files import many_small, save
 from tests.support.jobs import command
 from tests.support.keras_files import WEIGHTS, flip_silently, save_keras
@@ -255,3 +256,11 @@ def test_workers_join_ranks_as_the_client_does(address, tmp_path):
         on_cluster, local = both_ways(job, address)
         assert on_cluster == local
     assert "copies differ" in local
+
+
+def test_a_download_is_held_against_its_hashes(address, tmp_path):
+    root = download(tmp_path, "cache")
+    damage(root / SHARDS[1])
+    damage(root / "README.md")
+    rows = ckptool.verify(root, run=ckptool.Run(scheduler=address))
+    assert [row.status for row in rows] == ["ok", "corrupt", "ok", "corrupt", "corrupt"]

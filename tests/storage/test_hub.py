@@ -1,6 +1,7 @@
 """Tests of hf:// URLs, against a stand-in for the hub."""
 
 import gc
+import hashlib
 import io
 
 import fsspec
@@ -95,3 +96,20 @@ def test_a_spent_quota_is_waited_for(hub, waits, caplog):
 def test_a_range_without_the_size_of_the_file_serves(hub):
     hub.cdn.fault = lambda request: "unknown size"
     assert_same(ckptool.open("hf://owner/model")["w2"][...], VALUES)
+
+
+def test_verify_holds_each_file_against_the_listed_hash(hub, tmp_path):
+    config = b'{"model_type": "toy"}'
+    path = tmp_path / B / "model.safetensors"
+    (tmp_path / B / "config.json").write_bytes(config)
+    hub.hashes = {
+        path.name: {"oid": "1" * 40, "lfs": {"oid": hashlib.sha256(path.read_bytes()).hexdigest()}},
+        "config.json": {"oid": hashlib.sha1(b"blob %d\0" % len(config) + config).hexdigest()},
+    }
+    assert [row.status for row in ckptool.verify(f"hf://owner/model@{B}")] == ["ok"]
+    path.write_bytes(path.read_bytes()[:-4] + b"oops")
+    (tmp_path / B / "config.json").write_bytes(config.replace(b"toy", b"tox"))
+    rows = ckptool.verify("hf://owner/model@refs/pr/1")
+    assert [(row.name, row.status) for row in rows] == [("newer", "corrupt"), (None, "corrupt")]
+    hub.hashes[path.name]["lfs"]["oid"] = "*" * 64  # The hub hides the hashes of a gated model.
+    assert [row.status for row in ckptool.verify(f"hf://owner/model@{B}/model.safetensors")] == ["unchecked"]

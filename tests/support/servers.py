@@ -165,6 +165,7 @@ class Hub(FileServer):
         super().__init__(folder)
         self.cdn = cdn
         self.branches = {}
+        self.hashes = {}
         self.signature = "Signature=hunter2"
 
     def respond(self, request):
@@ -192,7 +193,8 @@ class Hub(FileServer):
     def _entry(self, path, commit):
         kind = "file" if path.is_file() else "directory"
         name = path.relative_to(self.folder / commit).as_posix()
-        return {"type": kind, "path": name, "size": path.stat().st_size, "oid": f"{commit}{name}"}
+        entry = {"type": kind, "path": name, "size": path.stat().st_size, "oid": f"{commit}{name}"}
+        return entry | self.hashes.get(name, {})
 
 
 class CloudStorage(FileServer):

@@ -14,7 +14,15 @@ from msgspec import Struct
 from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.discovery.source import Source
-from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, UsageError
+from ckptool.errors import (
+    CkptoolError,
+    CorruptError,
+    MissingError,
+    NotFoundError,
+    UnsupportedError,
+    UsageError,
+    short_path,
+)
 from ckptool.jobs.driver import Driver, Examiner
 from ckptool.jobs.folds import BundleFold, fold_with_bundles
 from ckptool.jobs.report import FailedRow, Report, Verdict, list_errors
@@ -26,6 +34,7 @@ from ckptool.jobs.selections import (
     restore_order,
     start_shared_checks,
 )
+from ckptool.jobs.verify.download_check import DownloadCheck, is_read_by_hashing, normalise_path
 from ckptool.jobs.verify.folders import Folders
 from ckptool.jobs.verify.manifest import (
     ManifestEntry,
@@ -56,7 +65,7 @@ from ckptool.reader.views import Flattened
 from ckptool.storage import pathnames, urls
 from ckptool.storage.outputs.stream import refuse_overwriting
 from ckptool.storage.registry import open_file
-from ckptool.storage.store import Store
+from ckptool.storage.store import Store, is_within
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.selection import Shape
 from ckptool.text import format_count
@@ -140,7 +149,7 @@ def verify(
         if expected is not None:
             expected = {name: entry for name, entry in expected.items() if is_tensor_in_manifest(entry.dtype)}
         verifier = _Verifier(engine, selectors, expected=expected, with_digests=with_digests)
-        report = Driver(verifier, targets).examine_all()
+        report = verifier.add_faults_of_downloads(Driver(verifier, targets).examine_all(), targets)
         for error in verifier.folders.check_selectors(report):
             report.append(VerifyRow(error.path or "", None, "error", error=str(error)))
             report.errors.append(error)
@@ -198,6 +207,7 @@ class _Verifier(Examiner[VerifyRow]):
         # A manifest is of one model, and so was the job of an earlier version.
         self._takes_everything = not with_digests and engine.journal.first_version >= FIRST_VERSION_WITH_VALUES
         self.folders = Folders(engine.journal, selectors)
+        self._downloads = DownloadCheck(engine, has_manifest=expected is not None)
 
     def find(self, target: Target, store: Store) -> Sequence[Source | CkptoolError]:
         found = self.folders.find(target, store) if self._takes_everything else None
@@ -214,7 +224,10 @@ class _Verifier(Examiner[VerifyRow]):
         selections = self.select(checkpoint)
         if any(selected.index is not None for selected in selections):
             raise UsageError("checksums cover whole tensors, so verify takes no index", path=checkpoint.path)
-        return estimate_bytes(selections)
+        hashed = self._downloads.plan(checkpoint, [selected.tensor for selected in selections])
+        return estimate_bytes(self._leave_out_hashed(selections, hashed)) + sum(
+            file.size for file, _ in hashed.values()
+        )
 
     def make_failed_row(self, label: str, error: CkptoolError, name: str | None = None) -> FailedRow[VerifyRow]:
         return FailedRow(VerifyRow(label, name, _status_of(error)), error)
@@ -222,8 +235,14 @@ class _Verifier(Examiner[VerifyRow]):
     def examine(self, key: str, label: str, checkpoint: Checkpoint) -> list[_Row]:
         selections = self.select(checkpoint)
         checks = start_shared_checks(self.engine, f"{key}checksums", checkpoint, selections, verify=True)
-        results = self._read_tensors(f"{key}check", selections)
+        hashed = self._downloads.check_checkpoint(f"{key}hub", checkpoint, [each.tensor for each in selections])
+        unread = self._leave_out_hashed(selections, hashed.paths)
+        results = self._read_tensors(f"{key}check", unread)
+        if len(unread) < len(selections):
+            result_of_name = {each.tensor.name: result for each, result in zip(unread, results, strict=True)}
+            results = [result_of_name.get(each.tensor.name, "") for each in selections]
         covered_files, file_faults = self._check_files(checkpoint, checks)
+        covered_files |= hashed.intact
         if self._takes_everything and self.selectors == Selectors():
             unjoined = SharedChecks(self.engine, f"{key}unjoined", list_unjoined_checksums(checkpoint))
             file_faults += [error for _, error in unjoined.finish()]
@@ -239,8 +258,12 @@ class _Verifier(Examiner[VerifyRow]):
                 continue
             # An empty tensor has no values to check, so it goes with the rest of its checkpoint.
             is_checked = _is_under_checksums(tensor, covered_files) or (has_checksums and not tensor.size)
+            if hashed.edited and hashed.is_edited(tensor):
+                is_checked = False
             row = VerifyRow(label, tensor.name, "ok" if is_checked else "unchecked")
             error = self._add_digest(row, tensor, digest) if self._with_digests else None
+            if hashed.errors and row.status == "unchecked" and (error := hashed.find_error(tensor)):
+                row.status = _status_of(error)
             if error is None and self._is_unexamined(row, tensor, sorted_names):
                 row.status = "error"
                 error = explain_undecoded(tensor)
@@ -257,6 +280,40 @@ class _Verifier(Examiner[VerifyRow]):
         rows += [self.make_failed_row(label, fault) for fault in drop_reported(file_faults, list_errors(rows))]
         warn_of_damage(checkpoint, reported=list_errors(rows))
         return rows
+
+    def add_faults_of_downloads(self, report: Report[VerifyRow], targets: Sequence[Target]) -> Report[VerifyRow]:
+        """Return the report with the faults of a download's other files. One may explain why a row is an `error`."""
+        faults = self._downloads.check_rest(
+            targets,
+            report.errors,
+            takes_side_files=not self.selectors.include,
+            takes_weights=self._takes_everything and self.selectors == Selectors(),
+        )
+        if not faults:
+            return report
+        fault_of_path = {fault.path: fault for fault in faults}
+        errors = iter(report.errors)
+        rows: list[_Row] = []
+        for row in report:
+            error = next(errors) if row.error else None
+            if error and row.status == "error":
+                path = normalise_path(error.path)
+                if fault := fault_of_path.get(path):
+                    rows.append(self.make_failed_row(row.checkpoint, fault.for_tensor(row.name), row.name))
+                    continue
+                is_without_checkpoint = isinstance(error, NotFoundError) and not self.selectors.include
+                if is_without_checkpoint and any(is_within(fault.path or "", path) for fault in faults):
+                    continue
+            rows.append(FailedRow(row, error) if error else row)
+        for fault in drop_reported(faults, list_errors(rows)):
+            rows.append(self.make_failed_row(short_path(fault.path or ""), fault))
+        return Report(rows)
+
+    def _leave_out_hashed(self, selections: list[Selected], hashed_paths: Collection[str]) -> list[Selected]:
+        """Return the selections that must still be read once those files have been hashed."""
+        if self._with_digests or not hashed_paths:
+            return selections
+        return [selected for selected in selections if not is_read_by_hashing(selected.tensor, hashed_paths)]
 
     def _is_unexamined(self, row: VerifyRow, tensor: Tensor, sorted_names: list[str]) -> bool:
         """Return whether a tensor cannot be decoded, and no checksum of its stored bytes makes up for that.

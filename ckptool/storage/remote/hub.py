@@ -110,7 +110,7 @@ class HubBackend(Backend):
                     break
                 for entry in self._read_json(url, response):
                     name = entry["path"].rpartition("/")[2]
-                    found[name] = file_identity(entry["size"], entry["oid"]) if entry["type"] == "file" else FOLDER
+                    found[name] = _identify_file(entry) if entry["type"] == "file" else FOLDER
                 address = response.links.get("next", {}).get("url", "")
         return found
 
@@ -145,3 +145,9 @@ class HubBackend(Backend):
         if status == 404:
             raise StorageError("the hub lists this file, but it is not found there", path=url)
         raise status_error(url, status, response.headers, _LOGIN_HINT)
+
+
+def _identify_file(entry: dict[str, Any]) -> Identity:
+    """Return the identity of a listed file. Git's hash of a large file is that of its pointer, and not of its bytes."""
+    hub_hash = entry["lfs"]["oid"] if entry.get("lfs") else entry["oid"]
+    return file_identity(entry["size"], entry["oid"])._replace(hub_hash=str(hub_hash))
