@@ -6,6 +6,7 @@ The patterns are left to `re` to compile on first use, since most folders need o
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -35,6 +36,8 @@ _RANK_LAYOUTS = {
 }
 """For each pattern of names, what they are called and a hint. The first pattern that fits a name counts."""
 _ANY_RANK_NAME = "|".join(_RANK_LAYOUTS)
+_TRAINERS_RANK_NAME = "|".join(list(_RANK_LAYOUTS)[:-2])
+"""The layouts that a known trainer writes, which are all but the last two."""
 
 _ZERO_NAME = r"(bf16_)?(?:zero_pp_rank_(0|[1-9][0-9]{0,4})_)?mp_rank_(0[0-9]|[1-9][0-9]{1,4})_(model|optim)_states\.pt"
 _UNJOINED_DEEPSPEED_NAME = r"(layer_\d|expert_\d|expp_rank_\d|mp_rank_0*[1-9]).*_states\.pt"
@@ -147,3 +150,69 @@ def describe_ranks(names: Sequence[str]) -> tuple[str, str] | None:
         if any(re.search(pattern, name) for name in rank_names):
             return description
     return None
+
+
+class RankPath(NamedTuple):
+    """A path of which the file, or else its folder, is named as one rank's share."""
+
+    folder: str
+    """The folder in which the other ranks would lie."""
+    name: str
+    rest: str
+    """What follows `name` in the path."""
+
+    @classmethod
+    def parse(cls, path: str) -> RankPath | None:
+        """Return the parts of `path`, or None if it names no rank."""
+        for start in (path, os.path.dirname(path)):
+            folder, name = os.path.split(start)
+            if is_rank_name(name) or re.search(_STAGE_NUMBER, name):
+                return cls(folder, name, path.removeprefix(start))
+        return None
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether only a rank has such a name. `lora_rank8.pt` and `run_tp2/` merely look like one."""
+        return re.search(_TRAINERS_RANK_NAME, self.name) is not None or self._world_size > 1
+
+    @property
+    def implies_others(self) -> bool:
+        """Whether the name alone shows that there are other ranks. A model that needs only one has the number 0."""
+        match = re.search(_TRAINERS_RANK_NAME, self.name)
+        return self._world_size > 1 or bool(match and re.search("[1-9]", match[0]))
+
+    @property
+    def hint(self) -> str:
+        """How the ranks are joined."""
+        hints = (hint for pattern, (_, hint) in _RANK_LAYOUTS.items() if re.search(pattern, self.name))
+        if next(hints, None) == _JOIN_HINT:
+            return "Name the folder of all the ranks, and give the axis of each tensor that is split with `join=`."
+        return "Merge the ranks with the tool that wrote them."
+
+    def find_set(self, names: Sequence[str]) -> list[str]:
+        """Return the paths of the ranks of its save, given the `names` in `folder`. The first is the lowest rank's."""
+        if re.search(_TRAINERS_RANK_NAME, self.name):
+            ranks = [name for name in names if re.sub(r"\d+", "0", name) == re.sub(r"\d+", "0", self.name)]
+        else:
+            prefix, _, suffix = self._numbered
+            pattern = f"{re.escape(prefix)}([0-9]+){re.escape(suffix)}"
+            name_of_number = {int(match[1]): name for name in names if (match := re.fullmatch(pattern, name))}
+            counts_from_0 = 0 in name_of_number and max(name_of_number) < 2 * len(name_of_number)
+            ranks = [name for _, name in sorted(name_of_number.items())] if counts_from_0 or self.is_sure else []
+        return [posixpath.join(self.folder, name) + self.rest for name in ranks]
+
+    def guess_first_names(self) -> list[str]:
+        """Return the names of the ranks 0 and 1, for a folder that cannot be listed."""
+        prefix, text, suffix = self._numbered
+        return [f"{prefix}{number:0{len(text)}}{suffix}" for number in (0, 1)]
+
+    @property
+    def _numbered(self) -> NumberedName:
+        match = re.search(_STAGE_NUMBER, self.name) or re.search("([0-9]+)", self.name)
+        assert match is not None
+        return split_at_rank(self.name) or NumberedName.around(match)
+
+    @property
+    def _world_size(self) -> int:
+        has_count = "world_size" in self.name or re.match(r"[-_]of[-_]|-mp", self._numbered.suffix)
+        return (has_count and parse_world_size(self.name)) or 1

@@ -61,6 +61,12 @@ _TOKEN_ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
 _UNKNOWN_TENSOR = re.compile(r"(^|\.)lora_(A|B|E|embedding_[AB]|magnitude_vector)(\.|$)")
 _WRAPPER = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save)(?=\.|$)")
 """PEFT's wrappers put these into the names of the modules that they hold."""
+_NAMED_TENSOR = re.compile(
+    r"(.+\.(?:lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector|modules_to_save|trainable_tokens_delta))"
+    r"\.(?!(?:weight|bias)$)([^.]+)(.*)",
+    re.DOTALL,
+)
+"""In the state dict of a PEFT model, an adapter's tensors have its name in theirs, most often `default`."""
 _KOHYA_TENSOR = re.compile(r"^lora_(unet|te\d?)_|[._]lora[._](down|up)\.weight$|\.(hada_w1_a|lokr_w1)$")
 _DIFFUSERS_TENSOR = re.compile(r"^(unet|transformer|diffusion_model|text_encoder(_\d)?)\..*\.lora_[AB]\.weight$")
 
@@ -202,6 +208,37 @@ class AdapterContents(Struct):
     """Those of `modules_to_save`, which PEFT trains as copies that are tied to nothing."""
     token_rows: dict[str, Operand] = {}
     """The rows that `trainable_token_indices` names, by module."""
+
+
+class PeftStateDict(Struct):
+    """The tensors of a PEFT model's `state_dict()`, which holds both the base and the adapter."""
+
+    prefix: str
+    """What stands before PEFT's own prefix, such as a training checkpoint's `state_dict.`."""
+    base: dict[str, str] = {}
+    """The stored names of the base's tensors, by the names that they have without PEFT."""
+    adapter: dict[str, str] = {}
+    """Those of the adapter's tensors, by the names that its `save_pretrained` would give them."""
+    adapter_names: set[str] = set()
+
+    @classmethod
+    def find(cls, catalog: Catalog) -> PeftStateDict | None:
+        """Return None unless all the checkpoint's LoRA weights are in one state dict, together with their base."""
+        names = [name for name in (*catalog.entries, *catalog.lost) if _PEFT_PREFIX in name]
+        names = [name for name in names if catalog.role_of(name) in ("weight", "buffer")]
+        prefixes = {name.partition(_PEFT_PREFIX)[0] for name in names if ".lora_" in name}
+        if len(prefixes) != 1:
+            return None
+        found = cls(prefixes.pop())
+        for stored_name in names:
+            start, _, name = stored_name.partition(_PEFT_PREFIX)
+            if start == found.prefix and (match := _NAMED_TENSOR.fullmatch(name)):
+                found.adapter[match[1] + match[3]] = stored_name
+                found.adapter_names.add(match[2])
+            elif start == found.prefix:
+                found.base[_unwrap(name)] = stored_name
+        modules = [match[1] for name in found.adapter if (match := _LORA_TENSOR.fullmatch(name))]
+        return found if any(f"{_unwrap(module)}.weight" in found.base for module in modules) else None
 
 
 def parse_config(side_file: SideFile) -> LoraConfig:

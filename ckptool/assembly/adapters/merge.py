@@ -11,6 +11,7 @@ from ckptool.assembly.adapters.contents import (
     AdapterContents,
     LoraConfig,
     LoraLayer,
+    PeftStateDict,
     parse_config,
     refuse_other_layouts,
     sort_tensors,
@@ -33,6 +34,35 @@ def merge_adapter(base: Catalog, adapter: Catalog) -> Catalog:
         return base
     if damage := adapter.listing_error or next(iter(adapter.lost.values()), None):
         raise damage.for_tensor(None)
+    is_own_adapter = base.shards[0].file.path == adapter.shards[0].file.path
+    if is_own_adapter and (state_dict := PeftStateDict.find(base)):
+        return _merge_state_dict(base, state_dict)
+    return _merge(base, adapter)
+
+
+def _merge_state_dict(whole: Catalog, state_dict: PeftStateDict) -> Catalog:
+    """Return the checkpoint with a plain model in the place of its PEFT model. Its other tensors stay as they are."""
+    if len(state_dict.adapter_names) > 1:
+        cause = f"it holds several adapters: {join_abridged(sorted(state_dict.adapter_names))}"
+        raise UnsupportedError(cause, path=whole.path, hint="Save one with PEFT's `save_pretrained`, and merge that.")
+
+    def take(stored_names: Mapping[str, str]) -> Catalog:
+        entries = {name: whole.entries[stored] for name, stored in stored_names.items()}
+        return replace(whole, entries=entries, boxes={})
+
+    merged = _merge(take(state_dict.base), take(state_dict.adapter))
+    used = {*state_dict.base.values(), *state_dict.adapter.values()}
+    entries = {name: entry for name, entry in whole.entries.items() if name not in used}
+    boxes = {name: index for name, index in whole.boxes.items() if name not in used}
+    for name, entry in merged.entries.items():
+        entries[state_dict.prefix + name] = entry
+        stored = state_dict.base.get(name, "")
+        if stored in whole.boxes and entry is whole.entries[stored]:
+            boxes[state_dict.prefix + name] = whole.boxes[stored]
+    return replace(merged, entries=entries, boxes=boxes, problems=whole.problems)
+
+
+def _merge(base: Catalog, adapter: Catalog) -> Catalog:
     config_file = read_side_file(adapter, ADAPTER_CONFIG_NAME)
     refuse_other_layouts(adapter, has_config=config_file.exists)
     config = parse_config(config_file)

@@ -18,9 +18,9 @@ from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.quantized.mlx import require_transformers_layout
 from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME
 from ckptool.errors import UsageError, join_abridged, short_path
-from ckptool.jobs.export import old_plans
+from ckptool.jobs.export import loadable, old_plans
 from ckptool.jobs.export.layout import OutputLayout
-from ckptool.jobs.export.plan import PlannedTensor
+from ckptool.jobs.export.plan import PlannedTensor, list_value_shapes
 from ckptool.jobs.export.request import Destination, Request
 from ckptool.jobs.export.side_file_search import (
     ADAPTER_STEM,
@@ -37,6 +37,7 @@ from ckptool.jobs.export.side_files import (
     iter_chunks,
     plan_replacement,
     prepare_side_files,
+    read_future_config,
 )
 from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.output import JournaledOutput, open_folder_output
@@ -68,6 +69,8 @@ class _PinnedFolder(Struct):
     written_names: list[str]
     replacement: Replacement | None = None
     """None in an old plan, which leaves the folder's own side files alone."""
+    renames: dict[str, list[str]] = {}
+    """For each subfolder, the rules that make its tensors' names fit its config."""
 
 
 class _SideFilePlan(Struct):
@@ -77,6 +80,7 @@ class _SideFilePlan(Struct):
     written: list[PlannedSideFile]
     """Those found that the folder lacks as they are, and its own config if that must change."""
     replacement: Replacement
+    renames: dict[str, list[str]]
 
     def list_removed(self, root: str) -> list[str]:
         """Return the files that `root` has now, and that would contradict the export."""
@@ -121,6 +125,7 @@ def lay_out_folder(
     side_files = _plan_side_files(catalog, request, models, found, journal)
     indexes: dict[str, ByteSource] = {}
     for folder, model in models.items():
+        loadable.mend_names(model.tensors, side_files.renames.get(folder, []), catalog.path)
         indexes |= _assign_files(folder, model, _choose_stem(folder, model, side_files, request), request)
     tensors = [tensor for model in models.values() for tensor in model.tensors]
     layout = FolderLayout(destination, tensors, metadata, indexes, side_files)
@@ -196,7 +201,14 @@ def _plan_side_files(
         # A side file may lie in the output already, as the tokenizer above a run's steps does.
         written_names = [file.name for file in prepared if not _is_in_place(file, root)]
         tensors = [tensor for model in models.values() for tensor in model.tensors]
-        pinned = _PinnedFolder(fingerprints, written_names, plan_replacement(root, tensors, models, prepared, catalog))
+        replacement = plan_replacement(root, tensors, models, prepared, catalog)
+        renames = {}
+        for folder, model in models.items():
+            config = read_future_config(root, folder, prepared, replacement)
+            if config and not is_adapter(model.catalog):
+                shapes = list_value_shapes(catalog, model.tensors)
+                renames[folder] = loadable.require_fit(shapes, config, model.tensors, catalog, request)
+        pinned = _PinnedFolder(fingerprints, written_names, replacement, renames)
         journal.store("side_files", pinned)
     for path, fingerprint in pinned.fingerprints.items():
         if fingerprints.get(path) != fingerprint:
@@ -207,7 +219,7 @@ def _plan_side_files(
     if replacement.config is not None:
         content = MemorySource(CONFIG_NAME, replacement.config.encode())
         written.append(PlannedSideFile(CONFIG_NAME, None, content, replacement.config_changes))
-    return _SideFilePlan(found, written, replacement)
+    return _SideFilePlan(found, written, replacement, pinned.renames)
 
 
 def _choose_stem(folder: str, model: _Model, side_files: _SideFilePlan, request: Request) -> str:

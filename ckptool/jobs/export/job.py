@@ -3,10 +3,12 @@
 1. `request.py` holds the arguments.
 2. The checkpoint is opened. Unless their codes are copied, its quantized weights look like plain float32 tensors from
    then on (`assembly/quantized/`), and are decoded block by block as they are read.
-3. `plan.py` gives each tensor its name, dtype and shape. `model.py` serves `model=True`.
-4. `layout.py` puts the tensors into a file, with the headers of a format in `writers/`. For a folder, `folder.py` adds
-   shards and side files, and lists the old files that `force` removes.
-5. `_write` sends the values through `jobs/writing.py`, which casts them, into `storage/outputs/`.
+3. `loadable.py` refuses a part of a checkpoint that would pass for the whole, and takes what a folder implies.
+4. `plan.py` gives each tensor its name, dtype and shape. `model.py` serves `model=True`.
+5. `layout.py` puts the tensors into a file, with the headers of a format in `writers/`. For a folder, `folder.py` adds
+   shards and side files, has `loadable.py` hold the tensors against the config, and lists the old files that `force`
+   removes.
+6. `_write` sends the values through `jobs/writing.py`, which casts them, into `storage/outputs/`.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ from msgspec import Struct
 from ckptool import notes
 from ckptool.assembly.derived import DerivedPiece
 from ckptool.discovery.model_options import ModelOptions
-from ckptool.jobs.export import old_plans
+from ckptool.jobs.export import loadable, old_plans
 from ckptool.jobs.export.folder import lay_out_folder
 from ckptool.jobs.export.layout import OutputLayout, check_metadata, plan_metadata
 from ckptool.jobs.export.plan import PlannedTensor, may_copy_codes, plan_codes_or_values
@@ -93,7 +95,7 @@ def export(
     it is an npz file if it ends in `.npz`, and else a safetensors file. `force` lets it replace a file or, in a folder,
     what the export writes and what would contradict that. `model` takes the model out of a training checkpoint. Then
     `select`, `rename` and `transpose` apply, in that order. Quantized weights are written as values, unless a folder
-    can take their codes as they are.
+    can take their codes as they are. A folder implies `model`, and is written only if its tensors fit its config.
     """
     state = run.state if run else None
     destination = Destination.of(name_output(output), max_shard_size, force=force, state=state)
@@ -128,6 +130,8 @@ def _plan(request: Request, journal: Journal) -> _Plan:
     destination.require_writable(checkpoint)
     if not request.keeps_old_plan:
         destination.require_fitting_suffix()
+        loadable.require_whole(checkpoint, request)
+        checkpoint = loadable.imply_options(checkpoint, request, journal)
     checkpoint, tensors = plan_codes_or_values(checkpoint, request)
     warn_of_damage(checkpoint)
     metadata = plan_metadata(checkpoint, request)

@@ -86,6 +86,22 @@ class ModelNames:
         return iter(natural_order(name for name in self._stored_names if name not in self.lost))
 
 
+def is_training_checkpoint(checkpoint: Checkpoint) -> bool:
+    """Return whether a checkpoint shows that it is more than a model under the model's own names."""
+    catalog = checkpoint.catalog()
+    if catalog.parts:
+        return False
+    wrappers = tuple(f"{word}." for word in (*MODULE_WRAPPERS, *STATE_DICT_KEYS))
+    all_names = "\n".join(catalog.entries)
+    return (
+        not {"optimizer", "trainer"}.isdisjoint(catalog.other_roles.values())
+        or any(catalog.tables[0].state_dicts)
+        or all(name.startswith(wrappers) for name in catalog.entries)
+        or any(f"{wrapper}." in all_names for wrapper in TORCH_WRAPPERS)
+        or _is_training_state(checkpoint, _read_keys(checkpoint), _COUNTER_KEYS)
+    )
+
+
 def find_model(checkpoint: Checkpoint, *, keeps_old_plan: bool) -> ModelNames:
     """Return the model's tensors, without the trainer's, without an averaged copy and without the wrappers' prefix."""
     catalog = checkpoint.catalog()
@@ -278,16 +294,24 @@ def _describe_structure(
     checkpoint: Checkpoint, counter_keys: set[str], *, has_other_tensors: bool
 ) -> CheckpointStructure:
     catalog = checkpoint.catalog()
-    # The metadata of a safetensors file is only text about it, and says nothing of a dictionary around the model.
-    keys = set() if checkpoint.format == "safetensors" else checkpoint.metadata.keys()
-    has_counters = not catalog.is_joined and not counter_keys.isdisjoint(keys)
+    keys = _read_keys(checkpoint)
     return CheckpointStructure(
         state_dicts=catalog.tables[0].state_dicts,
-        is_training_state=has_other_tensors or has_counters or checkpoint.format == "dcp",
+        is_training_state=has_other_tensors or _is_training_state(checkpoint, keys, counter_keys),
         is_lightning="pytorch-lightning_version" in keys,
         layers={drop_torch_wrappers(name) for name in catalog.lost}
         | set(map(drop_torch_wrappers, _iter_layers(catalog))),
     )
+
+
+def _read_keys(checkpoint: Checkpoint) -> Collection[str]:
+    # The metadata of a safetensors file is only text about it, and says nothing of a dictionary around the model.
+    return () if checkpoint.format == "safetensors" else checkpoint.metadata.keys()
+
+
+def _is_training_state(checkpoint: Checkpoint, keys: Collection[str], counter_keys: set[str]) -> bool:
+    has_counters = not checkpoint.catalog().is_joined and not counter_keys.isdisjoint(keys)
+    return has_counters or checkpoint.format == "dcp"
 
 
 def _iter_layers(catalog: Catalog) -> Iterator[str]:

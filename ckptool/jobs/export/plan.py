@@ -23,6 +23,7 @@ from ckptool.errors import NotFoundError, SelectionError, UsageError, join_abrid
 from ckptool.jobs.export import old_plans
 from ckptool.jobs.export.model import ModelNames, drop_torch_wrappers, find_model
 from ckptool.jobs.export.request import Request
+from ckptool.jobs.fit import list_shapes
 from ckptool.jobs.renaming import find_transposed
 from ckptool.jobs.warnings import counting_lost_tensors, require_used_excludes
 from ckptool.jobs.writing import choose_cast
@@ -30,7 +31,8 @@ from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selected
 from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import Transposed
-from ckptool.tensors.dtypes import DTYPES, array_dtype, widen_to_numpy
+from ckptool.tensors.dtypes import CODE_DTYPES, DTYPES, array_dtype, widen_to_numpy
+from ckptool.tensors.names import glob_matcher
 from ckptool.tensors.selection import Selection, Shape, parse_index, select, select_all
 from ckptool.writers.writer import OutputTensor, Writer
 
@@ -149,12 +151,20 @@ def _match_writable(checkpoint: Checkpoint, request: Request) -> list[_Match]:
     """Return each match of the selection once. What holds no numbers is left out, with a note."""
     writer = request.destination.writer
     names: Checkpoint | ModelNames = checkpoint
+    selectors = request.selectors
     if request.model_only:
         names = find_model(checkpoint, keeps_old_plan=request.keeps_old_plan)
+    excluded: set[str] = set()
+    if request.implies_model:  # The user may know only the stored names, so `exclude` takes those too.
+        of_stored = [glob for glob in selectors.exclude if any(map(glob_matcher(glob), checkpoint))]
+        excluded = {name for glob in of_stored for name in filter(glob_matcher(glob), checkpoint)}
+        selectors = replace(selectors, exclude=tuple(glob for glob in selectors.exclude if glob not in of_stored))
     writable = []
     left_out = []
-    for name, index in dict.fromkeys(request.selectors.match(names, strict=True)):
+    for name, index in dict.fromkeys(selectors.match(names, strict=True)):
         tensor = names[name]
+        if tensor.name in excluded:
+            continue
         is_too_wide = tensor.dtype == _WIDEST_DTYPE and _WIDEST_DTYPE not in writer.bits
         if is_too_wide and not request.keeps_old_plan:
             cause = f"{writer.name} cannot hold {tensor.dtype}"
@@ -170,7 +180,7 @@ def _match_writable(checkpoint: Checkpoint, request: Request) -> list[_Match]:
     if not writable:
         raise UsageError("the selection has no tensor to export", path=checkpoint.path)
     if not request.keeps_old_plan:
-        require_used_excludes(request.selectors.exclude, names)
+        require_used_excludes(selectors.exclude, names)
     return writable
 
 
@@ -285,6 +295,21 @@ def _takes_the_selected_weights(catalog: Catalog, plan: Sequence[PlannedTensor],
         if name.startswith(prefix):
             weights[name.removeprefix(prefix)] = weight
     return bool(taken) and taken == {weights[name] for name in request.selectors.would_match(catalog, weights)}
+
+
+def list_value_shapes(catalog: Catalog, plan: Sequence[PlannedTensor]) -> dict[str, Shape | None]:
+    """Return the tensors as a loader will see them, to which copied codes and scales are one weight."""
+    weight_of_name = {} if catalog.quantization else _find_weights(as_values(catalog))
+    weight_shapes = list_shapes(catalog) if weight_of_name else {}
+    shapes: dict[str, Shape | None] = {}
+    for tensor in plan:
+        name, stored_name = tensor.as_written().name, tensor.selected.tensor.name
+        if weight := weight_of_name.get(stored_name):
+            shared = weight.rfind(".") + 1  # They differ only in what follows the module's name.
+            shapes[name.removesuffix(stored_name[shared:]) + weight[shared:]] = weight_shapes.get(weight)
+        else:
+            shapes[name] = None if tensor.dtype in CODE_DTYPES else tensor.shape
+    return shapes
 
 
 def _find_weights(catalog: Catalog) -> dict[str, str]:

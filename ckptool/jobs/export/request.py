@@ -38,6 +38,13 @@ class Request(Struct, kw_only=True):
     destination: Destination
     keeps_old_plan: bool = False
     """Whether an earlier version began the job. `old_plans` says what follows from that."""
+    implies_model: bool = False
+    """Whether `model_only` is set because a training checkpoint goes to a folder, and not by the user."""
+
+    @property
+    def names_tensors(self) -> bool:
+        """Whether an option other than `exclude` counts on the tensors that there are, or on their names."""
+        return bool(self.selectors.include or self.selectors.roles or self.renames.rules or self.transpose)
 
     def describe(self) -> dict[str, object]:
         """Return how a state records the job."""

@@ -6,6 +6,7 @@ an existing folder would contradict the export, and so go when `force` is given.
 
 from __future__ import annotations
 
+import json
 import os
 import posixpath
 import re
@@ -67,6 +68,8 @@ class PlannedSideFile(Struct):
     content: ByteSource
     """The original itself, unless the export changes the file."""
     changes: list[str] = []
+    settings: _Config = {}
+    """What it will say, if it is a model's config or a pipeline's index."""
 
 
 class Replacement(Struct):
@@ -130,7 +133,7 @@ def prepare_side_files(
                     settings[part] = [None, None]
                     changes.append(f"{part} is switched off")
         content = MemorySource(file.path, encode_ascii_json(settings)) if changes else file
-        side_files.append(PlannedSideFile(name, file, content, changes))
+        side_files.append(PlannedSideFile(name, file, content, changes, settings))
     return side_files
 
 
@@ -265,6 +268,20 @@ def plan_replacement(
             replacement.config = encode_ascii_json(old_config).decode()
             replacement.config_changes = changes
     return replacement
+
+
+def read_future_config(
+    root: str, folder: str, side_files: Sequence[PlannedSideFile], replacement: Replacement
+) -> _Config:
+    """Return the config that a subfolder has after the export: the one that is copied, or its own, or an empty one."""
+    name = posixpath.join(folder, CONFIG_NAME)
+    for file in side_files:
+        if file.name == name:
+            return file.settings
+    if "model" not in replacement.kept_kinds:
+        return {}
+    config = json.loads(replacement.config) if replacement.config else _read_old(root, name)
+    return config if isinstance(config, dict) else {}
 
 
 def _read_old(root: str, path: str) -> Any:

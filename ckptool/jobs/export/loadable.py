@@ -1,0 +1,217 @@
+"""Sees to it that an export loads as the model that it passes for, or is not written.
+
+transformers fills in random weights for those that it does not find, so a wrong folder gives no error later. What is
+clear is put right: a folder takes the model out of a training checkpoint, merges a PEFT model's own adapter, and drops
+a prefix that its config does not know. The rest is refused. A single file takes any subset.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ckptool import notes
+from ckptool.assembly.adapters.contents import PeftStateDict
+from ckptool.assembly.catalog import Catalog
+from ckptool.assembly.side_files import read_side_file
+from ckptool.conventions import (
+    ADAPTER_CONFIG_NAME,
+    CONFIG_NAME,
+    DECODER_LAYER_KEYS,
+    ENCODER_LAYER_KEYS,
+    LAYER_KEYS,
+    list_sections,
+)
+from ckptool.discovery.finder import FolderListing
+from ckptool.discovery.model_options import ModelOptions
+from ckptool.discovery.rank_names import RankPath
+from ckptool.errors import CkptoolError, UnsupportedError, UsageError, short_path
+from ckptool.jobs.export.model import is_training_checkpoint
+from ckptool.jobs.export.plan import PlannedTensor
+from ckptool.jobs.export.request import Request
+from ckptool.jobs.fit import Misfit, find_misfits
+from ckptool.jobs.renaming import Renames
+from ckptool.pipeline import inputs
+from ckptool.pipeline.journal import Journal
+from ckptool.reader.checkpoint import Checkpoint
+from ckptool.reader.targets import Target
+from ckptool.tables.rank_shares import DistributedTensors, RefusedShare, ZeroModel, ZeroPartition
+from ckptool.tensors.selection import Shape
+from ckptool.text import quote_for_shell
+
+_FILE_HINT = "A single file, such as out.safetensors, takes any subset."
+_COMPARED_VALUES = 64
+_LAYER_KEYS = (*LAYER_KEYS, *ENCODER_LAYER_KEYS, *DECODER_LAYER_KEYS)
+_LAYER_WEIGHT = re.compile(
+    r"(?!.*(?:lora|adapter|modules_to_save))(.*?\.\d+\.)(?:attn|mlp|ln_\d|self_attn|\w*(?:attention|norm)\d?|"
+    r"feed_forward|intermediate|output|attn\d|ff|conv\d|fc\d)\.(?:.*\.)?q?weight",
+    re.IGNORECASE,
+)
+"""The weight of a module that is part of its layer itself, and is no addition. The group is the layer."""
+
+
+# Parts of a checkpoint
+
+
+def require_whole(checkpoint: Checkpoint, request: Request) -> None:
+    """Raise if one shard would become a folder, or one rank anything, unless the user asks for just its tensors."""
+    catalog = checkpoint.catalog()
+    if request.target.is_in_memory or catalog.parts:
+        return
+    selectors = request.selectors.include
+    takes_as_stored = selectors and all(text == "*" or text in catalog for text in selectors)
+    passes_for_model = request.destination.is_folder or request.model_only or not takes_as_stored
+    if passes_for_model and (hint := _explain_joining(checkpoint)):
+        what = "only some ranks' shares" if catalog.is_joined else "only one rank's share"
+        hint += " For just these tensors, write a single file with `select='*'`."
+        raise UsageError(f"it is {what} of a distributed save, and not the model", path=catalog.path, hint=hint)
+    if request.destination.is_folder and checkpoint.source.is_one_file:
+        file = catalog.shards[0].file
+        folder, name = os.path.split(file.path)
+        whole = FolderListing(file.store, folder).find_set_containing(name)
+        if whole and len(whole.shards) > 1:
+            cause = f"it is one of {len(whole.shards)} shards, and a folder needs the whole model"
+            raise UsageError(cause, path=catalog.path, hint=f"Name {short_path(whole.name)}. {_FILE_HINT}")
+
+
+def _explain_joining(checkpoint: Checkpoint) -> str | None:
+    """Return how to get the model if the checkpoint lacks the other ranks of its save, and otherwise None."""
+    catalog = checkpoint.catalog()
+    if catalog.is_joined and not checkpoint.source.join:
+        return None  # These ranks say how they fit together, so an absent one is known as damage.
+    share = None if catalog.is_joined else catalog.tables[0].rank_share
+    if isinstance(share, RefusedShare) and isinstance(share.error, UnsupportedError):
+        return share.error.hint
+    if isinstance(share, DistributedTensors | ZeroPartition) and share.world_size > 1:
+        return f"Name the folder of all {share.world_size} ranks, which joins them."
+    file = catalog.shards[0].file
+    rank = RankPath.parse(file.path)
+    if rank is None or isinstance(share, ZeroModel):  # ZeRO's model file is whole, or has placeholders, which say so.
+        return None
+    store = file.store
+    can_list = store.can_list(rank.folder)
+    paths = rank.find_set(store.list_folder(rank.folder) if can_list else rank.guess_first_names())
+    own_paths = {shard.file.path for shard in catalog.shards}
+    others = [path for path in paths if path not in own_paths and store.exists(path)]
+    if rank.is_sure:
+        return rank.hint if others or (rank.implies_others and not catalog.is_joined) else None
+    is_of_set = others and not catalog.is_joined and store.exists(paths[0])
+    return rank.hint if is_of_set and not _is_replica(checkpoint, others[0]) else None
+
+
+def _is_replica(checkpoint: Checkpoint, other_path: str) -> bool:
+    """Return whether another rank's weights begin with the same values, as when each rank saves the whole model."""
+    try:
+        other = Target(other_path, ModelOptions(dequantize=checkpoint.source.dequantize)).open()
+        names = [name for name in checkpoint if checkpoint.role_of(name) == "weight"]
+        if names != [name for name in other if other.role_of(name) == "weight"]:
+            return False
+        for name in names:
+            shape = checkpoint[name].shape
+            start = (*[slice(1)] * (len(shape) - 1), slice(_COMPARED_VALUES)) if shape else ()
+            if shape != other[name].shape or checkpoint[name][start].tobytes() != other[name][start].tobytes():
+                return False
+    except CkptoolError:
+        return False
+    return True
+
+
+# What a folder implies
+
+
+def imply_options(checkpoint: Checkpoint, request: Request, journal: Journal) -> Checkpoint:
+    """Set `model_only` for a training checkpoint, and return the checkpoint with its own adapter merged, if it has one.
+
+    Both change the tensors and their names, so neither is done under options that count on those.
+    """
+    if not request.destination.is_folder or request.names_tensors:
+        return checkpoint
+    if not request.model_only and is_training_checkpoint(checkpoint):
+        request.model_only = request.implies_model = True
+    merges = journal.load("merges_own_adapter", bool)
+    if merges is None:
+        merges = _can_merge_own_adapter(checkpoint, request)
+        journal.store("merges_own_adapter", merges)
+    if not merges:
+        return checkpoint
+    options = ModelOptions.of(dequantize=request.dequantize is not False, adapter=checkpoint.path)
+    return inputs.open_pinned(journal, "merged input", Target(checkpoint, options))
+
+
+def _can_merge_own_adapter(checkpoint: Checkpoint, request: Request) -> bool:
+    catalog = checkpoint.catalog()
+    state_dict = None if catalog.parts or checkpoint.source.adapter else PeftStateDict.find(catalog)
+    if state_dict is None or not read_side_file(catalog, ADAPTER_CONFIG_NAME).exists:
+        return False
+    return len(request.selectors.without_excluded(state_dict.adapter.values())) == len(state_dict.adapter)
+
+
+# The fit
+
+
+def require_fit(
+    shapes: Mapping[str, Shape | None],
+    config: Mapping[str, Any],
+    tensors: Sequence[PlannedTensor],
+    catalog: Catalog,
+    request: Request,
+) -> list[str]:
+    """Return the rules that make the names of a folder's `tensors` fit its config, or raise if no rules do."""
+    misfits = find_misfits(shapes, config) + _find_dropped_weights(tensors, catalog, config, request)
+    rules = [rule for misfit in misfits for rule in misfit.renames]
+    faults = [misfit for misfit in misfits if not misfit.renames]
+    if not faults and not (rules and request.renames.rules):  # Names that the user has chosen are not changed.
+        return rules
+    misfit = (faults or misfits)[0]
+    part = tensors[0].prefix
+    cause = f'"{part}{misfit.name}": {misfit.cause}' if misfit.name else misfit.cause
+    whose = f"the config of {part.removesuffix('.')}" if part else "the config"
+    hint = f"{_advise(misfit, rules, catalog, request)} {_FILE_HINT}"
+    raise UsageError(f"the tensors would not fit {whose}: {cause}", path=request.destination.path, hint=hint)
+
+
+def _find_dropped_weights(
+    tensors: Sequence[PlannedTensor], catalog: Catalog, config: Mapping[str, Any], request: Request
+) -> list[Misfit]:
+    """Return a misfit if the selection drops the same from every layer, which what is left would no longer show."""
+    is_of_diffusers = "_class_name" in config
+    has_layers = is_of_diffusers or any(
+        key in section for section in (config, *list_sections(config)) for key in _LAYER_KEYS
+    )
+    if not has_layers or not (request.selectors.include or request.selectors.exclude or request.selectors.roles):
+        return []
+    part = tensors[0].selected.tensor.name.partition(".")[0] + "." if catalog.parts else ""
+    names = [name for name in catalog if name.startswith(part) and catalog.role_of(name) == "weight"]
+    layer_of_name = {name: match[1] for name in names if (match := _LAYER_WEIGHT.fullmatch(name))}
+    taken = {tensor.selected.tensor.name for tensor in tensors}
+    layers = {layer for name, layer in layer_of_name.items() if name in taken}
+    takes_no_layer = not any(re.search(r"\.\d+\.", name) for name in taken)
+    for name, layer in layer_of_name.items():
+        # A whole layer may be another model's, or one that the config does not count. `find_misfits` knows.
+        if name not in taken and (layer in layers or takes_no_layer or (part and is_of_diffusers)):
+            return [Misfit("missing", name.removeprefix(tensors[0].prefix), "the selection leaves it out", "")]
+    return []
+
+
+def _advise(misfit: Misfit, rules: Sequence[str], catalog: Catalog, request: Request) -> str:
+    if misfit.renames:
+        return f"Add {' '.join(f'`rename={quote_for_shell(rule)}`' for rule in rules)}."
+    if misfit.kind == "peft" and not request.names_tensors and not request.selectors.exclude:
+        if PeftStateDict.find(catalog) and not request.target.is_in_memory:
+            return f"To have it merged, put its {ADAPTER_CONFIG_NAME}, which gives the scale, beside the checkpoint."
+    elif request.names_tensors or request.selectors.exclude or request.selectors.index:
+        return "The config does not follow the options that choose, rename or reshape tensors."
+    return misfit.hint
+
+
+def mend_names(tensors: Sequence[PlannedTensor], rules: Sequence[str], path: str) -> None:
+    """Give the tensors the names that the rules of `require_fit` make of theirs."""
+    if not rules:
+        return
+    old_names = Renames(rules).apply([tensor.as_written().name for tensor in tensors], path)
+    for tensor, name in zip(tensors, old_names, strict=True):
+        tensor.name = tensor.prefix + name
+    name, old_name = max(old_names.items(), key=lambda names: len(names[1]) - len(names[0]))
+    notes.note(f'to fit {CONFIG_NAME}, wrappers are stripped, so that "{old_name}" becomes "{name}"')
