@@ -62,7 +62,7 @@ def test_one_command_selects_renames_and_casts(tmp_path):
 
 
 def test_a_folder_has_shards_within_their_size_and_an_index(tmp_path):
-    ckptool.export(RUN.path, tmp_path / "out", **SHARDED)
+    ckptool.export(RUN.path, tmp_path / "out", "*", **SHARDED)
     index = json.loads((tmp_path / "out/model.safetensors.index.json").read_text())
     shards = {file.name: load_file(file) for file in (tmp_path / "out").glob("*.safetensors")}
     assert sorted(shards) == [f"model-{n:05}-of-00005.safetensors" for n in range(1, 6)]
@@ -129,11 +129,11 @@ def test_a_dry_run_shows_names_and_sizes_and_writes_nothing(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, SHARDED], ids=["file", "folder"])
 def test_it_is_the_same_bytes_however_often_it_stops(tmp_path, options):
-    ckptool.export(RUN.path, tmp_path / "whole", **options)
+    ckptool.export(RUN.path, tmp_path / "whole", "*", **options)
 
     def job(run):
         assert not (tmp_path / "out").exists()
-        ckptool.export(RUN.path, tmp_path / "out", run=run, **options)
+        ckptool.export(RUN.path, tmp_path / "out", "*", run=run, **options)
 
     assert in_steps(job, tmp_path / "state", block_bytes=100_000)[1] == 12
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
