@@ -139,7 +139,7 @@ def test_copied_codes_are_judged_as_their_weights(tmp_path, out):
     codes = {name.removeprefix("int4."): values for name, values in stored.items() if name.startswith("int4.")}
     tensors = under("model.layers.0.mlp.up_proj.", codes)
     save(tmp_path / "in/model.safetensors", tensors)
-    config = json.loads((folder / "config.json").read_text()) | {"model_type": "llama"}
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "llama", "num_hidden_layers": 1}
     (tmp_path / "in/config.json").write_text(json.dumps(config | {"intermediate_size": 8}))
     with pytest.raises(ckptool.UsageError, match=r"up_proj\.weight.* its shape is \[32, 64\]"):
         ckptool.export(tmp_path / "in", f"{out}/")
