@@ -1,5 +1,6 @@
 """Prints the output of `ckptool verify`."""
 
+import re
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -15,6 +16,8 @@ from ckptool.text import escape
 
 _COLUMNS = [Column(key, pipe=format_names) for key in ("checkpoint", "name", "status")]
 _STATUS_WIDTH = 8
+_BEFORE_COMMAND = re.compile(r"(?<= Run:) (?=ckptool )")
+"""A command gets a line of its own, unbroken, so that it can be pasted."""
 _MAX_COUNTED_CHECKPOINTS = 12
 """Of more, as in a long run, the counts would bury the faults."""
 _MANIFEST_ADVICE = "To check every value, --save a manifest of a copy that you trust, and verify --against it."
@@ -24,7 +27,8 @@ def print_report(rows: Report[VerifyRow], form: Form, *, has_manifest: bool) -> 
     """Print the faults and the verdict on a terminal. Otherwise those go to stderr, and the rows to stdout."""
     if form == "table":
         write_lines(_iter_terminal_lines(rows))
-        if not has_manifest and any(row.status == "unchecked" for row in rows):
+        statuses = {row.status for row in rows}
+        if not has_manifest and "unchecked" in statuses and "misfit" not in statuses:
             write_lines(iter_paragraph_lines(_MANIFEST_ADVICE, "dim"))
     else:
         write_rows(rows, VerifyRow, _COLUMNS, form)
@@ -62,9 +66,11 @@ def _iter_summary_lines(checkpoint: str, rows: list[VerifyRow]) -> Iterator[str]
 
 def _iter_fault_lines(status: str, error: CkptoolError) -> Iterator[str]:
     label = status.ljust(_STATUS_WIDTH)
-    first_line, *other_lines = wrap_text(f"{label} {describe_error(error)}")
+    text, *command = _BEFORE_COMMAND.split(describe_error(error), maxsplit=1)
+    first_line, *other_lines = wrap_text(f"{label} {text}")
     yield apply_style(status, "error") + first_line.removeprefix(status)
     yield from other_lines
+    yield from (apply_style(f"  {line}", "accent") for line in command)
 
 
 def _choose_summary_style(rows: list[VerifyRow]) -> Style:

@@ -42,7 +42,7 @@ def plant_faults(model):
     def without(names):
         return {name: shape for name, shape in shapes.items() if name not in names}
 
-    for prefix in ("module.", "_orig_mod.", "state_dict.llm."):
+    for prefix in ("module.", "_orig_mod.", "llm."):
         yield f"prefix {prefix}", {prefix + name: shape for name, shape in shapes.items()}, config
     wrapped = {re.sub(r"(q_proj|query)\.", r"\1.base_layer.", name): shape for name, shape in shapes.items()}
     yield "peft", {f"base_model.model.{name}": shape for name, shape in wrapped.items()}, config

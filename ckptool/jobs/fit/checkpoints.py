@@ -62,7 +62,7 @@ def list_shapes(catalog: Catalog) -> Shapes:
 
 def _format_export(source: Source) -> str:
     """Return the export to a folder, which itself does whatever makes the model fit."""
-    return format_command("export", source, ["mended/"])
+    return format_command("export", replace(source, dequantize=None), ["mended/"])
 
 
 def _can_merge(catalog: Catalog) -> bool:

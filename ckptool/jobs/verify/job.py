@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from math import prod
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 from msgspec import Struct
 
@@ -24,6 +24,7 @@ from ckptool.errors import (
     short_path,
 )
 from ckptool.jobs.driver import Driver, Examiner
+from ckptool.jobs.fit import list_misfits
 from ckptool.jobs.folds import BundleFold, fold_with_bundles
 from ckptool.jobs.report import FailedRow, Report, Verdict, list_errors
 from ckptool.jobs.selections import (
@@ -70,10 +71,10 @@ from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.selection import Shape
 from ckptool.text import format_count
 
-Status: TypeAlias = Literal["ok", "unchecked", "corrupt", "missing", "extra", "error"]
+Status: TypeAlias = Literal["ok", "unchecked", "corrupt", "missing", "extra", "misfit", "error"]
 
 _DAMAGE_STATUSES = ("corrupt", "missing", "extra")
-_WORDS_FOR_STATUS = {status: status for status in ("ok", "unchecked", *_DAMAGE_STATUSES)} | {"error": "not examined"}
+_WORDS_FOR_STATUS = {status: status for status in get_args(Status)} | {"error": "not examined"}
 
 
 class VerifyRow(Struct, omit_defaults=True, gc=False):
@@ -167,6 +168,8 @@ def _judge_verify(rows: Sequence[VerifyRow], folders: Folders) -> Verdict:
     is_damaged = not statuses.isdisjoint(_DAMAGE_STATUSES)
     if is_damaged:
         finding = "Damaged"
+    elif "misfit" in statuses:
+        finding = "Does not fit its config"
     elif "error" in statuses or not rows:
         finding = "Undecided"
     elif "unchecked" in statuses:
@@ -174,7 +177,8 @@ def _judge_verify(rows: Sequence[VerifyRow], folders: Folders) -> Verdict:
     else:
         finding = "Intact"
     text = f"{finding}. {count_statuses(rows)}{folders.describe()}"
-    return Verdict.of(text, has_error="error" in statuses, has_gap=not rows, has_finding=is_damaged)
+    has_finding = is_damaged or "misfit" in statuses
+    return Verdict.of(text, has_error="error" in statuses, has_gap=not rows, has_finding=has_finding)
 
 
 def count_statuses(rows: Sequence[VerifyRow]) -> str:
@@ -204,8 +208,10 @@ class _Verifier(Examiner[VerifyRow]):
         super().__init__(engine, selectors)
         self._expected = expected
         self._with_digests = with_digests
+        is_new_job = engine.journal.first_version >= FIRST_VERSION_WITH_VALUES
         # A manifest is of one model, and so was the job of an earlier version.
-        self._takes_everything = not with_digests and engine.journal.first_version >= FIRST_VERSION_WITH_VALUES
+        self._takes_everything = is_new_job and not with_digests
+        self._judges_fit = is_new_job and selectors == Selectors()
         self.folders = Folders(engine.journal, selectors)
         self._downloads = DownloadCheck(engine, has_manifest=expected is not None)
 
@@ -273,6 +279,8 @@ class _Verifier(Examiner[VerifyRow]):
             rows.append(FailedRow(row, error) if error else row)
         rows += [self.make_failed_row(label, error, name) for name, error in iter_losses(checkpoint, self.selectors)]
         rows += self._iter_rows_of_absent_tensors(label, checkpoint)
+        if self._judges_fit:
+            _add_misfits(rows, label, checkpoint)
 
         if not self.selectors.include:
             file_faults = [problem for problem in checkpoint.problems if problem.tensor is None] + file_faults
@@ -390,6 +398,20 @@ class _Verifier(Examiner[VerifyRow]):
         for name in self.selectors.would_match(checkpoint, absent):
             error = MissingError("the manifest lists it, but it is missing", path=label, tensor=name)
             yield self.make_failed_row(label, error, name)
+
+
+def _add_misfits(rows: list[_Row], label: str, checkpoint: Checkpoint) -> None:
+    """Put each misfit into its tensor's row if that has no other fault, and else into a row of its own."""
+    for misfit in list_misfits(checkpoint):
+        hint = f"{misfit.hint} Run: {misfit.command}" if misfit.command else misfit.hint
+        error = CkptoolError(misfit.cause, path=label, tensor=misfit.name, hint=hint)
+        for position, row in enumerate(rows):
+            if isinstance(row, VerifyRow) and row.name == misfit.name:
+                row.status = "misfit"
+                rows[position] = FailedRow(row, error)
+                break
+        else:
+            rows.append(FailedRow(VerifyRow(label, misfit.name, "misfit"), error))
 
 
 def _status_of(error: CkptoolError) -> Status:
