@@ -72,14 +72,15 @@ def take_inventory(store: Store, name: str) -> Inventory | None:
     if is_pattern:
         saves = merge_ranks(finder, saves, allow_several=True)
     sources = [save.source for save in saves if save.kind != Kind.UNFINISHED and not save.error]
-    sources = _drop_unused_indexes(store, sources)
+    sources = [source for source in _drop_unused_indexes(store, sources) if not _is_other_index(finder, source)]
     faults = [save.error for save in saves if save.error and not _is_left_over(finder, save.error, saves)]
     if not sources and not faults:
         return None
     folders = _list_folders(store, [top for top in tops if not is_unfinished(top)], sources)
     for folder in folders:
         sources += _iter_unrecognised(finder, folder)
-        faults += iter_side_file_faults(finder, folder)
+        for each in (folder, *_list_part_folders(finder, folder)):
+            faults += _iter_side_file_faults(finder, each)
     unfinished = []
     for path in natural_order({save.source.name for save in saves if save.kind == Kind.UNFINISHED}):
         if fault := _explain_unfinished(finder, path):
@@ -130,6 +131,14 @@ def _drop_unused_indexes(store: Store, sources: Sequence[Source]) -> list[Source
     return [source for source in sources if source.name not in bare or os.path.dirname(source.name) not in folders]
 
 
+def _is_other_index(finder: SourceFinder, source: Source) -> bool:
+    """Return whether a file ends in `.index` as TensorFlow's do, but is another library's, such as FAISS's."""
+    if source.format or not source.name.endswith(tuple(registry.implied_suffixes())):
+        return False
+    folder, name = os.path.split(os.path.splitext(source.name)[0])
+    return not any(other.startswith(f"{name}.data") for other in finder.list_folder(folder).names)
+
+
 def _is_link(store: Store, path: str) -> bool:
     return store.real_path(path) != store.absolute(path)
 
@@ -154,6 +163,13 @@ def _find_folders_above(store: Store, tops: Sequence[str], sources: Sequence[Sou
     return folders
 
 
+def _list_part_folders(finder: SourceFinder, folder: str) -> list[str]:
+    """Return the subfolders of a diffusers or sentence-transformers model, since some hold only settings."""
+    if {PIPELINE_INDEX_NAME, "modules.json"}.isdisjoint(finder.list_folder(folder).names):
+        return []
+    return [path for path in list_entries(finder, folder) if finder.store.is_folder(path)]
+
+
 def _iter_unrecognised(finder: SourceFinder, folder: str) -> Iterator[Source]:
     """Yield the files that only their names show to be saves: archives, and a `.bin` whose start is lost."""
     for path in list_entries(finder, folder):
@@ -169,7 +185,7 @@ def _iter_unrecognised(finder: SourceFinder, folder: str) -> Iterator[Source]:
 # What is missing or damaged
 
 
-def iter_side_file_faults(finder: SourceFinder, folder: str) -> Iterator[CkptoolError]:
+def _iter_side_file_faults(finder: SourceFinder, folder: str) -> Iterator[CkptoolError]:
     """Yield an error for each JSON file that a library would fail to load from `folder`."""
     for name in sorted(_JSON_SIDE_FILES.intersection(finder.list_folder(folder).names)):
         path = posixpath.join(folder, name)
@@ -291,7 +307,7 @@ def take_inventory_beside(store: Store, model: Source) -> Inventory:
     saves = [save for found in walk(finder, paths, Reach.EVERYTHING, are_matches=True) for save in found]
     sources = [save.source for save in merge_ranks(finder, saves) if save.kind != Kind.UNFINISHED]
     sources += [source for source in _iter_unrecognised(finder, folder) if source.name in paths]
-    return Inventory(drop_repeated(store, sources, taken=[model]), list(iter_side_file_faults(finder, folder)), [])
+    return Inventory(drop_repeated(store, sources, taken=[model]), list(_iter_side_file_faults(finder, folder)), [])
 
 
 def iter_empty_matches(store: Store, pattern: str, sources: Sequence[Source]) -> Iterator[CkptoolError]:

@@ -56,6 +56,7 @@ def copy_fixture(name):
 def test_a_healthy_run_passes_with_each_file_once_and_no_note(run, name):
     (run / "last").symlink_to("checkpoint-15")
     (run / "results.json").write_text("{}\n{}\n")
+    (run / "faiss.index").write_bytes(b"IxF2" + bytes(range(99)))
     report = ckptool.verify(name)
     assert (report.exit_code, report.notes, len(report)) == (0, [], 3 * 5)
     assert report.verdict.endswith("in 18 files")
@@ -146,6 +147,12 @@ def test_copies_and_parts_in_subfolders_are_examined(fixture, file):
     save(folder / file, {"w": WEIGHT})
     assert ckptool.verify(folder).exit_code == 0
     cut(folder / file, 0.9)
+    assert ckptool.verify(folder).exit_code == 1
+
+
+def test_the_settings_of_a_part_without_weights_are_examined():
+    folder = copy_fixture("diffusers-pipeline")
+    cut(folder / "scheduler/scheduler_config.json")
     assert ckptool.verify(folder).exit_code == 1
 
 
