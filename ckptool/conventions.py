@@ -54,6 +54,20 @@ def strip_wrappers(name: str, wrappers: frozenset[str] = WRAPPERS) -> str:
     return name[start:]
 
 
+INNER_WRAPPERS = (*TORCH_WRAPPERS, "module", "base_layer")
+"""What may stand anywhere in a name. PEFT moves each layer that it adapts to `base_layer`."""
+OLD_PARAMETER_NAMES = {"gamma": "weight", "beta": "bias"}
+"""The first BERTs have TensorFlow's words for the parameters of a norm."""
+_DERIVED_BUFFER = re.compile(
+    r"(^|\.)(num_batches_tracked|position_ids|token_type_ids|inv_freq|(cos|sin)_cached|masked_bias|att(n|ention)\.bias)$"
+)
+
+
+def is_derived_buffer(name: str) -> bool:
+    """Return whether a buffer is named as one that a model makes itself, and that only some versions of it save."""
+    return _DERIVED_BUFFER.search(name) is not None
+
+
 # Side files: what libraries save beside the weights
 
 CONFIG_NAME = "config.json"

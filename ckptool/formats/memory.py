@@ -103,7 +103,8 @@ def _describe_array(array: Any, path: str) -> Entry:
     if dtype in DTYPES and dtype != "string":
         nbytes = prod(shape) * DTYPES[dtype].item_bytes
     if error := _find_refusal(array, dtype, path):
-        return Entry(dtype, shape, pieces=(), nbytes=nbytes, error=error, storage=id(array))
+        is_meta = _is_torch_tensor(array) and array.is_meta
+        return Entry(dtype, shape, (), nbytes, error=error, storage=_identify_meta(array) if is_meta else id(array))
     piece = _LiveArrayPiece(path, start=(0,) * len(shape), shape=shape, array=array, dtype=dtype)
     if _is_torch_tensor(array):
         piece.offset_values = array.storage_offset()
@@ -142,6 +143,11 @@ def _identify_storage(array: Any, shape: Shape) -> Hashable:
     if _is_torch_tensor(array) and 0 not in shape:
         return str(array.device), array.untyped_storage().data_ptr()
     return id(array)
+
+
+def _identify_meta(tensor: Any) -> Hashable:
+    """Return what is equal for tied tensors on the meta device, where every storage has the address 0."""
+    return getattr(tensor.untyped_storage(), "_cdata", id(tensor)), tensor.storage_offset()
 
 
 class _LiveArrayPiece(Piece):

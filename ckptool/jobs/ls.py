@@ -199,14 +199,17 @@ def _group_layers(rows: list[LsRow]) -> list[LsRow]:
     for row in rows:
         text_between_numbers = tuple(LAYER_NUMBER.split(row.name)[::2])
         groups[text_between_numbers, row.dtype, row.shape, row.elements].append(row)
-    return [_make_group_row(_format_common_name(group), group, group[0].shape) for group in groups.values()]
+    return [
+        _make_group_row(format_common_name(row.name for row in group), group, group[0].shape)
+        for group in groups.values()
+    ]
 
 
-def _format_common_name(rows: list[LsRow]) -> str:
-    """Return the rows' common name, with a set of ranges wherever their numbers differ."""
+def format_common_name(names: Iterable[str]) -> str:
+    """Return one name for several that differ only in their numbers, with a set of ranges wherever they do."""
     name = ""
-    for parts in zip(*[LAYER_NUMBER.split(row.name) for row in rows], strict=True):
-        name += parts[0] if len(set(parts)) == 1 else format_ranges({int(part) for part in parts})
+    for parts in zip(*map(LAYER_NUMBER.split, names), strict=True):
+        name += parts[0] if len(set(parts)) == 1 else format_ranges(set(map(int, parts)))
     return name
 
 

@@ -1,22 +1,15 @@
-"""Applies the user's `rename=` and `transpose=` to names, and suggests the rule that would line up two sets of them."""
+"""Applies the user's `rename=` and `transpose=` to names."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from itertools import takewhile
 
-from ckptool.conventions import WRAPPERS, strip_wrappers
 from ckptool.errors import UsageError
 from ckptool.jobs.warnings import report_unused
 from ckptool.tensors.names import glob_matcher
 from ckptool.tensors.selection import Shape
-
-_WRAPPERS = WRAPPERS | {"ema"}
-_PREFIX_END = re.compile(r"[./]")
-_MAX_PREFIX_PARTS = 4
-_MAX_PREFIXES_OF_REST = 8
-"""A rest such as `weight` follows thousands of prefixes, and trying them all would take quadratic time."""
 
 
 class Renames:
@@ -39,6 +32,8 @@ class Renames:
 
     def apply(self, names: Iterable[str], path: str, *, strict: bool = False) -> dict[str, str]:
         """Return the old names by their new ones, in the same order. `path` is the checkpoint's, for errors."""
+        if not self.rules:
+            return {name: name for name in names}
         renamed: dict[str, str] = {}
         used_rules = set()
         for name in names:
@@ -58,6 +53,17 @@ class Renames:
                 report_unused(f'`rename=` "{rule}" matches none of the names that it applies to', path, strict=strict)
         return renamed
 
+    def list_used(self, names: list[str]) -> list[str]:
+        """Return the rules that apply to any of the names."""
+        unused = set(self.rules)
+        for name in takewhile(lambda _: unused, names):
+            new = name
+            for rule, pattern, replacement in self._substitutions:
+                new, match_count = pattern.subn(replacement, new)
+                if match_count:
+                    unused.discard(rule)
+        return [rule for rule in self.rules if rule not in unused]
+
 
 def find_transposed(globs: Iterable[str], shapes: Mapping[str, Shape], path: str, *, strict: bool = False) -> set[str]:
     """Return the names that match a glob and have two axes to swap. `path` is the checkpoint's, for messages."""
@@ -69,38 +75,3 @@ def find_transposed(globs: Iterable[str], shapes: Mapping[str, Shape], path: str
             report_unused(f'`transpose=` "{glob}" matches no tensor with two axes or more', path, strict=strict)
         found |= names
     return found
-
-
-def suggest_rename(only_a: Collection[str], only_b: Collection[str], paired: int) -> str | None:
-    """Return the rule that gives A's names the prefix of B's, if it would pair more than the `paired` ones now."""
-    votes = _count_prefix_changes(only_a, only_b)
-    # The change that pairs the most names comes first, and among equals the shortest.
-    for old, new in sorted(votes, key=lambda change: (-votes[change], len("".join(change)), change)):
-        count = votes[old, new]
-        if count <= paired or 2 * count < min(len(only_a), len(only_b)):
-            break
-        is_wrapper = not old or not new or not strip_wrappers(old + new, _WRAPPERS)
-        can_be_typed = (old + new).isprintable() and "=" not in new and "\\" not in new
-        if is_wrapper and can_be_typed:
-            return f"^{re.escape(old)}={new}"
-    return None
-
-
-def _count_prefix_changes(names_a: Iterable[str], names_b: Iterable[str]) -> Counter[tuple[str, str]]:
-    """Count, for each change of an old prefix to a new one, how many of A's names it would turn into one of B's."""
-    prefixes_of_rest = defaultdict(list)
-    for name in names_b:
-        for prefix, rest in _split_at_each_prefix(name):
-            prefixes_of_rest[rest].append(prefix)
-    votes: Counter[tuple[str, str]] = Counter()
-    for name in names_a:
-        for old, rest in _split_at_each_prefix(name):
-            new_prefixes = prefixes_of_rest.get(rest, [])[:_MAX_PREFIXES_OF_REST]
-            votes.update((old, new) for new in new_prefixes)
-    return votes
-
-
-def _split_at_each_prefix(name: str) -> list[tuple[str, str]]:
-    """Return the name as a prefix and a rest, for the empty prefix and for each of its first few parts."""
-    ends = [match.end() for match in _PREFIX_END.finditer(name)][:_MAX_PREFIX_PARTS]
-    return [(name[:end], name[end:]) for end in [0, *ends]]

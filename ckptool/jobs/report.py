@@ -75,6 +75,10 @@ class Report(list[AnyRowT], Displayable):
         """Those of the notes that put into words what the rows hold."""
         self.outcome = Verdict.of("")
         """The verdict, which the job sets once it has all its rows."""
+        self.renames: list[str] = []
+        """If `diff` has found a rule that lines A up with B, all the `rename=` that do so, the given ones first."""
+        self.command: str | None = None
+        """The `export` command with which `diff` with `keys=True` would mend A, if that has files."""
         for row in rows:
             if isinstance(row, FailedRow):
                 row.row.error = str(row.error)
@@ -111,6 +115,8 @@ class Report(list[AnyRowT], Displayable):
         part.notes = self.notes
         part.row_notes = self.row_notes
         part.outcome = self.outcome
+        part.renames = self.renames
+        part.command = self.command
         messages = {getattr(row, "error", None) for row in part}
         part.errors = [error for error in self.errors if str(error) in messages]
         return part

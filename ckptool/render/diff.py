@@ -3,16 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+import sys
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from ckptool.jobs.diff.row import WORDS_FOR_STATUS, DiffRow, divide_by_norm
+from ckptool.jobs.ls import LAYER_NUMBER, format_common_name
 from ckptool.jobs.report import Report, RowOrder
 from ckptool.render.columns import NAME, Column, Row, format_fields, format_floats, write_rows
-from ckptool.render.messages import print_errors_and_notes, print_verdict
+from ckptool.render.messages import format_message, print_errors_and_notes, print_verdict
 from ckptool.render.tables import iter_paragraph_lines, iter_report_table
-from ckptool.render.terminal import Form, write_lines
-from ckptool.text import escape, format_count, format_number, format_percent, format_shape, selection_label
+from ckptool.render.terminal import Form, apply_style, write_lines
+from ckptool.render.wrapping import wrap_text
+from ckptool.text import (
+    escape,
+    format_count,
+    format_number,
+    format_percent,
+    format_shape,
+    quote_for_shell,
+    selection_label,
+)
 
 _NOTABLE_NORM_RATIO = 1.5
 _CELLS_OF_STRINGS = 6
@@ -30,6 +43,11 @@ def _format_dtypes(row: DiffRow) -> str:
     if row.dtype_a and row.dtype_b and row.dtype_a != row.dtype_b:
         return f"{row.dtype_a} -> {row.dtype_b}"
     return row.dtype_a or row.dtype_b or ""
+
+
+def _describe_shapes(row: DiffRow) -> str:
+    """Return the tensor's shape on each side that has it."""
+    return " -> ".join(format_shape(shape) for shape in (row.shape_a, row.shape_b) if shape is not None)
 
 
 def _format_share(row: DiffRow) -> str:
@@ -66,6 +84,14 @@ _COLUMNS = [
     Column("cosine", _format_cosine, cell=str, align_right=True, drop_priority=1),
     Column("", "rel_l2", cell=_draw_bar, drop_priority=2),
 ]
+_KEY_WORDS = {"only_b": "missing", "only_a": "unexpected", "shape": "other shape", "error": "not compared"}
+"""The words of `load_state_dict`, for a checkpoint A and a model B."""
+_KEY_COLUMNS = [
+    NAME,
+    Column("status", cell=_KEY_WORDS.__getitem__),
+    Column("tensors", "count", cell="{:,}".format, align_right=True, drop_priority=2),
+    Column("shape", _describe_shapes, cell=str),
+]
 
 
 def print_report(rows: Report[DiffRow], order: RowOrder, form: Form, *, is_matched: bool) -> None:
@@ -78,6 +104,53 @@ def print_report(rows: Report[DiffRow], order: RowOrder, form: Form, *, is_match
     if form == "table":
         write_lines(_iter_conversion_lines(rows) if is_matched else _iter_summary_lines(rows))
     print_verdict(rows.outcome, after_table=form == "table")
+
+
+def print_keys_report(rows: Report[DiffRow], order: RowOrder, form: Form) -> None:
+    """Print the names and shapes that differ, then the causes and what mends them, and the verdict."""
+    if form != "table":
+        write_rows(order.apply(rows), DiffRow, _COLUMNS, form)
+    elif folded := _fold_layers(rows):
+        shown = order.apply(folded)
+        write_lines(iter_report_table(shown, _KEY_COLUMNS, _annotate_key, omitted=len(folded) - len(shown)))
+    print_errors_and_notes(rows, form)
+    if form == "table":
+        write_lines(_iter_cause_lines(rows))
+    else:
+        for rule in rows.renames:
+            print(f"--rename {quote_for_shell(rule)}", file=sys.stderr)
+    print_verdict(rows.outcome, after_table=form == "table")
+
+
+def _fold_layers(rows: list[DiffRow]) -> list[DiffRow]:
+    """Return one row, with their `count`, for all the differing rows that are alike but for their layers' numbers."""
+    groups = defaultdict(list)
+    for row in rows:
+        if row.status != "same" and row.name is not None:
+            text_between_numbers = tuple(LAYER_NUMBER.split(row.name)[::2])
+            groups[row.status, row.index, row.shape_a, row.shape_b, text_between_numbers].append(row)
+    folded = [
+        replace(group[0], name=format_common_name(str(row.name) for row in group), count=len(group))
+        for group in groups.values()
+    ]
+    return sorted(folded, key=lambda row: list(_KEY_WORDS).index(row.status))
+
+
+def _annotate_key(row: DiffRow, cells: Sequence[str]) -> Row:
+    return Row(cells, style="error" if row.error else None)
+
+
+def _iter_cause_lines(rows: Report[DiffRow]) -> Iterator[str]:
+    if rows.row_notes:
+        yield ""
+    for note in rows.row_notes:
+        yield from wrap_text(f"- {format_message(note.text)}")
+    if rows.command:
+        yield ""
+        yield "To mend what a new file can:"
+        yield apply_style(f"  {rows.command}", "accent")
+    if rows.row_notes:
+        yield ""
 
 
 def _print_table_of_differences(rows: list[DiffRow], order: RowOrder) -> None:
@@ -223,8 +296,3 @@ def _describe_scale(row: DiffRow) -> str:
     rounded = f"{ratio:.2g}"
     times = f"{float(rounded):,.0f}" if 10 <= ratio < 1e12 else rounded
     return f"{larger_side} is {times} times as large"
-
-
-def _describe_shapes(row: DiffRow) -> str:
-    """Return both shapes of a tensor whose shape has changed."""
-    return f"{format_shape(row.shape_a)} -> {format_shape(row.shape_b)}"

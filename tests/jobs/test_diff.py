@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ckptool
-from ckptool.jobs.renaming import suggest_rename
 from ckptool.kernels import comparison
 from ckptool.tensors.selection import parse_index
 from tests.support.cases import CASES, Case, flip_bit
@@ -190,8 +189,8 @@ def test_the_rename_that_is_suggested_lines_the_names_up(tmp_path, old, new):
 
 
 def test_no_rename_is_suggested_for_other_layers():
-    assert suggest_rename(["encoder.w"], ["decoder.w"], 0) is None
-    assert suggest_rename(["ema.w"], ["w"], 5) is None
+    report = ckptool.diff({"encoder.w": W}, {"decoder.w": W, "head.w": W + 1})
+    assert (report.renames, [note for note in report.notes if "rename" in note]) == ([], [])
 
 
 def test_a_terminal_hides_equal_tensors_draws_bars_and_ends_with_a_verdict(tmp_path):

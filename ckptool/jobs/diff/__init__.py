@@ -1,4 +1,4 @@
-"""`diff` says what changed between two checkpoints, by value."""
+"""`diff` says what changed between two checkpoints, by value or by names and shapes alone."""
 
 from ckptool.jobs.diff.job import diff
 from ckptool.jobs.diff.row import DiffRow

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from msgspec import Struct
 
 from ckptool.assembly.catalog import Catalog
 from ckptool.errors import CkptoolError, SelectionError
-from ckptool.jobs.diff.comparing import Comparison
+from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.diff.matching.match import Match, Matching
 from ckptool.jobs.diff.row import DiffRow
 from ckptool.jobs.renaming import Renames, find_transposed
 from ckptool.jobs.report import FailedRow
-from ckptool.pipeline.engine import Engine
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.tensor import Tensor
 from ckptool.tensors.layouts import SAME, Layout, swap_last_axes
 from ckptool.tensors.names import Role, natural_order
 from ckptool.tensors.selection import Selection, Shape, parse_index, select, select_all
+
+if TYPE_CHECKING:
+    from ckptool.pipeline.engine import Engine
 
 _Found: TypeAlias = Tensor | CkptoolError | None
 """What one checkpoint has under a name: a tensor, the damage that took or may have taken it, or nothing."""
@@ -41,18 +43,19 @@ class PairedNames:
 
     def __init__(self, a: Checkpoint, b: Checkpoint, renames: Renames, transposes: Sequence[str]) -> None:
         self.path = f"{a.path} and {b.path}"
+        self.renames = renames
         self.lost: dict[str, CkptoolError] = {}
         self.stored_parts = {**a.stored_parts, **b.stored_parts}
-        self._a = a
-        self._b = b
+        self.a = a
+        self.b = b
         self._catalog_b = b.catalog()
         self._catalog_a = a.catalog()
-        self._stored_names_b = {name: name for name in [*self._catalog_b.entries, *b.lost]}
-        self._stored_names_a = renames.apply([*self._catalog_a.entries, *a.lost], a.path)
+        self.stored_names_b = {name: name for name in [*self._catalog_b.entries, *b.lost]}
+        self.stored_names_a = renames.apply([*self._catalog_a.entries, *a.lost], a.path)
         if a.is_lone_array and b.is_lone_array:  # Their names are those of their files, and mean nothing.
-            self._stored_names_a = dict(zip(self._stored_names_b, self._stored_names_a.values(), strict=True))
-        self._names = dict.fromkeys(natural_order(self._stored_names_a | self._stored_names_b))
-        self.transposed = find_transposed(transposes, self._list_shapes_a() if transposes else {}, a.path)
+            self.stored_names_a = dict(zip(self.stored_names_b, self.stored_names_a.values(), strict=True))
+        self._names = dict.fromkeys(natural_order(self.stored_names_a | self.stored_names_b))
+        self.transposed = find_transposed(transposes, self.list_shapes_a() if transposes else {}, a.path)
         """The names of the tensors of A whose last two axes the user wants swapped."""
         self._matching: Matching | None = None
 
@@ -72,15 +75,15 @@ class PairedNames:
         from ckptool.jobs.diff.matching.layout_choice import mark_unordered_queries
         from ckptool.jobs.diff.matching.steps import match_tensors
 
-        lost_names = {name for name, stored in self._stored_names_a.items() if stored not in self._a} | {*self._b.lost}
+        lost_names = {name for name, stored in self.stored_names_a.items() if stored not in self.a} | {*self.b.lost}
         names = [name for name in self._names if name not in lost_names]
-        tensors_a = {name: self._a[self._stored_names_a[name]] for name in names if name in self._stored_names_a}
-        tensors_b = {name: self._b[name] for name in names if name in self._stored_names_b}
+        tensors_a = {name: self.a[self.stored_names_a[name]] for name in names if name in self.stored_names_a}
+        tensors_b = {name: self.b[name] for name in names if name in self.stored_names_b}
         self._matching = match_tensors(engine, tensors_a, tensors_b)
-        mark_unordered_queries(self._matching.matches, self._b)
+        mark_unordered_queries(self._matching.matches, self.b)
         for name, match in self._matching.matches.items():
             if match.name_b != name:
-                self._stored_names_b[name] = self._stored_names_b.pop(match.name_b)
+                self.stored_names_b[name] = self.stored_names_b.pop(match.name_b)
                 del self._names[match.name_b]
 
     def find_match(self, name: str) -> Match | None:
@@ -89,7 +92,7 @@ class PairedNames:
 
     def find_name_b(self, name: str) -> str | None:
         """Return the name that B itself has for a tensor, or None if B lacks it."""
-        return self._stored_names_b.get(name)
+        return self.stored_names_b.get(name)
 
     def find_sampling_error(self, name: str) -> CkptoolError | None:
         """Return the error that has kept matching from looking for a tensor's partner, if there is one."""
@@ -99,20 +102,26 @@ class PairedNames:
 
     def role_of(self, name: str) -> Role:
         """Return the role that the tensor has in B or, if only A has it, in A."""
-        if name in self._stored_names_b:
-            return self._catalog_b.role_of(self._stored_names_b[name])
-        return self._catalog_a.role_of(self._stored_names_a[name])
+        if name in self.stored_names_b:
+            return self._catalog_b.role_of(self.stored_names_b[name])
+        return self._catalog_a.role_of(self.stored_names_a[name])
 
     def look_up(self, name: str) -> tuple[_Found, _Found]:
         """Return what A and what B have under `name`."""
         return (
-            _look_up(self._a, self._catalog_a, name, self._stored_names_a.get(name)),
-            _look_up(self._b, self._catalog_b, name, self._stored_names_b.get(name)),
+            _look_up(self.a, self._catalog_a, name, self.stored_names_a.get(name)),
+            _look_up(self.b, self._catalog_b, name, self.stored_names_b.get(name)),
         )
 
-    def _list_shapes_a(self) -> dict[str, Shape]:
-        entries = self._catalog_a.entries
-        return {name: entries[stored].shape for name, stored in self._stored_names_a.items() if stored in entries}
+    def list_shapes_a(self) -> dict[str, Shape]:
+        """Return the stored shapes of A's tensors by their new names, in natural order."""
+        entries, stored = self._catalog_a.entries, self.stored_names_a
+        return {name: entries[stored[name]].shape for name in self._names if stored.get(name) in entries}
+
+    def list_shapes_b(self) -> dict[str, Shape]:
+        """Return the shapes of B's tensors, in natural order."""
+        entries = self._catalog_b.entries
+        return {name: entries[name].shape for name in self._names if name in entries}
 
 
 def line_up(names: PairedNames, name: str, index: str | None) -> Pair | RowOrFailure:
@@ -157,6 +166,11 @@ def line_up(names: PairedNames, name: str, index: str | None) -> Pair | RowOrFai
             row.layout = layout.kind
         return Pair(row, Comparison(a, b, layout, selection_b))
     return row
+
+
+def make_row_without_tensor(error: CkptoolError) -> FailedRow[DiffRow]:
+    """Return the row for damage that concerns no one tensor."""
+    return FailedRow(DiffRow(None, "error", dtype_a=None, dtype_b=None, shape_a=None, shape_b=None), error)
 
 
 def fail_row(row: DiffRow, error: CkptoolError) -> FailedRow[DiffRow]:

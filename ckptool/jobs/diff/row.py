@@ -1,28 +1,21 @@
-"""The row that `diff` gives for each tensor, the verdict on them all, and the hints for tensors left unpaired."""
+"""The row that `diff` gives for each tensor, and the verdict on them all."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from math import prod
 from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from ckptool.jobs.diff.comparing import Comparison
-from ckptool.jobs.renaming import suggest_rename
 from ckptool.jobs.report import Verdict
-from ckptool.kernels.comparison import Difference
 from ckptool.notes import Note
 from ckptool.tensors.layouts import LayoutKind
 from ckptool.tensors.names import Role
-from ckptool.tensors.selection import Shape, unravel
-from ckptool.text import format_count, quote_for_shell
-
-_unravel_once = lru_cache(maxsize=4096)(unravel)
-"""Small tensors have few places and shapes, so their rows share the indexes."""
+from ckptool.tensors.selection import Shape
+from ckptool.text import format_count
 
 WORDS_FOR_STATUS = {
     "changed": "changed",
@@ -77,24 +70,6 @@ class DiffRow(Struct, omit_defaults=True, gc=False):
     """Whether a changed tensor differs by no more than the cast or the quantization between its dtypes explains."""
 
 
-def fill_in_figures(row: DiffRow, comparison: Comparison, difference: Difference) -> None:
-    """Set the status and the figures of a row whose values have been compared."""
-    selection = comparison.selection_b
-    row.status = "changed" if difference.changed else "same"
-    row.count = selection.size
-    row.changed = difference.changed
-    row.where = None if difference.where is None else _unravel_once(difference.where, selection.shape)
-    if "string" in (comparison.a.value_dtype, comparison.b.value_dtype) or difference.norms is None:
-        row.max_abs = row.rel_l2 = row.cosine = row.l2_a = row.l2_b = row.l2_diff = None
-        return
-    row.max_abs = difference.max_abs
-    row.rel_l2 = divide_by_norm(difference.distance, difference.norms.b)
-    row.cosine = difference.compute_cosine()
-    row.l2_a = difference.norms.a
-    row.l2_b = difference.norms.b
-    row.l2_diff = difference.distance
-
-
 def divide_by_norm(distance: float, norm: float) -> float:
     """Return `distance / norm`, which is 0 for no distance and otherwise infinite where it has no finite value."""
     if not distance:
@@ -116,6 +91,19 @@ def judge_diff(rows: Sequence[DiffRow], *, has_tolerance: bool, is_matched: bool
     else:
         counts = {words: statuses[status] for status, words in WORDS_FOR_STATUS.items()}
         text = f"{'Different' if is_different else 'Undecided'}: {_list_counts(counts)}"
+    return Verdict.of(text, has_error=bool(statuses["error"]), has_finding=is_different)
+
+
+def judge_keys(rows: Sequence[DiffRow]) -> Verdict:
+    """Return the verdict on rows whose values were not compared."""
+    statuses: Counter[str] = Counter(row.status for row in rows)
+    if not rows:
+        return Verdict.of("Undecided: there is no tensor to compare", has_gap=True)
+    if statuses["same"] == len(rows):
+        return Verdict.of(f"Same: {format_count(len(rows), 'tensor')} equal in name and shape; no value was read")
+    is_different = statuses["same"] + statuses["error"] < len(rows)
+    counts = {words: statuses[status] for status, words in WORDS_FOR_STATUS.items()}
+    text = f"{'Different' if is_different else 'Undecided'}: {_list_counts(counts)}"
     return Verdict.of(text, has_error=bool(statuses["error"]), has_finding=is_different)
 
 
@@ -151,18 +139,7 @@ def _list_counts(count_of_words: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {words}" for words, count in count_of_words.items() if count)
 
 
-def suggest_pairing(rows: list[DiffRow]) -> Iterator[str]:
-    """Yield a note on `match` if much is left to pair, and on `rename` if the names differ by no more than a prefix."""
-    if _could_match_much(rows):
-        yield "many tensors do not line up; to pair those of a converted model, add `match=True`"
-    only_in_a = [str(row.name) for row in rows if row.status == "only_a"]
-    only_in_b = [str(row.name) for row in rows if row.status == "only_b"]
-    paired_count = len(rows) - len(only_in_a) - len(only_in_b)
-    if rule := suggest_rename(only_in_a, only_in_b, paired_count):
-        yield f"the names differ by a prefix; to line them up, add `rename=` {quote_for_shell(rule)}"
-
-
-def _could_match_much(rows: list[DiffRow]) -> bool:
+def could_match_much(rows: list[DiffRow]) -> bool:
     """Return whether many of the tensors or values that both sides could share have not been compared."""
     left_over = [row for row in rows if row.status in ("only_a", "only_b", "shape")]
     sizes_a = Counter(prod(row.shape_a) for row in left_over if row.shape_a is not None)

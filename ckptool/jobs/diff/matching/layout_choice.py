@@ -13,7 +13,8 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from ckptool.jobs.diff.comparing import Comparison, compare_all
+from ckptool.jobs.diff.comparing import compare_all
+from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.diff.matching.by_value import Evidence, Fit
 from ckptool.jobs.diff.matching.match import Match
 from ckptool.jobs.diff.matching.names import PARAMETER_KINDS, Name, Pairs, group_by

@@ -1,0 +1,100 @@
+"""The rows of a `diff` by value, and the order in which it does its work."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from ckptool.errors import CkptoolError
+from ckptool.jobs.diff.comparing import compare_all
+from ckptool.jobs.diff.comparison import Comparison
+from ckptool.jobs.diff.keys import add_hints
+from ckptool.jobs.diff.pairing import Pair, PairedNames, RowOrFailure, fail_row, line_up, make_row_without_tensor
+from ckptool.jobs.diff.row import DiffRow, describe_odd_layouts, divide_by_norm, judge_diff
+from ckptool.jobs.report import Report, list_errors
+from ckptool.jobs.selections import start_shared_checks
+from ckptool.jobs.warnings import drop_reported, warn_of_damage, warn_of_unused_excludes
+from ckptool.kernels.comparison import Difference
+from ckptool.pipeline import inputs
+from ckptool.pipeline.engine import Engine
+from ckptool.pipeline.shared_checks import SharedChecks
+from ckptool.reader.checkpoint import Checkpoint
+from ckptool.reader.selectors import Selected, Selectors
+from ckptool.tensors.selection import unravel
+
+_unravel_once = lru_cache(maxsize=4096)(unravel)
+"""Small tensors have few places and shapes, so their rows share the indexes."""
+
+
+def compare_values(
+    engine: Engine, names: PairedNames, selectors: Selectors, *, atol: float, rtol: float, match: bool
+) -> Report[DiffRow]:
+    """Return the report on the selected tensors, with hints if their names do not line up."""
+    if match:
+        names.match(engine)
+    lined_up = [line_up(names, name, index) for name, index in selectors.match(names)]
+    pairs = [item for item in lined_up if isinstance(item, Pair)]
+    warn_of_unused_excludes(selectors.exclude, names)
+    total_bytes = sum(pair.comparison.estimate_bytes() for pair in pairs)
+    engine.progress.total_bytes = total_bytes
+    engine.start_checkpoint(total_bytes)
+    all_checks = _start_shared_checks(engine, names.a, names.b, pairs)
+    compared_rows = iter(_compare(engine, pairs, atol=atol, rtol=rtol, match=match))
+    rows = [next(compared_rows) if isinstance(item, Pair) else item for item in lined_up]
+    for checks in all_checks:
+        mismatches = drop_reported([error for _, error in checks.finish()], list_errors(rows))
+        rows += [make_row_without_tensor(error) for error in mismatches]
+    for checkpoint in (names.a, names.b):
+        inputs.require_local_files_unchanged(checkpoint)
+        if checkpoint.listing_error and selectors.is_open_ended(names):
+            rows.append(make_row_without_tensor(checkpoint.listing_error))
+        warn_of_damage(checkpoint, reported=list_errors(rows))
+    report: Report[DiffRow] = Report(rows)
+    report.outcome = judge_diff(report, has_tolerance=bool(atol or rtol), is_matched=match)
+    report.add_row_notes(describe_odd_layouts(report))
+    if not match and len(pairs) < len(rows):
+        add_hints(report, names, selectors)
+    return report
+
+
+def _start_shared_checks(engine: Engine, a: Checkpoint, b: Checkpoint, pairs: list[Pair]) -> list[SharedChecks]:
+    selections_a = (Selected(pair.comparison.a, pair.comparison.selection_a, pair.row.index) for pair in pairs)
+    selections_b = (Selected(pair.comparison.b, pair.comparison.selection_b, pair.row.index) for pair in pairs)
+    return [
+        start_shared_checks(engine, "checksums_a", a, selections_a),
+        start_shared_checks(engine, "checksums_b", b, selections_b),
+    ]
+
+
+def _compare(engine: Engine, pairs: list[Pair], *, atol: float, rtol: float, match: bool) -> list[RowOrFailure]:
+    """Return the finished row of each pair."""
+    differences = compare_all(engine, [pair.comparison for pair in pairs], atol=atol, rtol=rtol)
+    rows: list[RowOrFailure] = []
+    for pair, difference in zip(pairs, differences, strict=True):
+        if isinstance(difference, CkptoolError):
+            rows.append(fail_row(pair.row, difference))
+        else:
+            _fill_in_figures(pair.row, pair.comparison, difference)
+            rows.append(pair.row)
+    if match:
+        from ckptool.jobs.diff.matching.steps import mark_rounding
+
+        mark_rounding([pair.row for pair in pairs], differences)
+    return rows
+
+
+def _fill_in_figures(row: DiffRow, comparison: Comparison, difference: Difference) -> None:
+    """Set the status and the figures of a row whose values have been compared."""
+    selection = comparison.selection_b
+    row.status = "changed" if difference.changed else "same"
+    row.count = selection.size
+    row.changed = difference.changed
+    row.where = None if difference.where is None else _unravel_once(difference.where, selection.shape)
+    if "string" in (comparison.a.value_dtype, comparison.b.value_dtype) or difference.norms is None:
+        row.max_abs = row.rel_l2 = row.cosine = row.l2_a = row.l2_b = row.l2_diff = None
+        return
+    row.max_abs = difference.max_abs
+    row.rel_l2 = divide_by_norm(difference.distance, difference.norms.b)
+    row.cosine = difference.compute_cosine()
+    row.l2_a = difference.norms.a
+    row.l2_b = difference.norms.b
+    row.l2_diff = difference.distance
