@@ -333,6 +333,13 @@ def diff(
             "and compare them whatever the order of their axes.",
         ),
     ] = False,
+    keys: Annotated[
+        bool,
+        typer.Option(
+            "--keys",
+            help="Compare only names and shapes, as load_state_dict does, and say what would make A fit B.",
+        ),
+    ] = False,
     atol: Annotated[
         float,
         typer.Option(
@@ -352,26 +359,22 @@ def diff(
     Example:
       ckptool diff step-100/ step-200/ --sort rel_l2 --top 10
       ckptool diff hf-model/ model.gguf --match
+      ckptool diff last.ckpt model/ --keys
       ckptool diff last.ckpt model.safetensors --rename '^state_dict\\.=' --rtol 0.004
     """
     from ckptool.jobs.diff import DiffRow
     from ckptool.jobs.report import RowOrder
-    from ckptool.render.diff import print_report
+    from ckptool.render.diff import print_keys_report, print_report
 
     order = RowOrder(DiffRow, sort=sort, top=top)
+    keywords = {"rename": rename or (), "transpose": transpose or (), **selection, **model_options}
+    if keys:  # It has nothing to resume or to share out, and a `Run` would import NumPy.
+        gc.disable()
+        rows = ckptool.diff(a, b, keys=True, match=match, atol=atol, rtol=rtol, **keywords)
+        print_keys_report(rows, order, form)
+        return rows.exit_code
     with _open_run("diff", run_options) as (run, progress_bar):
-        rows = ckptool.diff(
-            a,
-            b,
-            rename=rename or (),
-            transpose=transpose or (),
-            match=match,
-            atol=atol,
-            rtol=rtol,
-            run=run,
-            **selection,
-            **model_options,
-        )
+        rows = ckptool.diff(a, b, match=match, atol=atol, rtol=rtol, run=run, **keywords)
         progress_bar.close()
         print_report(rows, order, form, is_matched=match)
     return rows.exit_code

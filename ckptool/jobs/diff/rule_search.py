@@ -204,7 +204,7 @@ class RuleSearch:
             scores[each] = (votes[each.edit], each.likeness, is_exact, each.edit.is_of_wrappers)
             rivals["A", each.name_a].append(each)
             rivals["B", each.name_b].append(each)
-        beaten = set()
+        beaten: set[_Edit] = set()
         self.contested = []
         for (side, _), group in rivals.items():
             top_score = max(map(scores.__getitem__, group))
