@@ -219,7 +219,8 @@ class _Diagnosis:
         if adapter := list(filter(_ADAPTER_WEIGHT.search, self.unexpected)):
             yield f"no rename can merge A's LoRA weights, without which it is the base model: {_name_some(adapter)}"
         if others := list(filterfalse(_ADAPTER_WEIGHT.search, self.unexpected)):
-            yield f"no rename is known to give these a place in B; `exclude=` leaves them out: {_name_some(others)}"
+            advice = "" if self.missing else ". If B is right without them, leave them out with `exclude=`"
+            yield f"no rename is known to give these a place in B: {_name_some(others)}{advice}"
         if self._contested and self.missing and self.unexpected:
             rivals = join_abridged([f'"{name}"' for name in self._contested[1:]], 2)
             yield f'shapes cannot tell "{self._contested[0]}" from {rivals}; `match=True` pairs tensors by their values'

@@ -210,7 +210,8 @@ class RuleSearch:
             top_score = max(map(scores.__getitem__, group))
             best = [each for each in group if scores[each] == top_score]
             beaten.update(each.edit for each in group if len(best) > 1 or each is not best[0])
-            if len(best) > 1 and (side == "B" or not self.contested):
+            has_namesake = any(each.name_a in self._b or each.name_b in self.original_names for each in best)
+            if len(best) > 1 and not has_namesake and (side == "B" or not self.contested):
                 self.contested = [each.name_a if side == "B" else each.name_b for each in best]
         winners = sorted(
             (edit for edit in of_edit if edit not in beaten), key=lambda edit: (not edit.is_of_wrappers, -votes[edit])
