@@ -63,6 +63,15 @@ def test_a_training_checkpoint_gives_its_model_to_a_folder_without_a_config(out,
     assert_holds(out, NET)
 
 
+def test_lightnings_attribute_goes_whatever_the_model_in_it_is(tmp_path, out):
+    clip = under("text_model.encoder.layers.0.self_attn.q_proj.", {"weight": NET["fc.weight"]})
+    state = {f"model.{name}": pickles.tensor(values) for name, values in clip.items()}
+    ckptool.export(
+        pickles.save(tmp_path / "last.ckpt", {"state_dict": state, "pytorch-lightning_version": "2.6"}), f"{out}/"
+    )
+    assert_holds(out, clip)
+
+
 def test_a_selection_goes_by_the_stored_names(out):
     tensors = under("model.", NET) | under("ema.", NET) | OPTIMIZER
     assert {row.source for row in ckptool.export(tensors, f"{out}/", "ema.*", rename=r"^ema\.=")} == set(

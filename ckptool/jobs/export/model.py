@@ -56,6 +56,8 @@ class CheckpointStructure(Struct, kw_only=True):
     is_training_state: bool
     """Whether its top level holds more than a model, such as an optimizer or a step."""
     is_lightning: bool
+    has_model_attribute: bool = False
+    """Whether a `model.` that holds all of `state_dict.` is an attribute, whatever the names under it look like."""
     layers: Collection[str] = ()
     """The names of the tensors that are surely a layer's, whatever they are called."""
 
@@ -113,8 +115,8 @@ def find_model(checkpoint: Checkpoint, *, keeps_old_plan: bool) -> ModelNames:
     copies = find_model_copies({name: catalog.entries[name] for name in candidates if name in catalog.entries})
     copied = {name for copy in copies.values() for name in copy}
     unwrapped = {name: drop_torch_wrappers(name) for name in candidates if name not in copied}
-    counter_keys = old_plans.COUNTER_KEYS if keeps_old_plan else _COUNTER_KEYS
-    structure = _describe_structure(checkpoint, counter_keys, has_other_tensors=len(unwrapped) < len(roles))
+    has_other_tensors = len(unwrapped) < len(roles)
+    structure = _describe_structure(checkpoint, has_other_tensors=has_other_tensors, keeps_old_plan=keeps_old_plan)
     prefix = find_wrapper_prefix(unwrapped.values(), structure)
 
     inside = [name for name, plain in unwrapped.items() if plain.startswith(prefix)]
@@ -237,7 +239,8 @@ def _find_model_key(
             continue
         if _drop_separator(part) in MODULE_WRAPPERS or any(_WHOLE_MODEL.match(rest) for rest in rests):
             return part
-        if part == "model." and any(_TRANSFORMERS_BODY.match(rest) for rest in rests):
+        is_attribute = may_be_attribute and structure.has_model_attribute
+        if part == "model." and not is_attribute and any(_TRANSFORMERS_BODY.match(rest) for rest in rests):
             continue
         if is_key or (may_be_attribute and (part == "model." or structure.is_lightning)):
             return part
@@ -291,14 +294,17 @@ def _list_starts(name: str) -> list[str]:
 
 
 def _describe_structure(
-    checkpoint: Checkpoint, counter_keys: set[str], *, has_other_tensors: bool
+    checkpoint: Checkpoint, *, has_other_tensors: bool, keeps_old_plan: bool
 ) -> CheckpointStructure:
     catalog = checkpoint.catalog()
     keys = _read_keys(checkpoint)
+    counter_keys = old_plans.COUNTER_KEYS if keeps_old_plan else _COUNTER_KEYS
+    is_lightning = "pytorch-lightning_version" in keys
     return CheckpointStructure(
         state_dicts=catalog.tables[0].state_dicts,
         is_training_state=has_other_tensors or _is_training_state(checkpoint, keys, counter_keys),
-        is_lightning="pytorch-lightning_version" in keys,
+        is_lightning=is_lightning,
+        has_model_attribute=is_lightning and not keeps_old_plan,
         layers={drop_torch_wrappers(name) for name in catalog.lost}
         | set(map(drop_torch_wrappers, _iter_layers(catalog))),
     )

@@ -5,6 +5,7 @@ Under `Request.keeps_old_plan`, an export differs from a new one in these ways:
 - What has come to be refused is not: an unused option, a misleading suffix, complex128 (which is left out), codes that
   do not fit their settings, MLX's own layouts, an adapter in shards, one shard or rank, and a misfit.
 - A folder implies no option, and no name is changed to fit its config.
+- Lightning's `model.` stays if the names under it look like those of transformers.
 - The metadata keeps the source's hashes, since the headers must keep their length.
 - A folder has no subfolders, its shards are all called `model`, and it gets only the side files that it lacked.
 
