@@ -27,15 +27,9 @@ _Counted: TypeAlias = dict[str, int]
 _LOST_HINT = "Fetch or save the model again: a shard may be lost, or the config may be another model's."
 
 
-def find_misfits(shapes: Shapes, config: Mapping[str, Any]) -> list[Misfit]:
-    """Return how a whole model's tensors are not what its `config.json` promises. Extra tensors are no misfit.
-
-    The misfits of wrappers come first, and the others are those that would remain without the wrappers.
-    """
-    settings = Config(config)
-    if not settings.is_for_transformers:
-        return []
-    misfits, shapes = unwrap(shapes, settings)
+def apply_rules(shapes: Shapes, config: Config) -> list[Misfit]:
+    """Return the misfits of wrappers, and then those that would remain without the wrappers."""
+    misfits, shapes = unwrap(shapes, config)
     stacks: _Stacks = defaultdict(lambda: defaultdict(set))
     ends = {}
     for name, shape in shapes.items():
@@ -43,17 +37,17 @@ def find_misfits(shapes: Shapes, config: Mapping[str, Any]) -> list[Misfit]:
             stacks[match[1]][int(match[2])].add(match[3])
         else:
             ends[name] = shape
-    counted = _find_counted_stacks(stacks, settings)
+    counted = _find_counted_stacks(stacks, config)
     misfits += _iter_placeholders(shapes)
-    if settings.has_custom_code:  # Its last layers may be its first ones again, so only a gap is sure.
+    if config.has_custom_code:  # Its last layers may be its first ones again, so only a gap is sure.
         with_gaps = {
             stack: count for stack, count in counted.items() if len(stacks[stack]) <= max(stacks[stack]) < count
         }
         return [*misfits, *_iter_absent_layers(stacks, with_gaps)]
-    misfits += _iter_absent_layers(stacks, _find_vision_stack(stacks, settings) | counted)
-    misfits += _iter_wrong_sizes(shapes, counted, settings)
-    misfits += _iter_absent_ends(ends, stacks, counted, settings)
-    misfits += _iter_absent_from_layers(stacks, counted, settings)
+    misfits += _iter_absent_layers(stacks, _find_vision_stack(stacks, config) | counted)
+    misfits += _iter_wrong_sizes(shapes, counted, config)
+    misfits += _iter_absent_ends(ends, stacks, counted, config)
+    misfits += _iter_absent_from_layers(stacks, counted, config)
     return misfits
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import posixpath
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -15,8 +17,7 @@ from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME
 from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, short_path
 from ckptool.jobs.command_lines import format_command
-from ckptool.jobs.fit.misfit import Misfit, Shapes
-from ckptool.jobs.fit.rules import find_misfits
+from ckptool.jobs.fit.misfit import Config, Misfit, Shapes
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.tensors.dtypes import CODE_DTYPES
 
@@ -24,6 +25,16 @@ _SAFETENSORS_NAMES = ("model.safetensors", "model.safetensors.index.json")
 _TORCH_NAMES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _VARIANT = re.compile(r"\.(fp16|bf16|fp32)")
 _SHARD_NUMBERS = re.compile(r"-\d+-of-(\d+)")
+
+
+def find_misfits(shapes: Shapes, config: Mapping[str, Any]) -> list[Misfit]:
+    """Return how a whole model's tensors are not what its `config.json` promises. Extra tensors are no misfit."""
+    settings = Config(config)
+    if not settings.is_for_transformers:
+        return []
+    from ckptool.jobs.fit.rules import apply_rules  # A plain file is spared compiling their patterns.
+
+    return apply_rules(shapes, settings)
 
 
 def list_misfits(checkpoint: Checkpoint) -> list[Misfit]:
