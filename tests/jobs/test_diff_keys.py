@@ -170,6 +170,16 @@ def test_no_rule_is_proposed_on_weak_evidence_or_if_names_would_collide(a, b):
     assert ckptool.diff(make(a), make(b), keys=True).renames == []
 
 
+def test_no_rule_is_proposed_for_another_model_that_shares_a_shape():
+    blocks = {f"encoder.block.{layer}.{name}.weight": (7, 7) for layer in range(4) for name in "abc"}
+    assert (
+        ckptool.diff(
+            MODEL, make(blocks | {"encoder.embed_tokens.weight": (9, 4), "shared.weight": (9, 4)}), keys=True
+        ).renames
+        == []
+    )
+
+
 def test_weights_without_a_place_are_never_dropped(tmp_path):
     np.testing.assert_equal(mend(tmp_path, renamed("^", "module."), make_model(layers=2)), MODEL)
     assert "no rename" in causes(MODEL, make_model(layers=2))

@@ -141,8 +141,15 @@ class RuleSearch:
                 if len(tried) < _MAX_TRIED_EDITS and self._is_plausible(edit, suggestions):
                     tried.add((edit, len(self.rules)))
                     self._try_edit(edit)
-        if len(self._unpaired_b) >= unpaired_count:  # The known rules alone have paired nothing.
+        if len(self._unpaired_b) >= unpaired_count or self._are_unrelated():
             self.rules, self.original_names = before
+
+    def _are_unrelated(self) -> bool:
+        """Return whether the rules leave most tensors unpaired and unlike, so that any pair may be by chance."""
+        left_a = Counter(shape for name, shape in self._unpaired_a.items() if name not in self._b)
+        left_b = Counter(shape for name, shape in self._unpaired_b.items() if name not in self.original_names)
+        paired_count = len(self._b) - left_b.total()
+        return left_a != left_b and 2 * paired_count < min(left_a.total(), left_b.total())
 
     def _take_rules_of_sample(self) -> bool:
         """Search among the first ten layers and experts, and return whether what that finds holds for all the names."""
