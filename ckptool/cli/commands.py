@@ -470,7 +470,7 @@ def export(
         typer.Option(
             "--model",
             help="Take the model out of a training checkpoint: its weights and buffers, without a wrapper's prefix. "
-            "--select and --rename then see the model's own names.",
+            "--select and --rename then see the model's own names. Without those two, a folder implies it.",
         ),
     ] = False,
     selection: options.Selection,
@@ -511,11 +511,12 @@ def export(
 ) -> int:
     """Write tensors as a safetensors file, a Hugging Face folder or an npz file.
 
-    A folder also gets the config and the tokenizer that lie beside the checkpoint.
+    A folder also gets the config and the tokenizer that lie beside the checkpoint, and is written only if its tensors
+    fit that config. A single file takes any subset.
 
     \b
     Example:
-      ckptool export run/ out/ --model --dtype bfloat16
+      ckptool export run/ out/ --dtype bfloat16
       ckptool export base/ merged/ --adapter lora/
       ckptool export last.ckpt weights.npz --model
     """
