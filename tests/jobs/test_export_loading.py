@@ -72,6 +72,23 @@ def test_lightnings_attribute_goes_whatever_the_model_in_it_is(tmp_path, out):
     assert_holds(out, clip)
 
 
+def test_the_model_is_found_among_modules_unless_there_are_two(tmp_path, out):
+    vision = under("vision.blocks.0.", NET)
+    path = save_beside_config(tmp_path, under("llm.", LLAMA) | under("ref_model.", LLAMA) | vision)
+    with pytest.raises(ckptool.UsageError, match=r'several models, under "llm\.", "ref_model\."'):
+        ckptool.export(path, f"{out}/")
+    ckptool.export(path, f"{out}/", exclude="ref_model.*")
+    assert_holds(out, LLAMA | vision)
+
+
+@pytest.mark.parametrize(("embedding", "layers"), [("tok_embeddings", "layers"), ("token_embd", "blk")])
+def test_the_names_of_another_library_do_not_fit(tmp_path, out, embedding, layers):
+    tensors = {f"{embedding}.weight": LLAMA["model.embed_tokens.weight"]}
+    tensors |= under(f"{layers}.0.", NET) | under(f"{layers}.1.", NET)
+    with pytest.raises(ckptool.UsageError, match="not as in transformers"):
+        ckptool.export(save_beside_config(tmp_path, tensors), f"{out}/")
+
+
 def test_a_selection_goes_by_the_stored_names(out):
     tensors = under("model.", NET) | under("ema.", NET) | OPTIMIZER
     assert {row.source for row in ckptool.export(tensors, f"{out}/", "ema.*", rename=r"^ema\.=")} == set(

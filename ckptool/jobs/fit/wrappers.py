@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection
 
 from ckptool.conventions import MODULE_WRAPPERS, STATE_DICT_KEYS, TORCH_WRAPPERS, is_embedding, is_head, strip_wrappers
+from ckptool.errors import join_abridged
 from ckptool.jobs.fit.misfit import LAYER_NAME, Config, Misfit, Shapes
 
 _PEFT_PREFIX = "base_model.model."
@@ -31,7 +32,9 @@ _BASES_OF_TYPE = {
     "deberta-v2": ("deberta",),
 }
 """For the types that people wrap most, this shows even a likely name such as `model.` or `encoder.` to be foreign."""
+_LIBRARY_OF_EMBEDDING = {"tok_embeddings.weight": "Meta's and Mistral's code", "token_embd.weight": "GGUF"}
 _MAX_PREFIX_PARTS = 8
+_MAX_MODELS = 8
 
 
 def unwrap(shapes: Shapes, config: Config) -> tuple[list[Misfit], Shapes]:
@@ -44,7 +47,14 @@ def unwrap(shapes: Shapes, config: Config) -> tuple[list[Misfit], Shapes]:
             misfits.append(Misfit("prefix", None, cause, "Drop it from the names.", [rf"{wrapper}\.="]))
             shapes = {name.replace(f"{wrapper}.", ""): shape for name, shape in shapes.items()}
 
-    prefix = _find_prefix(shapes, config)
+    if misfit := _find_other_librarys_names(shapes, config):
+        return [*misfits, misfit], {}
+    prefixes = _find_prefixes(shapes, config)
+    if len(prefixes) > 1:
+        listed = join_abridged([f'"{prefix}"' for prefix in prefixes])
+        cause = f"it holds several models, under {listed}, and none has the names that the config's model knows"
+        return [*misfits, Misfit("prefix", None, cause, "Export one of them, and exclude the others.")], {}
+    [prefix] = prefixes
     renames = [f"^{re.escape(prefix)}="] if prefix else []
     has_base_layers = ".base_layer." in all_names
     if prefix.endswith(_PEFT_PREFIX) or (has_base_layers and not config.has_custom_code):
@@ -71,8 +81,20 @@ def _drop_peft_parts(name: str) -> str:
     return name.replace(".base_layer.", ".").replace(".original_module.", ".")
 
 
-def _find_prefix(names: Collection[str], config: Config) -> str:
-    """Return the foreign prefix of the embeddings and layers, or "". Only a known wrapper needs no model under it."""
+def _find_other_librarys_names(names: Collection[str], config: Config) -> Misfit | None:
+    if config.model_type in _BASES_OF_TYPE and config.find_sizes("hidden_size") and not config.has_custom_code:
+        for embedding, library in _LIBRARY_OF_EMBEDDING.items():
+            if embedding in names and not any(name.endswith("embed_tokens.weight") for name in names):
+                cause = f"the tensors are named as in {library}, and not as in transformers"
+                return Misfit("missing", None, cause, "Convert the model with transformers, which also reorders rows.")
+    return None
+
+
+def _find_prefixes(names: Collection[str], config: Config) -> list[str]:
+    """Return the foreign prefix of the embeddings and layers, or "", or one for each of several wrapped models.
+
+    Only a known wrapper needs no model under it.
+    """
     core = {match[1] + ".0" for name in names if (match := LAYER_NAME.match(name))}
     core |= {name for name in names if is_embedding(name) or "embeddings." in name}
     # Made-up names under a config that gives no size could be anything's.
@@ -82,6 +104,11 @@ def _find_prefix(names: Collection[str], config: Config) -> str:
     prefix = ""
     for _ in range(_MAX_PREFIX_PARTS):
         roots = _list_roots(core, prefix)
+        if len(roots) > 1 and (models := _list_wrapped_models(prefix, core, names, config)):
+            if len(models) > 1:
+                return models
+            [prefix] = models
+            continue
         if len(roots) != 1:
             break
         [root] = roots
@@ -92,9 +119,27 @@ def _find_prefix(names: Collection[str], config: Config) -> str:
         else:
             break
     if any(root in _BODY_ROOTS or _is_own(root, config) for root in _list_roots(core, prefix)):
-        return prefix
+        return [prefix]
     sure_prefixes = {name.removesuffix(strip_wrappers(name, _SURE_WRAPPERS)) for name in names if config.architecture}
-    return sure_prefixes.pop() if len(sure_prefixes) == 1 else ""
+    return list(sure_prefixes) if len(sure_prefixes) == 1 else [""]
+
+
+def _list_wrapped_models(prefix: str, core: Collection[str], names: Collection[str], config: Config) -> list[str]:
+    """Return the prefix of each module under `prefix` that is a whole model, unless the config's lies beside."""
+    roots = _list_roots([name for name in core if is_embedding(name)], prefix)
+    if config.is_composite or len(roots) > _MAX_MODELS:
+        return []
+    models = []
+    for root in sorted(roots):
+        start = f"{prefix}{root}."
+        own_names = {name for name in names if name.startswith(start)}
+        has_base = config.model_type in _BASES_OF_TYPE or f"{start}lm_head.weight" in own_names
+        if not (
+            has_base and any(map(LAYER_NAME.match, own_names)) and _is_foreign(root, prefix, core, own_names, config)
+        ):
+            return []
+        models.append(start)
+    return models
 
 
 def _list_roots(names: Collection[str], prefix: str) -> set[str]:
