@@ -22,7 +22,6 @@ from ckptool import notes
 from ckptool.assembly.derived import DerivedPiece
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.jobs.export import loadable, old_plans
-from ckptool.jobs.export.folder import lay_out_folder
 from ckptool.jobs.export.layout import OutputLayout, check_metadata, plan_metadata
 from ckptool.jobs.export.plan import PlannedTensor, may_copy_codes, plan_codes_or_values
 from ckptool.jobs.export.request import Destination, Request
@@ -136,6 +135,8 @@ def _plan(request: Request, journal: Journal) -> _Plan:
     warn_of_damage(checkpoint)
     metadata = plan_metadata(checkpoint, request)
     if destination.is_folder:
+        from ckptool.jobs.export.folder import lay_out_folder
+
         return _Plan(checkpoint, tensors, lay_out_folder(checkpoint, request, tensors, metadata, journal))
     for tensor in tensors:
         tensor.file = os.path.basename(destination.path)
