@@ -22,7 +22,7 @@ from ckptool.discovery.file_names import is_auxiliary, is_model_name, is_step_na
 from ckptool.discovery.finder import SourceFinder
 from ckptool.discovery.likely_names import probe_likely_names
 from ckptool.discovery.locate import locate_archive_match
-from ckptool.discovery.rank_names import split_at_rank
+from ckptool.discovery.rank_names import RankPath, split_at_rank
 from ckptool.discovery.source import Source, single_file_source
 from ckptool.discovery.step_names import group_by_series, read_counts, sort_latest_first
 from ckptool.discovery.walk import Kind, Reach, Save, list_entries, merge_ranks, walk
@@ -118,6 +118,16 @@ def drop_repeated(store: Store, sources: Iterable[Source], taken: Iterable[Sourc
             seen |= files
             kept[source.name].append(source)
     return [source for name in natural_order(kept) for source in kept[name]]
+
+
+def count_ranks(sources: Iterable[Source], top: str) -> dict[str, tuple[str, int]]:
+    """Return the folder and the size of each set of files under `top` that are named as ranks, by its first file."""
+    files_of_set = defaultdict(list)
+    for source in sources:
+        rank = RankPath.parse(source.shards[0]) if source.is_one_file else None
+        if rank and rank.is_sure and is_within(f"{rank.folder}/", top):
+            files_of_set[rank.folder, re.sub(r"\d+", "0", rank.name), rank.rest].append(source.shards[0])
+    return {min(files): (folder, len(files)) for (folder, _, _), files in files_of_set.items()}
 
 
 def _drop_unused_indexes(store: Store, sources: Sequence[Source]) -> list[Source]:

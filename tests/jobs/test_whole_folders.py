@@ -165,6 +165,16 @@ def test_a_gap_among_ranks_that_are_not_joined_is_missing():
     assert [error.path for error in ckptool.verify("iter_0000100").errors] == ["iter_0000100/mp_rank_01"]
 
 
+@pytest.mark.parametrize("present", [1, 2, 3])
+def test_the_last_ranks_are_missed_where_the_files_record_their_number(present):
+    for rank in range(present):
+        Path(f"iter_0000100/mp_rank_0{rank}").mkdir(parents=True)
+        content = {"w": pickles.tensor(WEIGHT), "args": {"tensor_model_parallel_size": 3}}
+        pickles.save(f"iter_0000100/mp_rank_0{rank}/model_optim_rng.pt", content)
+    assert ckptool.verify("iter_0000100").exit_code == (0 if present == 3 else 1)
+    assert ckptool.verify("iter_0000100/mp_rank_00").exit_code == 0
+
+
 def test_the_index_of_a_format_that_was_not_downloaded_is_no_fault(run):
     index = {"weight_map": {"a.weight": "pytorch_model-00001-of-00001.bin"}}
     (run / "checkpoint-5/pytorch_model.bin.index.json").write_text(json.dumps(index))

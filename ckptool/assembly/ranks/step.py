@@ -15,6 +15,7 @@ from ckptool.discovery.rank_names import PIPELINE_HINT, are_pipeline_stages
 from ckptool.discovery.source import Source
 from ckptool.errors import CorruptError, MissingError, UnsupportedError, UsageError
 from ckptool.formats import registry
+from ckptool.tables.table import Table
 
 _RANK_COUNT_KEYS = ("args.tensor_model_parallel_size", "mp_world_size")
 """Megatron and DeepSpeed record the number of tensor-parallel ranks under these keys."""
@@ -53,7 +54,8 @@ def _join_by_rule(source: Source, shards: Sequence[Shard]) -> Catalog | None:
         hint = "Name the folder of all the ranks' files, or a pattern that matches them."
         raise UsageError(f"`join=` needs the files of several ranks, but {what}", path=source.name, hint=hint)
     require_one_step(source.name, shards)
-    _require_all_ranks(source.name, shards)
+    if error := find_absent_ranks(source.name, next(shard.table for shard in shards if shard.table), len(shards)):
+        raise error
 
     joiner = PlainTensorJoiner(source, tables, lost_rank=next(iter(lost_ranks), None))
     entries = joiner.join()
@@ -66,12 +68,13 @@ def _join_by_rule(source: Source, shards: Sequence[Shard]) -> Catalog | None:
     return replace(catalog, lost=joiner.lost, listing_error=None if is_listed else next(iter(catalog.problems), None))
 
 
-def _require_all_ranks(path: str, shards: Sequence[Shard]) -> None:
-    """Raise if a file records more ranks than there are files. Without the last ones, every joined tensor is short."""
-    table = next(shard.table for shard in shards if shard.table)
+def find_absent_ranks(path: str, table: Table, file_count: int) -> MissingError | None:
+    """Return an error if one rank's file records more ranks than there are files. No gap shows the last ones."""
     top_keys = [key.partition(".")[0] for key in _RANK_COUNT_KEYS]
     metadata = table.read_metadata_under(top_keys) if table.read_metadata_under else {}
     for key in _RANK_COUNT_KEYS:
         count = metadata.get(key)
-        if type(count) is int and count > len(shards):
-            raise MissingError(f'it has the files of {len(shards)} ranks, but its "{key}" is {count}', path=path)
+        if type(count) is int and count > file_count:
+            files = "the file of 1 rank" if file_count == 1 else f"the files of {file_count} ranks"
+            return MissingError(f'it has {files}, but its "{key}" is {count}', path=path)
+    return None

@@ -36,6 +36,8 @@ class _Contents(Struct):
     """The shards of those checkpoints."""
     unfinished: list[str] = []
     used_excludes: list[str] = []
+    rank_sets: dict[str, tuple[str, int]] = {}
+    """For the first file of each set that only its names show to be ranks, the set's folder and number of files."""
 
 
 class Folders:
@@ -58,7 +60,7 @@ class Folders:
         """Return the checkpoints and the faults in a folder, or None if `target` means no folder that has any."""
         if target.is_open or store.is_file(target.name):
             return None
-        from ckptool.discovery.inventory import drop_repeated, take_inventory
+        from ckptool.discovery.inventory import count_ranks, drop_repeated, take_inventory
 
         inventory = take_inventory(store, target.name)
         if inventory is None:
@@ -73,6 +75,7 @@ class Folders:
             self._files.update(path for source in sources for path in source.shards)
             self._contents.files = sorted(self._files)
         self._contents.unfinished += inventory.unfinished
+        self._contents.rank_sets |= count_ranks(sources, store.real_path(target.name))
         self._journal.store(_KEY, self._contents)
         if self._selectors.include:  # A side file holds none of the tensors that are asked for.
             return [*sources, *(fault for fault in inventory.faults if not (fault.path or "").endswith(".json"))]
@@ -93,6 +96,18 @@ class Folders:
                 for each in replace(selectors, include=include).resolve(checkpoint):
                     selected[each.tensor.name, each.index] = each
         return list(selected.values())
+
+    def iter_absent_ranks(self, checkpoint: Checkpoint) -> Iterator[CkptoolError]:
+        """Yield an error if it is the first of some unjoined ranks in a folder, and records more than are there."""
+        catalog = checkpoint.catalog()
+        file = catalog.shards[0].file
+        if file.path not in self._contents.rank_sets or catalog.is_joined:
+            return
+        from ckptool.assembly.ranks.step import find_absent_ranks
+
+        folder, count = self._contents.rank_sets[file.path]
+        if error := find_absent_ranks(folder, catalog.tables[0], count):
+            yield error
 
     def check_selectors(self, rows: Sequence[_NamedRow]) -> Iterator[CkptoolError]:
         """Yield an error for each selector that has matched nowhere, and warn of each such glob of `exclude`."""

@@ -252,6 +252,7 @@ class _Verifier(Examiner[VerifyRow]):
         if self._takes_everything and self.selectors == Selectors():
             unjoined = SharedChecks(self.engine, f"{key}unjoined", list_unjoined_checksums(checkpoint))
             file_faults += [error for _, error in unjoined.finish()]
+            file_faults += self.folders.iter_absent_ranks(checkpoint)
         has_checksums = _has_any_checksum(checkpoint, covered_files)
         unindexed = find_unindexed(checkpoint)
         sorted_names = sorted(selected.tensor.name for selected in selections)
