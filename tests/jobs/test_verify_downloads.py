@@ -63,11 +63,12 @@ def test_only_the_first_link_of_the_cache_names_a_hash(tmp_path):
     assert set(statuses(ckptool.verify(shared)).values()) == {"unchecked"}
 
 
-def test_a_blob_is_corrupt_whenever_it_was_zeroed(tmp_path):
-    root = download(tmp_path, "cache")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_file_is_corrupt_whenever_it_was_zeroed(tmp_path, layout):
+    root = download(tmp_path, layout)
     damage(root / SHARDS[1], keep_time=False)
     damage(root / "tokenizer.json", keep_time=False)
-    report = ckptool.verify(root.parent.parent)
+    report = ckptool.verify(root.parent.parent if layout == "cache" else root)
     assert (statuses(report), file_faults(report)) == (SECOND_CORRUPT, [("tokenizer.json", "corrupt")])
 
 

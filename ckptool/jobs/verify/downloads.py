@@ -65,11 +65,20 @@ class HubRecord(Struct, frozen=True):
         """
         has_other_size = self.size not in (None, file.size)
         if not file.path.endswith(_TEXT_SUFFIXES):
-            return (is_sound and has_other_size) or (bool(self.is_newer) and not self.is_blob)
+            if is_sound and has_other_size:
+                return True
+            return bool(self.is_newer) and not self.is_blob and not _is_largely_zeros(file)
         if not _is_well_formed_text(file):
             return False
         may_be_cut = self.size is not None and file.size < self.size and not file.path.endswith(".json")
         return bool(self.is_newer) or (not may_be_cut and (has_other_size or self.is_newer is None))
+
+
+def _is_largely_zeros(file: File) -> bool:
+    """Return whether a quarter of the file is blank, as a broken copy leaves it and training does not."""
+    step = max(file.size // 64, 16)
+    samples = [file.read_available(offset, min(step, 4096)) for offset in range(0, file.size, step)]
+    return 4 * sum(not any(sample) for sample in samples) >= len(samples)
 
 
 def _is_well_formed_text(file: File) -> bool:
