@@ -164,6 +164,12 @@ def test_a_quantized_weight_is_judged_by_its_values(tmp_path):
         assert ckptool.verify(tmp_path).exit_code == exit_code
 
 
+@pytest.mark.parametrize("names", [["lm_head.weight", "model.norm.weight"], ["model.embed_tokens.weight"]])
+def test_a_model_without_any_layer_misfits(tmp_path, names):
+    save_model(tmp_path, {name: LLAMA[name] for name in names}, tie_word_embeddings=True)
+    assert list_kinds(tmp_path) == ["layers"]
+
+
 def test_a_missing_shard_is_damage_and_no_misfit(tmp_path):
     shards = {"model-00001-of-00002.safetensors": without("layers.1."), "model-00002-of-00002.safetensors": LLAMA}
     weight_map = {name: next(file for file in shards if name in shards[file]) for name in LLAMA}

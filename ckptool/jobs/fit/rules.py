@@ -142,6 +142,9 @@ _HEAD_WORD = re.compile(r"head|output|logits|proj_out|embed_out")
 
 
 def _iter_absent_ends(ends: Shapes, stacks: _Stacks, counted: _Counted, config: Config) -> Iterator[Misfit]:
+    if not stacks and (count := _get_count(config.main, LAYER_KEYS)) and _are_ends_alone(ends):
+        cause = f"config.json promises {format_count(count, 'layer')}, but there is none"
+        yield Misfit("layers", None, cause, _LOST_HINT)
     if not stacks and not any(map(is_embedding, ends)):
         return
     if _lacks_embedding(ends, config):
@@ -158,6 +161,12 @@ def _iter_absent_ends(ends: Shapes, stacks: _Stacks, counted: _Counted, config: 
         cause = f"config.json names {config.architecture} and does not tie its head, but there is none"
         hint = 'If the head was tied in training, set "tie_word_embeddings" to true. If not, a shard may be lost.'
         yield Misfit("head", None, cause, hint)
+
+
+def _are_ends_alone(ends: Shapes) -> bool:
+    """Return whether there is an embedding or a head, and beside them at most the last norm."""
+    others = [name for name in ends if not is_embedding(name) and not is_head(name)]
+    return len(others) < len(ends) and all(re.search(r"(norm|ln_f)\.(weight|bias)$", name) for name in others)
 
 
 def _lacks_embedding(ends: Shapes, config: Config) -> bool:
