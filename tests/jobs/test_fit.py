@@ -142,6 +142,7 @@ def test_no_false_alarm(tmp_path, tensors, file, settings):
 def test_made_up_names_under_a_made_up_config_fit():
     names = ["net.layers.0.q_proj.weight", "net.layers.0.k_proj.weight", "net.layers.1.q_proj.weight", "w"]
     assert not find_misfits(dict.fromkeys(names, (4,)), {"model_type": "llama"})
+    assert not find_misfits({"net.layers.0.weight": (2, 2)}, {"model_type": "toy", "hidden_size": 2})
 
 
 def test_a_torch_file_is_judged_unless_safetensors_are_loaded_instead(tmp_path):

@@ -97,10 +97,10 @@ def _find_prefixes(names: Collection[str], config: Config) -> list[str]:
     """
     core = {match[1] + ".0" for name in names if (match := LAYER_NAME.match(name))}
     core |= {name for name in names if is_embedding(name) or "embeddings." in name}
-    # Made-up names under a config that gives no size could be anything's.
-    is_real = (
-        any(map(is_embedding, core)) or any(map(is_head, names)) or bool(config.find_sizes("hidden_sizes?|d_model"))
-    )
+    # Made-up names could be anything's. A real model has a size in its config, and a norm or an embedding.
+    is_real = any(map(is_embedding, core)) or any(map(is_head, names))
+    if not is_real and config.find_sizes("hidden_sizes?|d_model"):
+        is_real = any(re.search(r"(?i)norm|embed|\b(ln|bn)", name) for name in names)
     prefix = ""
     for _ in range(_MAX_PREFIX_PARTS):
         roots = _list_roots(core, prefix)
