@@ -94,6 +94,13 @@ def test_an_edited_file_is_neither_corrupt_nor_ok(tmp_path, layout, tree):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_download_with_another_config_is_not_called_intact(tmp_path, layout):
+    root = download(tmp_path, layout)
+    (root / "config.json").write_text('{"model_type": "toy", "length": 8192}')
+    assert "other files have changed since the download" in ckptool.verify(root).verdict
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_copy_without_times_or_links_is_still_checked(tmp_path, layout):
     root = download(tmp_path / "first", layout)
     damage(root / SHARDS[1])

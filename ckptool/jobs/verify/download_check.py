@@ -207,6 +207,10 @@ class DownloadCheck:
         self._finder = DownloadFinder()
         self._findings = engine.journal.load(_FINDINGS_KEY, dict[str, Finding]) or {}
 
+    @property
+    def has_edits(self) -> bool:
+        return "edited" in self._findings.values()
+
     def plan(self, checkpoint: Checkpoint, tensors: Sequence[Tensor]) -> dict[str, tuple[File, HubRecord]]:
         """Return each file to hash for these tensors, with its record, by the path that their pieces have."""
         if not self._is_on:

@@ -154,7 +154,7 @@ def verify(
         for error in verifier.folders.check_selectors(report):
             report.append(VerifyRow(error.path or "", None, "error", error=str(error)))
             report.errors.append(error)
-        report.outcome = _judge_verify(report, verifier.folders)
+        report.outcome = _judge_verify(report, verifier.folders, has_edits=verifier.downloads.has_edits)
         if save is not None and report.exit_code:
             notes.warn(f"{save} is not written, since it would vouch for a checkpoint that has not passed")
         elif save is not None:
@@ -162,7 +162,7 @@ def verify(
         return report
 
 
-def _judge_verify(rows: Sequence[VerifyRow], folders: Folders) -> Verdict:
+def _judge_verify(rows: Sequence[VerifyRow], folders: Folders, *, has_edits: bool) -> Verdict:
     """Return whether the tensors are damaged. Values that no checksum covers are never called intact."""
     statuses = {row.status for row in rows}
     is_damaged = not statuses.isdisjoint(_DAMAGE_STATUSES)
@@ -174,6 +174,8 @@ def _judge_verify(rows: Sequence[VerifyRow], folders: Folders) -> Verdict:
         finding = "Undecided"
     elif "unchecked" in statuses:
         finding = f"Sound in structure, but no checksum covers {'some of ' if 'ok' in statuses else ''}the values"
+    elif has_edits:
+        finding = "The tensors are intact, but other files have changed since the download"
     else:
         finding = "Intact"
     text = f"{finding}. {count_statuses(rows)}{folders.describe()}"
@@ -213,7 +215,7 @@ class _Verifier(Examiner[VerifyRow]):
         self._takes_everything = is_new_job and not with_digests
         self._judges_fit = is_new_job and selectors == Selectors()
         self.folders = Folders(engine.journal, selectors)
-        self._downloads = DownloadCheck(engine, has_manifest=expected is not None)
+        self.downloads = DownloadCheck(engine, has_manifest=expected is not None)
 
     def find(self, target: Target, store: Store) -> Sequence[Source | CkptoolError]:
         found = self.folders.find(target, store) if self._takes_everything else None
@@ -230,7 +232,7 @@ class _Verifier(Examiner[VerifyRow]):
         selections = self.select(checkpoint)
         if any(selected.index is not None for selected in selections):
             raise UsageError("checksums cover whole tensors, so verify takes no index", path=checkpoint.path)
-        hashed = self._downloads.plan(checkpoint, [selected.tensor for selected in selections])
+        hashed = self.downloads.plan(checkpoint, [selected.tensor for selected in selections])
         return estimate_bytes(self._leave_out_hashed(selections, hashed)) + sum(
             file.size for file, _ in hashed.values()
         )
@@ -241,7 +243,7 @@ class _Verifier(Examiner[VerifyRow]):
     def examine(self, key: str, label: str, checkpoint: Checkpoint) -> list[_Row]:
         selections = self.select(checkpoint)
         checks = start_shared_checks(self.engine, f"{key}checksums", checkpoint, selections, verify=True)
-        hashed = self._downloads.check_checkpoint(f"{key}hub", checkpoint, [each.tensor for each in selections])
+        hashed = self.downloads.check_checkpoint(f"{key}hub", checkpoint, [each.tensor for each in selections])
         unread = self._leave_out_hashed(selections, hashed.paths)
         results = self._read_tensors(f"{key}check", unread)
         if len(unread) < len(selections):
@@ -292,7 +294,7 @@ class _Verifier(Examiner[VerifyRow]):
 
     def add_faults_of_downloads(self, report: Report[VerifyRow], targets: Sequence[Target]) -> Report[VerifyRow]:
         """Return the report with the faults of a download's other files. One may explain why a row is an `error`."""
-        faults = self._downloads.check_rest(
+        faults = self.downloads.check_rest(
             targets,
             report.errors,
             takes_side_files=not self.selectors.include,
