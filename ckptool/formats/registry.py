@@ -149,6 +149,9 @@ def unknown_format_error(probe: Probe) -> CkptoolError:
         return UnsupportedError("this is a text file, not a checkpoint", path=path)
     if probe.file.size < 8:
         return CorruptError(f"unknown format, or cut short: it has only {probe.file.size} bytes", path=path)
+    if not any(probe.head):
+        cause = "it begins with nothing but zeros, where its header should be"
+        return CorruptError(cause, path=path, hint="Copy or download it again.")
     return UnsupportedError(
         f"unknown format (the file starts with {probe.head[:8].hex(' ')})",
         path=path,

@@ -260,3 +260,8 @@ def test_info_of_several_in_each_form(run):
     assert command("info", "run/*").stdout.decode().splitlines()[0] == f"{paths[0]}\t5\t256\t0.5"
     lines = on_terminal("info", run / "checkpoint-5", run, columns=80).splitlines()
     assert lines[2].split() == [paths[2], "15", "256", "B", "50.0%"]
+
+
+def test_a_file_of_zeros_is_damage(tmp_path):
+    (tmp_path / "optimizer.pt").write_bytes(bytes(5000))
+    assert ckptool.verify(tmp_path).exit_code == 1
