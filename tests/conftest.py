@@ -3,18 +3,19 @@ import os
 from functools import cache
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 import ckptool
 from ckptool.storage import local
 from ckptool.tables import checksums
+from tests.support.jobs import in_steps
 
 settings.register_profile("tests", deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 settings.load_profile("tests")
 
 SLOW_MODULES = ("subprocess", "multiprocessing", "distributed", "tracemalloc", "tests.torture")
-SLOW_MODULES += tuple(f"tests.support.{name}" for name in ("faults", "scenarios", "servers"))
-"""They start processes or servers, trace memory, or inject faults."""
+SLOW_MODULES += tuple(f"tests.support.{name}" for name in ("browsing", "faults", "scenarios", "servers"))
+"""They start processes, servers or the full screen, trace memory, or inject faults."""
 
 
 def pytest_configure(config):
@@ -23,10 +24,10 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Mark each test that uses one of the slow modules: itself, or through a helper or a fixture of ours."""
+    """Mark each test that generates cases, or stops a job or uses a slow module through any helper or fixture."""
     for item in items:
         fixtures = [definitions[-1].func for definitions in item._fixtureinfo.name2fixturedefs.values()]
-        if any(map(is_slow, [item.function, *fixtures])):
+        if is_hypothesis_test(item.function) or any(map(is_slow, [item.function, *fixtures])):
             item.add_marker(pytest.mark.slow)
 
 
@@ -36,7 +37,7 @@ def is_slow(function):
     while pending:
         used = pending.pop()
         module = used.__name__ if inspect.ismodule(used) else getattr(used, "__module__", None) or ""
-        if module.startswith(SLOW_MODULES):
+        if module.startswith(SLOW_MODULES) or used is in_steps:
             return True
         if module.startswith("tests.") and id(used) not in seen:
             seen.add(id(used))

@@ -68,7 +68,8 @@ class Totals(Struct):
     @classmethod
     def of(cls, rows: Sequence[LsRow]) -> Totals:
         """Add up the rows of a listing."""
-        return cls(sum(row.tensors or 1 for row in rows), count_elements(rows), sum(row.nbytes or 0 for row in rows))
+        tensors = sum([row.tensors or 1 for row in rows])
+        return cls(tensors, count_elements(rows), sum([row.nbytes or 0 for row in rows]))
 
 
 @notes.kept_in_result
@@ -166,7 +167,7 @@ def _add_details(row: LsRow, checkpoint: Checkpoint, with_pieces: bool) -> None:
 
 def count_elements(rows: Iterable[LsRow]) -> int:
     """Return how many values the tensors and groups of these rows have in all."""
-    return sum(prod(row.shape or ()) if row.elements is None else row.elements for row in rows)
+    return sum([prod(row.shape or ()) if row.elements is None else row.elements for row in rows])
 
 
 def _make_group_row(name: str, rows: Sequence[LsRow], shape: Shape | None) -> LsRow:
