@@ -73,6 +73,8 @@ def is_derived_buffer(name: str) -> bool:
 CONFIG_NAME = "config.json"
 ADAPTER_CONFIG_NAME = "adapter_config.json"
 PIPELINE_INDEX_NAME = "model_index.json"
+MODULES_NAME = "modules.json"
+"""The list of a sentence-transformers model's modules."""
 TRAINER_STATE_NAME = "trainer_state.json"
 METHOD_OF_QUANTIZER_FILE = {
     "quantize_config.json": "gptq",

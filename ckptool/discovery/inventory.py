@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
-from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, PIPELINE_INDEX_NAME, TRAINER_STATE_NAME
+from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, MODULES_NAME, PIPELINE_INDEX_NAME, TRAINER_STATE_NAME
 from ckptool.discovery import file_names
 from ckptool.discovery.choosing import find_matches, list_archives
 from ckptool.discovery.contents import are_mostly_shared, read_tensor_names
@@ -31,6 +31,7 @@ from ckptool.formats import registry
 from ckptool.formats.shards import is_index_name
 from ckptool.storage.documents import read_json
 from ckptool.storage.files import File
+from ckptool.storage.pathnames import has_wildcards
 from ckptool.storage.store import Store, is_within
 from ckptool.tensors.names import natural_order
 
@@ -38,7 +39,7 @@ _JSON_SIDE_FILES = frozenset(
     (
         *(CONFIG_NAME, ADAPTER_CONFIG_NAME, PIPELINE_INDEX_NAME, TRAINER_STATE_NAME, "generation_config.json"),
         *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
-        *("preprocessor_config.json", "processor_config.json", "scheduler_config.json", "modules.json"),
+        *("preprocessor_config.json", "processor_config.json", "scheduler_config.json", MODULES_NAME),
         *("sentence_bert_config.json", "config_sentence_transformers.json"),
     )
 )
@@ -101,7 +102,7 @@ def take_inventory(store: Store, name: str) -> Inventory | None:
 
 def means_pattern(store: Store, name: str) -> bool:
     """Return whether a name has wildcards, and is not that of a file or a folder."""
-    return re.search(r"[*?[]", name) is not None and not store.exists(name)
+    return has_wildcards(name) and not store.exists(name)
 
 
 def drop_repeated(store: Store, sources: Iterable[Source], taken: Iterable[Source] = ()) -> list[Source]:
@@ -175,7 +176,7 @@ def _find_folders_above(store: Store, tops: Sequence[str], sources: Sequence[Sou
 
 def _list_part_folders(finder: SourceFinder, folder: str) -> list[str]:
     """Return the subfolders of a diffusers or sentence-transformers model, since some hold only settings."""
-    if {PIPELINE_INDEX_NAME, "modules.json"}.isdisjoint(finder.list_folder(folder).names):
+    if {PIPELINE_INDEX_NAME, MODULES_NAME}.isdisjoint(finder.list_folder(folder).names):
         return []
     return [path for path in list_entries(finder, folder) if finder.store.is_folder(path)]
 

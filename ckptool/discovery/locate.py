@@ -5,7 +5,6 @@ The walk is imported on first use, so that naming a file does not pay for the ru
 
 import os
 import posixpath
-import re
 from functools import partial
 
 from msgspec.structs import replace
@@ -20,6 +19,7 @@ from ckptool.formats.detection import Format, Probe
 from ckptool.formats.shards import INDEX_EXTENSION, ShardName, WantedNames, is_index_name, starts_like_index
 from ckptool.storage.archives.signatures import leads_through_archive
 from ckptool.storage.files import File
+from ckptool.storage.pathnames import has_wildcards
 from ckptool.storage.registry import enter_archives, open_as_archive
 from ckptool.storage.store import Store
 
@@ -66,7 +66,7 @@ def _locate(finder: SourceFinder, name: str, *, allow_several: bool) -> list[Sou
         return [_locate_file(finder, name)]
     if source := finder.find_by_prefix(name):
         return [source]
-    if not re.search(r"[*?[]", name):
+    if not has_wildcards(name):
         raise _not_found_error(finder, name, "no such file or folder")
     from ckptool.discovery.choosing import choose_among_matches
 

@@ -34,6 +34,7 @@ from ckptool.discovery.step_names import (
 from ckptool.discovery.walk import Kind, Reach, Save, merge_ranks, walk
 from ckptool.errors import NotFoundError, UsageError
 from ckptool.storage.archives.signatures import is_archive_name
+from ckptool.storage.pathnames import has_wildcards
 from ckptool.storage.registry import open_store
 from ckptool.storage.store import Identity, Store
 from ckptool.tensors.names import natural_order
@@ -122,7 +123,7 @@ def identify_paths(paths: Sequence[str]) -> tuple[tuple[str, Identity | None], .
 def _find_saves(finder: SourceFinder, name: str, *, is_only_name: bool) -> list[Save]:
     """Return the saves that one argument means, which may be none."""
     store = finder.store
-    is_pattern = _WILDCARD.search(name) is not None and not store.exists(name)
+    is_pattern = has_wildcards(name) and not store.exists(name)
     # Of several names, one may be a log that the shell has matched, so it is not refused as a name alone is.
     if not (is_pattern or store.is_folder(name) or (store.exists(name) and not is_only_name)):
         try:

@@ -19,7 +19,7 @@ from itertools import chain
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptool.conventions import PIPELINE_INDEX_NAME
+from ckptool.conventions import MODULES_NAME, PIPELINE_INDEX_NAME
 from ckptool.discovery import contents, file_names, step_names
 from ckptool.discovery.file_names import is_auxiliary, is_model_name, is_step_name, is_unfinished, is_version_name
 from ckptool.discovery.finder import SourceFinder, is_last_resort
@@ -270,7 +270,7 @@ class _Walk:
         if "checkpoint" in names:
             yield from self._iter_state_file_tiers(posixpath.join(folder, "checkpoint"), files)
 
-        if "modules.json" in names and _has_model(own := self._rank_files(files)):
+        if MODULES_NAME in names and _has_model(own := self._rank_files(files)):
             # sentence-transformers numbers the folders of its later modules, as `2_Dense`. They are no steps.
             modules = [path for path in subfolders if re.match(r"\d+_[A-Z]", os.path.basename(path))]
             subfolders = [path for path in subfolders if path not in modules]

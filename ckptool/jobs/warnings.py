@@ -11,9 +11,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from ckptool import notes
-from ckptool.errors import CkptoolError, InternalError, MissingError, UsageError, group_errors, identify_fault
+from ckptool.errors import CkptoolError, MissingError, UsageError, group_errors, identify_fault
 from ckptool.reader.checkpoint import Checkpoint, Namespace
-from ckptool.reader.tensor import Tensor
 from ckptool.tensors.names import glob_matcher, is_glob, natural_order
 
 _MAX_WARNINGS = 3
@@ -35,7 +34,12 @@ def list_damage(checkpoint: Checkpoint) -> list[CkptoolError]:
 
 def warn_of_damage(checkpoint: Checkpoint, reported: Iterable[CkptoolError] = ()) -> None:
     """Log a warning for the known damage, except for the faults of which the job has `reported` an error."""
-    warn_of_errors("the checkpoint is damaged", drop_reported(list_damage(checkpoint), reported))
+    warn_of_unreported(list_damage(checkpoint), reported)
+
+
+def warn_of_unreported(damage: Iterable[CkptoolError], reported: Iterable[CkptoolError]) -> None:
+    """Do what `warn_of_damage` does, for a job that has listed the damage already."""
+    warn_of_errors("the checkpoint is damaged", drop_reported(damage, reported))
 
 
 def warn_of_errors(heading: str, errors: Iterable[CkptoolError]) -> None:
@@ -45,15 +49,6 @@ def warn_of_errors(heading: str, errors: Iterable[CkptoolError]) -> None:
         notes.warn(f"{heading}: {fault}")
     if len(faults) > _MAX_WARNINGS:
         notes.warn(f"{heading}: {len(faults) - _MAX_WARNINGS:,} more faults, which verify lists")
-
-
-def explain_undecoded(tensor: Tensor) -> CkptoolError:
-    """Return why the values of a tensor that has no `value_dtype` cannot be read."""
-    try:
-        tensor.require_values(tensor.select())
-    except CkptoolError as error:
-        return error
-    raise InternalError("it can be decoded after all", tensor=tensor.name)
 
 
 @contextmanager

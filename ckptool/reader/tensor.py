@@ -170,9 +170,12 @@ class Tensor:
     def require_values(self, selection: Selection) -> None:
         """Raise now for whatever is sure to make reading `selection` fail."""
         if self.value_dtype is None:
-            refusal = UnsupportedError(f"values of dtype {self.dtype} cannot be decoded")
-            raise self._name_error(self.entry.error or refusal)
+            raise self.explain_undecoded()
         self._find_intact_pieces(selection.region)
+
+    def explain_undecoded(self) -> CkptoolError:
+        """Return why its values cannot be read, if it has no `value_dtype`."""
+        return self._name_error(self.entry.error or UnsupportedError(f"values of dtype {self.dtype} cannot be decoded"))
 
     def estimate_bytes(self, count: int) -> int:
         """Return about how many bytes `count` of its values take once they are read."""

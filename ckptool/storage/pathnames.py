@@ -105,3 +105,8 @@ def quote_word(text: str) -> str:
         last_backslashes = harmless.removeprefix(harmless.rstrip("\\"))  # Unless doubled, they escape the quote.
         return f'"{harmless}{last_backslashes}"'
     return shlex.quote(text)
+
+
+def has_wildcards(name: str) -> bool:
+    """Return whether `name` has a character that makes it a pattern, unless a file has that very name."""
+    return re.search(r"[*?[]", name) is not None

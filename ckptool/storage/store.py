@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 import os
 import posixpath
-import re
 import stat
 from abc import ABC, abstractmethod
 from bisect import bisect_right
@@ -23,6 +22,7 @@ from msgspec import Struct
 
 from ckptool.errors import CkptoolError, MissingError, UnsupportedError
 from ckptool.storage import pathnames, urls
+from ckptool.storage.pathnames import has_wildcards
 from ckptool.storage.system import ProcessLock
 
 T = TypeVar("T")
@@ -348,7 +348,7 @@ def match_pattern(store: Store, pattern: str) -> list[str]:
 def _iter_matches(store: Store, folder: str, part: str) -> Iterator[str]:
     """Yield the paths in `folder` that one part of a pattern matches."""
     with suppress(UnsupportedError):  # The folder is not ours to see.
-        if not re.search(r"[*?[]", part):
+        if not has_wildcards(part):
             if store.exists(posixpath.join(folder, part)):
                 yield posixpath.join(folder, part)
         elif store.is_folder(folder if folder else "."):

@@ -13,7 +13,13 @@ from typing import Any, Literal, TypeAlias
 
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.side_files import SideFile, list_side_folders
-from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, METHOD_OF_QUANTIZER_FILE, PIPELINE_INDEX_NAME
+from ckptool.conventions import (
+    ADAPTER_CONFIG_NAME,
+    CONFIG_NAME,
+    METHOD_OF_QUANTIZER_FILE,
+    MODULES_NAME,
+    PIPELINE_INDEX_NAME,
+)
 from ckptool.errors import CorruptError, MissingError, UnsupportedError
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.storage.documents import read_json, read_settings
@@ -24,7 +30,6 @@ Kind: TypeAlias = Literal["weights", "model", "tokenizer", "processor", "quantiz
 """The files of one kind fit only each other, so they come from one place and go together."""
 
 ADAPTER_STEM = "adapter_model"
-MODULES_NAME = "modules.json"
 ROUTER_NAME = "router_config.json"
 """sentence-transformers lists a model's modules in `MODULES_NAME`, and those of a module that branches here."""
 TEMPLATES_FOLDER = "additional_chat_templates"

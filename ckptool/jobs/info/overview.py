@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from msgspec.structs import asdict
@@ -17,13 +16,14 @@ from ckptool.jobs.warnings import list_damage
 from ckptool.reader.cache import ReaderCache
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.targets import Target
+from ckptool.storage.pathnames import has_wildcards
 from ckptool.storage.registry import open_store
 from ckptool.text import format_count
 
 
 def means_several(target: Target) -> bool:
     """Return whether a name is a pattern, and not one for the shards or the ranks of one checkpoint."""
-    if target.is_open or not re.search(r"[*?[]", target.name):
+    if target.is_open or not has_wildcards(target.name):
         return False
     from ckptool.discovery.choosing import find_matches
 

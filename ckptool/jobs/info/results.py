@@ -162,11 +162,6 @@ class Fields:
         number: float | None = self._get(keys, int | float, "a number")
         return number
 
-    def get_flag(self, *keys: str) -> bool | None:
-        """Return true or false."""
-        flag: bool | None = self._get(keys, bool, "true or false")
-        return flag
-
     def _get(self, keys: tuple[str, ...], kind: Any, description: str) -> Any:
         for key in keys:
             if self.content.get(key) is None:

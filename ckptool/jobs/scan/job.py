@@ -23,7 +23,7 @@ from ckptool.jobs.selections import (
     restore_order,
     start_shared_checks,
 )
-from ckptool.jobs.warnings import drop_reported, explain_undecoded, list_damage, warn_of_errors
+from ckptool.jobs.warnings import drop_reported, list_damage, warn_of_errors, warn_of_unreported
 from ckptool.kernels.statistics import Summary, compute_bin_edges
 from ckptool.pipeline.engine import Engine, Run, start_job
 from ckptool.pipeline.memory_cache import MemoryCache
@@ -134,7 +134,7 @@ class Scanner(Examiner[ScanRow]):
             file_faults = [problem for problem in damage if problem.tensor is None]
         file_faults += drop_reported([error for _, error in checks.finish()], tensor_errors + file_faults)
         rows += [self.make_failed_row(label, fault) for fault in file_faults]
-        warn_of_errors("the checkpoint is damaged", drop_reported(damage, tensor_errors + file_faults))
+        warn_of_unreported(damage, reported=tensor_errors + file_faults)
         return rows
 
     def _report_undecoded(self, rows: list[_Row], selections: list[Selected], checkpoint: Checkpoint) -> None:
@@ -143,7 +143,7 @@ class Scanner(Examiner[ScanRow]):
         refusals = []
         for position, row in enumerate(rows):
             if isinstance(row, ScanRow) and row.is_undecoded:
-                refusal = explain_undecoded(selections[position].tensor)
+                refusal = selections[position].tensor.explain_undecoded()
                 if is_error:
                     rows[position] = FailedRow(row, refusal)
                 else:

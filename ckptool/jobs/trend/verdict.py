@@ -192,7 +192,8 @@ def judge_trend(steps: Sequence[TrendStep], *, check: bool, unfinished: Sequence
     """
     runs = split_into_runs(steps)
     has_error = any(step.errors for step in steps)
-    has_gap = not steps or any(step.undecoded or not _is_measured(step) for step in steps)
+    unread_steps = sum(bool(step.errors or step.undecoded) or not _is_measured(step) for step in steps)
+    has_gap = not steps or unread_steps > 0
     alerted_runs = [run for run in runs if any(step.has_alert for step in run)]
     if len(runs) <= 1:
         sentences = _describe_run(steps)
@@ -200,7 +201,7 @@ def judge_trend(steps: Sequence[TrendStep], *, check: bool, unfinished: Sequence
         sentences = [f"Alerts in {len(alerted_runs):,} of {len(runs):,} runs, first in {name_run(alerted_runs[0])}"]
     else:
         sentences = [f"No alert in {len(runs):,} runs"]
-    if unread_steps := sum(bool(step.errors or step.undecoded) or not _is_measured(step) for step in steps):
+    if unread_steps:
         sentences.append(f"{unread_steps:,} of {format_count(len(steps), 'step')} could not be examined in full")
     if unfinished:
         names = escape(redact(join_abridged(list(unfinished))))

@@ -19,7 +19,7 @@ from functools import cache, partial
 from msgspec import Struct, ValidationError
 
 from ckptool import limits
-from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, PIPELINE_INDEX_NAME
+from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, MODULES_NAME, PIPELINE_INDEX_NAME
 from ckptool.errors import CorruptError, MissingError, UnsupportedError
 from ckptool.storage import pathnames, urls
 from ckptool.storage.documents import read_json, read_json_as
@@ -353,7 +353,7 @@ class _Gaps(Struct):
 
     def _iter_model_gaps(self, folder: str, absent: set[str], present: set[str]) -> Iterator[str]:
         """Yield the config and the index that a folder's weights lack, or the weights that its config lacks."""
-        is_module = re.fullmatch(_MODULE_FOLDER, folder) is not None and "modules.json" in self.present
+        is_module = re.fullmatch(_MODULE_FOLDER, folder) is not None and MODULES_NAME in self.present
         weights = [name for name in present if find_kind(name) == "weights"]
         if weights or is_module:
             yield from absent.intersection(_CONFIG_NAMES)

@@ -44,7 +44,7 @@ from ckptool.jobs.verify.manifest import (
     require_savable,
     save_manifest,
 )
-from ckptool.jobs.warnings import drop_reported, explain_undecoded, warn_of_damage
+from ckptool.jobs.warnings import drop_reported, list_damage, warn_of_unreported
 from ckptool.kernels import digests
 from ckptool.kernels.digests import Digest
 from ckptool.pipeline.engine import Engine, Run, start_job
@@ -275,7 +275,7 @@ class _Verifier(Examiner[VerifyRow]):
                 row.status = _status_of(error)
             if error is None and self._is_unexamined(row, tensor, sorted_names):
                 row.status = "error"
-                error = explain_undecoded(tensor)
+                error = tensor.explain_undecoded()
             if error is None and tensor.name in unindexed:
                 row.status = "extra"
                 error = unindexed[tensor.name]
@@ -285,11 +285,12 @@ class _Verifier(Examiner[VerifyRow]):
         if self._judges_fit:
             _add_misfits(rows, label, checkpoint)
 
+        damage = list_damage(checkpoint)
         if not self.selectors.include:
-            file_faults = [problem for problem in checkpoint.problems if problem.tensor is None] + file_faults
+            file_faults = [problem for problem in damage if problem.tensor is None] + file_faults
         # A short or missing file needs no row of its own once its tensors have theirs.
         rows += [self.make_failed_row(label, fault) for fault in drop_reported(file_faults, list_errors(rows))]
-        warn_of_damage(checkpoint, reported=list_errors(rows))
+        warn_of_unreported(damage, reported=list_errors(rows))
         return rows
 
     def add_faults_of_downloads(self, report: Report[VerifyRow], targets: Sequence[Target]) -> Report[VerifyRow]:

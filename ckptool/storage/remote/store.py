@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -20,6 +19,7 @@ from typing import Generic, TypeVar
 from ckptool.errors import CkptoolError, MissingError, NotAuthorisedError, StorageError
 from ckptool.storage import urls
 from ckptool.storage.caching import BufferedSource, ByteCache
+from ckptool.storage.pathnames import has_wildcards
 from ckptool.storage.remote.backend import FOLDER, StatResult, changed_error
 from ckptool.storage.remote.connections import backend_for
 from ckptool.storage.sources import ByteSource
@@ -39,7 +39,6 @@ _MAX_MERGED_BYTES = 1024 * 1024
 _MAX_REQUEST_BYTES = 8 * 1024 * 1024
 _THREADS_PER_READ = 8
 
-_WILDCARD = re.compile(r"[*?[]")
 _MAX_HEADER_READ_BYTES = 16 * 1024 * 1024
 """While a checkpoint is opened, reads up to this size are kept: several formats may look at the same header."""
 _MAX_BATCH_READ_BYTES = 128 * 1024
@@ -91,7 +90,7 @@ class RemoteStore(Store):
         if not parts:
             return [folder] if self.exists(folder) else []
         part, *rest = parts
-        if not _WILDCARD.search(part) or (rest and part in self.list_folder(folder)):
+        if not has_wildcards(part) or (rest and part in self.list_folder(folder)):
             return self._match(f"{folder}/{part}", rest)
         names = [name for name in self.list_folder(folder) if part.startswith(".") or not name.startswith(".")]
         matches = [f"{folder}/{name}" for name in names if fnmatchcase(name, part)]
