@@ -84,6 +84,7 @@ METHOD_OF_QUANTIZER_FILE = {
 """AutoGPTQ, AutoAWQ and ModelOpt each write a file of their own, which need not name the method."""
 LANGUAGE_MODEL_KEYS = ("text_config", "llm_config", "language_config")
 """The keys under which the config of a multimodal model has the settings of its language model."""
+WIDTH_KEYS = ("hidden_size", "d_model", "n_embd", "dim")
 LAYER_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 ENCODER_LAYER_KEYS = ("encoder_layers", "num_encoder_layers")
 DECODER_LAYER_KEYS = ("decoder_layers", "num_decoder_layers")

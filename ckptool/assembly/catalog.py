@@ -63,6 +63,8 @@ class Catalog(Struct, kw_only=True, dict=True):
     """The stored tensors that dequantizing has used up, each with its weight. A scale of activations has none."""
     config_changes: dict[str, int] = {}
     """The settings of the model's `config.json` that an adapter has changed, such as `vocab_size`."""
+    unadapted: Mapping[str, Entry] = {}
+    """What the base has in the place of each tensor that an adapter has changed, unless it is new or resized."""
     parts: Mapping[str, Catalog] = {}
     """The catalog of each model of a pipeline, in which the names have no prefix."""
 

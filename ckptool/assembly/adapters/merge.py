@@ -59,7 +59,8 @@ def _merge_state_dict(whole: Catalog, state_dict: PeftStateDict) -> Catalog:
         stored = state_dict.base.get(name, "")
         if stored in whole.boxes and entry is whole.entries[stored]:
             boxes[state_dict.prefix + name] = whole.boxes[stored]
-    return replace(merged, entries=entries, boxes=boxes, problems=whole.problems)
+    unadapted = {state_dict.prefix + name: entry for name, entry in merged.unadapted.items()}
+    return replace(merged, entries=entries, boxes=boxes, unadapted=unadapted, problems=whole.problems)
 
 
 def _merge(base: Catalog, adapter: Catalog) -> Catalog:
@@ -89,6 +90,11 @@ def _merge(base: Catalog, adapter: Catalog) -> Catalog:
         side_files=[*base.side_files, *config_file.files, *model_config_file.files],
         notes=[*base.notes, *dict.fromkeys(notes)],
         config_changes=list_config_changes(model),
+        unadapted={
+            name: entry
+            for name, entry in base.entries.items()
+            if name in changed and entry.shape == model.entries[name].shape
+        },
     )
 
 

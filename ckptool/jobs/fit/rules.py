@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
-from ckptool.conventions import DECODER_LAYER_KEYS, ENCODER_LAYER_KEYS, LAYER_KEYS, is_embedding, is_head
+from ckptool.conventions import DECODER_LAYER_KEYS, ENCODER_LAYER_KEYS, LAYER_KEYS, WIDTH_KEYS, is_embedding, is_head
 from ckptool.jobs.fit.misfit import LAYER_NAME, Config, Kind, Misfit, Shapes
 from ckptool.jobs.fit.wrappers import unwrap
 from ckptool.tensors.names import natural_order
@@ -83,14 +83,13 @@ _LAYER_NORMS = (
 )
 _UP_PROJECTIONS = r"\.\d+\.(mlp\.(up|gate)_proj|intermediate\.dense)"
 _NUMBERED = re.compile(r"\.\d+\.")
-_WIDTH_KEYS = ("hidden_size", "d_model", "n_embd", "dim")
 _LAYER_WIDTH_KEYS = "((en|de)coder|text|vision|true)_(hidden_size|embed_dim)|embed_dim"
 _OTHER_WIDTH_KEYS = r".*(hidden_(size|dim)|emb(ed(ding)?)?_(\w+_)?(size|dim|rank)|d_model|d_embed|width).*"
 _PADDING_KEYS = "(pad|make|additional|extra)_vocab.*|num_codebooks|cross_attention_layers"
 _SIZES = (
     _Size(_TOKEN_TABLES, 2, 0, ("vocab_size",), ".*(vocab|codebook).*|embedding_size", _PADDING_KEYS),
-    _Size(_TOKEN_TABLES, 2, 1, _WIDTH_KEYS, _OTHER_WIDTH_KEYS),
-    _Size(_LAYER_NORMS, 1, 0, _WIDTH_KEYS, _LAYER_WIDTH_KEYS, "depths"),
+    _Size(_TOKEN_TABLES, 2, 1, WIDTH_KEYS, _OTHER_WIDTH_KEYS),
+    _Size(_LAYER_NORMS, 1, 0, WIDTH_KEYS, _LAYER_WIDTH_KEYS, "depths"),
     _Size(_UP_PROJECTIONS, 2, 0, ("intermediate_size",), ".*(intermediate|ffn|mlp).*", "use_double_wide_mlp"),
 )
 
@@ -297,7 +296,7 @@ def _find_encoder_or_decoder(stack: str) -> str | None:
 
 def _iter_absent_from_layers(stacks: _Stacks, counted: _Counted, config: Config) -> Iterator[Misfit]:
     """Yield a misfit for each layer that lacks what all its kin have."""
-    if not config.find_sizes("|".join((*_WIDTH_KEYS, *LAYER_KEYS))) or config.has_setting(_IRREGULAR_STACK_KEYS):
+    if not config.find_sizes("|".join((*WIDTH_KEYS, *LAYER_KEYS))) or config.has_setting(_IRREGULAR_STACK_KEYS):
         return
     shares_keys = config.has_setting(_SHARED_KEY_KEYS)
     is_quantized = config.is_quantized
