@@ -7,9 +7,10 @@ from functools import lru_cache
 from ckptool.errors import CkptoolError
 from ckptool.jobs.diff.comparing import compare_all
 from ckptool.jobs.diff.comparison import Comparison
+from ckptool.jobs.diff.conversion import describe_odd_layouts, judge_conversion
 from ckptool.jobs.diff.keys import add_hints
 from ckptool.jobs.diff.pairing import Pair, PairedNames, RowOrFailure, fail_row, line_up, make_row_without_tensor
-from ckptool.jobs.diff.row import DiffRow, describe_odd_layouts, divide_by_norm, judge_diff
+from ckptool.jobs.diff.row import DiffRow, divide_by_norm, judge_diff
 from ckptool.jobs.report import Report, list_errors
 from ckptool.jobs.selections import start_shared_checks
 from ckptool.jobs.warnings import drop_reported, warn_of_damage, warn_of_unused_excludes
@@ -49,7 +50,10 @@ def compare_values(
             rows.append(make_row_without_tensor(checkpoint.listing_error))
         warn_of_damage(checkpoint, reported=list_errors(rows))
     report: Report[DiffRow] = Report(rows)
-    report.outcome = judge_diff(report, has_tolerance=bool(atol or rtol), is_matched=match)
+    remarks: list[str] = []
+    report.outcome = (
+        judge_conversion(report, remarks) if match else judge_diff(report, has_tolerance=bool(atol or rtol))
+    )
     report.add_row_notes(describe_odd_layouts(report))
     if not match and len(pairs) < len(rows):
         add_hints(report, names, selectors)
@@ -76,7 +80,7 @@ def _compare(engine: Engine, pairs: list[Pair], *, atol: float, rtol: float, mat
             _fill_in_figures(pair.row, pair.comparison, difference)
             rows.append(pair.row)
     if match:
-        from ckptool.jobs.diff.matching.steps import mark_rounding
+        from ckptool.jobs.diff.rounding import mark_rounding
 
         mark_rounding([pair.row for pair in pairs], differences)
     return rows
