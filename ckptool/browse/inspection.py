@@ -188,7 +188,7 @@ def compare_all(checkpoints: OpenCheckpoints, task: Task) -> AllMarks:
     rows = diff(a, b, run=checkpoints.make_run(task.report_progress))
     mark_of_name: dict[str, Mark | None] = {}
     for row in rows:
-        if row.name is not None:
+        if row.name is not None and row.status != "setting":
             mark_of_name[row.name] = mark_change(row)
     return AllMarks(mark_of_name, rows.verdict)
 

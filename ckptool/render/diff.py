@@ -163,6 +163,8 @@ def _print_table_of_differences(rows: list[DiffRow], order: RowOrder) -> None:
 
 
 def _annotate(row: DiffRow, cells: Sequence[str]) -> Row:
+    if row.status == "setting":
+        return Row(cells[:2], style="warning", remark=escape(f"setting {row.value_a} -> {row.value_b}"))
     if row.status == "shape":
         return Row(cells[:2], style="warning", remark=f"shape {_describe_shapes(row)}", details=_describe_partner(row))
     if not isinstance(row.changed, int):  # The values were not compared.

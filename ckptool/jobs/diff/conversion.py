@@ -33,6 +33,8 @@ def judge_conversion(rows: Sequence[DiffRow], remarks: Sequence[str] = ()) -> Ve
 
 def name_fault(row: DiffRow) -> str | None:
     """Return the words under which the verdict counts a row that makes the conversion wrong, or None for any other."""
+    if row.lacks_update:
+        return "without the right update"
     if row.odd_layout:
         return "in an odd layout"
     if row.status in ("same", "error") or row.within_rounding is True:

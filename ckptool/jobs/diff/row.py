@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from math import prod
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -21,19 +21,23 @@ WORDS_FOR_STATUS = {
     "shape": "of another shape",
     "only_a": "only in A",
     "only_b": "only in B",
+    "setting": "changed in the settings",
     "error": "not compared",
     "same": "same",
 }
+
+UpdateStatus: TypeAlias = Literal["held", "missing", "scaled", "unclear"]
+SettingValue: TypeAlias = int | float | str | list[int | float]
 
 _MIN_UNPAIRED_SHARE = 1 / 3
 
 
 class DiffRow(Struct, omit_defaults=True, gc=False):
-    """How one tensor differs between A and B. The figures are set only if its values were compared."""
+    """How one tensor or setting differs between A and B. The figures are set only if its values were compared."""
 
     name: str | None
     """The name in A after renaming or, if only B has it, in B. It is None for damage that concerns no one tensor."""
-    status: Literal["same", "changed", "shape", "only_a", "only_b", "error"]
+    status: Literal["same", "changed", "shape", "only_a", "only_b", "setting", "error"]
     dtype_a: str | None
     dtype_b: str | None
     shape_a: Shape | None
@@ -60,13 +64,25 @@ class DiffRow(Struct, omit_defaults=True, gc=False):
     role: Role | UnsetType = UNSET
     """The role in B or, if only A has the tensor, in A."""
     name_b: str | UnsetType | None = UNSET
-    """The name in B. This field and those after it are set only with `match=True`."""
+    """The name in B. This field and the next three are set only with `match=True`."""
     layout: LayoutKind | UnsetType | None = UNSET
     """How the values of A lie in B. It is None where there is no pair, or the two differ in size."""
     odd_layout: str | None = None
     """How the layout departs from that of similar tensors, if it does."""
     within_rounding: bool | UnsetType = UNSET
     """Whether a changed tensor differs by no more than the cast or the quantization between its dtypes explains."""
+    update: UpdateStatus | UnsetType = UNSET
+    """For a tensor that A's adapter changes, whether B holds that update."""
+    update_share: float | UnsetType | None = UNSET
+    """How many times B holds it: 1 if it was merged, and 0 if not. It is None if the update is zero."""
+    value_a: SettingValue | UnsetType = UNSET
+    """A setting's value in A."""
+    value_b: SettingValue | UnsetType = UNSET
+
+    @property
+    def lacks_update(self) -> bool:
+        """Whether B clearly does not hold the adapter's update once."""
+        return self.update in ("missing", "scaled")
 
 
 def divide_by_norm(distance: float, norm: float) -> float:
@@ -76,18 +92,19 @@ def divide_by_norm(distance: float, norm: float) -> float:
     return distance / norm if norm and distance < math.inf else math.inf
 
 
-def judge_diff(rows: Sequence[DiffRow], *, has_tolerance: bool) -> Verdict:
-    """Return Same, Different or, if only what was not compared stands between, Undecided."""
-    statuses: Counter[str] = Counter(row.status for row in rows)
+def judge_diff(rows: Sequence[DiffRow], remarks: Sequence[str], *, has_tolerance: bool) -> Verdict:
+    """Return Same, Different or, if only what was not compared stands between, Undecided. `remarks` end it."""
+    # A tolerance may be wider than an adapter's update.
+    statuses: Counter[str] = Counter("changed" if row.lacks_update else row.status for row in rows)
     is_different = statuses["same"] + statuses["error"] < len(rows)
     if not (is_different or statuses["error"]):
         if not any(row.count for row in rows):
             return Verdict.of("Undecided: there is no value to compare", has_gap=True)
         how = "within the tolerances" if has_tolerance else "in every value"
-        return Verdict.of(f"Same: {format_count(len(rows), 'tensor')} equal {how}")
+        return Verdict.of(". ".join([f"Same: {format_count(len(rows), 'tensor')} equal {how}", *remarks]))
     counts = {words: statuses[status] for status, words in WORDS_FOR_STATUS.items()}
     text = f"{'Different' if is_different else 'Undecided'}: {list_counts(counts)}"
-    return Verdict.of(text, has_error=bool(statuses["error"]), has_finding=is_different)
+    return Verdict.of(". ".join([text, *remarks]), has_error=bool(statuses["error"]), has_finding=is_different)
 
 
 def judge_keys(rows: Sequence[DiffRow]) -> Verdict:

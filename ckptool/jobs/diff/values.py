@@ -11,6 +11,8 @@ from ckptool.jobs.diff.conversion import describe_odd_layouts, judge_conversion
 from ckptool.jobs.diff.keys import add_hints
 from ckptool.jobs.diff.pairing import Pair, PairedNames, RowOrFailure, fail_row, line_up, make_row_without_tensor
 from ckptool.jobs.diff.row import DiffRow, divide_by_norm, judge_diff
+from ckptool.jobs.diff.settings import NOT_COMPARED, compare_settings
+from ckptool.jobs.diff.update import check_update, mark_adapted
 from ckptool.jobs.report import Report, list_errors
 from ckptool.jobs.selections import start_shared_checks
 from ckptool.jobs.warnings import drop_reported, warn_of_damage, warn_of_unused_excludes
@@ -35,12 +37,21 @@ def compare_values(
     lined_up = [line_up(names, name, index) for name, index in selectors.match(names)]
     pairs = [item for item in lined_up if isinstance(item, Pair)]
     warn_of_unused_excludes(selectors.exclude, names)
-    total_bytes = sum(pair.comparison.estimate_bytes() for pair in pairs)
+    adapted = mark_adapted(names.a, pairs)
+    setting_rows: list[RowOrFailure] = []
+    remarks = [NOT_COMPARED] if match else []
+    if not selectors.include and selectors.index is None:
+        setting_rows, remarks = compare_settings(names.a, names.b, is_conversion=match)
+    total_bytes = sum(pair.comparison.estimate_bytes() for pair in (*pairs, *adapted))
     engine.progress.total_bytes = total_bytes
     engine.start_checkpoint(total_bytes)
     all_checks = _start_shared_checks(engine, names.a, names.b, pairs)
     compared_rows = iter(_compare(engine, pairs, atol=atol, rtol=rtol, match=match))
     rows = [next(compared_rows) if isinstance(item, Pair) else item for item in lined_up]
+    if adapted:
+        finding, errors = check_update(engine, names.a, adapted)
+        remarks.insert(0, finding)
+        rows += [make_row_without_tensor(error) for error in drop_reported(errors, list_errors(rows))]
     for checks in all_checks:
         mismatches = drop_reported([error for _, error in checks.finish()], list_errors(rows))
         rows += [make_row_without_tensor(error) for error in mismatches]
@@ -49,10 +60,9 @@ def compare_values(
         if checkpoint.listing_error and selectors.is_open_ended(names):
             rows.append(make_row_without_tensor(checkpoint.listing_error))
         warn_of_damage(checkpoint, reported=list_errors(rows))
-    report: Report[DiffRow] = Report(rows)
-    remarks: list[str] = []
+    report: Report[DiffRow] = Report(rows + setting_rows)
     report.outcome = (
-        judge_conversion(report, remarks) if match else judge_diff(report, has_tolerance=bool(atol or rtol))
+        judge_conversion(report, remarks) if match else judge_diff(report, remarks, has_tolerance=bool(atol or rtol))
     )
     report.add_row_notes(describe_odd_layouts(report))
     if not match and len(pairs) < len(rows):
