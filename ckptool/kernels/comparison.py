@@ -34,6 +34,20 @@ _TINY = 1e-300
 _MIN_SPREAD = 0.02
 """A row that is nearly constant is treated as if it varied by this share of its norm."""
 
+_STRETCH_VALUES = 256
+"""The longest block that llama.cpp quantizes with one scale. Its other lengths divide this."""
+_MAX_ERROR_OF_UNDERFLOW = 2**-14
+"""A block of values this small may become zeros, since its scale is a float16."""
+
+
+class Stretches(Struct, frozen=True, gc=False):
+    """How a quantized tensor departs from its source, in stretches of neighbouring values. States save its fields."""
+
+    peak_norm: float
+    """The norm that the source would have if each value were as large as the largest of its stretch."""
+    worst_error: float
+    """The largest root mean square error of a stretch, as a share of its largest value."""
+
 
 class Difference(Struct, frozen=True, gc=False):
     """How some values of A differ from those of B. States save its fields by name."""
@@ -50,6 +64,8 @@ class Difference(Struct, frozen=True, gc=False):
     """The norms of the two sides, if they are known."""
     magnitude: float = 0.0
     """The larger magnitude of the two values at `where`, which says how much rounding may have moved them."""
+    stretches: Stretches | None = None
+    """Set only on request, if a side is quantized."""
 
     def compute_cosine(self) -> float | None:
         """Return the cosine of the angle between A and B, or None if either is zero or they are infinitely apart."""
@@ -70,6 +86,12 @@ def merge_differences(first: Difference, second: Difference) -> Difference:
         is_earlier = first.where is None or second.where < first.where
         if second.max_abs > first.max_abs or (second.max_abs == first.max_abs and is_earlier):
             largest = second
+    stretches = None
+    if first.stretches and second.stretches:
+        stretches = Stretches(
+            math.hypot(first.stretches.peak_norm, second.stretches.peak_norm),
+            max(first.stretches.worst_error, second.stretches.worst_error),
+        )
     return Difference(
         changed=first.changed + second.changed,
         max_abs=largest.max_abs,
@@ -77,6 +99,7 @@ def merge_differences(first: Difference, second: Difference) -> Difference:
         distance=math.hypot(first.distance, second.distance),
         norms=merge_norms(first.norms, second.norms) if first.norms and second.norms else None,
         magnitude=largest.magnitude,
+        stretches=stretches,
     )
 
 
@@ -104,6 +127,37 @@ def compare_blocks(a: Array, b: Array, *, atol: float, rtol: float) -> Differenc
         difference = _compare_all(a[positions], b[positions], atol=atol, rtol=rtol)
         where = None if difference.where is None else int(positions[difference.where])
         return replace(difference, where=where, norms=measure_norms(a, b))
+
+
+def measure_stretches(source: Array, quantized: Array) -> Stretches:
+    """Measure the error of two blocks of equal size in each stretch, which sets it against the quantizer's step."""
+    source, quantized = (make_contiguous(values).reshape(-1) for values in (source, quantized))
+    if not source.size or {source.dtype.kind, quantized.dtype.kind} & {"O", "c"}:
+        return Stretches(0.0, 0.0)
+    measures = []
+    with np.errstate(all="ignore"):
+        for start in range(0, source.size, _CONCATENATED_VALUES_PER_STEP):
+            step = slice(start, start + _CONCATENATED_VALUES_PER_STEP)
+            a, b = _cut_into_stretches(source[step]), _cut_into_stretches(quantized[step])
+            gaps = a - b
+            squares = [np.einsum("ij,ij->i", values, values) for values in (gaps, b)]
+            # The bits of magnitudes sort as they do, and NumPy finds the largest integer faster.
+            measures.append((np.abs(a).view(np.int32).max(axis=1).view(np.float32), *squares))
+        peaks, squared_errors, squared_norms = np.nan_to_num(np.concatenate(measures, axis=1).astype(np.float64))
+        errors = np.sqrt(squared_errors / _STRETCH_VALUES)
+        # Small values may share their scale with larger ones nearby.
+        floor = peaks.mean() / 2
+        shares = errors / np.maximum(peaks, floor)
+        shares[(squared_norms == 0) & (peaks > floor)] = math.inf  # No quantizer drops a stretch's largest value.
+        worst_error = shares.max(initial=0.0, where=errors > _MAX_ERROR_OF_UNDERFLOW)
+        return Stretches(math.sqrt(np.square(peaks).mean() * source.size), float(worst_error))
+
+
+def _cut_into_stretches(values: Array) -> Array:
+    floats = widen_to_numpy(values).astype(np.float32, copy=False)
+    if missing := -floats.size % _STRETCH_VALUES:
+        floats = np.pad(floats, (0, missing))
+    return floats.reshape(-1, _STRETCH_VALUES)
 
 
 def subtract_blocks(minuend: Array, subtrahend: Array) -> Array:

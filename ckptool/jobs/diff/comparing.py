@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,13 +14,20 @@ from ckptool.errors import CkptoolError
 from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.folds import BundleFold, fold_with_bundles
 from ckptool.jobs.selections import order_by_storage, restore_order
-from ckptool.kernels.comparison import Difference, compare_blocks, compare_concatenated, merge_differences
+from ckptool.kernels.comparison import (
+    Difference,
+    compare_blocks,
+    compare_concatenated,
+    measure_stretches,
+    merge_differences,
+)
 from ckptool.pipeline.engine import Engine
 from ckptool.pipeline.migrations.begun_work import fill_in_norms
 from ckptool.pipeline.records import Fold, Record
 from ckptool.reader.bundles import MAX_MEMBER_VALUES, MemberGroup
 from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import is_costly_to_skip_in
+from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.selection import region_shape, unravel
 
 _MAX_VALUES_OF_SMALL_PAIR = 2 * MAX_MEMBER_VALUES
@@ -35,9 +42,14 @@ def compare_all(
     rtol: float = 0.0,
     key: str = "compare",
     counts_as_progress: bool = True,
+    with_stretches: bool = False,
 ) -> list[Difference | CkptoolError]:
-    """Return how the two sides of each comparison differ, or why they could not be read. `key` names the fold."""
-    fold = _CompareFold(atol, rtol)
+    """Return how the two sides of each comparison differ, or why they could not be read. `key` names the fold.
+
+    `with_stretches` measures those of each quantized pair too, by which its rounding is judged.
+    """
+    quantized = {each.b.name: side for each in comparisons if with_stretches and (side := find_quantized_side(each))}
+    fold = _CompareFold(atol, rtol, quantized)
     bundle_fold = _BundleCompareFold(atol, rtol)
     fold.counts_as_progress = bundle_fold.counts_as_progress = counts_as_progress
     order = _order_for_bundles(comparisons)
@@ -53,7 +65,27 @@ def compare_all(
         results = _compare_singly(engine, key, fold, [stored[positions[number]] for number in given_order])
         return restore_order(results, given_order)
 
-    return restore_order(fold_with_bundles(engine, key, sides, bundle_fold, compare_singly), order)
+    results = restore_order(fold_with_bundles(engine, key, sides, bundle_fold, compare_singly), order)
+    # Bundles have no stretches, and nor has the work that an earlier version saved.
+    if unmeasured := [
+        position
+        for position, result in enumerate(results if quantized else ())
+        if isinstance(result, Difference) and result.changed and not result.stretches
+        if comparisons[position].b.name in quantized
+    ]:
+        fold.counts_as_progress = False
+        measured = _compare_singly(engine, f"{key}_stretches", fold, [comparisons[position] for position in unmeasured])
+        for position, result in zip(unmeasured, measured, strict=True):
+            results[position] = result
+    return results
+
+
+def find_quantized_side(comparison: Comparison) -> Literal["a", "b"] | None:
+    """Return the side that may be a quantization of the other. If both are quantized in different ways, that is B."""
+    dtype_a, dtype_b = comparison.a.dtype, comparison.b.dtype
+    if dtype_a == dtype_b or (dtype_a in DTYPES and dtype_b in DTYPES):
+        return None
+    return "a" if dtype_b in DTYPES else "b"
 
 
 def _order_for_bundles(comparisons: Sequence[Comparison]) -> list[int]:
@@ -81,15 +113,17 @@ class _CompareFold(Fold[Difference, Difference]):
     result_type = Difference
     keeps_values = False
 
-    def __init__(self, atol: float, rtol: float) -> None:
+    def __init__(self, atol: float, rtol: float, quantized_sides: Mapping[str, str]) -> None:
+        """`quantized_sides` has the pairs whose stretches are measured, by their names in B."""
         self._atol = atol
         self._rtol = rtol
+        self._quantized_sides = quantized_sides
 
     def transform(self, records: list[Record]) -> list[Difference]:
         # Small pairs are compared together as in a bundle, so they have the same figures there and here.
         numbers_of_dtypes: dict[tuple[Any, Any], list[int]] = defaultdict(list)
         for number, record in enumerate(records):
-            if _is_small_pair_of_real_numbers(record):
+            if _is_small_pair_of_real_numbers(record) and record.name not in self._quantized_sides:
                 a, b = record.value
                 numbers_of_dtypes[a.dtype, b.dtype].append(number)
         differences: dict[int, Difference] = {}
@@ -108,6 +142,9 @@ class _CompareFold(Fold[Difference, Difference]):
     def _compare(self, record: Record) -> Difference:
         a, b = record.value
         difference = compare_blocks(a, b, atol=self._atol, rtol=self._rtol)
+        if side := self._quantized_sides.get(record.name):
+            stretches = measure_stretches(a, b) if side == "b" else measure_stretches(b, a)
+            difference = replace(difference, stretches=stretches)
         if difference.where is None or record.region == record.selection.region:
             return difference
         # The blocks of a reordered pair are tiles, so the place does not follow from the record's offset.
