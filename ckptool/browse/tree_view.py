@@ -19,7 +19,8 @@ from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from ckptool.browse.widgets import bind, keep_both_ends, make_strip
-from ckptool.jobs.ls import LAYER_NUMBER, LsRow, format_ranges
+from ckptool.jobs.grouping import LAYER_NUMBER, format_ranges
+from ckptool.jobs.ls import LsRow
 from ckptool.render.terminal import Style, force_style
 from ckptool.render.wrapping import split_name
 from ckptool.tensors.names import glob_matcher, is_glob

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from math import prod
 from typing import Literal
@@ -14,7 +12,10 @@ from msgspec import Struct
 from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import UsageError, short_path
-from ckptool.jobs.report import Report, RowOrder, Verdict
+from ckptool.jobs.grouping import LAYER_NUMBER as LAYER_NUMBER
+from ckptool.jobs.grouping import Adder, Grouping
+from ckptool.jobs.grouping import format_common_name as format_common_name
+from ckptool.jobs.report import Report, RowOrder, Verdict, abridge_result
 from ckptool.jobs.warnings import list_damage, warn_of_unused_excludes
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Match, Selectors
@@ -23,9 +24,6 @@ from ckptool.tensors.boxes import intersect
 from ckptool.tensors.names import Role, natural_order
 from ckptool.tensors.selection import Shape, parse_index
 from ckptool.text import format_count, format_short_count, format_size
-
-_NAME_PART = re.compile(r"[./]*[^./]+")
-LAYER_NUMBER = re.compile(r"(?<![A-Za-z0-9])([0-9]{1,18})(?![A-Za-z0-9])")
 
 
 class PieceRow(Struct):
@@ -55,6 +53,8 @@ class LsRow(Struct, omit_defaults=True, gc=False):
     pieces: list[PieceRow] | None = None
     role: Role | None = None
     """None for a group of several roles."""
+
+    __repr__ = abridge_result
 
 
 class Totals(Struct):
@@ -93,9 +93,10 @@ def ls(
 
     A damaged checkpoint lists what it can, and the report's `errors` say what is wrong.
     """
-    if sort not in ("name", "size") or (depth is not None and depth < 1):
-        raise UsageError('sort by "name" or "size", and give a depth of at least 1')
-    if pieces and (fold or depth):
+    if sort not in ("name", "size"):
+        raise UsageError('sort by "name" or "size"')
+    grouping = Grouping(depth, fold)
+    if pieces and grouping:
         raise UsageError("`pieces=True` is about single tensors, so it cannot go with `depth=` or `fold=True`")
     order = RowOrder(LsRow, top=top)
     opened = Target(checkpoint, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter)).open()
@@ -104,10 +105,7 @@ def ls(
     selectors = Selectors.of(select, exclude, index, role)
     rows = _list_tensors(opened, selectors.match(opened), pieces)
     warn_of_unused_excludes(selectors.exclude, opened)
-    if depth:
-        rows = _group_by_prefix(rows, depth)
-    if fold:
-        rows = _group_layers(rows)
+    rows = grouping.apply(rows, _LsAdder())
     if sort == "size":
         rows.sort(key=lambda row: -(row.nbytes or 0))
     report = Report(rows)
@@ -170,53 +168,23 @@ def count_elements(rows: Iterable[LsRow]) -> int:
     return sum([prod(row.shape or ()) if row.elements is None else row.elements for row in rows])
 
 
-def _make_group_row(name: str, rows: Sequence[LsRow], shape: Shape | None) -> LsRow:
-    dtypes = {row.dtype for row in rows}
-    roles = {row.role for row in rows}
-    sizes = [row.nbytes for row in rows if row.nbytes is not None]
-    return LsRow(
-        name=name,
-        dtype=dtypes.pop() if len(dtypes) == 1 else None,
-        shape=shape,
-        nbytes=sum(sizes) if sizes else None,
-        tensors=sum(row.tensors or 1 for row in rows),
-        elements=count_elements(rows),
-        role=roles.pop() if len(roles) == 1 else None,
-    )
+class _LsAdder(Adder[LsRow]):
+    def get_name(self, row: LsRow) -> str:
+        return row.name
 
+    def get_layer_key(self, row: LsRow) -> Hashable:
+        return row.dtype, row.shape, row.elements
 
-def _group_by_prefix(rows: list[LsRow], depth: int) -> list[LsRow]:
-    """Make one row of all those whose names share their first `depth` parts."""
-    groups: dict[str, list[LsRow]] = defaultdict(list)
-    for row in rows:
-        prefix = "".join(_NAME_PART.findall(row.name)[:depth])
-        groups[prefix].append(row)
-    return [_make_group_row(name, group, group[0].shape if len(group) == 1 else None) for name, group in groups.items()]
-
-
-def _group_layers(rows: list[LsRow]) -> list[LsRow]:
-    """Make one row, such as `layers.{0..11}.bias`, of all those that differ only in the numbers in their names."""
-    groups: dict[Hashable, list[LsRow]] = defaultdict(list)
-    for row in rows:
-        text_between_numbers = tuple(LAYER_NUMBER.split(row.name)[::2])
-        groups[text_between_numbers, row.dtype, row.shape, row.elements].append(row)
-    return [
-        _make_group_row(format_common_name(row.name for row in group), group, group[0].shape)
-        for group in groups.values()
-    ]
-
-
-def format_common_name(names: Iterable[str]) -> str:
-    """Return one name for several that differ only in their numbers, with a set of ranges wherever they do."""
-    name = ""
-    for parts in zip(*map(LAYER_NUMBER.split, names), strict=True):
-        name += parts[0] if len(set(parts)) == 1 else format_ranges(set(map(int, parts)))
-    return name
-
-
-def format_ranges(numbers: set[int]) -> str:
-    """Return `{0..2,5}` for the numbers 0, 1, 2 and 5."""
-    firsts = sorted(number for number in numbers if number - 1 not in numbers)
-    lasts = sorted(number for number in numbers if number + 1 not in numbers)
-    ranges = [str(first) if first == last else f"{first}..{last}" for first, last in zip(firsts, lasts, strict=True)]
-    return "{" + ",".join(ranges) + "}"
+    def add_up(self, name: str, rows: Sequence[LsRow], *, are_repeats: bool) -> LsRow:
+        dtypes = {row.dtype for row in rows}
+        roles = {row.role for row in rows}
+        sizes = [row.nbytes for row in rows if row.nbytes is not None]
+        return LsRow(
+            name=name,
+            dtype=dtypes.pop() if len(dtypes) == 1 else None,
+            shape=rows[0].shape if are_repeats or len(rows) == 1 else None,
+            nbytes=sum(sizes) if sizes else None,
+            tensors=sum(row.tensors or 1 for row in rows),
+            elements=count_elements(rows),
+            role=roles.pop() if len(roles) == 1 else None,
+        )

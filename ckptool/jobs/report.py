@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import math
+import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
+from itertools import islice
 from types import UnionType
 from typing import Any, Generic, NamedTuple, Protocol, SupportsIndex, TypeVar, Union, get_args, get_origin, overload
 
@@ -17,6 +19,7 @@ from ckptool import exit_codes
 from ckptool.errors import CkptoolError, UnsupportedError, UsageError
 from ckptool.jobs.notebook_display import Displayable
 from ckptool.notes import Note
+from ckptool.text import escape, format_count
 
 AnyRowT = TypeVar("AnyRowT")
 
@@ -29,6 +32,20 @@ class _Row(Protocol):
 
 RowT = TypeVar("RowT", bound=_Row)
 """The type of a row that can fail."""
+
+
+_MAX_ROWS_IN_REPR = 5
+_ABRIDGER = reprlib.Repr()
+_ABRIDGER.maxlevel = 2
+_ABRIDGER.maxtuple = 16
+_ABRIDGER.maxstring = _ABRIDGER.maxother = 300
+
+
+def abridge_result(result: Struct) -> str:
+    """Return the `repr` of a result that may hold long lists, with only their first items."""
+    values = {name: getattr(result, name) for name in result.__struct_fields__}
+    parts = [f"{name}={_ABRIDGER.repr(value)}" for name, value in values.items() if value is not msgspec.UNSET]
+    return f"{type(result).__name__}({', '.join(parts)})"
 
 
 class FailedRow(Generic[RowT]):
@@ -86,6 +103,15 @@ class Report(list[AnyRowT], Displayable):
                 self.errors.append(row.error)
             else:
                 self.append(row)
+
+    def __repr__(self) -> str:
+        """Return the verdict and the first rows. `list(report)` shows them all."""
+        lines = [f"<Report of {format_count(len(self), 'row')}: {escape(self.verdict)}"]
+        for row in islice(self, _MAX_ROWS_IN_REPR):
+            lines.append(abridge_result(row) if isinstance(row, Struct) else repr(row))
+        if len(self) > _MAX_ROWS_IN_REPR:
+            lines.append(f"... and {len(self) - _MAX_ROWS_IN_REPR:,} more")
+        return "\n  ".join(lines) + ">"
 
     def add_row_notes(self, row_notes: Sequence[Note]) -> None:
         self.row_notes += row_notes

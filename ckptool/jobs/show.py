@@ -11,6 +11,7 @@ from msgspec import Struct
 from ckptool.errors import UsageError
 from ckptool.jobs.folds import Histogram, HistogramFold, SummaryFold
 from ckptool.jobs.notebook_display import Displayable
+from ckptool.jobs.report import abridge_result
 from ckptool.jobs.selections import estimate_bytes, make_work_unit, select_readable, start_shared_checks
 from ckptool.kernels.pooling import CellGrid
 from ckptool.kernels.statistics import Summary, compute_bin_edges
@@ -53,6 +54,8 @@ class Picture(Struct, Displayable):
     inf: int
     histogram: Histogram | None
     zeros: int = 0
+
+    __repr__ = abridge_result
 
 
 PngDrawer: TypeAlias = Callable[[Picture], bytes]

@@ -110,3 +110,19 @@ def test_a_lost_shard_gives_no_count_that_is_too_low(tmp_path):
 
 def test_optimizer_state_alone_has_no_parameters(tmp_path):
     assert count(tmp_path, {"state.0.exp_avg": EMBEDDING}) is None
+
+
+@pytest.mark.parametrize(
+    ("factors", "alpha"),
+    [
+        (("lora_unet_to_q.lora_down.weight", "lora_unet_to_q.lora_up.weight"), "lora_unet_to_q.alpha"),
+        (("unet.to_q.lora.down.weight", "unet.to_q.lora.up.weight"), "unet.to_q.alpha"),
+        (("transformer.to_q.lora_A.weight", "transformer.to_q.lora_B.weight"), "transformer.to_q.alpha"),
+        (("to_q.lora_A.default.weight", "to_q.lora_B.default.weight"), "to_q.lora_alpha"),
+        (("lora_te_fc1.hada_w1_a", "lora_te_fc1.hada_w1_b"), "lora_te_fc1.alpha"),
+        (("lora_te_fc1.lokr_w1", "lora_te_fc1.lokr_w2"), "lora_te_fc1.alpha"),
+    ],
+)
+def test_an_adapters_alpha_is_no_parameter_but_a_learned_alpha_is(factors, alpha):
+    tensors = {name: np.ones((2, 5), np.float32) for name in factors}
+    assert ckptool.info(tensors | {alpha: np.float32(8), "rezero.alpha": np.float32(0)}).parameters == 21

@@ -17,7 +17,7 @@ from ckptool.assembly.derived import Operand
 from ckptool.errors import CkptoolError
 from ckptool.jobs.diff.pairing import Pair
 from ckptool.jobs.diff.row import DiffRow, UpdateStatus
-from ckptool.jobs.ls import LAYER_NUMBER, format_common_name
+from ckptool.jobs.grouping import LAYER_NUMBER, format_common_name
 from ckptool.kernels.projection import Projection, add_projections, join_base_and_merged, project_block
 from ckptool.pipeline.engine import Engine
 from ckptool.pipeline.records import Fold, Record

@@ -26,6 +26,13 @@ from ckptool.reader.checkpoint import Checkpoint
 _LORA_DOWN = re.compile(r"(?:^|\.)([^.]+(?:\.\d+)?)\.lora[_.](?:A|down)(?:\.\w+)?\.weight$")
 """The name of the first factor of a LoRA, whose first axis is the rank. Its group is the adapted module."""
 _GGUF_BLOCK_DTYPE = re.compile(r"[it]?q\d_\w+|mxfp4|nvfp4")
+_GGUF_FILE_TYPES = {
+    2: "q4_0", 3: "q4_1", 7: "q8_0", 8: "q5_0", 9: "q5_1", 10: "q2_k", 11: "q3_k_s", 12: "q3_k_m", 13: "q3_k_l",
+    14: "q4_k_s", 15: "q4_k_m", 16: "q5_k_s", 17: "q5_k_m", 18: "q6_k", 19: "iq2_xxs", 20: "iq2_xs", 21: "q2_k_s",
+    22: "iq3_xs", 23: "iq3_xxs", 24: "iq1_s", 25: "iq4_nl", 26: "iq3_s", 27: "iq3_m", 28: "iq2_s", 29: "iq2_m",
+    30: "iq4_xs", 31: "iq1_m", 36: "tq1_0", 37: "tq2_0", 38: "mxfp4_moe", 39: "nvfp4", 40: "q1_0", 41: "q2_0",
+}  # fmt: skip
+"""llama.cpp's quantized values of `general.file_type`. Each names a recipe, which mixes several dtypes."""
 _MAX_TARGETS = 32
 """Some trainers join a module's whole path into one word. So many different targets would say nothing."""
 
@@ -38,7 +45,7 @@ def describe_model(
     model = _describe_gguf(stored) or _describe_keras(metadata) or _describe_configured(config)
     if model.architecture is None:
         model.architecture = stored.get_text("modelspec.architecture")
-    model.quantization = _name_quantization(checkpoint.catalog(), weights)
+    model.quantization = _name_quantization(checkpoint.catalog(), weights, stored)
     if checkpoint.source.adapter:
         merged = ReaderCache.shared().open_source(checkpoint.source.adapter)
         model.adapter = _describe_adapter(merged, list(merged), Fields(merged.metadata))
@@ -76,15 +83,18 @@ def _describe_configured(config: Fields) -> Model:
     return Model(architecture, layers=_count_layers(config))
 
 
-def _name_quantization(catalog: Catalog, weights: list[str]) -> str | None:
-    """Return the method of quantization. GGUF names none, so there it is the block dtype with the most bytes."""
+def _name_quantization(catalog: Catalog, weights: list[str], stored: Fields) -> str | None:
+    """Return the method of quantization. In GGUF it is the file's type, or else its largest block dtype."""
     if (method := name_quantization(catalog)) not in (None, "gguf"):
         return method
     nbytes_of_dtype: Counter[str] = Counter()
     for name in weights:
         entry = catalog.entries[name]
         nbytes_of_dtype[entry.dtype] += entry.nbytes or 0
-    return next((dtype for dtype, _ in nbytes_of_dtype.most_common() if _GGUF_BLOCK_DTYPE.fullmatch(dtype)), None)
+    dtypes = [dtype for dtype, _ in nbytes_of_dtype.most_common() if _GGUF_BLOCK_DTYPE.fullmatch(dtype)]
+    if not dtypes:  # A file that was dequantized may still have the metadata of its original.
+        return None
+    return _GGUF_FILE_TYPES.get(stored.get_count("general.file_type") or 0, dtypes[0])
 
 
 def _describe_adapter(checkpoint: Checkpoint, weights: list[str], stored: Fields) -> Adapter | None:

@@ -18,6 +18,7 @@ from ckptool.jobs.info.results import Fields
 from ckptool.jobs.model_copies import count_elements, find_model_copies
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.tables.table import Entry
+from ckptool.text import format_count
 
 _Weights: TypeAlias = dict[str, Entry]
 
@@ -28,6 +29,9 @@ _STACK_EMBEDDING = re.compile(r"(.*\.)?(?:en|de)coder\.embed_tokens\.weight")
 """The group is the start of the name of the `shared.weight` that an encoder and a decoder both use."""
 _HEAD_BIAS = re.compile(r"(.*(?:predictions|lm_head)\.)decoder\.bias")
 """The heads of BERT and its kin keep their bias under this name, and again under the group's `bias`."""
+_ADAPTER_FACTOR = re.compile(r"(.+?)[._](?:lora[._]?(?:down|up|[AB]\b)|hada_w|lokr_w|oft_|[ab][12]\.weight$)")
+"""A factor of a LoRA, or of its kin in LyCORIS. The group is the adapted module."""
+_ADAPTER_ALPHA = re.compile(r"(.+?)(?:[._]lora)?[._](?:network_)?alpha")
 
 
 def count_parameters(checkpoint: Checkpoint, config: Fields) -> tuple[int | None, list[str]]:
@@ -43,6 +47,9 @@ def count_parameters(checkpoint: Checkpoint, config: Fields) -> tuple[int | None
         return None, []
 
     notes = []
+    if alphas := _find_adapter_alphas(weights):
+        notes.append(f"An adapter's alpha is a setting, so the count leaves out {format_count(len(alphas), 'tensor')}.")
+        weights = _without(weights, alphas)
     tied = _find_shared(weights)
     distinct = _without(weights, tied)
     for label, copy in find_model_copies(distinct).items():
@@ -91,6 +98,15 @@ def _list_weights(catalog: Catalog) -> _Weights:
         if parent:
             inner.append(name)
     return _without(weights, inner)
+
+
+def _find_adapter_alphas(weights: _Weights) -> list[str]:
+    """Return the single numbers that scale an adapter's modules. Any other `alpha`, such as ReZero's, is learned."""
+    scalars = [name for name, entry in weights.items() if name.endswith("alpha") and prod(entry.shape) == 1]
+    if not scalars:
+        return []
+    modules = {match[1] for name in weights if (match := _ADAPTER_FACTOR.match(name))}
+    return [name for name in scalars if (match := _ADAPTER_ALPHA.fullmatch(name)) and match[1] in modules]
 
 
 def _find_shared(weights: _Weights) -> list[str]:

@@ -15,6 +15,7 @@ from ckptool.errors import CkptoolError, short_path
 from ckptool.jobs.fit import Misfit
 from ckptool.jobs.ls import Totals
 from ckptool.jobs.notebook_display import Displayable
+from ckptool.jobs.report import abridge_result
 from ckptool.tables.pickle_globals import PickleReport
 
 _MAX_NUMBER = 2**63
@@ -27,6 +28,8 @@ class OptimizerState(Totals):
     """The names of its tensors."""
     command: str | None
     """The command that exports the model alone. None if the checkpoint has no weights, or no file."""
+
+    __repr__ = abridge_result
 
 
 class Adapter(Struct):
@@ -87,6 +90,8 @@ class Info(Struct, Displayable, dict=True):
     """The job's notes and warnings, and last what `parameters` leaves out and which loss `training` gives."""
     misfits: list[Misfit] = []
     """How the tensors are not what the model's `config.json` promises."""
+
+    __repr__ = abridge_result
 
     def __post_init__(self) -> None:
         self.errors: list[CkptoolError] = []
