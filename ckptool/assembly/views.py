@@ -58,6 +58,15 @@ def slice_axis(operand: Operand, axis: int, start: int, stop: int) -> Operand:
     return _make_view(operand, shape, pieces, nbytes and nbytes * prod(shape) // prod(operand.shape))
 
 
+def slice_groups(operand: Operand, axis: int, groups: int, start: int, stop: int) -> Operand:
+    """Return the indices from `start` up to `stop` of each of so many equal groups along one axis, end to end."""
+    if groups == 1:
+        return slice_axis(operand, axis, start, stop)
+    shape = operand.shape
+    grouped = reshape(operand, (*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :]))
+    return reshape(slice_axis(grouped, axis + 1, start, stop), with_axis(shape, axis, groups * (stop - start)))
+
+
 def slice_piece(piece: Piece, box: Region, *, start: Shape) -> Piece:
     """Return a box of a piece, counted from the piece's own start, as a piece that lies at `start`."""
     shape = region_shape(box)

@@ -44,6 +44,10 @@ class TensorView(Tensor):
     def __reduce__(self) -> tuple[Any, ...]:
         return TensorView, (self._make_view, *self._tensors)
 
+    def view_alike(self, *operands: Operand) -> Operand:
+        """Return the same view of other operands."""
+        return self._make_view(*operands)
+
     @property
     def role(self) -> Role:
         return self._tensors[0].role

@@ -177,10 +177,10 @@ def _annotate(row: DiffRow, cells: Sequence[str]) -> Row:
 def _describe_partner(row: DiffRow) -> list[str]:
     """Return a line with the name and the layout that a matched tensor has in B, unless both are as in A."""
     parts = []
-    if isinstance(row.name_b, str) and row.name_b != row.name:
-        parts.append(escape(row.name_b))
+    if isinstance(row.name_b, str) and (row.name_b, row.index_b or row.index) != (row.name, row.index):
+        parts.append(selection_label(row.name_b, row.index_b))
     if isinstance(row.layout, str) and row.layout != "same":
-        parts.append(row.layout)
+        parts.append(row.part or row.layout)
     return [f"in B: {', '.join(parts)}"] if parts else []
 
 

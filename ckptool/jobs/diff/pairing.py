@@ -11,6 +11,7 @@ from ckptool.assembly.catalog import Catalog
 from ckptool.errors import CkptoolError, SelectionError
 from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.diff.matching.match import Match, Matching
+from ckptool.jobs.diff.matching.parts import Part
 from ckptool.jobs.diff.row import DiffRow
 from ckptool.jobs.renaming import Renames, find_transposed
 from ckptool.jobs.report import FailedRow
@@ -58,6 +59,9 @@ class PairedNames:
         self.transposed = find_transposed(transposes, self.list_shapes_a() if transposes else {}, a.path)
         """The names of the tensors of A whose last two axes the user wants swapped."""
         self._matching: Matching | None = None
+        self._parts_a: dict[str, Part] = {}
+        self._parts_b: dict[str, Part] = {}
+        self._aliases: dict[str, list[str]] = {}
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -81,10 +85,31 @@ class PairedNames:
         tensors_b = {name: self.b[name] for name in names if name in self.stored_names_b}
         self._matching = match_tensors(engine, tensors_a, tensors_b)
         mark_unordered_queries(self._matching.matches, self.b)
-        for name, match in self._matching.matches.items():
-            if match.name_b != name:
-                self.stored_names_b[name] = self.stored_names_b.pop(match.name_b)
-                del self._names[match.name_b]
+        self._take_pairs(self._matching)
+
+    def _take_pairs(self, matching: Matching) -> None:
+        """Put the aliases of parts in place of their wholes, and give each partner in B its name in A."""
+        for stored_names, parts in ((self.stored_names_a, matching.parts_a), (self.stored_names_b, matching.parts_b)):
+            wholes = {name: stored_names.pop(name) for name in {part.name for part in parts.values()}}
+            stored_names.update({alias: wholes[part.name] for alias, part in parts.items()})
+        names_in_a = {match.name_b: name for name, match in matching.matches.items()}
+        self.stored_names_b = {names_in_a.get(name, name): stored for name, stored in self.stored_names_b.items()}
+        self._parts_a = matching.parts_a
+        self._parts_b = {names_in_a.get(alias, alias): part for alias, part in matching.parts_b.items()}
+        unpaired_b = {alias: part for alias, part in self._parts_b.items() if alias not in self.stored_names_a}
+        for alias, part in (self._parts_a | unpaired_b).items():
+            self._aliases.setdefault(part.name, []).append(alias)
+        self._names = dict.fromkeys(name for name in self._names if self.list_aliases(name))
+
+    def list_aliases(self, name: str) -> list[str]:
+        """Return the names under which the other methods know a tensor: its own, or one for each of its parts."""
+        is_whole = name in self.stored_names_a or name in self.stored_names_b
+        is_alias = name in self._parts_a or (name in self._parts_b and name not in self.stored_names_a)
+        return [name] * (is_whole and not is_alias) + self._aliases.get(name, [])
+
+    def find_parts(self, name: str) -> tuple[Part | None, Part | None]:
+        """Return the parts that a name stands for in A and in B, where it is not a whole tensor."""
+        return self._parts_a.get(name), self._parts_b.get(name)
 
     def find_match(self, name: str) -> Match | None:
         """Return what matching has found for a tensor of A, if anything."""
@@ -109,8 +134,8 @@ class PairedNames:
     def look_up(self, name: str) -> tuple[_Found, _Found]:
         """Return what A and what B have under `name`."""
         return (
-            _look_up(self.a, self._catalog_a, name, self.stored_names_a.get(name)),
-            _look_up(self.b, self._catalog_b, name, self.stored_names_b.get(name)),
+            _look_up(self.a, self._catalog_a, name, self.stored_names_a.get(name), self._parts_a.get(name)),
+            _look_up(self.b, self._catalog_b, name, self.stored_names_b.get(name), self._parts_b.get(name)),
         )
 
     def list_shapes_a(self) -> dict[str, Shape]:
@@ -122,6 +147,32 @@ class PairedNames:
         """Return the shapes of B's tensors, in natural order."""
         entries = self._catalog_b.entries
         return {name: entries[name].shape for name in self._names if name in entries}
+
+
+def line_up_parts(names: PairedNames, name: str, index: str | None) -> list[Pair | RowOrFailure]:
+    """Return what `line_up` does, for a tensor or for each of its parts."""
+    if not names.is_matched:
+        return [line_up(names, name, index)]
+    return [_line_up_part(names, alias, index) for alias in names.list_aliases(name)]
+
+
+def _line_up_part(names: PairedNames, alias: str, index: str | None) -> Pair | RowOrFailure:
+    """Line up a tensor, and let its row say which parts it is about, if any."""
+    part_a, part_b = names.find_parts(alias)
+    item = line_up(names, alias, None if part_a else index)
+    if not (part := part_a or part_b):
+        return item
+    row = item if isinstance(item, DiffRow) else item.row
+    row.layout = "part"
+    row.index_b = part_b and part_b.index
+    row.part = part.describe() or (part_b and part_b.describe())
+    if part_a or alias not in names.stored_names_a:
+        row.name, row.index = part.name, part.index
+    if part.is_padding:
+        row.role = "buffer"
+    if part_a and index is not None:
+        return fail_row(row, SelectionError("the parts of a tensor can only be compared whole", tensor=row.name))
+    return item
 
 
 def line_up(names: PairedNames, name: str, index: str | None) -> Pair | RowOrFailure:
@@ -211,9 +262,10 @@ def _select(tensor: Tensor, index: str | None, layout: Layout) -> Selection:
         raise error.for_tensor(tensor.name) from None
 
 
-def _look_up(checkpoint: Checkpoint, catalog: Catalog, name: str, stored_name: str | None) -> _Found:
+def _look_up(checkpoint: Checkpoint, catalog: Catalog, name: str, stored_name: str | None, part: Part | None) -> _Found:
     if stored_name is None:
         return catalog.listing_error.for_tensor(name) if catalog.listing_error else None
     if stored_name in catalog.entries:
-        return Tensor(checkpoint, stored_name, catalog)
+        tensor = Tensor(checkpoint, stored_name, catalog)
+        return part.view(tensor) if part else tensor
     return catalog.lost[stored_name].for_tensor(stored_name)

@@ -65,7 +65,7 @@ class DiffRow(Struct, omit_defaults=True, gc=False):
     """The role in B or, if only A has the tensor, in A."""
     name_b: str | UnsetType | None = UNSET
     """The name in B. This field and the next three are set only with `match=True`."""
-    layout: LayoutKind | UnsetType | None = UNSET
+    layout: LayoutKind | Literal["part"] | UnsetType | None = UNSET
     """How the values of A lie in B. It is None where there is no pair, or the two differ in size."""
     odd_layout: str | None = None
     """How the layout departs from that of similar tensors, if it does."""
@@ -78,6 +78,10 @@ class DiffRow(Struct, omit_defaults=True, gc=False):
     value_a: SettingValue | UnsetType = UNSET
     """A setting's value in A."""
     value_b: SettingValue | UnsetType = UNSET
+    index_b: str | None = None
+    """Which part of B's tensor the row is about, as `index` says of A's."""
+    part: str | None = None
+    """Which part the row is about, in words, where no index can take it."""
 
     @property
     def lacks_update(self) -> bool:

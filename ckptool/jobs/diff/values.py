@@ -9,7 +9,7 @@ from ckptool.jobs.diff.comparing import compare_all
 from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.diff.conversion import describe_odd_layouts, judge_conversion
 from ckptool.jobs.diff.keys import add_hints
-from ckptool.jobs.diff.pairing import Pair, PairedNames, RowOrFailure, fail_row, line_up, make_row_without_tensor
+from ckptool.jobs.diff.pairing import Pair, PairedNames, RowOrFailure, fail_row, line_up_parts, make_row_without_tensor
 from ckptool.jobs.diff.row import DiffRow, divide_by_norm, judge_diff
 from ckptool.jobs.diff.settings import NOT_COMPARED, compare_settings
 from ckptool.jobs.diff.update import check_update, mark_adapted
@@ -34,7 +34,7 @@ def compare_values(
     """Return the report on the selected tensors, with hints if their names do not line up."""
     if match:
         names.match(engine)
-    lined_up = [line_up(names, name, index) for name, index in selectors.match(names)]
+    lined_up = [item for name, index in selectors.match(names) for item in line_up_parts(names, name, index)]
     pairs = [item for item in lined_up if isinstance(item, Pair)]
     warn_of_unused_excludes(selectors.exclude, names)
     adapted = mark_adapted(names.a, pairs)

@@ -1,8 +1,9 @@
-"""What matching finds. A plain `diff` imports this alone of the package."""
+"""What matching finds. A plain `diff` imports only this and `parts.py` of the package."""
 
 from typing import NamedTuple
 
 from ckptool.errors import CkptoolError
+from ckptool.jobs.diff.matching.parts import Part
 from ckptool.tensors.layouts import Layout
 
 
@@ -23,3 +24,6 @@ class Matching(NamedTuple):
     """The matches by their names in A."""
     errors_a: dict[str, CkptoolError]
     errors_b: dict[str, CkptoolError]
+    parts_a: dict[str, Part]
+    """The parts of the tensors that were cut, by the aliases under which the other fields know them."""
+    parts_b: dict[str, Part]

@@ -8,6 +8,7 @@ from ckptool import notes
 from ckptool.jobs.diff.matching.by_module import pair_by_module
 from ckptool.jobs.diff.matching.by_number import pair_by_number
 from ckptool.jobs.diff.matching.by_value import Evidence, list_distinctive, pair_by_value
+from ckptool.jobs.diff.matching.cut_search import find_cuts
 from ckptool.jobs.diff.matching.layout_choice import (
     choose_layouts,
     find_odd_layouts,
@@ -21,6 +22,8 @@ from ckptool.jobs.diff.matching.names import (
     pair_equivalent_names,
     pair_llama_cpp_names,
 )
+from ckptool.jobs.diff.matching.part_order import find_misplaced, pair_by_place
+from ckptool.jobs.diff.matching.parts import drop_unused_cuts, list_parts, replace_by_parts
 from ckptool.pipeline.engine import Engine
 from ckptool.reader.tensor import Tensor
 
@@ -31,24 +34,39 @@ _MIN_CORRELATION_OF_COPY = 0.98
 
 def match_tensors(engine: Engine, a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> Matching:
     """Return the match of each tensor of A that has one. It depends on the checkpoints alone, so a job can resume."""
-    pairs = Pairs(a, b)
-    pair_equal_names(pairs)
-    pair_llama_cpp_names(pairs)
-    pair_equivalent_names(pairs, needs_equal_size=True)
+    pairs = _pair_by_name(a, b)
+    cuts_a, cuts_b = find_cuts(engine, pairs)
+    parts_a, parts_b = list_parts(a, cuts_a), list_parts(b, cuts_b)
+    if parts_a or parts_b:
+        pairs = _pair_by_name(replace_by_parts(a, parts_a), replace_by_parts(b, parts_b))
     evidence = Evidence(engine, pairs)
     if pairs.has_unpaired_on_both_sides():
         _pair_by_value_and_place(pairs, evidence)
+    if parts_a or parts_b:
+        pair_by_place(pairs, parts_a, parts_b)
     pair_equivalent_names(pairs, needs_equal_size=False)
 
     choices = list_choices(pairs, evidence)
     resolve_ambiguous_layouts(engine, pairs, choices)
     layouts = choose_layouts(choices)
     odd_layouts = find_odd_layouts(choices)
+    if parts_a or parts_b:
+        odd_layouts |= find_misplaced(pairs, parts_a, parts_b)
     return Matching(
         {name_a: Match(name_b, layouts.get(name_a), odd_layouts.get(name_a)) for name_a, name_b in pairs.items()},
         {name: error for name, error in evidence.a.errors.items() if name not in pairs.a.partners},
         {name: error for name, error in evidence.b.errors.items() if name not in pairs.b.partners},
+        drop_unused_cuts(parts_a, pairs.a.partners),
+        drop_unused_cuts(parts_b, pairs.b.partners),
     )
+
+
+def _pair_by_name(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> Pairs:
+    pairs = Pairs(a, b)
+    pair_equal_names(pairs)
+    pair_llama_cpp_names(pairs)
+    pair_equivalent_names(pairs, needs_equal_size=True)
+    return pairs
 
 
 def _pair_by_value_and_place(pairs: Pairs, evidence: Evidence) -> None:

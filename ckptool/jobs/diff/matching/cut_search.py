@@ -1,0 +1,361 @@
+"""Finds the tensors that hold several of the other side's, and how to cut them into those.
+
+The last two axes of a tensor are a matrix, and its rows or its columns are *lines*. A *host* begins or ends with the
+same line as a *guest* of the other side. Where the first and the last line of each guest lie in the host gives its cut,
+whether the guests lie end to end, in groups or interleaved. Only a few hosts of each shape are searched. A cut is a
+proposal: every value is compared afterwards.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from ckptool.jobs.diff.matching.names import Pairs, Side, group_by
+from ckptool.jobs.diff.matching.parts import Cut, list_contents
+from ckptool.pipeline.engine import Engine
+from ckptool.pipeline.records import Fold, Record, WorkUnit
+from ckptool.reader.tensor import Tensor
+from ckptool.tensors.dtypes import Array, widen_to_numpy
+from ckptool.tensors.selection import Selection, Shape, region_shape
+
+_VALUES_PER_LINE = 64
+_MIN_VALUES_PER_LINE = 4
+_MAX_DISTANCE = 0.45
+"""Unrelated lines are about 1.4 of their norm apart, and a quantization to two bits moves one by about 0.3."""
+_KIN_AT_EACH_END = 64
+"""Of the tensors that differ only in their numbers, so many of the first and of the last are looked at."""
+_HOSTS_PER_SHAPE = 3
+_MAX_PADDING = 1024
+"""Megatron pads a vocabulary to a multiple of 128 times the number of tensor-parallel ranks."""
+_VOCABULARY = re.compile(r"(word|tok|token)_emb|embed_(tokens|in|out)|wte|lm_head|output_layer|^output\.|^embed")
+_MEGATRON_VOCABULARY = re.compile(r"embedding\.word_embeddings|output_layer")
+
+_Key: TypeAlias = tuple[int, str]
+"""A side, which is 0 for A and 1 for B, and the name of one of its tensors."""
+
+
+class _Lines(NamedTuple):
+    """The rows or the columns of one matrix of a tensor."""
+
+    key: _Key
+    stack_index: Shape
+    axis: int
+    length: int
+    """How many lines there are."""
+    width: int
+
+    def make_cut(self, groups: int = 1, edges: Shape = ()) -> Cut:
+        return Cut(len(self.stack_index), self.axis if edges else 0, groups, edges)
+
+
+def find_cuts(engine: Engine, pairs: Pairs) -> tuple[dict[str, Cut], dict[str, Cut]]:
+    """Return the cuts of A's tensors and of B's. `pairs` has those that names give."""
+    sides = (pairs.a, pairs.b)
+    tensors = {
+        (number, name): sides[number].tensors[name]
+        for number in (0, 1)
+        for name in _list_open(sides[number], sides[1 - number])
+    }
+    sizes = [Counter(tensor.size for (side, _), tensor in tensors.items() if side == number) for number in (0, 1)]
+    if not all(sizes) or (sizes[0] == sizes[1] and not any(list_contents(name) for _, name in tensors)):
+        return {}, {}
+    search = _Search(engine, sides, tensors)
+    search.cut_padding()
+    search.cut_hosts()
+    search.cut_biases(sizes)
+    search.cut_stacks(sizes)
+    cuts_a, cuts_b = (
+        {name: cut for (side, name), cut in search.cuts.items() if side == number and cut != Cut(0)}
+        for number in (0, 1)
+    )
+    return cuts_a, cuts_b
+
+
+def _list_open(side: Side, other: Side) -> Iterator[str]:
+    """Yield the tensors that have no partner of their size, or one that may be fused in another way."""
+    for name, tensor in side.tensors.items():
+        partner = side.partners.get(name)
+        is_fitting = partner is not None and other.tensors[partner].size == tensor.size
+        if is_fitting and (partner == name or not (list_contents(name) or list_contents(str(partner)))):
+            continue
+        if tensor.size and tensor.ndim and tensor.value_dtype not in (None, "string"):
+            yield name
+
+
+class _Search:
+    """The open tensors of both sides, and the cuts that have been found. `Cut(0)` marks a tensor as whole."""
+
+    def __init__(self, engine: Engine, sides: Sequence[Side], tensors: dict[_Key, Tensor]) -> None:
+        self._engine = engine
+        self._sides = sides
+        self._tensors = tensors
+        self._kin = group_by(tensors, lambda key: (key[0], sides[key[0]].names[key[1]].template, tensors[key].shape))
+        self.cuts: dict[_Key, Cut] = {}
+
+    def cut_padding(self) -> None:
+        """Cut each vocabulary that is one of the other side's, rounded up to a power of two's multiple."""
+        for key in [key for key in self._tensors if _VOCABULARY.search(key[1])]:
+            for other in self._tensors:
+                shape, other_shape = self._tensors[key].shape, self._tensors[other].shape
+                if other[0] == key[0] or shape[1:] != other_shape[1:] or len(shape) > 2:
+                    continue
+                (size, _), (padded_size, padded) = sorted([(shape[0], key), (other_shape[0], other)])
+                is_named_alike = self._are_named_alike(key, other)
+                # Rows that a known name has in A and lacks in B were lost, unless Megatron had added them.
+                is_lost = padded[0] == 0 and is_named_alike and not _MEGATRON_VOCABULARY.search(padded[1])
+                is_rounded_up = 0 < padded_size - size < min(_MAX_PADDING, padded_size & -padded_size)
+                if is_rounded_up and not is_lost and self._are_vocabularies(key, other):
+                    self.cuts[padded] = Cut(0, edges=(0, size, padded_size), is_padded=True)
+                    self.cuts[other if padded == key else key] = Cut(0)
+
+    def _are_named_alike(self, key: _Key, other: _Key) -> bool:
+        side, other_side = self._sides[key[0]], self._sides[other[0]]
+        return side.partners.get(key[1]) == other[1] or side.names[key[1]] == other_side.names[other[1]]
+
+    def _are_vocabularies(self, key: _Key, other: _Key) -> bool:
+        """Return whether `other` has the name of a vocabulary too or, where none has, the most rows of its side."""
+        if _VOCABULARY.search(other[1]):
+            return True
+        tensors = self._sides[other[0]].tensors
+        rows = self._tensors[other].shape[0]
+        return not any(_VOCABULARY.search(name) or tensor.shape[:1] > (rows,) for name, tensor in tensors.items())
+
+    def cut_hosts(self) -> None:
+        """Cut the hosts and their guests by the majority of a few of each shape, and their kin alike."""
+        keys = [
+            key
+            for kin in self._kin.values()
+            for key in dict.fromkeys(kin[:_KIN_AT_EACH_END] + kin[-_KIN_AT_EACH_END:])
+            if key not in self.cuts
+        ]
+        all_lines = [lines for key in keys for lines in _iter_lines(key, self._tensors[key].shape)]
+        ends = self._read("ends", [(lines, range(0, lines.length, lines.length - 1)) for lines in all_lines])
+        guests = dict(self._iter_guests(ends))
+        hosts = [host for host, guest in guests.items() if self._may_hold(host, guest)]
+        alike_hosts = group_by(hosts, lambda host: (host.key[0], self._tensors[host.key].shape, host.axis)).values()
+        searched = [_spread(alike) for alike in alike_hosts]
+        wanted = [host for some in searched for host in some]
+        wanted += [guests[host] for host in wanted if guests[host].length == host.length]
+        values = self._read("lines", [(lines, range(lines.length)) for lines in dict.fromkeys(wanted)])
+        ends_by_side_and_width = group_by(ends, lambda lines: (lines.key[0], lines.width))
+
+        found: dict[_Key, Cut] = {}
+        for alike, some in zip(alike_hosts, searched, strict=True):
+            votes: Counter[tuple[int, Shape]] = Counter()
+            for host in some:
+                if host in values and guests[host].length < host.length:
+                    others = ends_by_side_and_width[1 - host.key[0], host.width]
+                    votes[_locate_guests(values[host], [(guest.length, ends[guest]) for guest in others])] += 1
+                elif host in values and guests[host] in values:
+                    votes[_find_regrouping(values[host], values[guests[host]])] += 1
+            groups, edges = max(votes, key=lambda vote: (len(vote[1]), votes[vote]), default=(1, ()))
+            for host in alike:
+                self._assign(found, host, guests[host], groups, edges)
+        for host, guest in guests.items():
+            if self._tensors[host.key].size == self._tensors[guest.key].size and host.length == guest.length:
+                found.setdefault(host.key, Cut(0))
+        self._spread_to_kin(found, looked_at=set(keys))
+
+    def _iter_guests(self, ends: dict[_Lines, Array]) -> Iterator[tuple[_Lines, _Lines]]:
+        """Yield lines with those of the other side that begin or end most nearly as they do."""
+        for alike in group_by(ends, lambda lines: lines.width).values():
+            for side in (0, 1):
+                others = [lines for lines in alike if lines.key[0] != side]
+                if not others:
+                    continue
+                firsts, lasts = np.stack([ends[lines] for lines in others], axis=1)
+                for lines in (lines for lines in alike if lines.key[0] == side):
+                    distances = _measure(firsts, ends[lines][0]), _measure(lasts, ends[lines][1])
+                    # One that has both ends comes before one that has only one.
+                    scores = np.minimum(distances, _MAX_DISTANCE).sum(axis=0)
+                    if scores.min() < 2 * _MAX_DISTANCE - 1e-6:
+                        yield lines, others[scores.argmin()]
+
+    def _may_hold(self, host: _Lines, guest: _Lines) -> bool:
+        if host.length != guest.length:
+            return host.length > guest.length
+        is_larger = self._tensors[host.key].size > self._tensors[guest.key].size
+        return is_larger or bool(list_contents(host.key[1]) or list_contents(guest.key[1]))
+
+    def _assign(self, found: dict[_Key, Cut], host: _Lines, guest: _Lines, groups: int, edges: Shape) -> None:
+        """Note the cut of a host, and of the guest if that is fused too."""
+        shape, guest_size = self._tensors[host.key].shape, self._tensors[guest.key].size
+        is_named_alike = self._are_named_alike(host.key, guest.key)
+        if host.length > guest.length:
+            is_resized = is_named_alike and len(edges) <= 3 and not list_contents(host.key[1])
+            if edges and not (is_resized and 2 * guest.length != host.length) and host.key[1] != guest.key[1]:
+                found[host.key] = host.make_cut(groups, edges)
+                if guest.stack_index:
+                    found.setdefault(guest.key, guest.make_cut())
+        elif edges:
+            found[host.key] = host.make_cut(groups, edges)
+            found[guest.key] = guest.make_cut(1, tuple(edge * groups for edge in edges))
+        elif prod(shape) > guest_size and host.key[1] != guest.key[1]:
+            depths = [depth for depth in range(len(host.stack_index) + 1) if prod(shape[depth:]) == guest_size]
+            found.setdefault(host.key, Cut(depths[0]) if depths else host.make_cut())
+            if not depths:
+                found.setdefault(guest.key, guest.make_cut())
+
+    def _spread_to_kin(self, found: dict[_Key, Cut], looked_at: set[_Key]) -> None:
+        """Take the cuts that were found, and give the tensors that showed nothing the usual one of their kin."""
+        self.cuts.update(found)
+        for kin in self._kin.values():
+            if cuts := Counter(found[key] for key in kin if key in found):
+                [(usual, _)] = cuts.most_common(1)
+                self.cuts.update({key: usual for key in kin if key not in self.cuts})
+
+    def cut_biases(self, sizes: Sequence[Counter[int]]) -> None:
+        """Cut each bias as the weight of its module or, if names show none, as a weight that has its length."""
+        by_module: dict[tuple[int, str], Cut] = {}
+        by_shape: dict[tuple[int, Shape], Cut] = {}
+        for (side, name), cut in self.cuts.items():
+            shape = self._tensors[side, name].shape
+            if cut.edges and not cut.is_padded:
+                by_shape[side, (*shape[: cut.stacked_axes], cut.groups * cut.edges[-1])] = cut
+                by_module[side, _find_module(name)] = cut
+        for (side, name), tensor in self._tensors.items():
+            if (side, name) not in self.cuts and (side, tensor.shape) in by_shape:
+                is_alone = sizes[side][tensor.size] > sizes[1 - side][tensor.size] and _find_module(name) == name
+                cut = by_module.get((side, _find_module(name)), by_shape[side, tensor.shape] if is_alone else Cut(0))
+                if cut.edges and tensor.shape[cut.stacked_axes :] == (cut.groups * cut.edges[-1],):
+                    self.cuts[side, name] = cut._replace(axis=0)
+
+    def cut_stacks(self, sizes: Sequence[Counter[int]]) -> None:
+        """Unstack what is left, if the other side has the tensors to fill it. Norms show nothing by their values."""
+        spare: list[Counter[int]] = [Counter(), Counter()]
+        for key, tensor in self._tensors.items():
+            cut = self.cuts.get(key, Cut(0))
+            count = prod(tensor.shape[: cut.stacked_axes])
+            length = cut.groups * cut.edges[-1] if cut.edges else 1
+            for run in np.diff(cut.edges) * cut.groups if cut.edges else [1]:
+                spare[key[0]][tensor.size // count // length * int(run)] += count
+        for (side, name), tensor in self._tensors.items():
+            is_open = (side, name) not in self.cuts and name not in self._sides[1 - side].tensors
+            if is_open and spare[side][tensor.size] > spare[1 - side][tensor.size]:
+                for depth in range(1, tensor.ndim):
+                    count, size = prod(tensor.shape[:depth]), prod(tensor.shape[depth:])
+                    if count > 1 and size > 1 and 2 * (spare[1 - side][size] - spare[side][size]) >= count:
+                        self.cuts[side, name] = Cut(depth)
+                        break
+
+    def _read(self, key: str, wanted: list[tuple[_Lines, range]]) -> dict[_Lines, Array]:
+        """Return a row with the first values of each wanted line. What cannot be read is left out."""
+        units = []
+        for lines, indices in wanted:
+            tensor = self._tensors[lines.key]
+            matrix = [range(min(lines.width, _VALUES_PER_LINE))] * 2
+            matrix[lines.axis] = indices
+            region = (*(range(index, index + 1) for index in lines.stack_index), *matrix)
+            region += (range(1),) * (tensor.ndim - len(region))
+            units.append(WorkUnit(tensor, tensor.name, Selection(region, region_shape(region))))
+        values = {}
+        for (lines, indices), result in zip(wanted, self._engine.fold(key, _ValuesFold(), units), strict=True):
+            if isinstance(result, bytes):
+                flat = np.frombuffer(result, "<f4")
+                values[lines] = flat.reshape(-1, len(indices)).T if lines.axis else flat.reshape(len(indices), -1)
+        return values
+
+
+def _find_module(name: str) -> str:
+    return re.sub(r"[./_](weight|bias|kernel|w|b)$", "", name)
+
+
+def _iter_lines(key: _Key, shape: Shape) -> Iterator[_Lines]:
+    """Yield the rows and the columns of a tensor's first and last matrix."""
+    while shape[-1:] == (1,):  # A convolution of one pixel is a matrix.
+        shape = shape[:-1]
+    if len(shape) < 2:
+        return
+    for stack_index in dict.fromkeys([(0,) * len(shape[:-2]), tuple(length - 1 for length in shape[:-2])]):
+        for axis, (length, width) in enumerate([shape[-2:], shape[:-3:-1]]):
+            if length > 1 and width >= _MIN_VALUES_PER_LINE:
+                yield _Lines(key, stack_index, axis, length, width)
+
+
+def _spread(hosts: list[_Lines]) -> list[_Lines]:
+    """Return a few hosts that lie far apart."""
+    return hosts[:: -(-len(hosts) // _HOSTS_PER_SHAPE)]
+
+
+def _measure(lines: Array, line: Array) -> Array:
+    """Return how far each of `lines` is from `line`, over its norm. A constant line is near to none."""
+    if line.min() == line.max():
+        return np.full(len(lines), np.inf)
+    line = line.astype(np.float64)
+    distances: Array = np.linalg.norm(lines - line, axis=1) / np.linalg.norm(line - line.mean())
+    return distances
+
+
+def _locate_guests(host: Array, guests: list[tuple[int, Array]]) -> tuple[int, Shape]:
+    """Return the groups and the edges of a host's cut. `guests` has the length and the two ends of each candidate."""
+    length = len(host)
+    guests = [(guest_length, ends) for guest_length, ends in guests if guest_length < length]
+    host = host.astype(np.float64)
+    squares = np.square(host).sum(axis=1)
+    runs = []
+    for guest_length, ends in guests:
+        first, last = (squares - 2 * ends.astype(np.float64) @ host.T).argmin(axis=1).tolist()
+        distance = max(_measure(host[[first]], ends[0])[0], _measure(host[[last]], ends[1])[0])
+        # The lines that a guest does not span are those that the other guests have in one group.
+        groups, remainder = divmod(length - guest_length, length - (last + 1 - first) or length)
+        if distance < _MAX_DISTANCE and groups and not (remainder or length % groups or guest_length % groups):
+            runs.append((distance, groups, first, first + guest_length // groups))
+    if not runs:
+        return 1, ()
+    groups = min(runs)[1]
+    taken: list[tuple[int, int]] = []
+    for _, own_groups, start, stop in sorted(runs):
+        is_free = all(stop <= other_start or other_stop <= start for other_start, other_stop in taken)
+        if own_groups == groups and stop <= length // groups and is_free:
+            taken.append((start, stop))
+    return groups, tuple(sorted({0, length // groups}.union(*taken)))
+
+
+def _find_regrouping(host: Array, guest: Array) -> tuple[int, Shape]:
+    """Return the groups and edges by which a host holds what a guest has end to end: two halves, or Q, K and V."""
+    length = len(host)
+    probed = np.linspace(0, length - 1, min(length, 256)).astype(int)
+    best: tuple[int, Shape] = (1, ())
+    as_stored = np.linalg.norm(host[probed] - guest[probed])
+    # A right guess leaves only rounding, so it is far better than the order as stored.
+    least = min(as_stored / 2, _MAX_DISTANCE * np.linalg.norm(guest[probed]))
+    divisors = [number for number in range(1, length + 1) if length % number == 0]
+    for groups in divisors[1:]:
+        size = length // groups
+        positions = np.arange(length).reshape(groups, size)
+        for head in [head for head in divisors if size % head == 0 and 2 * head <= size]:
+            edges = tuple(sorted({0, size - 2 * head, size - head, size}))
+            order = np.concatenate(np.split(positions, edges[1:-1], axis=1), axis=None)
+            if (distance := np.linalg.norm(host[order[probed]] - guest[probed])) < least:
+                least, best = distance, (groups, edges)
+    return best
+
+
+class _ValuesFold(Fold[bytes, bytes]):
+    """Gives the values of each work unit as float32. A NaN or an infinity becomes zero."""
+
+    partial_type = bytes
+    result_type = bytes
+    counts_as_progress = False
+    keeps_values = False
+
+    def can_run_on_cluster(self, work: int) -> bool:
+        return False
+
+    def transform(self, records: list[Record]) -> list[bytes]:
+        with np.errstate(over="ignore"):
+            arrays = [widen_to_numpy(record.value).real.astype("<f4") for record in records]
+        return [np.where(np.isfinite(values), values, 0).tobytes() for values in arrays]
+
+    def merge(self, partial: bytes | None, record: Record) -> bytes:
+        values: bytes = record.value
+        return (partial or b"") + values
+
+    def finish(self, work: int, partial: bytes) -> bytes:
+        return partial

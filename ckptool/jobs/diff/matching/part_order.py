@@ -1,0 +1,127 @@
+"""Pairs by their place the parts that values could not, and finds the parts that are out of order.
+
+Parts pair by value wherever they lie, so a fusion with K and V swapped has all its pairs. Its order gives it away.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
+from typing import NamedTuple
+
+from ckptool.jobs.diff.matching.names import Pairs, group_by, measure_similarity
+from ckptool.jobs.diff.matching.parts import Cut, Part, list_contents
+from ckptool.tensors.selection import Shape
+
+_PLACE = re.compile(r"(?<!\bw)(?<!fc)(?<!ln_)(?<!norm)(?<!\d)\d{1,18}")
+"""The number of a layer or an expert. Those of `w1`, `fc2`, `ln_1` and `norm2` say what a tensor is."""
+_CONTENTS = {
+    "query": re.compile(r"(?<![a-z])(w?q|query)(?![a-z])"),
+    "key": re.compile(r"(?<![a-z])(w?k|key)(?![a-z])"),
+    "value": re.compile(r"(?<![a-z])(w?v|value)(?![a-z])"),
+    "gate": re.compile(r"(?<![a-z])(gate|w1)(?![a-z\d])"),
+    "up": re.compile(r"(?<![a-z])(up|w3)(?![a-z\d])"),
+}
+_MAX_SHARE_OUT_OF_ORDER = 1 / 3
+"""Where two sides count differently and more pairs than this are out of order, their numbers are not places."""
+
+
+class _Member(NamedTuple):
+    """What the name of a part, or of a whole tensor, says about it."""
+
+    alias: str
+    part: Part
+    kind: Hashable
+    """What it shares with the same part of other layers and experts."""
+    place: Shape
+
+    @classmethod
+    def of(cls, alias: str, parts: Mapping[str, Part]) -> _Member:
+        return cls(
+            alias, parts.get(alias) or Part(alias), _PLACE.sub("#", alias), tuple(map(int, _PLACE.findall(alias)))
+        )
+
+    @property
+    def is_part(self) -> bool:
+        return self.part.cut != Cut(0)
+
+    @property
+    def content(self) -> str | None:
+        """Which of query, key, value, gate and up the name says that it is."""
+        cut = self.part.cut
+        if contents := list_contents(self.part.name):
+            return contents[self.part.slot] if len(contents) == len(cut.edges) - 1 else None
+        found = [content for content, pattern in _CONTENTS.items() if pattern.search(self.part.name)]
+        # GGUF calls a fused gate and up `ffn_up`.
+        return found[0] if len(found) == 1 and not cut.edges else None
+
+
+def pair_by_place(pairs: Pairs, parts_a: Mapping[str, Part], parts_b: Mapping[str, Part]) -> None:
+    """Pair each part that is left, such as an all-ones norm or a damaged one, with what is left of its size there."""
+    left_a, left_b = (
+        group_by(
+            (_Member.of(alias, parts) for alias in side.list_unpaired()),
+            lambda member, side=side: (member.place, side.tensors[member.alias].size),  # type: ignore[misc]
+        )
+        for side, parts in ((pairs.a, parts_a), (pairs.b, parts_b))
+    )
+
+    def rank(pair: tuple[_Member, _Member]) -> tuple[bool, bool, float]:
+        name_a, name_b = pairs.a.names[pair[0].alias], pairs.b.names[pair[1].alias]
+        has_same_content = pair[0].content == pair[1].content
+        return name_a.last_word == name_b.last_word, has_same_content, measure_similarity(name_a.tokens, name_b.tokens)
+
+    for key, members_a in left_a.items():
+        candidates = [(a, b) for a in members_a for b in left_b.get(key, []) if a.is_part or b.is_part]
+        for a, b in sorted(candidates, key=rank, reverse=True):
+            pairs.add(a.alias, b.alias)
+
+
+def find_misplaced(pairs: Pairs, parts_a: Mapping[str, Part], parts_b: Mapping[str, Part]) -> dict[str, str]:
+    """Return how some pairs are out of order, by their names in A."""
+    members = [(_Member.of(a, parts_a), _Member.of(b, parts_b)) for a, b in pairs.items()]
+    cut = [(a, b) for a, b in members if a.is_part or b.is_part]
+    findings: dict[str, str] = {}
+    for a, b in cut:
+        if a.content and b.content and a.content != b.content:
+            findings[a.alias] = f"out of order: what A has as the {a.content}, B has as the {b.content}"
+    for alias, finding in (*_iter_unlike_kin(members, excused=findings), *_iter_out_of_sequence(cut)):
+        findings.setdefault(alias, finding)
+    return findings
+
+
+def _iter_unlike_kin(members: list[tuple[_Member, _Member]], excused: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Yield the pairs whose part holds a kind of tensor that other layers have elsewhere."""
+    members = [pair for pair in members if pair[0].alias not in excused]
+    for own, other in ((0, 1), (1, 0)):
+        totals = Counter(pair[other].kind for pair in members)
+        with_parts = [pair for pair in members if pair[own].is_part]
+        for kin in group_by(with_parts, lambda pair, own=own: pair[own].kind).values():  # type: ignore[misc]
+            counts = Counter(pair[other].kind for pair in kin)
+            [(usual, _)] = counts.most_common(1)
+            for pair in kin:
+                kind = pair[other].kind
+                if kind != usual and totals[kind] > counts[kind]:
+                    yield pair[0].alias, f"out of order: similar tensors have {usual} in this part"
+
+
+def _iter_out_of_sequence(members: list[tuple[_Member, _Member]]) -> Iterator[tuple[str, str]]:
+    """Yield the pairs whose layers or experts do not follow each other in B as in A."""
+    for kin in group_by(members, lambda pair: (pair[0].kind, pair[1].kind)).values():
+        kin.sort(key=lambda pair: pair[0].place)
+        places_a, places_b = ([pair[side].place for pair in kin] for side in (0, 1))
+        misplaced = [pair for pair, place in zip(kin, sorted(places_b), strict=True) if pair[1].place != place]
+        count_alike = _normalize(places_a) == _normalize(places_b)
+        if count_alike or len(misplaced) <= _MAX_SHARE_OUT_OF_ORDER * len(kin):
+            for a, b in misplaced:
+                yield a.alias, f"out of order: number {list(a.place)} in A is number {list(b.place)} in B"
+
+
+def _normalize(places: list[Shape]) -> set[Shape]:
+    """Return places without the numbers that all share, and counted from 0 if they begin with 1."""
+    columns = [column for column in zip(*places, strict=True) if len(set(column)) > 1]
+    firsts = [int(min(column) == 1) for column in columns]
+    return {
+        tuple(number - first for number, first in zip(row, firsts, strict=True)) for row in zip(*columns, strict=True)
+    }

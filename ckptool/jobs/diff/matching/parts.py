@@ -1,0 +1,140 @@
+"""Describes the parts of a fused or stacked tensor, and shows each as a tensor with a name of its own.
+
+`cut_search.py` finds the cuts. The parts are then paired like any other tensor, and `part_order.py` judges their order.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Iterator, Mapping
+from functools import partial
+from itertools import pairwise, product
+from typing import NamedTuple
+
+from ckptool.assembly.derived import Operand
+from ckptool.assembly.views import slice_axis, slice_groups, unstack
+from ckptool.reader.tensor import Tensor
+from ckptool.reader.views import TensorView
+from ckptool.tensors.names import natural_order
+from ckptool.tensors.selection import Shape
+
+_FUSED_NAMES = {
+    r"qkv|query_key_value|(?<!crossattention\.)c_attn|W_pack|in_proj_(weight|bias)": ("query", "key", "value"),
+    r"(?<![a-z])kv(?![a-z]|_[ab])|key_value|c_attn": ("key", "value"),
+    r"gate_?up|linear_fc1\.(weight|bias)|(?<![a-z])w13": ("gate", "up"),
+    r"up_?gate": ("up", "gate"),
+}
+"""What a fused tensor's name says that it holds, in order."""
+_UNNUMBERED_LAYERS = re.compile(r"(?<![^./])(layers?|blocks?|h)(?=[./]\D)")
+_LAST_WORD = re.compile(r"([./_](weight|bias|kernel|scale))?$")
+
+
+class Cut(NamedTuple):
+    """How a tensor falls into parts: first by each index of its leading axes, then along one other axis."""
+
+    stacked_axes: int
+    axis: int = 0
+    """The fused axis, counted after the stacked ones."""
+    groups: int = 1
+    """The fused axis is so many equal groups, and each part has a run in every one. With 1, they lie end to end."""
+    edges: Shape = ()
+    """Where the runs of one group begin and end. There are none if the tensor is only stacked."""
+    is_padded: bool = False
+    """Whether the second of two parts only fills up a vocabulary."""
+
+
+class Part(NamedTuple):
+    """One part of a tensor. Under `Cut(0)` it is the whole."""
+
+    name: str
+    """The name of the whole tensor."""
+    cut: Cut = Cut(0)
+    stack_index: Shape = ()
+    slot: int = 0
+    """Which run of the fused axis it takes."""
+
+    @property
+    def is_padding(self) -> bool:
+        return self.cut.is_padded and self.slot == 1
+
+    @property
+    def index(self) -> str | None:
+        """The NumPy index that takes it, if there is one."""
+        items = [str(index) for index in self.stack_index]
+        if self.cut.edges:
+            start, stop = self.cut.edges[self.slot : self.slot + 2]
+            if self.cut.groups > 1 and stop - start > 1:
+                return None
+            run = f"{start}:{stop}" if self.cut.groups == 1 else f"{start}::{self.cut.edges[-1]}"
+            items += [":"] * self.cut.axis + [run]
+        return ", ".join(items) or None
+
+    def describe(self) -> str | None:
+        """Return in words which part it is, where no index can say so."""
+        if self.index or not self.cut.edges:
+            return None
+        start, stop = self.cut.edges[self.slot : self.slot + 2]
+        stacked = f" of {list(self.stack_index)}" if self.stack_index else ""
+        return f"{'columns' if self.cut.axis else 'rows'} {start}:{stop} in each of {self.cut.groups} groups{stacked}"
+
+    def view(self, tensor: Tensor) -> Tensor:
+        """Return this part of `tensor`, without reading it."""
+        return TensorView(partial(_take, self), tensor)
+
+
+def list_contents(name: str) -> tuple[str, ...]:
+    """Return what a name says is fused in its tensor, in order, or nothing."""
+    return next((contents for pattern, contents in _FUSED_NAMES.items() if re.search(pattern, name)), ())
+
+
+def list_parts(tensors: Mapping[str, Tensor], cuts: Mapping[str, Cut]) -> dict[str, Part]:
+    """Return the parts of the tensors that have a cut, by aliases: the names that they might have on their own."""
+    parts: dict[str, Part] = {}
+    for name in natural_order(cuts):
+        for part in _iter_parts(name, tensors[name].shape, cuts[name]):
+            alias = _make_alias(part)
+            while alias in parts or (alias != name and alias in tensors):
+                alias += "'"
+            parts[alias] = part
+    return parts
+
+
+def replace_by_parts(tensors: Mapping[str, Tensor], parts: Mapping[str, Part]) -> dict[str, Tensor]:
+    """Return the tensors to pair: the parts in place of their wholes, and no padding."""
+    cut_names = {part.name for part in parts.values()}
+    shown = {name: tensor for name, tensor in tensors.items() if name not in cut_names}
+    shown |= {alias: part.view(tensors[part.name]) for alias, part in parts.items() if not part.is_padding}
+    return {name: shown[name] for name in natural_order(shown)}
+
+
+def drop_unused_cuts(parts: Mapping[str, Part], paired: Container[str]) -> dict[str, Part]:
+    """Return the parts of the tensors of which any has a partner. The others are reported whole."""
+    used = {part.name for alias, part in parts.items() if alias in paired}
+    return {alias: part for alias, part in parts.items() if part.name in used}
+
+
+def _iter_parts(name: str, shape: Shape, cut: Cut) -> Iterator[Part]:
+    for stack_index in product(*map(range, shape[: cut.stacked_axes])):
+        for slot, _ in enumerate(pairwise(cut.edges or (0, 0))):
+            yield Part(name, cut, stack_index, slot)
+
+
+def _make_alias(part: Part) -> str:
+    """Return a name such as `layers.3.qkv.partb.weight`, by which pairing can tell the part's layer and module."""
+    if part.cut.is_padded:
+        return f"{part.name}.padding" if part.is_padding else part.name
+    name, words = part.name, [str(index) for index in part.stack_index]
+    if words and _UNNUMBERED_LAYERS.search(name):
+        name = _UNNUMBERED_LAYERS.sub(rf"\1.{words.pop(0)}", name, count=1)
+    if part.cut.edges:
+        words.append(f"part{chr(ord('a') + part.slot % 26)}")
+    return _LAST_WORD.sub(lambda last: "".join(f".{word}" for word in words) + last[0], name, count=1)
+
+
+def _take(part: Part, operand: Operand) -> Operand:
+    for index in part.stack_index:
+        [operand] = unstack(slice_axis(operand, 0, index, index + 1))
+    cut = part.cut
+    if not cut.edges:
+        return operand
+    return slice_groups(operand, cut.axis, cut.groups, cut.edges[part.slot], cut.edges[part.slot + 1])

@@ -1,0 +1,209 @@
+"""Fused, split and stacked tensors against their parts."""
+
+import numpy as np
+import pytest
+
+import ckptool
+
+LAYERS, EXPERTS, HIDDEN, INNER, GROUPS, HEAD, VOCABULARY = 3, 4, 48, 40, 2, 8, 100
+
+
+def make_model(*, biases="random"):
+    """Return a mixture of experts with grouped queries, one tensor for each projection."""
+    random = np.random.default_rng(0)
+    shapes = {"model.embed_tokens.weight": (VOCABULARY, HIDDEN)}
+    model = {"model.norm.weight": np.ones(HIDDEN, "f4")}
+    for layer in range(LAYERS):
+        prefix = f"model.layers.{layer}"
+        for letter, rows in (("q", HIDDEN), ("k", GROUPS * HEAD), ("v", GROUPS * HEAD), ("o", HIDDEN)):
+            shapes[f"{prefix}.self_attn.{letter}_proj.weight"] = (rows, HIDDEN)
+            if letter != "o":
+                shapes[f"{prefix}.self_attn.{letter}_proj.bias"] = (rows,)
+        for expert in range(EXPERTS):
+            for word, shape in (("gate", (INNER, HIDDEN)), ("up", (INNER, HIDDEN)), ("down", (HIDDEN, INNER))):
+                shapes[f"{prefix}.mlp.experts.{expert}.{word}_proj.weight"] = shape
+        for norm in ("input_layernorm", "post_attention_layernorm"):
+            model[f"{prefix}.{norm}.weight"] = np.ones(HIDDEN, "f4")
+    for name, shape in shapes.items():
+        model[name] = random.normal(size=shape).astype("f4") * (biases == "random" or len(shape) > 1)
+    return model
+
+
+def fuse(arrays, groups):
+    grouped = [array.reshape(groups, -1, *array.shape[1:]) for array in arrays]
+    return np.concatenate(grouped, axis=1).reshape(-1, *arrays[0].shape[1:])
+
+
+def fuse_layers(model, *, groups=1, gate_groups=1, transposed=False):
+    """Return the model with its QKV fused, and its experts fused and stacked."""
+    fused = dict(model)
+    for layer in range(LAYERS):
+        prefix = f"model.layers.{layer}"
+        for kind in ("weight", "bias"):
+            qkv = fuse([fused.pop(f"{prefix}.self_attn.{letter}_proj.{kind}") for letter in "qkv"], groups)
+            fused[f"{prefix}.self_attn.qkv_proj.{kind}"] = qkv
+        experts = [
+            [fused.pop(f"{prefix}.mlp.experts.{expert}.{word}_proj.weight") for word in ("gate", "up", "down")]
+            for expert in range(EXPERTS)
+        ]
+        fused[f"{prefix}.mlp.experts.gate_up_proj"] = np.stack([fuse(three[:2], gate_groups) for three in experts])
+        fused[f"{prefix}.mlp.experts.down_proj"] = np.stack([three[2] for three in experts])
+    if transposed:
+        fused |= {name: array.swapaxes(-1, -2) for name, array in fused.items() if array.ndim > 1 and "layers" in name}
+    return fused
+
+
+def to_megatron(model):
+    """Return the model as Megatron's torch_dist has it: QKV by group, layers stacked, and a padded vocabulary."""
+    fused = fuse_layers(model, groups=GROUPS)
+    names = {
+        "self_attn.qkv_proj.weight": "self_attention.linear_qkv.weight",
+        "self_attn.qkv_proj.bias": "self_attention.linear_qkv.bias",
+        "self_attn.o_proj.weight": "self_attention.linear_proj.weight",
+        "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
+        "post_attention_layernorm.weight": "pre_mlp_layernorm.weight",
+        "mlp.experts.gate_up_proj": "mlp.experts.experts.linear_fc1.weight",
+        "mlp.experts.down_proj": "mlp.experts.experts.linear_fc2.weight",
+    }
+    stacked = {
+        f"decoder.layers.{new}": np.stack([fused[f"model.layers.{layer}.{old}"] for layer in range(LAYERS)])
+        for old, new in names.items()
+    }
+    padding = np.random.default_rng(1).normal(size=(128 - VOCABULARY, HIDDEN)).astype("f4")
+    stacked["embedding.word_embeddings.weight"] = np.concatenate([model["model.embed_tokens.weight"], padding])
+    return stacked | {"decoder.final_layernorm.weight": model["model.norm.weight"]}
+
+
+def hide_names(model):
+    return {f"t{number}": model[name] for number, name in enumerate(sorted(model)) if "norm" not in name}
+
+
+def swap(model, first, second):
+    """Return the model with the tensors swapped whose names have these words."""
+    return model | {
+        name: model[name.replace(old, new)]
+        for old, new in ((first, second), (second, first))
+        for name in model
+        if old in name
+    }
+
+
+FORMS = {
+    "end to end": fuse_layers,
+    "by group": lambda model: fuse_layers(model, groups=GROUPS),
+    "interleaved and transposed": lambda model: fuse_layers(model, gate_groups=INNER, transposed=True),
+    "cast": lambda model: {name: array.astype("f2") for name, array in fuse_layers(model).items()},
+    "megatron": to_megatron,
+}
+
+
+@pytest.fixture(params=["in B", "in A"])
+def compare(request, tmp_path):
+    def compare(plain, fused, **options):
+        np.savez(tmp_path / "plain.npz", **plain)
+        np.savez(tmp_path / "fused.npz", **fused)
+        paths = [tmp_path / "plain.npz", tmp_path / "fused.npz"]
+        return ckptool.diff(*(paths if request.param == "in B" else paths[::-1]), match=True, **options)
+
+    return compare
+
+
+def list_faults(report):
+    """Return the names, on both sides, of the rows that make a conversion wrong."""
+    rows = [row for row in report if row.odd_layout or not (row.status == "same" or row.within_rounding is True)]
+    return {name for row in rows if row.role == "weight" for name in (row.name, row.name_b)}
+
+
+@pytest.mark.parametrize("biases", ["random", "zero"])
+@pytest.mark.parametrize("form", FORMS)
+def test_right_fusion_passes_and_covers_every_value(compare, form, biases):
+    model = make_model(biases=biases)
+    report = compare(model, FORMS[form](model))
+    assert not list_faults(report)
+    assert sum(row.count for row in report if row.dtype_a and row.dtype_b) == sum(a.size for a in model.values())
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_parts_pair_under_unknown_names(compare, form):
+    model = make_model()
+    plain = {name: array for name, array in model.items() if "norm" not in name}
+    report = compare(plain, hide_names(FORMS[form](model)))
+    assert not list_faults(report)
+
+
+@pytest.mark.parametrize("form", ["end to end", "interleaved and transposed", "megatron"])
+def test_indexes_take_the_parts(compare, form):
+    model = make_model()
+    fused = FORMS[form](model)
+    rows = [row for row in compare(model, fused) if row.layout == "part" and row.status == "same" and not row.part]
+    assert len(rows) >= 3 * LAYERS * EXPERTS
+    for row in rows:
+        whole, part, index = (row.name, row.name_b, row.index) if row.index else (row.name_b, row.name, row.index_b)
+        taken = eval(f"array[{index}]", {"array": fused[whole]})
+        assert np.array_equal(taken.T if "transposed" in form else taken, model[part])
+
+
+@pytest.mark.parametrize("form", ["end to end", "interleaved and transposed"])
+def test_both_sides_may_be_fused_in_different_ways(compare, form):
+    model = make_model()
+    assert not list_faults(compare(FORMS[form](model), to_megatron(model)))
+    assert list_faults(compare(FORMS[form](model), to_megatron(swap(model, "k_proj", "v_proj"))))
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("1.self_attn.k_proj", "1.self_attn.v_proj"),
+        ("k_proj", "v_proj"),
+        ("gate_proj", "up_proj"),
+        ("0.mlp.experts.0.", "0.mlp.experts.2."),
+        ("experts.1.", "experts.2."),
+        ("layers.0.", "layers.2."),
+    ],
+)
+def test_swapped_parts_are_named(compare, form, first, second):
+    model = make_model()
+    report = compare(model, FORMS[form](swap(model, first, second)))
+    named = [name for name in list_faults(report) if name in model]
+    assert report.outcome.exit_code == 1
+    assert any(first in name for name in named)
+    assert any(second in name for name in named)
+    assert all(first in name or second in name for name in named)
+
+
+def test_part_unlike_its_kin_is_named_whatever_the_fused_name(compare):
+    model = make_model()
+    fused = fuse_layers(swap(model, "0.self_attn.k_proj", "0.self_attn.v_proj"))
+    faults = list_faults(compare(model, {name.replace("qkv_proj", "mixer"): array for name, array in fused.items()}))
+    assert {name for name in faults if name in model} == {
+        f"model.layers.0.self_attn.{letter}_proj.{kind}" for letter in "kv" for kind in ("weight", "bias")
+    }
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", ["0.self_attn.q_proj", "2.self_attn.v_proj", "1.mlp.experts.1.up_proj"])
+def test_part_that_matches_nothing_is_named(compare, form, name):
+    model = make_model()
+    name = f"model.layers.{name}.weight"
+    noise = np.random.default_rng(2).normal(size=model[name].shape).astype("f4")
+    report = compare(model, FORMS[form](model | {name: noise}))
+    assert report.outcome.exit_code == 1
+    assert list_faults(report) & model.keys() == {name}
+
+
+def test_rest_of_a_fused_tensor_is_reported(compare):
+    model = make_model()
+    report = compare({name: array for name, array in model.items() if "v_proj" not in name}, fuse_layers(model))
+    assert report.outcome.exit_code == 1
+    assert {(row.name.split(".", 3)[3], row.index) for row in report if row.status != "same"} == {
+        ("self_attn.qkv_proj.weight", "64:80"),
+        ("self_attn.qkv_proj.bias", "64:80"),
+    }
+
+
+def test_vocabulary_that_was_cut_short_is_no_padding(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(128, 16)).astype("f4")
+    np.savez(tmp_path / "a.npz", **{"embed_tokens.weight": rows})
+    np.savez(tmp_path / "b.npz", **{"embed_tokens.weight": rows[:100]})
+    assert [row.status for row in ckptool.diff(tmp_path / "a.npz", tmp_path / "b.npz", match=True)] == ["shape"]
