@@ -125,4 +125,4 @@ def test_optimizer_state_alone_has_no_parameters(tmp_path):
 )
 def test_an_adapters_alpha_is_no_parameter_but_a_learned_alpha_is(factors, alpha):
     tensors = {name: np.ones((2, 5), np.float32) for name in factors}
-    assert ckptool.info(tensors | {alpha: np.float32(8), "rezero.alpha": np.float32(0)}).parameters == 21
+    assert ckptool.info(tensors | {alpha: np.array(8.0), "rezero.alpha": np.array(0.0)}).parameters == 21
