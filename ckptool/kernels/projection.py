@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from ckptool.tensors.dtypes import Array, widen_to_numpy
 
@@ -46,6 +46,13 @@ class Projection(Struct, frozen=True, gc=False):
     def max_bias(self) -> float:
         """How far `share` may be off since a quantizer shrinks the base, by up to its squared relative error."""
         return self._noise / self.ww * abs(self.wu) / self.uu if self.ww else 0.0
+
+    def normalize(self) -> Projection:
+        """Return the sums for values of unit size. Noise grows with a tensor's values, so tensors are pooled thus."""
+        scale = self.count / (self.ww + self.uu)
+        squares = {name: getattr(self, name) * scale for name in ("uu", "ud", "dd", "ww", "wu", "fragile")}
+        fourths = {name: getattr(self, name) * scale * scale for name in ("uuuu", "uuud", "uudd")}
+        return replace(self, **squares, **fourths)
 
     @property
     def _noise(self) -> float:

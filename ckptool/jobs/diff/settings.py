@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 from ckptool.assembly.side_files import read_side_file
 from ckptool.conventions import CONFIG_NAME, LAYER_KEYS, WIDTH_KEYS, list_sections
-from ckptool.errors import CkptoolError
+from ckptool.errors import CkptoolError, join_abridged
 from ckptool.jobs.diff.pairing import RowOrFailure, make_row_without_tensor
 from ckptool.jobs.diff.row import DiffRow
 from ckptool.reader.checkpoint import Checkpoint
+from ckptool.text import format_count
 
 NOT_COMPARED = "Settings were not compared"
 
@@ -58,6 +59,10 @@ _SETTINGS = {
     "rope_original_length": _Keys(
         ("rope.original_max_position_embeddings",), ("rope.scaling.original_context_length",)
     ),
+    "rope_beta_fast": _Keys(("rope.beta_fast",), ("rope.scaling.yarn_beta_fast",)),
+    "rope_beta_slow": _Keys(("rope.beta_slow",), ("rope.scaling.yarn_beta_slow",)),
+    "rope_long_factor": _Keys(("rope.long_factor",), ("rope_factors_long.weight",)),
+    "rope_short_factor": _Keys(("rope.short_factor",), ("rope_factors_short.weight",)),
     "rope_dimensions": _Keys(
         ("rope.partial_rotary_factor", "partial_rotary_factor", "rotary_pct"), ("rope.dimension_count",), False
     ),
@@ -76,8 +81,15 @@ _SYNONYMS = {
     "gelu_new": "gelu_pytorch_tanh",
     "gelu_fast": "gelu_pytorch_tanh",
 }
-_ROPE_TYPE_OF_TENSOR = {"rope_freqs.weight": "llama3", "rope_factors_long.weight": "longrope"}
-"""The kinds of scaling that GGUF stores as a factor for each frequency."""
+_ROPE_TYPE_OF_TENSOR = {
+    "rope_freqs.weight": "llama3",
+    "rope_factors_long.weight": "longrope",
+    "rope_factors_short.weight": "longrope",
+}
+"""The kinds of scaling that GGUF stores as a tensor, with a factor for each frequency."""
+_MAX_FREQUENCIES = 4096
+_UNROTATED = 1e29
+"""A factor above this switches its frequency off."""
 _WITHOUT_SHARED_HEADS = ("llama", "gpt2", "gpt_neox", "bert", "bloom", "phi", "t5")
 """The types of model in which each query has its own key and value, unless the config says otherwise."""
 _GGUF_ROPE_TYPES = {"dynamic": "none", "proportional": "llama3"}
@@ -121,16 +133,23 @@ def compare_settings(a: Checkpoint, b: Checkpoint, *, is_conversion: bool) -> tu
         for name, value_a, value_b in pairs
         if value_a and value_b and not _agree(name, value_a, value_b, is_across_formats)
     ]
-    remarks = [f"{row.name} is {row.value_a} in A and {row.value_b} in B" for row in differing]
+    remarks = [
+        f"{row.name} is {format_setting(row.value_a)} in A and {format_setting(row.value_b)} in B" for row in differing
+    ]
     one_sided = [name for name, value_a, value_b in pairs if not (value_a and value_b)]
     if is_conversion and len(one_sided) == len(pairs):
         remarks.append(NOT_COMPARED)
     elif is_conversion:
         if not differing:
-            remarks.append("The settings agree")
+            remarks.append(f"Same in {format_count(len(pairs) - len(one_sided), 'setting')}")
         if one_sided:
             remarks.append(f"Not compared, since one side does not state it: {', '.join(one_sided)}")
     return [*differing], remarks
+
+
+def format_setting(value: object) -> str:
+    """Return a setting's value, or the start of a long list."""
+    return f"[{join_abridged([str(item) for item in value], 8)}]" if isinstance(value, list) else str(value)
 
 
 def _pair_values(a: _Settings, b: _Settings) -> Iterator[tuple[str, _Value | None, _Value | None]]:
@@ -138,6 +157,8 @@ def _pair_values(a: _Settings, b: _Settings) -> Iterator[tuple[str, _Value | Non
     for name, keys in _SETTINGS.items():
         value_a, value_b = a.values.get(name), b.values.get(name)
         is_stated = any(value and value.is_stated for value in (value_a, value_b))
+        if name == "eos_token_id" and a.is_gguf == b.is_gguf:  # It takes GGUF's list of tokens to give a text its id.
+            value_a, value_b = (value if value and value.is_stated else None for value in (value_a, value_b))
         if is_stated and a.path != b.path and (keys.is_portable or a.is_gguf == b.is_gguf):
             yield name, value_a, value_b
 
@@ -176,7 +197,7 @@ def _read_settings(checkpoint: Checkpoint) -> _Settings | None:
 
 def _look_up(content: Mapping[str, Any], *, is_gguf: bool) -> dict[str, _Value]:
     """Return the settings of the table that `content` has. Both formats' defaults for rope scaling are filled in."""
-    values = {}
+    values: dict[str, _Value] = {}
     for name, keys in _SETTINGS.items():
         for key in keys.gguf if is_gguf else keys.config:
             value = content.get(key)
@@ -189,8 +210,8 @@ def _look_up(content: Mapping[str, Any], *, is_gguf: bool) -> dict[str, _Value]:
     if rope_type.value == "linear" and values.get("rope_factor", _Value(1)).value in (0, 1):
         values["rope_type"] = rope_type._replace(value="none")
     if values["rope_type"].value == "none":
-        values.pop("rope_factor", None)
-        values.pop("rope_original_length", None)
+        for name in ("rope_factor", "rope_original_length", "rope_beta_fast", "rope_beta_slow"):
+            values.pop(name, None)
     return values
 
 
@@ -204,6 +225,8 @@ def _is_list_of_numbers(value: object) -> bool:
 
 def _shorten(value: Any) -> Any:
     """Return a float32 without the digits that widening it has added."""
+    if isinstance(value, list):
+        return [_shorten(item) for item in value]
     return float(f"{value:.7g}") if isinstance(value, float) else value
 
 
@@ -212,7 +235,7 @@ def _read_gguf(checkpoint: Checkpoint) -> dict[str, _Value]:
     metadata = checkpoint.metadata
     prefix = f"{metadata.get('general.architecture')}."
     content = {key.removeprefix(prefix): value for key, value in metadata.items()}
-    values = _look_up(content, is_gguf=True)
+    values = _look_up(content | _read_rope_tensors(checkpoint), is_gguf=True)
     values.setdefault("rope_theta", _DEFAULT_ROPE_BASE)
     if heads := values.get("num_attention_heads"):
         values.setdefault("num_key_value_heads", heads._replace(is_stated=False))
@@ -221,9 +244,6 @@ def _read_gguf(checkpoint: Checkpoint) -> dict[str, _Value]:
     layers, draft_layers = values.get("num_hidden_layers"), content.get("nextn_predict_layers")
     if layers and _is_number(layers.value) and _is_number(draft_layers):
         values["num_hidden_layers"] = layers._replace(equivalents=(layers.value - draft_layers,))
-    for tensor, rope_type in _ROPE_TYPE_OF_TENSOR.items():
-        if tensor in checkpoint and values["rope_type"].value == "none":
-            values["rope_type"] = _Value(rope_type)
 
     tokens = content.get("tokenizer.ggml.tokens")
     tokens = tokens if isinstance(tokens, list) else []
@@ -235,6 +255,18 @@ def _read_gguf(checkpoint: Checkpoint) -> dict[str, _Value]:
     if (end := values.get("eos_token_id")) and type(end.value) is int and 0 <= end.value < len(tokens):
         values["eos_token_id"] = end._replace(equivalents=(tokens[end.value],))
     return values
+
+
+def _read_rope_tensors(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the factors that a GGUF file has for each frequency, and the keys that they stand for."""
+    content: dict[str, Any] = {}
+    for name, rope_type in _ROPE_TYPE_OF_TENSOR.items():
+        if name in checkpoint and checkpoint[name].size <= _MAX_FREQUENCIES:
+            content |= {name: checkpoint[name][()].ravel().tolist(), "rope.scaling.type": rope_type}
+    lowest = content.get("rope_freqs.weight", [])[-2:]
+    if len(lowest) == 2 and 1 < lowest[0] == lowest[1] < _UNROTATED:  # The lowest frequencies get the whole factor.
+        content["rope.scaling.factor"] = lowest[0]
+    return content
 
 
 def _read_config(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, _Value]:
@@ -266,18 +298,19 @@ def _read_config(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, _V
         values.pop("rope_theta", None)
     if equivalent := _GGUF_ROPE_TYPES.get(values["rope_type"].value):
         values["rope_type"] = values["rope_type"]._replace(equivalents=(equivalent,))
-    if end := values.get("eos_token_id"):
-        others = (*_as_list(config.get("eos_token_id")), *_list_other_end_tokens(checkpoint))
-        values["eos_token_id"] = end._replace(equivalents=tuple(other for other in others if other is not None))
+    if ends := _list_end_tokens(checkpoint, config):
+        end = values.get("eos_token_id", _Value(ends[0], is_stated=False))
+        values["eos_token_id"] = end._replace(equivalents=ends)
     return values
 
 
-def _list_other_end_tokens(checkpoint: Checkpoint) -> list[Any]:
-    """Return the ids and the texts of the end tokens that a converter may prefer to the config's."""
+def _list_end_tokens(checkpoint: Checkpoint, config: dict[str, Any]) -> tuple[int | str, ...]:
+    """Return the ids and the texts of the end tokens among which a converter may choose."""
     generation, *tokenizers = (
         read_side_file(checkpoint.catalog(), name, tolerated=(CkptoolError,)).content
         for name in ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
     )
     tokens = [tokenizer.get("eos_token") or tokenizer.get("sep_token") for tokenizer in tokenizers]
     texts = [token.get("content") if isinstance(token, dict) else token for token in tokens]
-    return [*_as_list(generation.get("eos_token_id")), *texts]
+    ids = [config.get("eos_token_id"), generation.get("eos_token_id"), config.get("eod_token_id")]
+    return tuple(end for ends in (*ids, texts) for end in _as_list(ends) if isinstance(end, int | str))

@@ -74,7 +74,8 @@ def check_update(engine: Engine, a: Checkpoint, pairs: Sequence[Pair]) -> tuple[
         if isinstance(result, Projection) and result.uu and math.isfinite(result.uuuu + result.uudd + result.dd):
             pair.row.update_share = result.share
             base_dtype = a.catalog().unadapted[pair.comparison.a.name].dtype
-            measured.append(_Measured(pair.row, result, _find_losable(pair.row, base_dtype, result)))
+            projection = result.normalize()
+            measured.append(_Measured(pair.row, projection, _find_losable(pair.row, base_dtype, projection)))
     _mark_rows(measured)
     errors = [result for result in results if isinstance(result, CkptoolError)]
     if not measured and not all(isinstance(result, Projection) and result.uu == 0 for result in results):
@@ -144,13 +145,13 @@ def _describe(measured: Sequence[_Measured]) -> str:
         text = f"B does not hold the adapter's update ({_format_share(wrong)} of it)"
     else:
         text = f"B holds {_format_share(wrong)} times the adapter's update"
-    total, total_wrong = (add_projections(each.projection for each in some) for some in (measured, wrong))
-    is_throughout = not any(each.row.update == "held" for each in measured)
-    if is_throughout and abs(total.share - total_wrong.share) <= _MIN_MARGIN:
+    if len(wrong) == len(measured):
         return text
     names = [format_common_name(str(each.row.name) for each in kin) for kin in _group(wrong, _name_kind)]
     listed = ", ".join(names[:_MAX_NAMED]) + (" and others" if len(names) > _MAX_NAMED else "")
-    return f"{text} in {len(wrong):,} of {format_count(len(measured), 'tensor')}: {listed}"
+    text += f" in {len(wrong):,} of {format_count(len(measured), 'tensor')}: {listed}"
+    others = [each for each in measured if not each.row.lacks_update]
+    return f"{text}. In the others it is too small to tell" if others and _judge(others) == "unclear" else text
 
 
 def _format_share(measured: Sequence[_Measured]) -> str:
