@@ -72,6 +72,8 @@ def differences(a, b, **options):
         ({}, {"head_count": 8}, "num_attention_heads", (4, 8)),
         ({}, {"head_count_kv": None}, "num_key_value_heads", (2, 4)),
         ({}, {"head_count_kv": [0, 1]}, "num_key_value_heads", (2, [0, 1])),
+        ({"multi_query": True}, {}, "num_key_value_heads", (1, 2)),
+        ({}, {"layer_norm_eps": 1e-3, "tensors": {"output_norm.bias": [0]}}, "norm_eps", (1e-5, 1e-3)),
         ({}, {"vocab_size": 7}, "vocab_size", (6, 7)),
         ({}, {"token_list": list("abcde")}, "vocab_size", (6, 5)),
         ({"eos_token_id": [1, 2]}, {"eos_token_id": 0}, "eos_token_id", ([1, 2], 0)),

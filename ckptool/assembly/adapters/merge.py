@@ -92,8 +92,8 @@ def _merge(base: Catalog, adapter: Catalog) -> Catalog:
         config_changes=list_config_changes(model),
         unadapted={
             name: entry
-            for name, entry in base.entries.items()
-            if name in changed and entry.shape == model.entries[name].shape
+            for name, entry in model.unadapted.items()
+            if name in changed and entry is not model.entries[name] and entry.shape == model.entries[name].shape
         },
     )
 

@@ -60,6 +60,7 @@ class AdaptedModel:
         self._tied_at_first = {name: set(names) for name, names in self._tied_names.items() if len(names) > 1}
         self.entries = base.entries | {name: base.entries[stored] for name, stored in self._ties.absent.items()}
         """The tensors, with the tied ones that the base does not store, so that they can be changed like any other."""
+        self.unadapted = dict(self.entries)
         self.lost = dict(base.lost)
         self.names = BaseNames(self.entries.keys() | base.lost.keys(), modules, base.path)
         self.notes: list[str] = []

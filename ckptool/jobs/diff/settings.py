@@ -235,6 +235,8 @@ def _read_gguf(checkpoint: Checkpoint) -> dict[str, _Value]:
     metadata = checkpoint.metadata
     prefix = f"{metadata.get('general.architecture')}."
     content = {key.removeprefix(prefix): value for key, value in metadata.items()}
+    if "output_norm.bias" in checkpoint and "attention.layer_norm_epsilon" in content:  # RMS norms have no bias.
+        content.pop("attention.layer_norm_rms_epsilon", None)
     values = _look_up(content | _read_rope_tensors(checkpoint), is_gguf=True)
     values.setdefault("rope_theta", _DEFAULT_ROPE_BASE)
     if heads := values.get("num_attention_heads"):
@@ -290,10 +292,10 @@ def _read_config(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, _V
         values.setdefault("rope_theta", _DEFAULT_ROPE_BASE)
     if (heads := values.get("num_attention_heads")) and content.get("model_type") in _WITHOUT_SHARED_HEADS:
         values.setdefault("num_key_value_heads", heads._replace(is_stated=False))
-    is_multi_query = content.get("multi_query") and not content.get("new_decoder_architecture")
-    if is_multi_query or content.get("kv_lora_rank"):  # llama.cpp stores latent attention as one shared head too.
-        shared = values.get("num_key_value_heads", _Value(1))
-        values["num_key_value_heads"] = shared._replace(equivalents=(1,))
+    if content.get("multi_query") and not content.get("new_decoder_architecture"):
+        values["num_key_value_heads"] = _Value(1)
+    if content.get("kv_lora_rank") and (shared := values.get("num_key_value_heads")):
+        values["num_key_value_heads"] = shared._replace(equivalents=(1,))  # GGUF has latent attention as one head.
     if "rope.alpha" in content:  # HunYuan's converter folds this into the base.
         values.pop("rope_theta", None)
     if equivalent := _GGUF_ROPE_TYPES.get(values["rope_type"].value):
