@@ -28,6 +28,7 @@ from ckptool.pipeline.migrations.begun_work import find_old_bundles
 from ckptool.pipeline.records import Fold, Record, WorkUnit
 from ckptool.reader.bundles import MAX_MEMBER_VALUES, MEMBERS, MemberGroup, plan_bundles
 from ckptool.reader.tensor import Tensor
+from ckptool.tensors.layouts import Layout
 
 ResultT = TypeVar("ResultT")
 
@@ -149,15 +150,16 @@ def fold_with_bundles(
     sides: Sequence[Sequence[Tensor | None]],
     bundle_fold: BundleFold[ResultT],
     fold_singly: Callable[[list[int]], Sequence[ResultT | CkptoolError]],
+    layouts: Sequence[Layout] = (),
 ) -> list[ResultT | CkptoolError]:
-    """Return a result or an error for each position of `sides`, which are as `plan_bundles` takes them.
+    """Return a result or an error for each position of `sides`. They and `layouts` are as `plan_bundles` takes them.
 
     `fold_singly` gets the positions that are left over, and must fold them under `key`. The members of a bundle that
     fails are among those, so that each has a result or an error of its own.
     """
     max_bytes = engine.run.block_bytes
     old_plan = find_old_bundles(engine.journal, key, sides, max_bytes)
-    bundles_key, bundles = old_plan or (f"{key}.bundled", plan_bundles(sides, max_bytes))
+    bundles_key, bundles = old_plan or (f"{key}.bundled", plan_bundles(sides, max_bytes, layouts))
     results: list[Any] = [None] * len(sides[0])
     bundle_results = engine.fold(bundles_key, bundle_fold, [WorkUnit(bundle) for _, bundle in bundles])
     for (positions, _), member_results in zip(bundles, bundle_results, strict=True):

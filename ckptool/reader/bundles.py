@@ -1,7 +1,8 @@
 """Reads many small tensors as one, since a trip through the pipeline would cost each more than its values do.
 
 A bundle has a *side* for each checkpoint that takes part: one for `scan` and `verify`, and two for `diff`.
-Each of its members has one tensor on every side, and those have one shape.
+Each of its members has one tensor on every side, and those have one shape, or a layout that
+leads from the first to the second.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from ckptool.storage.store import Extent, Store
 from ckptool.tables.checksums import PartialCrc
 from ckptool.tables.pieces import join_neighbours
 from ckptool.tensors.dtypes import DTYPES, Array
+from ckptool.tensors.layouts import Layout
 from ckptool.tensors.selection import Region, Selection, Shape
 
 # States count bundles, so these constants and the rule of `plan_bundles` belong to the state's version.
@@ -44,14 +46,16 @@ class MemberGroup(NamedTuple):
 class Bundle:
     """Whole tensors of one piece each, read as one block, which fails if any of them does."""
 
-    def __init__(self, sides: Sequence[Sequence[Tensor]]) -> None:
+    def __init__(self, sides: Sequence[Sequence[Tensor]], layouts: Sequence[Layout] = ()) -> None:
+        """`layouts` has that of each member. The values of the first side are given in the order of the second."""
         self._sides = [_Side(tensors) for tensors in sides]
+        self._layouts = layouts if any(layout.factors for layout in layouts) else ()
         self._shapes = [tensor.entry.shape for tensor in sides[0]]
         self.nbytes = sum(side.nbytes for side in self._sides)
         self.sequential = any(piece.sequential for side in self._sides for piece in side.pieces)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Bundle, ([side.tensors for side in self._sides],)
+        return Bundle, ([side.tensors for side in self._sides], self._layouts)
 
     @property
     def stores(self) -> Sequence[Store]:
@@ -66,7 +70,7 @@ class Bundle:
 
     def read_block(self, selection: Selection, region: Region, verify: bool) -> tuple[Any, Sequence[ChecksumProgress]]:
         """Return a `MemberGroup` for each combination of dtypes."""
-        if all(side.has_one_dtype for side in self._sides):
+        if not self._layouts and all(side.has_one_dtype for side in self._sides):
             values = [side.read_concatenated(verify) for side in self._sides]
             return [MemberGroup(range(len(self._shapes)), self._shapes, values)], ()
 
@@ -74,6 +78,11 @@ class Bundle:
         for member, dtypes in enumerate(zip(*[side.dtypes for side in self._sides], strict=True)):
             members_of_dtypes[dtypes].append(member)
         arrays_of_sides = [side.read_members(verify) for side in self._sides]
+        for member, layout in enumerate(self._layouts):
+            if layout.factors:
+                arrays_of_sides[0][member] = (
+                    arrays_of_sides[0][member].reshape(layout.factors).transpose(layout.order).ravel()
+                )
         groups = []
         for members in members_of_dtypes.values():
             values = [np.concatenate([arrays[member] for member in members]) for arrays in arrays_of_sides]
@@ -154,10 +163,12 @@ def can_be_member(tensor: Tensor) -> bool:
     return tensor.single_piece is not None and tensor.value_dtype in _MEMBER_DTYPES
 
 
-def plan_bundles(sides: Sequence[Sequence[Tensor | None]], max_bytes: int) -> list[tuple[list[int], Bundle]]:
+def plan_bundles(
+    sides: Sequence[Sequence[Tensor | None]], max_bytes: int, layouts: Sequence[Layout] = ()
+) -> list[tuple[list[int], Bundle]]:
     """Return the bundles that small neighbours can form, each after the positions of its members.
 
-    The tensors come in the order of storage. None stands for one that is not wanted whole and as it is.
+    The tensors come in the order of storage. None stands for one that is not wanted whole.
     A bundle never reaches across such a tensor or a large one, so that its reads stay close together. It passes over
     small ones that cannot be members: strings, complex numbers, and those that are empty, damaged or in several pieces.
     """
@@ -177,7 +188,7 @@ def plan_bundles(sides: Sequence[Sequence[Tensor | None]], max_bytes: int) -> li
             members.append(position)
         if len(members) == MEMBERS:
             tensors_of_sides: list[list[Any]] = [[side[member] for member in members] for side in sides]
-            bundle = Bundle(tensors_of_sides)
+            bundle = Bundle(tensors_of_sides, [layouts[member] for member in members] if layouts else ())
             if bundle.nbytes <= max_bytes:
                 bundles.append((members, bundle))
             members = []

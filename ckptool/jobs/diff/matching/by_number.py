@@ -12,6 +12,8 @@ from collections.abc import Collection, Iterator
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
+from msgspec import Struct
+
 from ckptool.jobs.diff.matching.names import Name, Pairs, Side, Tokens, find_mutual_best, measure_similarity
 
 _Point: TypeAlias = tuple[int, int]
@@ -19,13 +21,14 @@ _Point: TypeAlias = tuple[int, int]
 
 _MAX_NUMBERS_IN_NAME = 4
 _MAX_RULES_TO_TRY = 4
+_POINTS_TO_TRY_FIRST = 256
 _MIN_SHARE_FOR_SERIES = 0.5
 _MIN_SHARE_FOR_PREFIX = 0.75
 _MIN_CONFIRMATIONS = 6
 """Names overrule values only after they have predicted so many pairs, since a few may fall on a line by chance."""
 
 
-class _Series(NamedTuple):
+class _Series(Struct, frozen=True, gc=False):
     """The tokens before and after the number in which some names differ."""
 
     prefix: Tokens
@@ -62,7 +65,7 @@ def pair_by_number(pairs: Pairs, paired_by_value: Collection[str]) -> None:
     Where the tensors of A in `paired_by_value` have found their values under each other's names, the conversion has
     swapped them. They are then paired by name too, so that they show as changed.
     """
-    expected = _predict_partners(pairs)
+    expected = predict_partners(pairs)
     confirmations = sum(1 for name_a, name_b in pairs.items() if expected.get(name_a) == name_b)
     if confirmations >= max(_MIN_CONFIRMATIONS, len(paired_by_value) / 3):
         for name_a in _find_swapped(pairs, expected, paired_by_value):
@@ -82,21 +85,25 @@ def _find_swapped(pairs: Pairs, expected: dict[str, str], paired_by_value: Colle
         misplaced = closed
 
 
-def _predict_partners(pairs: Pairs) -> dict[str, str]:
+def predict_partners(pairs: Pairs) -> dict[str, str]:
     """Return the name in B that the rules give each tensor of A. Of two rules, that with more pairs counts."""
     points_of_series = _collect_points(pairs)
     points_of_prefixes: dict[tuple[Tokens, Tokens], list[_Point]] = defaultdict(list)
     for (series_a, series_b), points in points_of_series.items():
         points_of_prefixes[series_a.prefix, series_b.prefix] += points
     rule_of_prefixes = {key: _fit_prefix_rule(*key, points) for key, points in points_of_prefixes.items()}
+    rules = {}
+    for (series_a, series_b), points in points_of_series.items():
+        if rule := rule_of_prefixes[series_a.prefix, series_b.prefix] or _fit_rule(points, _MIN_SHARE_FOR_SERIES):
+            rules[series_a, series_b] = rule
+    if not rules:
+        return {}
 
     members_a = _list_members(pairs.a)
     members_b = _list_members(pairs.b)
     scores: dict[tuple[str, str], tuple[float, ...]] = {}
-    for (series_a, series_b), points in points_of_series.items():
-        rule = rule_of_prefixes[series_a.prefix, series_b.prefix] or _fit_rule(points, _MIN_SHARE_FOR_SERIES)
-        if rule is None:
-            continue
+    for (series_a, series_b), rule in rules.items():
+        points = points_of_series[series_a, series_b]
         score = (len(points), measure_similarity(series_a.suffix, series_b.suffix))
         for name_a, name_b in _iter_related_members(members_a[series_a], members_b[series_b], rule):
             if pairs.have_equal_size(name_a, name_b):
@@ -125,23 +132,27 @@ def _collect_points(pairs: Pairs) -> dict[tuple[_Series, _Series], list[_Point]]
     """Return the numbers of the pairs that join each series of A to each of B."""
     points = defaultdict(list)
     for name_a, name_b in pairs.items():
-        for series_a, number_a in _iter_series(pairs.a.names[name_a]):
-            for series_b, number_b in _iter_series(pairs.b.names[name_b]):
+        all_series_b = _list_series(pairs.b.names[name_b])
+        for series_a, number_a in _list_series(pairs.a.names[name_a]):
+            for series_b, number_b in all_series_b:
                 points[series_a, series_b].append((number_a, number_b))
     return points
 
 
-def _iter_series(name: Name) -> Iterator[tuple[_Series, int]]:
-    """Yield each series that a name is in, with its number there."""
-    numbered = [(position, token) for position, token in enumerate(name.tokens) if isinstance(token, int)]
-    for position, number in numbered[:_MAX_NUMBERS_IN_NAME]:
-        yield _Series(name.tokens[:position], name.tokens[position + 1 :]), number
+def _list_series(name: Name) -> list[tuple[_Series, int]]:
+    """Return each series that a name is in, with its number there."""
+    tokens = name.tokens
+    return [
+        (_Series(tokens[:position], tokens[position + 1 :]), token)
+        for position, token in enumerate(tokens)
+        if type(token) is int
+    ][:_MAX_NUMBERS_IN_NAME]
 
 
 def _list_members(side: Side) -> dict[_Series, dict[int, str]]:
     members: dict[_Series, dict[int, str]] = defaultdict(dict)
-    for name, parsed in side.names.items():
-        for series, number in _iter_series(parsed):
+    for name in side.tensors:
+        for series, number in _list_series(side.names[name]):
             members[series][number] = name
     return members
 
@@ -158,6 +169,10 @@ def _fit_rule(points: list[_Point], min_share: float) -> _Rule | None:
     """Return a rising rule that at least `min_share` of the points follow, or None."""
     if len(points) < 2:
         return None
+    if len(points) > 2 * _POINTS_TO_TRY_FIRST and not _fit_rule(
+        points[:: len(points) // _POINTS_TO_TRY_FIRST], min_share / 2
+    ):
+        return None  # Where numbers say nothing, a cross-section shows it.
     distinct = sorted(set(points))
     # A few points out of place spoil only the rules through them and their neighbours.
     votes = Counter(rule for first, second in pairwise(distinct) if (rule := _join_points(first, second)))

@@ -6,14 +6,24 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
+from msgspec import Struct
 
-from ckptool.jobs.diff.matching.names import Pairs, Side, group_by
-from ckptool.jobs.diff.matching.samples import Probe, Samples, is_query_or_key, list_layouts, plan_probe, read_samples
-from ckptool.kernels.comparison import correlate_row_by_row, correlate_rows, measure_row_distances
+from ckptool.jobs.diff.matching.names import Pairs, Side, T, group_by
+from ckptool.jobs.diff.matching.samples import Probe, Samples, list_layouts, plan_probe, read_samples
+from ckptool.kernels.neighbours import (
+    correlate_row_by_row,
+    correlate_rows,
+    find_neighbours,
+    measure_distances_row_by_row,
+    measure_row_distances,
+    project,
+)
 from ckptool.pipeline.engine import Engine
 from ckptool.tensors.dtypes import Array
 from ckptool.tensors.layouts import Layout
@@ -23,7 +33,7 @@ _MIN_CORRELATION = 0.5
 _MIN_STANDARD_ERRORS = 6.5
 """Unrelated values are this far from no correlation about once in 25 billion tries."""
 _MAX_RELATIVE_GAP = 0.01
-_PAIRS_AT_ONCE = 256
+_PAIRS_AT_ONCE = 128
 
 _Measure: TypeAlias = Callable[[Array, Array], Array]
 """A function that gives the distance of each sample of A from each of B."""
@@ -34,10 +44,13 @@ _MIN_MARGIN = 2
 """The second nearest tensor must be this many times as far away."""
 _DISTANCE_ERROR = 1e-5
 _ROWS_AT_ONCE = 128
-_MIN_COMBINATIONS_TO_HASH = 100_000
+_COLUMNS_AT_ONCE = 1024
+_MAX_COMBINATIONS_IN_VAIN = 1_000_000
+_MAX_TENSORS_TO_TRY_ALL = 300
+"""Among more tensors of one size, hashes first say which are worth measuring."""
 
 
-class Fit(NamedTuple):
+class Fit(Struct, frozen=True, gc=False):
     """How well the samples of two tensors agree under one layout."""
 
     layout: Layout
@@ -51,31 +64,29 @@ class Fit(NamedTuple):
 class Evidence:
     """The samples of both sides, which cover every layout that a pair of them may have."""
 
-    def __init__(self, engine: Engine, pairs: Pairs) -> None:
+    def __init__(self, engine: Engine, pairs: Pairs, key: str = "sample") -> None:
         self._pairs = pairs
         self._fits: dict[tuple[str, str], list[Fit]] = {}
         self._rotary_shapes = {
-            side.tensors[name].shape
+            tensor.shape
             for side in (pairs.a, pairs.b)
-            for name, parsed in side.names.items()
-            if is_query_or_key(parsed)
+            for name, tensor in side.tensors.items()
+            if side.names[name].is_query_or_key
         }
         names_a, names_b, shape_pairs = self._choose_tensors()
         wanted_a = []
         wanted_b = []
         for shape_a, shape_b in shape_pairs:
-            for probe in self._iter_probes(shape_a, shape_b):
+            for probe in self.list_probes(shape_a, shape_b):
                 wanted_a.append((shape_a, probe.positions_a))
                 wanted_b.append((shape_b, probe.positions_b))
-        self.a = read_samples(engine, "sample_a", {name: pairs.a.tensors[name] for name in names_a}, wanted_a)
-        self.b = read_samples(engine, "sample_b", {name: pairs.b.tensors[name] for name in names_b}, wanted_b)
+        self.a = read_samples(engine, f"{key}_a", {name: pairs.a.tensors[name] for name in names_a}, wanted_a)
+        self.b = read_samples(engine, f"{key}_b", {name: pairs.b.tensors[name] for name in names_b}, wanted_b)
 
-    def iter_samples(self, names_a: Sequence[str], names_b: Sequence[str]) -> Iterator[tuple[Array, Array]]:
-        """Yield for each layout a row for each name of A and of B. The names of each side must share a shape."""
-        shape_a = self._pairs.a.tensors[names_a[0]].shape
-        shape_b = self._pairs.b.tensors[names_b[0]].shape
-        for probe in self._iter_probes(shape_a, shape_b):
-            yield self.a.take(names_a, shape_a, probe.positions_a), self.b.take(names_b, shape_b, probe.positions_b)
+    def list_probes(self, shape_a: Shape, shape_b: Shape) -> list[Probe]:
+        """Return a probe for each layout that tensors of two shapes may have."""
+        layouts = list_layouts(shape_a, shape_b, shape_a in self._rotary_shapes)
+        return [plan_probe(layout, shape_a, shape_b) for layout in layouts]
 
     def list_layouts(self, name_a: str, name_b: str) -> tuple[Layout, ...]:
         """Return the layouts that two tensors may have."""
@@ -91,8 +102,8 @@ class Evidence:
         """Prepare the answers of `list_fits` for many pairs together, which is much faster than one by one."""
         wanted = [pair for pair in candidates if pair not in self._fits and pair[0] in self.a and pair[1] in self.b]
         for alike in group_by(wanted, lambda pair: self._describe_pair(*pair)).values():
-            for start in range(0, len(alike), _PAIRS_AT_ONCE):
-                self._measure_batch(alike[start : start + _PAIRS_AT_ONCE])
+            for batch in _split(alike, _PAIRS_AT_ONCE):
+                self._measure_batch(batch)
 
     def _measure_batch(self, batch: list[tuple[str, str]]) -> None:
         names_a, names_b = zip(*batch, strict=True)
@@ -111,12 +122,8 @@ class Evidence:
     def _describe_pair(self, name_a: str, name_b: str) -> tuple[Shape, Shape, bool]:
         """Return all that the layouts of a pair depend on: its shapes, and whether it is a query or a key."""
         a, b = self._pairs.a, self._pairs.b
-        may_be_rotary = is_query_or_key(a.names[name_a]) or is_query_or_key(b.names[name_b])
+        may_be_rotary = a.names[name_a].is_query_or_key or b.names[name_b].is_query_or_key
         return a.tensors[name_a].shape, b.tensors[name_b].shape, may_be_rotary
-
-    def _iter_probes(self, shape_a: Shape, shape_b: Shape) -> Iterator[Probe]:
-        for layout in list_layouts(shape_a, shape_b, shape_a in self._rotary_shapes):
-            yield plan_probe(layout, shape_a, shape_b)
 
     def _choose_tensors(self) -> tuple[list[str], list[str], set[tuple[Shape, Shape]]]:
         """Return the tensors of A and of B whose partner or layout is open, and the shapes that may meet in a pair."""
@@ -143,8 +150,8 @@ class Evidence:
 def pair_by_value(pairs: Pairs, evidence: Evidence) -> None:
     """Pair tensors of about equal values, and then those that scaling, noise or outliers have moved apart."""
     for names_a, names_b in _iter_candidates(pairs, evidence):
-        if len(names_a) * len(names_b) >= _MIN_COMBINATIONS_TO_HASH:
-            _pair_identical(pairs, evidence, names_a, names_b)
+        if min(len(names_a), len(names_b)) > _MAX_TENSORS_TO_TRY_ALL:
+            _pair_by_hashes(pairs, evidence, names_a, names_b)
     for measure in (measure_row_distances, _measure_decorrelation, _measure_decorrelation_of_signs):
         for names_a, names_b in _iter_candidates(pairs, evidence):
             for name_a, name_b in _iter_nearest(pairs, evidence, names_a, names_b, measure):
@@ -165,36 +172,41 @@ def _iter_candidates(pairs: Pairs, evidence: Evidence) -> Iterator[tuple[list[st
             yield names_a, groups_b[size]
 
 
-def _group_by_shape(side: Side, names: Sequence[str]) -> list[list[str]]:
-    return list(group_by(names, lambda name: side.tensors[name].shape).values())
+def _group_by_shape(side: Side, names: Sequence[str]) -> dict[Shape, list[str]]:
+    return group_by(names, lambda name: side.tensors[name].shape)
 
 
-def _pair_identical(pairs: Pairs, evidence: Evidence, names_a: list[str], names_b: list[str]) -> None:
-    """Pair the tensors whose samples are identical and unique. Unlike a search, this takes linear time."""
-    found: set[tuple[str, str]] = set()
-    for group_a in _group_by_shape(pairs.a, names_a):
-        for group_b in _group_by_shape(pairs.b, names_b):
-            for samples_a, samples_b in evidence.iter_samples(group_a, group_b):
-                owners_a = _group_by_sample(group_a, samples_a)
-                for digest, owners_b in _group_by_sample(group_b, samples_b).items():
-                    # Two of each are enough to show that all of them are in doubt.
-                    found.update(_iter_first_combinations(owners_a.get(digest, []), owners_b))
-    partners_of_a = group_by(found, lambda pair: pair[0])
-    partners_of_b = group_by(found, lambda pair: pair[1])
-    for name_a, name_b in sorted(found):
-        if len(partners_of_a[name_a]) == len(partners_of_b[name_b]) == 1:
+def _pair_by_hashes(pairs: Pairs, evidence: Evidence, names_a: list[str], names_b: list[str]) -> None:
+    """Pair most tensors of about equal values in linear time, by measuring only those that hash alike."""
+    distances: dict[tuple[str, str], float] = {}
+    groups_b = _group_by_shape(pairs.b, names_b)
+    for shape_a, group_a in _group_by_shape(pairs.a, names_a).items():
+        for shape_b, group_b in groups_b.items():
+            for probe in evidence.list_probes(shape_a, shape_b):
+                take_a = partial(evidence.a.take, shape=shape_a, positions=probe.positions_a)
+                take_b = partial(evidence.b.take, shape=shape_b, positions=probe.positions_b)
+                projected_a = np.vstack([project(take_a(batch)) for batch in _split(group_a, _PAIRS_AT_ONCE)])
+                projected_b = np.vstack([project(take_b(batch)) for batch in _split(group_b, _PAIRS_AT_ONCE)])
+                alike = [(group_a[a], group_b[b]) for a, b in find_neighbours(projected_a, projected_b)]
+                for batch in _split(alike, _PAIRS_AT_ONCE):
+                    batch_a, batch_b = zip(*batch, strict=True)
+                    measured = measure_distances_row_by_row(take_a(batch_a), take_b(batch_b))
+                    for pair, distance in zip(batch, measured.tolist(), strict=True):
+                        distances[pair] = min(distance, distances.get(pair, distance))
+    # Two candidates that share a tensor and are about as near leave each other in doubt.
+    nearest_of_a: dict[str, list[float]] = defaultdict(list)
+    nearest_of_b: dict[str, list[float]] = defaultdict(list)
+    for (name_a, name_b), distance in distances.items():
+        nearest_of_a[name_a].append(distance)
+        nearest_of_b[name_b].append(distance)
+    for (name_a, name_b), distance in distances.items():
+        _, _, second_smallest, *_ = sorted([*nearest_of_a[name_a], *nearest_of_b[name_b], math.inf])
+        if _is_clear(distance, second_smallest):
             pairs.add(name_a, name_b)
 
 
-def _group_by_sample(names: list[str], samples: Array) -> dict[int, list[str]]:
-    digests = dict(zip(names, (hash(sample.tobytes()) for sample in samples), strict=True))
-    return group_by(names, digests.__getitem__)
-
-
-def _iter_first_combinations(names_a: list[str], names_b: list[str]) -> Iterator[tuple[str, str]]:
-    for name_a in names_a[:2]:
-        for name_b in names_b[:2]:
-            yield name_a, name_b
+def _split(items: list[T], count: int) -> list[list[T]]:
+    return [items[start : start + count] for start in range(0, len(items), count)]
 
 
 def _measure_decorrelation(a: Array, b: Array) -> Array:
@@ -215,29 +227,45 @@ def _measure_decorrelation_of_signs(a: Array, b: Array) -> Array:
 def _iter_nearest(
     pairs: Pairs, evidence: Evidence, names_a: list[str], names_b: list[str], measure: _Measure
 ) -> Iterator[tuple[str, str]]:
-    """Yield the pairs of which each is by far the nearest to the other, under the layout that suits them best."""
+    """Yield the pairs of which each is by far the nearest to the other, under the layout that suits them best.
+
+    This measures every combination. So among many tensors it gives up if none in a cross-section of A finds a partner.
+    """
     groups_b = _group_by_shape(pairs.b, names_b)
-    names_b = [name for group in groups_b for name in group]
+    names_b = [name for group in groups_b.values() for name in group]
     two_smallest_of_b = np.full((2, len(names_b)), np.inf)
     nearest = []
-    for group_a in _group_by_shape(pairs.a, names_a):
-        for start in range(0, len(group_a), _ROWS_AT_ONCE):
-            batch = group_a[start : start + _ROWS_AT_ONCE]
-            distances = np.hstack([_measure_best_layout(evidence, batch, group_b, measure) for group_b in groups_b])
-            two_smallest_of_b = _find_two_smallest(np.vstack([two_smallest_of_b, distances]))
-            is_clear = _is_clear(*_find_two_smallest(distances.T))
-            for row in np.flatnonzero(is_clear):
+    for shape_a, group_a in _group_by_shape(pairs.a, names_a).items():
+        batch_count = math.ceil(len(group_a) / _ROWS_AT_ONCE)
+        for start in range(batch_count):
+            batch = group_a[start::batch_count]
+            distances = np.hstack(
+                [
+                    _measure_best_layout(evidence, batch, shape_a, batch_b, shape_b, measure)
+                    for shape_b, group_b in groups_b.items()
+                    for batch_b in _split(group_b, _COLUMNS_AT_ONCE)
+                ]
+            )
+            two_smallest_of_b = _find_two_smallest(np.vstack([two_smallest_of_b, _find_two_smallest(distances)]))
+            clear_rows = np.flatnonzero(_is_clear(*_find_two_smallest(distances.T)))
+            for row in clear_rows:
                 column = distances[row].argmin()
                 nearest.append((batch[row], column, distances[row, column]))
+            if not start and not len(clear_rows) and len(group_a) * len(names_b) > _MAX_COMBINATIONS_IN_VAIN:
+                break
     is_clear = _is_clear(*two_smallest_of_b)
     for name_a, column, distance in nearest:
         if is_clear[column] and distance == two_smallest_of_b[0, column]:
             yield name_a, names_b[column]
 
 
-def _measure_best_layout(evidence: Evidence, names_a: list[str], names_b: list[str], measure: _Measure) -> Array:
+def _measure_best_layout(
+    evidence: Evidence, names_a: list[str], shape_a: Shape, names_b: list[str], shape_b: Shape, measure: _Measure
+) -> Array:
     distances = np.full((len(names_a), len(names_b)), np.inf)
-    for samples_a, samples_b in evidence.iter_samples(names_a, names_b):
+    for probe in evidence.list_probes(shape_a, shape_b):
+        samples_a = evidence.a.take(names_a, shape_a, probe.positions_a)
+        samples_b = evidence.b.take(names_b, shape_b, probe.positions_b)
         np.minimum(distances, measure(samples_a, samples_b), out=distances)
     return distances
 
@@ -248,9 +276,9 @@ def _find_two_smallest(distances: Array) -> Array:
     return np.partition(padded, 1, axis=0)[:2].copy()
 
 
-def _is_clear(smallest: Array, second_smallest: Array) -> Array:
-    is_clear: Array = (smallest <= _MAX_DISTANCE) & (second_smallest > _MIN_MARGIN * smallest + _DISTANCE_ERROR)
-    return is_clear
+def _is_clear(smallest: Any, second_smallest: Any) -> Any:
+    """Return whether a distance is small and has no rival, for two numbers or for two arrays."""
+    return (smallest <= _MAX_DISTANCE) & (second_smallest > _MIN_MARGIN * smallest + _DISTANCE_ERROR)
 
 
 def _find_min_correlation(value_count: int) -> float:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.diff.matching.by_value import Evidence, Fit
 from ckptool.jobs.diff.matching.match import Match
 from ckptool.jobs.diff.matching.names import PARAMETER_KINDS, Name, Pairs, group_by
-from ckptool.jobs.diff.matching.samples import MAX_WHOLE_VALUES, find_head_size, is_query_or_key
+from ckptool.jobs.diff.matching.samples import MAX_WHOLE_VALUES, find_head_size
 from ckptool.kernels.comparison import Difference
 from ckptool.pipeline.engine import Engine
 from ckptool.reader.checkpoint import Checkpoint
@@ -46,10 +47,12 @@ class _Operation(NamedTuple):
     """How the rows of a head are split, if the layout is llama.cpp's for queries and keys."""
 
 
-class LayoutChoice(NamedTuple):
-    """The layouts that one pair may have."""
+@dataclass(frozen=True, eq=False)
+class LayoutChoice:
+    """The layouts that a pair may have. Pairs that are alike in all this share one choice, which is weighed once."""
 
     name_a: Name
+    """The name of the first such pair. A query or a key has a choice of its own."""
     shape_a: Shape
     shape_b: Shape
     possible: dict[_Operation, Layout]
@@ -70,39 +73,46 @@ class LayoutChoice(NamedTuple):
 
 def list_choices(pairs: Pairs, evidence: Evidence) -> dict[str, LayoutChoice]:
     """Return the choice for each pair of equal size, by its name in A."""
-    evidence.measure_fits(pairs.items())
+    layouts_of_pair = {pair: layouts for pair in pairs.items() if (layouts := evidence.list_layouts(*pair))}
+    evidence.measure_fits(pair for pair, layouts in layouts_of_pair.items() if len(layouts) > 1)
     choices = {}
-    for name_a, name_b in pairs.items():
-        layouts = evidence.list_layouts(name_a, name_b)
-        if not layouts:
-            continue
-        shape_a = pairs.a.tensors[name_a].shape
-        shape_b = pairs.b.tensors[name_b].shape
+    shared: dict[Hashable, LayoutChoice] = {}
+    for (name_a, name_b), layouts in layouts_of_pair.items():
+        shape_a, shape_b = pairs.a.tensors[name_a].shape, pairs.b.tensors[name_b].shape
+        parsed_a, parsed_b = pairs.a.names[name_a], pairs.b.names[name_b]
         fitting = _keep_best(evidence.list_fits(name_a, name_b)) if len(layouts) > 1 else []
-        parsed_a = pairs.a.names[name_a]
-        parsed_b = pairs.b.names[name_b]
-        choices[name_a] = LayoutChoice(
-            parsed_a,
+        key = (
+            parsed_a.tokens if parsed_a.is_query_or_key else parsed_a.template,
+            parsed_b.template,
             shape_a,
             shape_b,
-            possible={_find_operation(layout, shape_a): layout for layout in layouts},
-            fitting=[_find_operation(layout, shape_a) for layout in fitting or layouts],
-            samples_agree=bool(fitting),
-            close_families=_list_close_families(parsed_a, parsed_b, shape_a, shape_b),
-            wide_family=_find_wide_family(parsed_a, parsed_b, shape_a, shape_b),
+            *fitting,
         )
+        if key not in shared:
+            shared[key] = LayoutChoice(
+                parsed_a,
+                shape_a,
+                shape_b,
+                possible={_find_operation(layout, shape_a): layout for layout in layouts},
+                fitting=[_find_operation(layout, shape_a) for layout in fitting or layouts],
+                samples_agree=bool(fitting),
+                close_families=_list_close_families(parsed_a, parsed_b, shape_a, shape_b),
+                wide_family=_find_wide_family(parsed_a, parsed_b, shape_a, shape_b),
+            )
+        choices[name_a] = shared[key]
     return choices
 
 
 def choose_layouts(choices: dict[str, LayoutChoice]) -> dict[str, Layout]:
     """Return a layout for each pair. Of several that fit, it is the one that most of its nearest family have."""
+    counts = Counter(choices.values())
     votes: Counter[tuple[Hashable, _Operation]] = Counter()
-    for choice in choices.values():
+    for choice, count in counts.items():
         if choice.certain and len(choice.possible) > 1:
-            votes.update((family, choice.certain) for family in _list_families(choice))
-    return {
-        name: choice.possible[choice.certain or _choose_by_majority(choice, votes)] for name, choice in choices.items()
-    }
+            for family in _list_families(choice):
+                votes[family, choice.certain] += count
+    layouts = {choice: choice.possible[choice.certain or _choose_by_majority(choice, votes)] for choice in counts}
+    return {name: layouts[choice] for name, choice in choices.items()}
 
 
 def _choose_by_majority(choice: LayoutChoice, votes: Counter[tuple[Hashable, _Operation]]) -> _Operation:
@@ -115,7 +125,7 @@ def _list_families(choice: LayoutChoice) -> list[Hashable]:
 
 
 def _list_close_families(name_a: Name, name_b: Name, shape_a: Shape, shape_b: Shape) -> list[Hashable]:
-    kind = (shape_a, shape_b, _is_embedding(name_a, name_b), is_query_or_key(name_a) or is_query_or_key(name_b))
+    kind = (shape_a, shape_b, _is_embedding(name_a, name_b), name_a.is_query_or_key or name_b.is_query_or_key)
     return [(name_a.template, name_b.template, kind), (name_a.template, None, kind), (None, name_b.template, kind)]
 
 
@@ -145,7 +155,9 @@ def _keep_best(fits: Sequence[Fit]) -> list[Layout]:
     return [fit.layout for fit in agreeing if 1 - fit.correlation <= max_misfit]
 
 
-def resolve_ambiguous_layouts(engine: Engine, pairs: Pairs, choices: dict[str, LayoutChoice]) -> None:
+def resolve_ambiguous_layouts(
+    engine: Engine, pairs: Pairs, choices: dict[str, LayoutChoice], key: str = "ties"
+) -> None:
     """Narrow the fitting layouts of one pair in each family that has no certain one. The others then follow it."""
     ambiguous = _choose_representatives(pairs, choices)
     comparisons = []
@@ -154,7 +166,7 @@ def resolve_ambiguous_layouts(engine: Engine, pairs: Pairs, choices: dict[str, L
         b = pairs.b.tensors[pairs.a.partners[name]]
         for operation in choices[name].fitting:
             comparisons.append(Comparison(a, b, choices[name].possible[operation], select_all(b.shape)))
-    results = iter(compare_all(engine, comparisons, key="ties", counts_as_progress=False))
+    results = iter(compare_all(engine, comparisons, key=key, counts_as_progress=False))
     for name in ambiguous:
         distances = {}
         for operation in choices[name].fitting:
@@ -162,7 +174,7 @@ def resolve_ambiguous_layouts(engine: Engine, pairs: Pairs, choices: dict[str, L
             distances[operation] = result.distance if isinstance(result, Difference) else math.inf
         max_distance = _MIN_DISTANCE_RATIO * min(distances.values())
         fitting = [operation for operation, distance in distances.items() if distance <= max_distance]
-        choices[name] = choices[name]._replace(fitting=fitting)
+        choices[name] = replace(choices[name], fitting=fitting)
 
 
 def _choose_representatives(pairs: Pairs, choices: dict[str, LayoutChoice]) -> list[str]:
@@ -180,41 +192,41 @@ def _choose_representatives(pairs: Pairs, choices: dict[str, LayoutChoice]) -> l
 
 def find_odd_layouts(choices: dict[str, LayoutChoice]) -> dict[str, str]:
     """Return what is odd about some of the pairs, by their names in A."""
-    certain = {name: choice for name, choice in choices.items() if choice.certain and len(choice.possible) > 1}
-    findings: dict[str, str] = {}
+    certain = Counter(choice for choice in choices.values() if choice.certain and len(choice.possible) > 1)
+    findings: dict[LayoutChoice, str] = {}
     for find in (_iter_unlike_layers, _iter_unlike_other_shapes, _iter_false_reshapes, _iter_unlike_heads):
-        for name, finding in find(certain):
-            findings.setdefault(name, finding)
-    return findings
+        for choice, finding in find(certain):
+            findings.setdefault(choice, finding)
+    return {name: findings[choice] for name, choice in choices.items() if choice in findings}
 
 
-def _iter_unlike_layers(choices: dict[str, LayoutChoice]) -> Iterator[tuple[str, str]]:
+def _iter_unlike_layers(choices: Counter[LayoutChoice]) -> Iterator[tuple[LayoutChoice, str]]:
     """Yield the few pairs that differ from the same tensor in the other layers."""
     counts: dict[Hashable, Counter[_Operation]] = defaultdict(Counter)
-    for choice in choices.values():
+    for choice, count in choices.items():
         for family in choice.close_families:
-            counts[family][choice.fitting[0]] += 1
-    for name, choice in choices.items():
+            counts[family][choice.fitting[0]] += count
+    for choice in choices:
         families = (counts[family] for family in choice.close_families)
         family_counts = next((found for found in families if found.total() > _MIN_SIMILAR_PAIRS), None)
         if family_counts:
             [(usual, usual_count)] = family_counts.most_common(1)
             is_rare = family_counts.total() - usual_count <= max(1, usual_count / _MIN_MAJORITY)
             if choice.certain != usual and is_rare:
-                yield name, _describe(choice.fitting[0], usual, usual_count)
+                yield choice, _describe(choice.fitting[0], usual, usual_count)
 
 
-def _iter_unlike_other_shapes(choices: dict[str, LayoutChoice]) -> Iterator[tuple[str, str]]:
+def _iter_unlike_other_shapes(choices: Counter[LayoutChoice]) -> Iterator[tuple[LayoutChoice, str]]:
     """Yield the pairs that differ from the tensors whose shapes left the conversion no choice.
 
     A converter that transposes only where the shapes disagree leaves every square kernel as it was.
     """
-    for names in group_by(choices, lambda name: choices[name].wide_family).values():
-        cases = Counter((choices[name].fitting[0], frozenset(choices[name].possible)) for name in names)
-        findings = {case: _compare_with_other_shapes(*case, cases) for case in cases}
-        for name in names:
-            if finding := findings[choices[name].fitting[0], frozenset(choices[name].possible)]:
-                yield name, finding
+    for family in group_by(choices, lambda choice: choice.wide_family).values():
+        by_case = group_by(family, lambda choice: (choice.fitting[0], frozenset(choice.possible)))
+        cases = Counter({case: sum(choices[choice] for choice in alike) for case, alike in by_case.items()})
+        for case, alike in by_case.items():
+            if finding := _compare_with_other_shapes(*case, cases):
+                yield from ((choice, finding) for choice in alike)
 
 
 def _compare_with_other_shapes(
@@ -245,21 +257,21 @@ def _count_forced(
     )
 
 
-def _iter_false_reshapes(choices: dict[str, LayoutChoice]) -> Iterator[tuple[str, str]]:
+def _iter_false_reshapes(choices: Counter[LayoutChoice]) -> Iterator[tuple[LayoutChoice, str]]:
     """Yield the pairs whose axes have changed places while the values have stayed in their order."""
-    for name, choice in choices.items():
+    for choice in choices:
         if choice.fitting[0].kind == "reshaped" and sorted(choice.shape_a) == sorted(choice.shape_b):
-            yield name, "reshaped, where its shapes call for a transposition"
+            yield choice, "reshaped, where its shapes call for a transposition"
 
 
-def _iter_unlike_heads(choices: dict[str, LayoutChoice]) -> Iterator[tuple[str, str]]:
+def _iter_unlike_heads(choices: Counter[LayoutChoice]) -> Iterator[tuple[LayoutChoice, str]]:
     """Yield the queries and keys whose rows are not reordered as those of their counterpart in the layer are."""
-    projections = [name for name, choice in choices.items() if is_query_or_key(choice.name_a)]
-    for names in group_by(projections, lambda name: _find_attention(choices[name])).values():
-        if len(names) != 2:
+    projections = [choice for choice in choices.elements() if choice.name_a.is_query_or_key]
+    for attention in group_by(projections, _find_attention).values():
+        if len(attention) != 2:
             continue
-        query, key = sorted(names, key=lambda name: choices[name].name_a.tokens[-2] == "key")
-        query_factors, key_factors = (choices[name].fitting[0].head_factors for name in (query, key))
+        query, key = sorted(attention, key=lambda choice: choice.name_a.tokens[-2] == "key")
+        query_factors, key_factors = query.fitting[0].head_factors, key.fitting[0].head_factors
         if query_factors and not key_factors:
             yield key, "its rows are not reordered, unlike the query's"
         elif key_factors and not query_factors:

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
+from copy import copy
 from typing import TypeAlias, TypeVar
 
 from msgspec import Struct
 
 from ckptool import conventions
 from ckptool.reader.tensor import Tensor
+from ckptool.storage.locks import cached_property
 
 Tokens: TypeAlias = tuple[str | int, ...]
 
@@ -68,16 +69,11 @@ class Name(Struct, frozen=True, gc=False):
     tokens: Tokens
     template: Tokens
     """The tokens with each number replaced, which the same tensor of every layer has in common."""
-
-    @property
-    def numbers(self) -> tuple[int, ...]:
-        """The numbers among the tokens."""
-        return tuple(token for token in self.tokens if isinstance(token, int))
-
-    @property
-    def last_word(self) -> str:
-        """The last token that is no number, which says what kind of tensor it is."""
-        return next((token for token in reversed(self.tokens) if isinstance(token, str)), "")
+    numbers: tuple[int, ...]
+    last_word: str
+    """The last token that is no number, which says what kind of tensor it is."""
+    is_query_or_key: bool
+    """Whether it is that of a query or key projection, whose rows llama.cpp may reorder."""
 
 
 class Side:
@@ -85,9 +81,20 @@ class Side:
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self.tensors = tensors
-        self.names = _parse_names(tensors)
         self.partners: dict[str, str] = {}
         """For each tensor that is paired, its name on the other side."""
+
+    @cached_property
+    def names(self) -> dict[str, Name]:
+        """The parsed name of each tensor."""
+        return _parse_names(self.tensors)
+
+    def keep_only(self, names: Container[str]) -> Side:
+        """Return a side with some of the tensors and no pairs. Names that are parsed already stay so."""
+        side = copy(self)
+        side.tensors = {name: tensor for name, tensor in self.tensors.items() if name in names}
+        side.partners = {}
+        return side
 
     def list_unpaired(self) -> list[str]:
         """Return the names that have no partner yet."""
@@ -100,6 +107,15 @@ class Pairs:
     def __init__(self, a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> None:
         self.a = Side(a)
         self.b = Side(b)
+
+    def keep_only(self, names_a: Container[str], names_b: Container[str]) -> Pairs:
+        """Return some tensors of each side, with the pairs among them."""
+        kept = copy(self)
+        kept.a, kept.b = self.a.keep_only(names_a), self.b.keep_only(names_b)
+        for name_a in kept.a.tensors:
+            if (name_b := self.a.partners.get(name_a)) is not None and name_b in names_b:
+                kept.add(name_a, name_b)
+        return kept
 
     def items(self) -> list[tuple[str, str]]:
         """Return the name in A and the name in B of each pair."""
@@ -143,8 +159,8 @@ def pair_equivalent_names(pairs: Pairs, *, needs_equal_size: bool) -> None:
     """Pair the names that differ only in their spelling, as `layers.0.weight` and `params/layers_0/kernel` do."""
     if not pairs.has_unpaired_on_both_sides():
         return
-    templates_a = group_by(pairs.a.names, lambda name: pairs.a.names[name].template)
-    templates_b = group_by(pairs.b.names, lambda name: pairs.b.names[name].template)
+    templates_a = group_by(pairs.a.tensors, lambda name: pairs.a.names[name].template)
+    templates_b = group_by(pairs.b.tensors, lambda name: pairs.b.names[name].template)
     for template, names_a in templates_a.items():
         if template not in templates_b or not any(str(token).isalpha() for token in template):
             continue
@@ -208,11 +224,18 @@ def _parse_names(names: Iterable[str]) -> dict[str, Name]:
     parts_of_name = {name: _split_into_parts(name) for name in names}
     all_parts = {part for parts in parts_of_name.values() for part in parts}
     # Keras calls its layers `dense`, `dense_1` and so on.
-    first_layers = {part: f"{part}_0" for part in all_parts if f"{part}_1" in all_parts}
+    tokens_of_part = {part: _split_into_tokens(f"{part}_0" if f"{part}_1" in all_parts else part) for part in all_parts}
+    words_of_template: dict[Tokens, tuple[Tokens, str, bool]] = {}
     parsed = {}
     for name, parts in parts_of_name.items():
-        tokens = tuple(token for part in parts for token in _split_into_tokens(first_layers.get(part, part)))
-        parsed[name] = Name(tokens, tuple(_ANY_NUMBER if isinstance(token, int) else token for token in tokens))
+        tokens = tuple([token for part in parts for token in tokens_of_part[part]])
+        template = tuple([_ANY_NUMBER if type(token) is int else token for token in tokens])
+        if template not in words_of_template:
+            last_word = next((token for token in reversed(tokens) if isinstance(token, str)), "")
+            words_of_template[template] = template, last_word, tokens[-2:-1] in (("query",), ("key",))
+        template, last_word, is_query_or_key = words_of_template[template]
+        numbers = tuple([token for token in tokens if type(token) is int])
+        parsed[name] = Name(tokens, template, numbers, last_word, is_query_or_key)
     return parsed
 
 
@@ -242,7 +265,6 @@ def _split_into_parts(name: str) -> list[str]:
     return parts
 
 
-@lru_cache(maxsize=4096)
 def _split_into_tokens(part: str) -> Tokens:
     stem = part.rstrip("0123456789").rstrip("_")
     if stem in _SPELLING:
@@ -266,15 +288,20 @@ def group_by(items: Iterable[T], key: Callable[[T], KeyT]) -> dict[KeyT, list[T]
 
 def find_mutual_best(scores: Mapping[tuple[KeyT, KeyT], tuple[float, ...]]) -> list[tuple[KeyT, KeyT]]:
     """Return the candidate pairs that score higher than every other pair with either of their members."""
-    best_a = _find_strictly_best(group_by(scores, lambda pair: pair[0]).values(), scores)
-    best_b = set(_find_strictly_best(group_by(scores, lambda pair: pair[1]).values(), scores))
-    return [pair for pair in best_a if pair in best_b]
+    best_a, best_b = (_find_strictly_best(scores, side) for side in (0, 1))
+    return [pair for pair in best_a.values() if pair and best_b[pair[1]] == pair]
 
 
-def _find_strictly_best(groups: Iterable[list[T]], scores: Mapping[T, tuple[float, ...]]) -> list[T]:
-    winners = []
-    for candidates in groups:
-        best, *others = sorted(candidates, key=scores.__getitem__, reverse=True)
-        if not others or scores[others[0]] < scores[best]:
-            winners.append(best)
-    return winners
+def _find_strictly_best(
+    scores: Mapping[tuple[KeyT, KeyT], tuple[float, ...]], side: int
+) -> dict[KeyT, tuple[KeyT, KeyT] | None]:
+    """Return the best pair of each member of one side, or None where two are equally good."""
+    best: dict[KeyT, tuple[KeyT, KeyT] | None] = {}
+    highest: dict[KeyT, tuple[float, ...]] = {}
+    for pair, score in scores.items():
+        member = pair[side]
+        if member not in highest or score > highest[member]:
+            best[member], highest[member] = pair, score
+        elif score == highest[member]:
+            best[member] = None
+    return best

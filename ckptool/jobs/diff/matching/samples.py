@@ -12,20 +12,22 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import permutations
+from itertools import accumulate, permutations
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from ckptool.errors import CkptoolError
-from ckptool.jobs.diff.matching.names import Name
+from ckptool.jobs.folds import BundleFold, fold_with_bundles
+from ckptool.jobs.selections import order_by_storage
 from ckptool.pipeline.engine import Engine
 from ckptool.pipeline.records import Fold, Record, WorkUnit
+from ckptool.reader.bundles import MemberGroup
 from ckptool.reader.tensor import Tensor
 from ckptool.tensors.dtypes import Array, widen_to_numpy
 from ckptool.tensors.layouts import RESHAPED, SAME, Layout, find_runs, swap_last_axes
-from ckptool.tensors.selection import Selection, Shape
+from ckptool.tensors.selection import Selection, Shape, select_all
 
 _MAX_PERMUTED_AXES = 5
 _MIN_HEAD_SIZE = 4
@@ -51,12 +53,11 @@ class Samples:
     """Some values of the tensors of one checkpoint. They take a few kilobytes a tensor, whatever its size."""
 
     def __init__(
-        self, positions: Mapping[Shape, Array], values: Mapping[str, Array], errors: dict[str, CkptoolError]
+        self, positions: Mapping[Shape, Array], values: Mapping[str, bytes], errors: dict[str, CkptoolError]
     ) -> None:
-        """`values` has a row for each corner of a tensor, and a column for each of its shape's sorted `positions`."""
+        """`values` has those at the sorted `positions` of each tensor's shape."""
         self._positions = positions
         self._values = values
-        self._initial = {name for name, rows in values.items() if rows.tobytes() in _list_initial_samples(rows.size)}
         self.errors = errors
         """The tensors that could not be read, and so have no sample."""
 
@@ -65,33 +66,28 @@ class Samples:
 
     def take(self, names: Sequence[str], shape: Shape, positions: Array) -> Array:
         """Return a row for each of some tensors of one shape, with its values at `positions` from either end."""
-        columns = self._positions[shape].searchsorted(positions)
-        values = np.array([self._values[name] for name in names])
-        return values[:, :, columns].reshape(len(names), -1).astype(np.float64)
+        columns = self._positions[shape].searchsorted(_add_last_corner(shape, positions))
+        values = np.frombuffer(b"".join([self._values[name] for name in names]), _SAMPLE_DTYPE)
+        return values.reshape(len(names), -1).take(columns, axis=1).astype(np.float64)
 
     def is_blank(self, name: str) -> bool:
         """Return whether every sampled value is zero or not finite."""
-        return not self._values[name].any()
+        return not np.frombuffer(self._values[name], _SAMPLE_DTYPE).any()
 
     def is_initial(self, name: str) -> bool:
         """Return whether the sample is all zeros or all ones, as that of any untrained bias or norm is."""
-        return name in self._initial
+        sample = self._values[name]
+        return sample in _list_initial_samples(len(sample))
 
 
-class _Corner(NamedTuple):
-    """The box at a tensor's first corner that holds all the wanted values, and their flat positions in that box."""
+class _Corners(NamedTuple):
+    """How to read the sample of a tensor of some shape."""
 
-    shape: Shape
-    positions: Array
-
-
-class _CornerRead(NamedTuple):
-    """The reading of one corner of one tensor."""
-
-    name: str
-    unit: WorkUnit
-    picks: Array
-    """The sorted flat positions in the corner that are kept."""
+    boxes: list[Selection]
+    picks: list[Array]
+    """The sorted flat positions to keep of each box."""
+    order: Array
+    """Which of all the picked values make up the sample. The boxes may overlap."""
 
 
 @lru_cache(maxsize=4096)
@@ -114,11 +110,6 @@ def list_layouts(shape_a: Shape, shape_b: Shape, may_be_rotary: bool = False) ->
         distinct.setdefault(_describe_movement(layout), layout)
     rotary = _iter_rotary_layouts(shape_a) if may_be_rotary and shape_a == shape_b else ()
     return (*distinct.values(), *rotary)
-
-
-def is_query_or_key(name: Name) -> bool:
-    """Return whether a name is that of a query or key projection, whose rows llama.cpp may reorder."""
-    return name.tokens[-2:-1] in (("query",), ("key",))
 
 
 def find_head_size(layout: Layout, shape_a: Shape) -> int | None:
@@ -227,45 +218,32 @@ def _choose_box(layout: Layout, shape_a: Shape, shape_b: Shape) -> Shape:
 
 
 @lru_cache(maxsize=256)
-def _list_initial_samples(size: int) -> tuple[bytes, bytes]:
-    return np.zeros(size, _SAMPLE_DTYPE).tobytes(), np.ones(size, _SAMPLE_DTYPE).tobytes()
+def _list_initial_samples(nbytes: int) -> tuple[bytes, bytes]:
+    return bytes(nbytes), np.ones(nbytes // _SAMPLE_DTYPE.itemsize, _SAMPLE_DTYPE).tobytes()
 
 
 def read_samples(
     engine: Engine, key: str, tensors: Mapping[str, Tensor], wanted: Iterable[tuple[Shape, Array]]
 ) -> Samples:
-    """Read of each tensor the positions that are `wanted` for its shape."""
-    positions = _merge_positions(wanted)
-    corners = {shape: _find_corner(shape, shape_positions) for shape, shape_positions in positions.items()}
-    reads = [_plan_first_corner(name, tensor, corners[tensor.shape]) for name, tensor in tensors.items()]
-    for name, tensor in tensors.items():
-        if tensor.size > MAX_WHOLE_VALUES:
-            reads.append(_plan_last_corner(name, tensor, corners[tensor.shape]))
-    results = engine.fold(key, _SampleFold([read.picks for read in reads]), [read.unit for read in reads])
+    """Read of each tensor the positions that are `wanted` for its shape, from either end."""
+    first_corners = _merge_positions(wanted)
+    positions = {shape: np.unique(_add_last_corner(shape, corner)) for shape, corner in first_corners.items()}
+    order = order_by_storage(list(tensors.values()))
+    given_names = list(tensors)
+    names = [given_names[position] for position in order]
+    stored = [tensors[name] for name in names]
 
-    values: dict[str, Array] = {}
-    errors = {}
-    for (name, _, _), result in zip(reads, results, strict=True):
+    def read_singly(numbers: list[int]) -> list[bytes | CkptoolError]:
+        return _read_corners(engine, key, [stored[number] for number in numbers], first_corners)
+
+    values, errors = {}, {}
+    results = fold_with_bundles(engine, key, [stored], _BundleSampleFold(positions), read_singly)
+    for name, result in zip(names, results, strict=True):
         if isinstance(result, CkptoolError):
             errors[name] = result
-            continue
-        row = np.frombuffer(result, _SAMPLE_DTYPE)[np.newaxis]
-        if name in values:  # This is the last corner, whose positions count from the end.
-            values[name] = np.concatenate([values[name], row[:, ::-1]])
         else:
-            values[name] = row
-    return Samples(positions, {name: rows for name, rows in values.items() if name not in errors}, errors)
-
-
-def _plan_first_corner(name: str, tensor: Tensor, corner: _Corner) -> _CornerRead:
-    region = tuple(range(length) for length in corner.shape)
-    return _CornerRead(name, WorkUnit(tensor, tensor.name, Selection(region, corner.shape)), corner.positions)
-
-
-def _plan_last_corner(name: str, tensor: Tensor, corner: _Corner) -> _CornerRead:
-    region = tuple(range(stop - length, stop) for stop, length in zip(tensor.shape, corner.shape, strict=True))
-    picks = prod(corner.shape) - 1 - corner.positions[::-1]
-    return _CornerRead(name, WorkUnit(tensor, tensor.name, Selection(region, corner.shape)), picks)
+            values[name] = result
+    return Samples(positions, values, errors)
 
 
 def _merge_positions(wanted: Iterable[tuple[Shape, Array]]) -> dict[Shape, Array]:
@@ -275,16 +253,74 @@ def _merge_positions(wanted: Iterable[tuple[Shape, Array]]) -> dict[Shape, Array
     return {shape: np.unique(np.concatenate(arrays)) for shape, arrays in arrays_of_shape.items()}
 
 
-def _find_corner(shape: Shape, positions: Array) -> _Corner:
-    if not shape:
-        return _Corner(shape, positions)
-    indices = np.unravel_index(positions, shape)
-    corner_shape = tuple(int(axis.max()) + 1 for axis in indices)
-    return _Corner(corner_shape, np.ravel_multi_index(indices, corner_shape))
+def _add_last_corner(shape: Shape, positions: Array) -> Array:
+    """Return the positions, and the same counted from the end unless the tensor is small enough to be taken whole."""
+    size = prod(shape)
+    return positions if size <= MAX_WHOLE_VALUES else np.concatenate([positions, size - 1 - positions])
+
+
+def _read_corners(
+    engine: Engine, key: str, tensors: Sequence[Tensor], first_corners: Mapping[Shape, Array]
+) -> list[bytes | CkptoolError]:
+    """Return the sample of each tensor, for which only the box at each of its corners is read."""
+    plans = {shape: _plan_corners(shape, first_corners[shape]) for shape in {tensor.shape for tensor in tensors}}
+    units = [WorkUnit(tensor, tensor.name, box) for tensor in tensors for box in plans[tensor.shape].boxes]
+    picks = [picks for tensor in tensors for picks in plans[tensor.shape].picks]
+    results = iter(engine.fold(key, _SampleFold(picks), units))
+    samples: list[bytes | CkptoolError] = []
+    for tensor in tensors:
+        plan = plans[tensor.shape]
+        corners = [next(results) for _ in plan.boxes]
+        if errors := [corner for corner in corners if isinstance(corner, CkptoolError)]:
+            samples.append(errors[0])
+        else:
+            picked = b"".join(corner for corner in corners if isinstance(corner, bytes))
+            samples.append(np.frombuffer(picked, _SAMPLE_DTYPE)[plan.order].tobytes())
+    return samples
+
+
+def _plan_corners(shape: Shape, positions: Array) -> _Corners:
+    indices = np.unravel_index(positions, shape) if shape else ()
+    box = tuple(int(axis.max()) + 1 for axis in indices)
+    picks = np.ravel_multi_index(indices, box) if shape else positions
+    if prod(shape) <= MAX_WHOLE_VALUES:
+        return _Corners([select_all(box)], [picks], np.arange(len(picks)))
+    last_region = tuple(range(stop - length, stop) for stop, length in zip(shape, box, strict=True))
+    _, order = np.unique(np.concatenate([positions, prod(shape) - 1 - positions[::-1]]), return_index=True)
+    return _Corners([select_all(box), Selection(last_region, box)], [picks, prod(box) - 1 - picks[::-1]], order)
+
+
+def _to_sample(values: Array) -> Array:
+    """Return values as float32. A NaN or an infinity becomes zero."""
+    with np.errstate(over="ignore"):
+        sample: Array = widen_to_numpy(values).real.astype(_SAMPLE_DTYPE)
+    sample[~np.isfinite(sample)] = 0
+    return sample
+
+
+class _BundleSampleFold(BundleFold[bytes]):
+    """Picks the sample of each member of a bundle of small tensors."""
+
+    partial_type = list[bytes]
+    result_type = list[bytes]
+    counts_as_progress = False
+
+    def __init__(self, positions: Mapping[Shape, Array]) -> None:
+        self._positions = positions
+
+    def can_run_on_cluster(self, work: int) -> bool:
+        return False
+
+    def transform_group(self, group: MemberGroup) -> Sequence[bytes]:
+        values = _to_sample(group.values[0])
+        starts = accumulate(map(prod, group.shapes), initial=0)
+        return [
+            values[start:][self._positions[shape]].tobytes() for shape, start in zip(group.shapes, starts, strict=False)
+        ]
 
 
 class _SampleFold(Fold[bytes, bytes]):
-    """Picks some values of each work unit, as float32. A NaN or an infinity becomes zero."""
+    """Picks some values of each work unit."""
 
     partial_type = bytes
     result_type = bytes
@@ -299,17 +335,14 @@ class _SampleFold(Fold[bytes, bytes]):
         return False
 
     def transform(self, records: list[Record]) -> list[bytes]:
-        with np.errstate(over="ignore"):
-            return [self._pick(record) for record in records]
+        return [self._pick(record) for record in records]
 
     def _pick(self, record: Record) -> bytes:
         positions = self._picks[record.work]
         if record.offset or not record.last:
             start, stop = positions.searchsorted([record.offset, record.offset + record.size])
             positions = positions[start:stop] - record.offset
-        values = widen_to_numpy(record.value.take(positions)).real.astype(_SAMPLE_DTYPE)
-        values[~np.isfinite(values)] = 0
-        return values.tobytes()
+        return _to_sample(record.value.take(positions)).tobytes()
 
     def merge(self, partial: bytes | None, record: Record) -> bytes:
         picked: bytes = record.value
