@@ -99,6 +99,7 @@ def trend(
     *,
     exclude: str | Iterable[str] = (),
     role: str | Iterable[str] = (),
+    base: CheckpointLike | None = None,
     output: str | os.PathLike[str] | None = None,
     force: bool = False,
     follow: bool = False,
@@ -113,6 +114,7 @@ def trend(
 
     Weights and buffers are taken unless `role` says otherwise. `on_step` is called with each step. With `follow`, the
     job goes on with each checkpoint that appears: until an exception, or with `check` until the first alert.
+    `base` is the model that the run started from, and becomes its step 0.
     """
     from ckptool.jobs.trend.job import DEFAULT_ROLES, Plot, TrendJob
 
@@ -122,7 +124,8 @@ def trend(
 
         plot = Plot(name_output(output), draw_trend_png, force=force)
     options = ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter)
-    job = TrendJob(runs, Selectors.of(select, exclude, role=role or DEFAULT_ROLES), options, plot, on_step, check=check)
+    selectors = Selectors.of(select, exclude, role=role or DEFAULT_ROLES)
+    job = TrendJob(runs, selectors, options, plot, on_step, base=base, check=check)
     return job.follow(run) if follow else job.read_all(run)
 
 

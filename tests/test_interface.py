@@ -29,7 +29,7 @@ PARAMETERS = {
     "info": f"checkpoint * {MODEL}",
     "read": f"checkpoint select output * format exclude index dtype verify force run role {MODEL}",
     "scan": f"checkpoints select * exclude index check histogram rows verify sort top run role {MODEL}",
-    "trend": f"runs select * exclude role output force follow check on_step run {MODEL}",
+    "trend": f"runs select * exclude role base output force follow check on_step run {MODEL}",
     "verify": f"checkpoints select * exclude save against force run role {MODEL}",
     "diff": f"a b select * exclude index rename transpose match keys atol rtol sort top run role {MODEL}",
     "show": f"checkpoint select output * index max_cells bins force run {MODEL}",
@@ -61,7 +61,7 @@ FLAGS = {
     "info": "--json",
     "read": f"{RESUMABLE} --slice --format --output -o --dtype --full --verify --force",
     "scan": f"{RESUMABLE} --select --slice --check --histogram --rows --verify --scheduler --csv --sort --top",
-    "trend": f"{RESUMABLE} --select --check --follow --output -o --scheduler --csv --force",
+    "trend": f"{RESUMABLE} --select --base --check --follow --output -o --scheduler --csv --force",
     "verify": f"{RESUMABLE} --select --save --against --scheduler --csv --force",
     "diff": f"{RESUMABLE} --select --slice --rename --transpose --match --atol --rtol --scheduler --csv --sort --top "
     "--keys",
@@ -82,7 +82,8 @@ KEYS = {
     "scan a": STATISTICS,
     "scan a --histogram --slice 0": f"{STATISTICS} index histogram edges counts",
     "scan a --rows": f"{STATISTICS} rows zero smallest largest",
-    "trend a b --role optimizer": "checkpoint step name role l2 abs_max nan inf growth alert",
+    "trend a b --role optimizer": "checkpoint step name role l2 abs_max nan inf growth alert "
+    "loss grad_norm learning_rate",
     "verify a": "checkpoint name status",
     "verify a --save manifest": "checkpoint name status dtype shape digest",
     "diff a b --atol 9": "name status dtype_a dtype_b shape_a shape_b count changed max_abs rel_l2 where "

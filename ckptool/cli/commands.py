@@ -223,6 +223,9 @@ def trend(
         typer.Argument(metavar="RUN...", help="The run: its folder, a pattern, or its checkpoints one by one."),
     ],
     selection: options.WholeTensors,
+    base: Annotated[
+        str | None, typer.Option("--base", metavar="CKPT", help="The model that the run started from, as step 0.")
+    ] = None,
     check: Annotated[
         bool,
         typer.Option(
@@ -243,8 +246,8 @@ def trend(
 ) -> int:
     """Tell when a training run went wrong, and in which tensor.
 
-    It follows the norm of each weight and buffer from step to step, and gives an alert where one begins to grow or is
-    not finite.
+    It follows the logged loss and the norm of each weight and buffer from step to step. It gives an alert where the
+    loss rises and stays up, or a tensor begins to grow or is not finite.
 
     \b
     Example:
@@ -259,6 +262,7 @@ def trend(
         try:
             rows = ckptool.trend(
                 runs,
+                base=base,
                 output=output,
                 force=force,
                 follow=follow,

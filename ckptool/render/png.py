@@ -40,6 +40,7 @@ _MAX_MAGNITUDE = 1e300
 
 _PLOTTED_TENSORS = 8
 _MAX_RUNS = 6
+_LOG_LABELS = {"loss": "loss", "grad_norm": "gradient norm", "learning_rate": "learning rate"}
 _MAX_NORM = 1e150
 """Norms are clipped to this, beyond which the arithmetic of a logarithmic axis overflows."""
 
@@ -144,23 +145,29 @@ def _draw_histogram(axes: Axes, picture: Picture) -> None:
 
 
 def draw_trend_png(steps: Sequence[TrendStep]) -> bytes:
-    """Return a PNG of the norms of the tensors that moved most, above that of all. Training runs lie side by side."""
+    """Return a PNG of the norms of the tensors that moved most, above that of all and the trainer's log.
+
+    Training runs lie side by side.
+    """
     all_runs = split_into_runs(steps)
     runs = all_runs[:_MAX_RUNS]
-    figure = Figure(figsize=(10 * len(runs), 8), dpi=110, layout="constrained")
+    logged = [key for key in _LOG_LABELS if any(getattr(e, key) is not None for step in steps for e in step.log)]
+    figure = Figure(figsize=(10 * len(runs), 8 + 1.5 * len(logged)), dpi=110, layout="constrained")
     if len(runs) < len(all_runs):
         figure.suptitle(f"The first {len(runs)} of {len(all_runs)} runs")
-    grid = figure.subplots(2, len(runs), height_ratios=[2, 1], sharex="col", squeeze=False)
+    heights = [2, 1, *(1.5 if key == "loss" else 0.7 for key in logged)]
+    grid = figure.subplots(len(heights), len(runs), height_ratios=heights, sharex="col", squeeze=False)
     output = io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # matplotlib warns of each character in a name that its font lacks.
         for column, run in enumerate(runs):
-            _draw_training_run(grid[0, column], grid[1, column], run)
+            _draw_training_run(list(grid[:, column]), logged, run)
         figure.savefig(output, format="png", metadata={"Software": None})
     return output.getvalue()
 
 
-def _draw_training_run(tensor_axes: Axes, total_axes: Axes, steps: list[TrendStep]) -> None:
+def _draw_training_run(all_axes: list[Axes], logged: list[str], steps: list[TrendStep]) -> None:
+    tensor_axes, total_axes, *log_axes = all_axes
     numbers = [step.step for step in steps if step.step is not None]
     has_steps = len(set(numbers)) == len(steps) and numbers == sorted(numbers)
     places = numbers if has_steps else list(range(1, len(steps) + 1))
@@ -172,29 +179,42 @@ def _draw_training_run(tensor_axes: Axes, total_axes: Axes, steps: list[TrendSte
         labels.append(tensor.label)
     summaries = [summarise_step(step) for step in steps]
     totals = [None if summary.nonfinite else summary.l2 for summary in summaries]
+    if steps[0].is_base and len(steps) > 1 and summaries[1].growth is None:
+        totals[0] = None  # An adapter's norm does not go on from that of its base.
     total_axes.plot(places, _make_plottable(totals), marker=".", color="black")
+    if has_steps:
+        entries = [(entry.step, entry) for step in steps for entry in step.log]
+    else:
+        entries = [(place, step.figures) for place, step in zip(places, steps, strict=True)]
+    for axes, key in zip(log_axes, logged, strict=True):
+        values = np.array([getattr(entry, key) for _, entry in entries], float)
+        values = np.where(np.isfinite(values), values.clip(-_MAX_NORM, _MAX_NORM), np.nan)
+        marker = "." if len(entries) < _MAX_MARKERS else None
+        axes.plot(np.array([place for place, _ in entries], float), values, marker=marker, linewidth=1)
 
     for finding, title, colour in (
+        (find_first(steps, "loss"), "first alert of the loss", "#8000c0"),
         (find_first(steps, "growth"), "first growth", "#e08000"),
         (find_first(steps, "nonfinite"), "first NaN or infinity", "#c00000"),
     ):
         if finding:
             place = next(place for place, step in zip(places, steps, strict=True) if step is finding.step)
-            total_axes.axvline(place, color=colour, linestyle="--")
-            handles.append(tensor_axes.axvline(place, color=colour, linestyle="--"))
+            lines = [axes.axvline(place, color=colour, linestyle="--") for axes in all_axes]
+            handles.append(lines[0])
             labels.append(f"{title}: {name_step(finding.step)}")
     if handles:
         legend = tensor_axes.legend(handles, labels, loc="lower left", bbox_to_anchor=(0, 1), frameon=False, fontsize=9)
         for text in legend.get_texts():
             text.set_parse_math(False)
 
-    for axes, label in ((tensor_axes, "L2 norm of the tensors that moved most"), (total_axes, "L2 norm in all")):
+    titles = ["L2 norm of the tensors that moved most", "L2 norm in all", *(_LOG_LABELS[key] for key in logged)]
+    for axes, label in zip(all_axes, titles, strict=True):
         axes.set_ylabel(label)
         axes.grid(alpha=0.3)
-        if axes.dataLim.y1 > 10 * axes.dataLim.y0 > 0:
+        if axes.dataLim.y1 > 10 * axes.dataLim.y0 > 0 and label != _LOG_LABELS["learning_rate"]:
             axes.set_yscale("log")
     total_axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
-    total_axes.set_xlabel(f"{'step' if has_steps else 'checkpoint'} of {name_run(steps)}", parse_math=False)
+    all_axes[-1].set_xlabel(f"{'step' if has_steps else 'checkpoint'} of {name_run(steps)}", parse_math=False)
 
 
 def _make_plottable(norms: Sequence[float | None]) -> list[float]:

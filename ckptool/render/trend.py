@@ -24,14 +24,18 @@ from ckptool.render.columns import Column, Row, reword_errors, write_rows
 from ckptool.render.csv_rows import write_csv_lines
 from ckptool.render.messages import print_errors, print_message, print_verdict
 from ckptool.render.tables import iter_paragraph_lines, iter_report_table
-from ckptool.render.terminal import Form, Style, apply_style, write_lines
-from ckptool.text import SPARKLINE_BARS, format_count, format_number, format_pipe_line
+from ckptool.render.terminal import Form, Style, apply_style, write_bytes, write_lines
+from ckptool.render.wrapping import get_screen_width
+from ckptool.text import SPARKLINE_BARS, format_count, format_number, format_pipe_line, to_json_lines, to_json_types
 
 _SHOWN_TENSORS = 5
 _MAX_SPARKLINE_WIDTH = 24
-_STEP_TITLES = ("step", "L2", "max |x|", "growth")
-_STEP_COLUMN_WIDTH = 10
-"""The columns of the steps have a fixed width, since a live run's lines are printed one by one."""
+_LOSS_REMARKS = {"rise": "loss up", "nan": "loss not finite", "stall": "loss stuck"}
+_NORM_TITLES = ("step", "L2", "max |x|", "growth")
+_LOG_TITLES = ("loss", "grad norm", "lr")
+_WIDTHS = (10, 10, 10, 10)
+_WIDTHS_WITH_LOG = (6, 9, 9, 7, 9, 9, 8)
+"""The columns of the steps have fixed widths, since a live run's lines are printed one by one."""
 
 
 class TrendPrinter:
@@ -54,7 +58,7 @@ class TrendPrinter:
         if self._is_for_person:
             if previous and previous.series != step.series:
                 write_lines(iter_paragraph_lines(name_run([step]), "accent"))
-            write_lines(_iter_step_lines([step], with_header=previous is None))
+            write_lines(_iter_step_lines([step], with_header=previous is None, with_log=True))
         elif self._form == "csv":
             # The header cannot wait to see which keys the rows will use.
             if previous is None:
@@ -87,6 +91,13 @@ class TrendPrinter:
     def _write_for_program(self, steps: Sequence[TrendStep]) -> None:
         if self._form == "pipe":
             write_lines(_format_pipe_line(step) for step in steps)
+        elif self._form == "json":
+            for step in steps:
+                # msgspec would write a NaN as null, which says that nothing was logged.
+                if any(figure and not math.isfinite(figure) for figure in _list_figures(step)):
+                    write_bytes(to_json_lines(to_json_types(step.rows)))
+                else:
+                    write_rows(step.rows, TrendRow, (), self._form)
         else:
             write_rows([row for step in steps for row in step.rows], TrendRow, (), self._form)
 
@@ -107,7 +118,7 @@ class TrendPrinter:
 def _format_pipe_line(step: TrendStep) -> str:
     summary = summarise_step(step)
     fields = [step.checkpoint, step.step, summary.l2, summary.abs_max, summary.growth]
-    if finding := find_first([step], "nonfinite") or find_first([step], "growth"):
+    if finding := find_first([step], "nonfinite") or find_first([step], "growth") or find_first([step], "loss"):
         return format_pipe_line([*fields, finding.row.alert, finding.row.name])
     return format_pipe_line([*fields, "error" if step.errors else None, None])
 
@@ -116,7 +127,7 @@ def _iter_run_lines(steps: list[TrendStep], title: str | None, *, with_steps: bo
     if title:
         yield from iter_paragraph_lines(title, "accent")
     if with_steps:
-        yield from _iter_step_lines(steps, with_header=True)
+        yield from _iter_step_lines(steps, with_header=True, with_log=any(step.log for step in steps))
         yield ""
     movers = find_movers(steps, _SHOWN_TENSORS) if len(steps) > 1 else []
     if movers:
@@ -124,16 +135,22 @@ def _iter_run_lines(steps: list[TrendStep], title: str | None, *, with_steps: bo
         yield ""
 
 
-def _iter_step_lines(steps: Sequence[TrendStep], *, with_header: bool) -> Iterator[str]:
+def _list_figures(step: TrendStep) -> list[float | None]:
+    return [step.figures.loss, step.figures.grad_norm, step.figures.learning_rate]
+
+
+def _iter_step_lines(steps: Sequence[TrendStep], *, with_header: bool, with_log: bool) -> Iterator[str]:
+    widths = _WIDTHS_WITH_LOG if with_log else _WIDTHS
     if with_header:
-        yield apply_style(_align_cells(_STEP_TITLES), "bold")
+        yield apply_style(_align_cells(_NORM_TITLES + _LOG_TITLES, widths), "bold")
     for step in steps:
         summary = summarise_step(step)
         if step.step is None:
             yield from iter_paragraph_lines(name_step(step))
         number = "-" if step.step is None else str(step.step)
         cells = [number, format_number(summary.l2), format_number(summary.abs_max), _format_growth(summary.growth)]
-        remarks = []
+        cells += map(_format_logged, _list_figures(step), (4, 4, 3))
+        remarks = [_LOSS_REMARKS[step.loss_alert.kind]] if step.loss_alert else []
         if fastest := find_first([step], "growth"):
             remarks.append(f"{summary.growing:,} growing ({_format_growth(fastest.row.growth)})")
         if summary.nonfinite:
@@ -143,9 +160,17 @@ def _iter_step_lines(steps: Sequence[TrendStep], *, with_header: bool) -> Iterat
         style: Style | None = None
         if summary.nonfinite or step.errors:
             style = "error"
-        elif summary.growing:
+        elif remarks:
             style = "warning"
-        yield apply_style(f"{_align_cells(cells)}  {', '.join(remarks)}".rstrip(), style)
+        line, remark = _align_cells(cells, widths), ", ".join(remarks)
+        if remark and len(f"{line}  {remark}") > get_screen_width():
+            yield from (apply_style(line, style), apply_style(remark.rjust(len(line)), style))
+        else:
+            yield apply_style(f"{line}  {remark}".rstrip(), style)
+
+
+def _format_logged(figure: float | None, digits: int) -> str:
+    return "-" if figure is None else f"{figure:.{digits}g}".replace("nan", "NaN")
 
 
 def _format_growth(growth: float | None) -> str:
@@ -155,8 +180,9 @@ def _format_growth(growth: float | None) -> str:
     return f"x{growth:.2f}" if 0.1 <= growth < 100 else f"x{growth:.3g}"
 
 
-def _align_cells(cells: Sequence[str]) -> str:
-    return " ".join(cell.rjust(_STEP_COLUMN_WIDTH) for cell in cells)
+def _align_cells(cells: Sequence[str], widths: Sequence[int]) -> str:
+    """Return as many cells as there are widths."""
+    return " ".join(map(str.rjust, cells, widths))
 
 
 def _annotate_mover(tensor: TensorRows, cells: Sequence[str]) -> Row:

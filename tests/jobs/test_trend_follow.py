@@ -44,7 +44,7 @@ class Following:
             self._now += passed
             for reading in self._follower.iter_readings(self._watcher.look(self._now)):
                 self._reader.keep(reading)
-                steps.append(self.history.add(reading))
+                steps += self.history.add(reading)
         assert not any(step.errors or step.has_alert for step in steps)
         return [step.step for step in steps]
 

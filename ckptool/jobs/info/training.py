@@ -83,8 +83,8 @@ def _may_name_figure(name: str) -> bool:
     return name.count(".") <= 1 or name.endswith("param_groups.0.lr")
 
 
-def describe_training(checkpoint: Checkpoint, metadata: dict[str, Any]) -> tuple[Training | None, list[str]]:
-    """Return how far training had come, or None if nothing says, and sentences on where the figures are from."""
+def read_own_training(checkpoint: Checkpoint, metadata: dict[str, Any]) -> tuple[Training, list[str]]:
+    """Return the figures that the checkpoint itself records, and sentences on which they are."""
     scalars = _Scalars(checkpoint, metadata)
     step = read_step(checkpoint.catalog().tables[0])
     if step is None:
@@ -92,10 +92,15 @@ def describe_training(checkpoint: Checkpoint, metadata: dict[str, Any]) -> tuple
     loss, notes = _find_loss(scalars, metadata)
     epoch = scalars.find(*_EPOCH).value
     training = Training(step, epoch, loss, learning_rate=scalars.find(*_LEARNING_RATE).value)
+    return training, notes
 
+
+def describe_training(checkpoint: Checkpoint, metadata: dict[str, Any]) -> tuple[Training | None, list[str]]:
+    """Return how far training had come, or None if nothing says, and sentences on where the figures are from."""
+    training, notes = read_own_training(checkpoint, metadata)
     state = Fields.of_side_file(checkpoint.catalog(), TRAINER_STATE_NAME)
     # A checkpoint that records another step is not the one that the state beside it was saved with.
-    if state and step in (None, state.get_count("global_step")):
+    if state and training.step in (None, state.get_count("global_step")):
         notes += _add_trainer_state(training, state)
     return (None if training == Training() else training), notes
 

@@ -6,11 +6,13 @@ deferred for as long as anything in it looks unfinished.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
 from ckptool import notes
+from ckptool.conventions import TRAINER_STATE_NAME
 from ckptool.discovery.run_steps import read_stamp
 from ckptool.errors import ChangedError, CkptoolError, CorruptError, MissingError, NotFoundError
 from ckptool.jobs.scan import ScanRow
@@ -129,6 +131,9 @@ def _may_be_unfinished(error: CkptoolError) -> bool:
 
 def _looks_unfinished(reading: Reading, previous: Reading | None, sighting: Sighting) -> bool:
     """Return whether a step that reads without a fault may still lack files, or values in a preallocated file."""
+    names = {os.path.basename(path) for path, _ in sighting.files}
+    if "training_args.bin" in names and TRAINER_STATE_NAME not in names and reading.step is not None:
+        return True  # The Trainer writes its log last.
     if previous is None:
         return sighting.step.source.has_ranks or any(_has_new_zeros(row, 0) for row in reading.rows)
     zeros_before = {(row.name, row.index): row.zeros or 0 for row in previous.rows}

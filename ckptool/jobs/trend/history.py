@@ -6,23 +6,30 @@ Only the readings go into the state, where they outlive the steps' files. The ro
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptool.discovery.run_steps import RunStep, read_stamp
-from ckptool.errors import CkptoolError, UsageError
+from ckptool.discovery.step_names import read_counts
+from ckptool.errors import CkptoolError, NotFoundError, UsageError
 from ckptool.jobs.driver import Driver, Opened
 from ckptool.jobs.report import FailedRow, Report
 from ckptool.jobs.scan.job import Scanner
 from ckptool.jobs.scan.row import ScanRow
+from ckptool.jobs.trend.base import line_up_base
 from ckptool.jobs.trend.growth import GrowthRule, TensorNorm
+from ckptool.jobs.trend.log import LogEntry, read_log
+from ckptool.jobs.trend.loss import LossAlert, has_recovered, judge_loss, reveal_nans
 from ckptool.jobs.trend.verdict import TrendRow, TrendStep, is_of_floats, judge_trend
 from ckptool.pipeline.encoding import Count, SavedError
 from ckptool.pipeline.engine import Engine
+from ckptool.pipeline.inputs import open_pinned
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selectors
 from ckptool.reader.targets import Target
@@ -45,6 +52,8 @@ class Reading(Struct):
     nbytes: Count
     rows: list[ScanRow]
     errors: list[SavedError]
+    log: list[LogEntry] | None = None
+    """What the trainer logged since the step before. It is None only in the state of a version that read no logs."""
 
 
 class OpenedStep(Struct):
@@ -60,6 +69,8 @@ class StepReader:
 
     def __init__(self, engine: Engine, selectors: Selectors, targets: list[Target], output: str | None) -> None:
         """`output` is the file that the job will write, which must be none of those that it reads."""
+        self._engine = engine
+        self._selectors = selectors
         self._progress = engine.progress
         self._target = targets[0]
         self._output = output
@@ -97,7 +108,45 @@ class StepReader:
             nbytes=self._progress.finished_bytes - bytes_before,
             rows=list(report),
             errors=[SavedError.from_error(error) for error in report.errors],
+            log=self.read_log(opened),
         )
+
+    def read_log(self, opened: OpenedStep) -> list[LogEntry]:
+        """Return what the trainer logged up to a step, and the saved readings before it do not have."""
+        step = opened.step
+        if isinstance(opened.outcome, CkptoolError):
+            return []
+        logs = {
+            reading.position: reading.log
+            for reading in self.saved
+            if reading.series == step.series and reading.position < step.position
+        }
+        ends = (log[-1].step or 0 for _, log in sorted(logs.items(), reverse=True) if log and not log[-1].is_own)
+        # Files such as `step-100.pt` share the log in their folder, which goes on beyond them.
+        name = os.path.basename(step.path)
+        shares_log = step.path in step.source.shards and read_counts(name)
+        until = step.step if shares_log and step.step is not None else math.inf
+        return read_log(opened.outcome, step.step, after=next(ends, -1), until=until)
+
+    def read_base(self, target: Target) -> Reading:
+        """Scan the model that the run started from. A state pins it, and keeps what was found."""
+        checkpoint = open_pinned(self._engine.journal, "base/input", target)
+        if self._output is not None:
+            refuse_overwriting(self._output, inputs=checkpoint.iter_files())
+        if reading := self._engine.journal.load("base/reading", Reading):
+            return reading
+        selectors = self._selectors
+        try:
+            selectors.resolve(checkpoint)
+        except NotFoundError:  # They are spelt for the run's names.
+            selectors = Selectors.of((), (), role=selectors.roles)
+        driver = Driver(Scanner(self._engine, selectors), [target])
+        report = driver.examine_one(checkpoint.path, checkpoint, to_come=0)
+        if report.errors:
+            raise report.errors[0]
+        reading = Reading(checkpoint.path, "", 0, (), "", self._progress.finished_bytes, list(report), [], [])
+        driver.keep({"base/reading": reading})
+        return reading
 
     def keep(self, reading: Reading) -> None:
         """Put the latest reading in the journal, in place of the work that led to it.
@@ -113,6 +162,8 @@ class History:
 
     def __init__(self) -> None:
         self.steps: list[TrendStep] = []
+        self.base: Reading | None = None
+        """The model that every run started from."""
         self._series: dict[str, _RunHistory] = defaultdict(_RunHistory)
 
     def latest(self, series: str) -> Reading | None:
@@ -125,16 +176,18 @@ class History:
         latest = self.latest(reading.series)
         return latest is not None and (latest.position, latest.rows) == (reading.position, reading.rows)
 
-    def add(self, reading: Reading) -> TrendStep:
-        """Judge the next step of a series. If it shows that a rise began earlier, the earlier rows get their alert."""
+    def add(self, reading: Reading) -> list[TrendStep]:
+        """Judge the next step of a series, and return it, after the base if it is the first.
+
+        If it shows that a rise began earlier, the earlier rows get their alert.
+        """
         latest = self.latest(reading.series)
         if latest and reading.position and reading.position <= latest.position:
             self._rewind(reading)
-        rows = self._series[reading.series].add(reading)
-        errors = [error.to_error() for error in reading.errors]
-        undecoded = sum(row.is_undecoded and not row.error for row in reading.rows)
-        self.steps.append(TrendStep(reading.checkpoint, reading.step, reading.series, rows, errors, undecoded))
-        return self.steps[-1]
+        steps = self._series[reading.series].add(reading, self.base)
+        steps = steps[-1:] if latest else steps
+        self.steps += steps
+        return steps
 
     def make_report(self, *, check: bool, unfinished: Sequence[str] = ()) -> Report[TrendRow]:
         """Return the rows of all the steps, with the verdict."""
@@ -151,7 +204,7 @@ class History:
         series = _RunHistory()
         for earlier in self._series[reading.series].readings:
             if earlier.position < reading.position:
-                series.add(earlier)
+                series.add(earlier, self.base)
         self._series[reading.series] = series
 
 
@@ -162,16 +215,70 @@ class _RunHistory:
         self.readings: list[Reading] = []
         self._rule = GrowthRule()
         self._measured_rows: dict[str, list[TrendRow]] = defaultdict(list)
-        """For each tensor, its rows that have a norm."""
+        """For each tensor, its rows that have a norm of all its values."""
+        self._steps: list[TrendStep] = []
+        self._figures = LogEntry(None)
+        """What was logged last."""
+        self._losses: list[LogEntry] = []
+        """The entries of the log that have a loss."""
+        self._loss_counts: list[int] = []
+        """How many of those there were at each step."""
 
-    def add(self, reading: Reading) -> list[TrendRow]:
+    def add(self, reading: Reading, base: Reading | None) -> list[TrendStep]:
+        """Return the step of a reading, after that of the base if it is the first."""
+        known = len(self._steps)
+        if base and not known:
+            self._add_step(replace(base, series=reading.series, rows=line_up_base(base.rows, reading.rows)))
+            self._steps[0].is_base = True
         self.readings.append(reading)
+        self._add_step(reading)
+        if self._steps[-1].log:
+            self._judge_loss()
+            self._forgive_spike()
+        elif len(self._steps) > 1:
+            _set_loss_alert(self._steps[-1], self._steps[-2].loss_alert)
+        return self._steps[known:]
+
+    def _add_step(self, reading: Reading) -> None:
+        # A step that came into a state later may have brought some of these entries already.
+        last_step = -1 if self._figures.is_own or self._figures.step is None else self._figures.step
+        log = [entry for entry in reading.log or () if entry.is_own or (entry.step or 0) > last_step]
+        log = reveal_nans(log, self._losses)
+        if log or self._figures.is_own:
+            self._figures = log[-1] if log else LogEntry(None)
+        self._losses += [entry for entry in log if entry.loss is not None]
+        self._loss_counts.append(len(self._losses))
+        rows = self._make_rows(reading)
+        errors = [error.to_error() for error in reading.errors]
+        undecoded = sum(row.is_undecoded and not row.error for row in reading.rows)
+        self._steps.append(
+            TrendStep(reading.checkpoint, reading.step, reading.series, rows, errors, undecoded, log, self._figures)
+        )
+
+    def _judge_loss(self) -> None:
+        """Give the alert to each step since the loss went wrong, or take it back if the loss has recovered."""
+        alert = judge_loss(self._losses, self._rule.matrix_rms)
+        for step, count in zip(self._steps, self._loss_counts, strict=True):
+            _set_loss_alert(step, alert if alert and count > alert.start else None)
+
+    def _forgive_spike(self) -> None:
+        """Take back the alerts for a leap of most matrices at once, if it is over and the loss is where it was."""
+        first = next((place for place, step in enumerate(self._steps) if step.has_alert), 0)
+        if not first or self._steps[-1].has_alert:
+            return
+        growing = [row for step in self._steps[first:] for row in step.rows if row.alert == "growth"]
+        is_of_most = len({row.name for row in growing}) > self._rule.matrices / 2 > 1
+        if is_of_most and has_recovered(self._losses, self._loss_counts[first - 1]):
+            for row in growing:
+                row.alert = None
+
+    def _make_rows(self, reading: Reading) -> list[TrendRow]:
         rows = []
         norms = {}
         for scanned in reading.rows:
-            row = _make_row(reading, scanned)
+            row = _make_row(reading, scanned, self._figures)
             rows.append(row)
-            if row.name is None or row.l2 is None:
+            if row.name is None or row.l2 is None or row.alert:
                 continue
             label = row.name if row.index is None else f"{row.name}[{row.index}]"
             earlier = self._measured_rows[label]
@@ -179,15 +286,26 @@ class _RunHistory:
                 row.growth = growth
             earlier.append(row)
             # The norm of integers, such as counters and quantized codes, says nothing of a run's health.
-            if is_of_floats(row) and scanned.count and row.role != "trainer" and row.alert is None:
+            if is_of_floats(row) and scanned.count and row.role != "trainer":
                 norms[label] = TensorNorm(
                     row.l2, scanned.count, _is_matrix(scanned.shape), is_weight=row.role == "weight"
                 )
-        if norms:
+        # Once a weight is NaN, the growth of the rest tells nothing.
+        if norms and not any(row.alert and row.role == "weight" for row in rows):
             for label, length in self._rule.find_rises(reading.step, norms).items():
                 for row in self._measured_rows[label][-length:]:
-                    row.alert = row.alert or "growth"
+                    row.alert = "growth"
         return rows
+
+
+def _set_loss_alert(step: TrendStep, alert: LossAlert | None) -> None:
+    """Add or remove the last row of a step, which stands for its loss."""
+    if step.loss_alert and step.rows:
+        step.rows.pop()
+    step.loss_alert = alert
+    if alert and step.rows:
+        blank = dict.fromkeys(("name", "role", "l2", "abs_max", "nan", "inf", "growth", "index", "error"))
+        step.rows.append(replace(step.rows[0], alert="loss", **blank))
 
 
 @lru_cache(maxsize=1024)
@@ -195,7 +313,7 @@ def _is_matrix(shape: Shape | None) -> bool:
     return sum(length > 1 for length in shape or ()) > 1
 
 
-def _make_row(reading: Reading, scanned: ScanRow) -> TrendRow:
+def _make_row(reading: Reading, scanned: ScanRow, figures: LogEntry) -> TrendRow:
     return TrendRow(
         checkpoint=reading.checkpoint,
         step=reading.step,
@@ -207,6 +325,9 @@ def _make_row(reading: Reading, scanned: ScanRow) -> TrendRow:
         inf=scanned.inf,
         growth=None,
         alert="nonfinite" if scanned.is_finding and not _is_mask_of_infinities(scanned) else None,
+        loss=figures.loss,
+        grad_norm=figures.grad_norm,
+        learning_rate=figures.learning_rate,
         index=scanned.index,
         error=scanned.error,
     )

@@ -21,12 +21,12 @@ from ckptool.jobs.trend.verdict import TrendRow, TrendStep
 from ckptool.jobs.trend.watcher import Watcher
 from ckptool.pipeline.engine import Engine, Run, start_job
 from ckptool.pipeline.journal import Journal
-from ckptool.pipeline.migrations.trend_steps import move_old_readings
+from ckptool.pipeline.migrations.trend_steps import add_logs_to_old_readings, move_old_readings
 from ckptool.pipeline.output import open_output, refuse_existing_output
 from ckptool.pipeline.typed_queue import produce_in_background
 from ckptool.reader.cache import InMemoryCheckpoint
 from ckptool.reader.selectors import Selectors
-from ckptool.reader.targets import CheckpointLike, list_targets
+from ckptool.reader.targets import CheckpointLike, Target, list_targets
 from ckptool.storage import pathnames
 from ckptool.storage.outputs.stream import refuse_overwriting
 from ckptool.storage.registry import open_store
@@ -48,10 +48,12 @@ class TrendJob:
         plot: Plot | None,
         on_step: Callable[[TrendStep], None] | None,
         *,
+        base: CheckpointLike | None,
         check: bool,
     ) -> None:
         self._check = check
         self._targets = list_targets(runs, options)
+        self._base = None if base is None else Target(base, ModelOptions(dequantize=options.dequantize))
         self._has_open_targets = any(target.is_open for target in self._targets)
         """Whether any argument is an open checkpoint or arrays in memory, and not a name."""
         self._selectors = selectors
@@ -64,7 +66,7 @@ class TrendJob:
         """Read the steps that are there now. Those that the state holds are not read again, and may be gone."""
         with self._start_job(run_options) as engine:
             reader = self._load_readings(engine)
-            engine.progress.finished_bytes = sum(reading.nbytes for reading in reader.saved)
+            engine.progress.finished_bytes += sum(reading.nbytes for reading in reader.saved)
             unfinished: list[str] = []
             if self._has_open_targets:
                 self._read_given(reader)
@@ -91,9 +93,10 @@ class TrendJob:
                     for reading in readings:
                         if self._history.is_repeat(reading):
                             continue
-                        step = self._history.add(reading)
-                        self._on_step(step)
-                        if self._check and (step.has_alert or step.undecoded):
+                        steps = self._history.add(reading)
+                        for step in steps:
+                            self._on_step(step)
+                        if self._check and any(step.has_alert or step.undecoded for step in steps):
                             break
             finally:
                 self._update_plot()
@@ -121,6 +124,8 @@ class TrendJob:
         if self._plot:
             self._plot.require_writable(run_options)
         job = {"command": "trend", "runs": self._targets, "selection": self._selectors}
+        if self._base:
+            job["base"] = self._base
         return start_job(run_options, job, may_use_cluster=True)
 
     def _update_plot(self) -> None:
@@ -134,6 +139,14 @@ class TrendJob:
         reader = StepReader(engine, self._selectors, self._targets, self._plot.path if self._plot else None)
         if not self._has_open_targets:
             move_old_readings(engine.journal, reader.saved, lambda: self._list_steps().steps)
+            add_logs_to_old_readings(
+                engine.journal,
+                reader.saved,
+                lambda: self._list_steps().steps,
+                lambda step: reader.read_log(reader.open(step)),
+            )
+        if self._base:
+            self._history.base = reader.read_base(self._base)
         return reader
 
     def _list_steps(self) -> RunListing:

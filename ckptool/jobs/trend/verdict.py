@@ -6,19 +6,21 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, get_args
 
 from msgspec import Struct
 
 from ckptool.errors import CkptoolError, join_abridged, redact
 from ckptool.jobs.report import Verdict
+from ckptool.jobs.trend.log import LogEntry
+from ckptool.jobs.trend.loss import MIN_LOSSES, LossAlert
 from ckptool.tensors.names import Role
-from ckptool.text import escape, format_count, selection_label
+from ckptool.text import escape, format_count, format_number, selection_label
 
 if TYPE_CHECKING:
     from ckptool.jobs.scan import ScanRow
 
-Alert: TypeAlias = Literal["growth", "nonfinite"]
+Alert: TypeAlias = Literal["loss", "growth", "nonfinite"]
 
 
 class TrendRow(Struct, omit_defaults=True, gc=False):
@@ -28,7 +30,7 @@ class TrendRow(Struct, omit_defaults=True, gc=False):
     step: int | None
     """None if neither the checkpoint nor its name gives a step."""
     name: str | None
-    """None for an error that concerns no one tensor."""
+    """None for the alert `loss`, and for an error that concerns no one tensor."""
     role: Role | None
     l2: float | None
     """The norm of the finite values. `abs_max` is of those too."""
@@ -36,14 +38,18 @@ class TrendRow(Struct, omit_defaults=True, gc=False):
     nan: int | None
     inf: int | None
     growth: float | None
-    """`l2` over that of the step before. It is None at a tensor's first step, and after a norm of zero."""
+    """`l2` over that of the step before. It is None at first, after a norm of zero, and if a value is not finite."""
     alert: Alert | None
+    loss: float | None
+    """What the trainer had last logged at this step, as are the next two. None if it logged none."""
+    grad_norm: float | None
+    learning_rate: float | None
     index: str | None = None
     """If an index is given, all the figures are of that selection."""
     error: str | None = None
 
 
-class TrendStep(NamedTuple):
+class TrendStep(Struct):
     """The rows of one checkpoint."""
 
     checkpoint: str
@@ -55,6 +61,12 @@ class TrendStep(NamedTuple):
     """The error of each row that failed."""
     undecoded: int
     """How many of the other rows are of tensors that cannot be decoded."""
+    log: list[LogEntry]
+    """What the trainer logged since the step before."""
+    figures: LogEntry
+    """What it had last logged."""
+    loss_alert: LossAlert | None = None
+    is_base: bool = False
 
     @property
     def has_alert(self) -> bool:
@@ -67,7 +79,7 @@ class StepSummary(NamedTuple):
     l2: float | None
     abs_max: float | None
     growth: float | None
-    """The growth of their joint norm."""
+    """The growth of their joint norm, or None if any is not finite."""
     growing: int
     """How many tensors have the alert `growth`."""
     nonfinite: int
@@ -125,10 +137,11 @@ def summarise_step(step: TrendStep) -> StepSummary:
     norms = [row.l2 for row in weights if row.l2 is not None]
     pairs = [(row.l2, row.l2 / row.growth) for row in weights if row.l2 and row.growth]
     norm_before = math.hypot(*(before for _, before in pairs))
+    is_finite = not any(row.alert == "nonfinite" and row.role == weights[0].role for row in step.rows)
     return StepSummary(
         l2=math.hypot(*norms) if norms else None,
         abs_max=max((row.abs_max for row in weights if row.abs_max is not None), default=None),
-        growth=math.hypot(*(now for now, _ in pairs)) / norm_before if norm_before else None,
+        growth=math.hypot(*(now for now, _ in pairs)) / norm_before if norm_before and is_finite else None,
         growing=sum(row.alert == "growth" for row in step.rows),
         nonfinite=sum(row.alert == "nonfinite" for row in step.rows),
     )
@@ -139,7 +152,7 @@ def find_first(steps: Sequence[TrendStep], alert: Alert) -> Finding | None:
     latest_growth: dict[str, float] = {}
     for step in steps:
         rows = [row for row in step.rows if row.alert == alert]
-        if rows and alert == "growth":
+        if rows and alert != "nonfinite":
             return Finding(step, max(rows, key=lambda row: (row.role == "weight", row.growth or 0.0)), len(rows) - 1)
         if rows:
             return Finding(step, max(rows, key=lambda row: latest_growth.get(format_label(row), 0.0)), len(rows) - 1)
@@ -180,7 +193,7 @@ def name_step(step: TrendStep) -> str:
 
 def name_run(steps: Sequence[TrendStep]) -> str:
     """Return a pattern that stands for the checkpoints of a run, such as `run/checkpoint-*`."""
-    names = {step.checkpoint for step in steps}
+    names = {step.checkpoint for step in steps if not step.is_base} or {steps[0].checkpoint}
     start = os.path.commonprefix(list(names))  # noqa: RUF071 (the start may end inside a name)
     return escape(redact(start if len(names) == 1 else start.rstrip("0123456789") + "*"))
 
@@ -201,6 +214,8 @@ def judge_trend(steps: Sequence[TrendStep], *, check: bool, unfinished: Sequence
         sentences = [f"Alerts in {len(alerted_runs):,} of {len(runs):,} runs, first in {name_run(alerted_runs[0])}"]
     else:
         sentences = [f"No alert in {len(runs):,} runs"]
+        if lossless := sum(len(_list_losses(run)) < MIN_LOSSES for run in runs):
+            sentences.append(f"In {lossless:,} of them there was no loss to go by")
     if unread_steps:
         sentences.append(f"{unread_steps:,} of {format_count(len(steps), 'step')} could not be examined in full")
     if unfinished:
@@ -222,27 +237,51 @@ def _is_measured(step: TrendStep) -> bool:
     return any(row.l2 is not None or row.nan or row.inf for row in step.rows)
 
 
+def _list_losses(steps: Sequence[TrendStep]) -> list[LogEntry]:
+    return [entry for step in steps for entry in step.log if entry.loss is not None]
+
+
 def _describe_run(steps: Sequence[TrendStep]) -> list[str]:
-    growth = find_first(steps, "growth")
-    nonfinite = find_first(steps, "nonfinite")
+    loss, growth, nonfinite = (find_first(steps, alert) for alert in get_args(Alert))
+    sentences = [describe_finding(finding) for finding in (loss, growth, nonfinite) if finding]
+    if sentences and not nonfinite:
+        sentences.append(f"No NaN or infinity {'in the tensors ' if loss else ''}up to {name_step(steps[-1])}")
+    elif nonfinite and not growth and nonfinite.step is not steps[0]:
+        sentences[-1] += ", with no unusual growth at the steps that were saved"
+    return sentences or _describe_calm_run(steps)
+
+
+def _describe_calm_run(steps: Sequence[TrendStep]) -> list[str]:
     measured_steps = sum(map(_is_measured, steps))
-    if growth and nonfinite:
-        return [describe_finding(growth), describe_finding(nonfinite)]
-    if growth:
-        return [describe_finding(growth), f"No NaN or infinity up to {name_step(steps[-1])}"]
-    if nonfinite and nonfinite.step is not steps[0]:
-        return [f"{describe_finding(nonfinite)}, with no unusual growth at the steps that were saved"]
-    if nonfinite:
-        return [describe_finding(nonfinite)]
+    losses = _list_losses(steps)
+    if not measured_steps:
+        return ["No value was examined"]
+    if len(losses) < MIN_LOSSES:
+        on_loss = f"There was no loss to go by{f' (only {len(losses)} logged)' if losses else ''}"
+    else:
+        is_behind = losses[-1].step not in (None, steps[-1].step)
+        on_loss = f"The loss shows no lasting rise{f' up to step {losses[-1].step}' if is_behind else ''}"
     if measured_steps > 1:
-        return [f"No alert in {measured_steps:,} steps: no unusual growth, and no NaN or infinity"]
-    if measured_steps:
-        return ["No NaN or infinity", "One step alone cannot show growth"]
-    return ["No value was examined"]
+        return [f"No alert in {measured_steps:,} steps: no unusual growth, and no NaN or infinity", on_loss]
+    return ["No NaN or infinity", on_loss, "One step alone cannot show growth"]
+
+
+def _describe_loss(alert: LossAlert, step: TrendStep) -> str:
+    when = name_step(step) if alert.step is None else f"step {alert.step}"
+    before, now = format_number(alert.before), format_number(alert.now)
+    if alert.kind == "nan":
+        return f"The loss has not been finite since {when}"
+    if alert.kind == "stall":
+        return (
+            f"A learning rate of up to {before} has blown up the weights since {when}, and the loss is stuck at {now}"
+        )
+    return f"The loss rose at {when} and stayed up, from {before} to {now}"
 
 
 def describe_finding(finding: Finding) -> str:
-    """Return the sentence about the first growth, or about the first value that was not finite."""
+    """Return the sentence about the loss, the first growth, or the first value that was not finite."""
+    if finding.row.alert == "loss" and finding.step.loss_alert:
+        return _describe_loss(finding.step.loss_alert, finding.step)
     row = finding.row
     when = name_step(finding.step)
     if row.alert == "growth":

@@ -1,0 +1,146 @@
+"""Reads what the trainer logged up to a step: the loss, the gradient norm and the learning rate.
+
+Hugging Face's Trainer saves its whole log with every checkpoint, in `trainer_state.json`. Only the part that is new
+since the step before is read, so that a run costs one log however many copies it has.
+"""
+
+from __future__ import annotations
+
+import math
+import posixpath
+import re
+from bisect import bisect_right
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ckptool import notes
+from ckptool.assembly.side_files import list_side_folders
+from ckptool.conventions import TRAINER_STATE_NAME
+from ckptool.errors import CkptoolError, CorruptError, short_path
+from ckptool.jobs.info.training import read_own_training
+from ckptool.reader.cache import InMemoryCheckpoint
+from ckptool.reader.checkpoint import Checkpoint
+from ckptool.storage.documents import read_json_as
+from ckptool.storage.files import File
+from ckptool.storage.sources import MemorySource
+
+_MAX_ENTRIES = 500
+"""About this many entries are kept between two checkpoints, evenly spaced. That bounds the state and the memory."""
+_OPENING_ENTRIES = 10
+"""These are always kept, since a run may be wrecked within its first steps."""
+_PAGE_BYTES = 64 * 1024
+_PROBE_BYTES = 4096
+_STEP = re.compile(rb'"step": ?(\d+)\D')
+_GLOBAL_STEP = re.compile(rb'"global_step": ?(\d+)\D')
+_BARE_CONSTANT = re.compile(rb": (NaN|Infinity)\b")
+
+
+class LogEntry(Struct, gc=False):
+    """The trainer's figures at one step. Each is None if it was not logged."""
+
+    step: int | None
+    loss: float | None = None
+    grad_norm: float | None = None
+    learning_rate: float | None = None
+    is_own: bool = False
+    """Whether the checkpoint itself records it, and no log beside it."""
+
+
+class _Record(Struct, gc=False):
+    """An item of `log_history`. Callbacks may log anything under these keys."""
+
+    step: Any = None
+    loss: Any = None
+    grad_norm: Any = None
+    learning_rate: Any = None
+
+
+class _TrainerState(Struct):
+    global_step: Any = None
+    log_history: list[_Record] | None = None
+
+
+def read_log(checkpoint: Checkpoint, step: int | None, *, after: int, until: float) -> list[LogEntry]:
+    """Return what was logged later than step `after` and up to `until`, or else what the checkpoint records."""
+    try:
+        if file := _find_trainer_state(checkpoint):
+            return _read_trainer_log(file, after, until)
+    except CkptoolError as error:
+        notes.warn(f"{short_path(error.path or TRAINER_STATE_NAME)} is ignored: {error.cause}")
+    with suppress(CkptoolError):  # The scan reports damage.
+        own, _ = read_own_training(checkpoint, checkpoint.metadata)
+        if own.loss is not None or own.learning_rate is not None:
+            return [LogEntry(step, _to_number(own.loss), None, _to_number(own.learning_rate), is_own=True)]
+    return []
+
+
+def _find_trainer_state(checkpoint: Checkpoint) -> File | None:
+    if isinstance(checkpoint, InMemoryCheckpoint):
+        return None
+    catalog = checkpoint.catalog()
+    store = catalog.shards[0].file.store
+    files = (File(store, posixpath.join(folder, TRAINER_STATE_NAME)) for folder in list_side_folders(catalog))
+    return next((file for file in files if file.is_regular), None)
+
+
+def _read_trainer_log(file: File, after: int, until: float) -> list[LogEntry]:
+    try:
+        state = _read_pages(file, after, until) or read_json_as(file, _TrainerState, "JSON")
+    except msgspec.ValidationError as error:
+        raise CorruptError(f"it is no Trainer's state ({error})", path=file.path) from error
+    if type(state.global_step) is int:
+        until = min(until, state.global_step)
+    records = [
+        record
+        for record in state.log_history or ()
+        if record.loss is not None and type(record.step) is int and after < record.step <= until
+    ]
+    stride = 1 + len(records) // _MAX_ENTRIES
+    return [
+        LogEntry(record.step, _to_number(record.loss), _to_number(record.grad_norm), _to_number(record.learning_rate))
+        for record in records[:_OPENING_ENTRIES] + records[_OPENING_ENTRIES:][::-stride][::-1]
+    ]
+
+
+def _read_pages(file: File, after: int, until: float) -> _TrainerState | None:
+    """Return the part of a long log that has the wanted steps, found by bisection.
+
+    Return None if the log is short, or is not laid out as the Trainer writes it.
+    """
+    pages = range(0, file.size - _PROBE_BYTES, _PAGE_BYTES)
+    global_step = _GLOBAL_STEP.search(file.read(0, _PROBE_BYTES)) if len(pages) > 1 else None
+    if global_step is None:
+        return None
+
+    def read_first_step(offset: int, default: float) -> float:
+        match = _STEP.search(file.read(offset, _PROBE_BYTES))
+        return int(match[1]) if match else default
+
+    # A page that shows no step is taken in, from either side.
+    until = min(until, int(global_step[1]))
+    first = bisect_right(pages, float(after), lo=1, key=lambda page: read_first_step(page, math.inf))
+    last = bisect_right(pages, until, lo=first, key=lambda page: read_first_step(page, 0))
+    start = pages[first - 1]
+    data = file.read(start, (pages[last] + _PROBE_BYTES if last < len(pages) else file.size) - start)
+    # The records begin with the log itself, or after the one that the page cuts in two.
+    opening = _STEP.search(data) if start else re.search(rb'"log_history"', data)
+    last_step = data.rfind(b'"step":')
+    if opening is None or last_step < 0:
+        return None
+    end = data.find(b"}", last_step) + 1 or data.rfind(b"}", 0, last_step) + 1
+    records = memoryview(data)[data.find(b"{", opening.end()) : end]
+    text = _BARE_CONSTANT.sub(rb': "\1"', b"".join((b"[", records, b"]")))  # msgspec is fast, and refuses them bare.
+    try:
+        return _TrainerState(int(global_step[1]), read_json_as(MemorySource(file.path, text), list[_Record], "JSON"))
+    except (CorruptError, msgspec.ValidationError):
+        return None
+
+
+def _to_number(value: Any) -> float | None:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None

@@ -1,0 +1,175 @@
+"""Tells a loss that has gone wrong from one that is only noisy. docs/trend.md gives the rule in words."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from ckptool.jobs.trend.log import LogEntry
+from ckptool.tensors.dtypes import Array
+
+_MIN_STRETCH = 3
+"""A stretch is a tenth of the log before it, and has at least this many losses. The first loss stands alone."""
+MIN_LOSSES = 1 + _MIN_STRETCH
+_MAX_STAY_STEPS = 1000
+"""A loss that has been high for this many steps has stayed, however long the run."""
+_RISE_ERRORS = 4.0
+_STAY_ERRORS = 2.0
+"""A rise must reach the first number of standard errors, and keep the second."""
+_MIN_ERROR = 0.6
+"""No error is below this share of the noise, however long the stretches, since batches are not independent."""
+_MIN_RISE = 0.15
+"""It must also keep this share of the earlier loss, since the data drifts in ways that its noise does not show."""
+_MIN_CLEAR_LOSS = 0.01
+"""A loss above this does not reach exactly zero from one entry to the next, and stay there."""
+
+_BLOWN_UP_RMS = 0.2
+"""Ten times the size at which transformers begin."""
+_HOPELESS_RMS = 0.5
+"""With values of this size, a loss that falls is only coming down from its first leap."""
+_MAX_RMS_PER_RATE = 20.0
+"""AdamW moves a value by about the learning rate in a step, so it soon makes values of up to this many times that."""
+_MIN_PROGRESS = 0.1
+_MIN_STALLED_LOSS = 0.5
+"""A loss that rests below this has converged."""
+
+
+class LossAlert(NamedTuple):
+    """How a run's loss went wrong."""
+
+    kind: Literal["rise", "nan", "stall"]
+    start: int
+    """The position in the log from which it has been wrong."""
+    step: int | None
+    before: float
+    """The loss before a rise, or the learning rate that caused a stall."""
+    now: float
+
+
+def reveal_nans(entries: Sequence[LogEntry], earlier: Sequence[LogEntry]) -> list[LogEntry]:
+    """Return the entries with NaN for each loss of 0.0 that stands for one, as the Trainer logs it by default."""
+    revealed: list[LogEntry] = []
+    recent = [entry.loss for entry in earlier[-_MIN_STRETCH:]]
+    for entry in entries:
+        if entry.loss == 0 and not entry.is_own:
+            has_bad_gradient = entry.grad_norm is not None and not math.isfinite(entry.grad_norm)
+            is_sudden = len(recent) == _MIN_STRETCH and all(loss and not loss <= _MIN_CLEAR_LOSS for loss in recent)
+            # DeepSpeed goes on logging its last gradient norm, or zero. A policy's true zero has a new one.
+            previous = (revealed or earlier or [entry])[-1]
+            if has_bad_gradient or (is_sudden and entry.grad_norm in (None, 0, previous.grad_norm)):
+                entry = replace(entry, loss=math.nan)
+        revealed.append(entry)
+        recent = [*recent, entry.loss][-_MIN_STRETCH:]
+    return revealed
+
+
+def judge_loss(log: Sequence[LogEntry], matrix_rms: float) -> LossAlert | None:
+    """Return what is wrong at the end of a log whose entries all have a loss. `matrix_rms` is the median matrix's."""
+    if len(log) < _MIN_STRETCH:
+        return None
+    losses = np.array([entry.loss for entry in log])
+    is_finite = np.isfinite(losses)
+    if not is_finite[-_MIN_STRETCH:].any():
+        start = int(np.flatnonzero(is_finite).max(initial=-1)) + 1
+        return judge_loss(log[:start], 0.0) or LossAlert("nan", start, log[start].step, math.nan, math.nan)
+    positions = np.flatnonzero(is_finite)  # A lone NaN is a batch that the trainer skipped.
+    if len(positions) < MIN_LOSSES:
+        return None
+    with np.errstate(all="ignore"):
+        curve = _Curve([log[position] for position in positions.tolist()], losses[positions])
+        alert = curve.find_rise() or curve.find_stall(matrix_rms)
+    return alert and alert._replace(start=int(positions[alert.start]))
+
+
+def has_recovered(log: Sequence[LogEntry], count: int) -> bool:
+    """Return whether a log ends about as low as its first `count` entries did, with enough entries on both sides."""
+    if min(count, len(log) - count) < MIN_LOSSES:
+        return False
+    losses = np.array([entry.loss for entry in log])
+    before, now = (np.median(part[-_size_stretch(len(part)) :]) for part in (losses[:count], losses))
+    return bool(now <= before + _MIN_RISE / 3 * abs(before))
+
+
+def _measure_spread(losses: Array) -> float:
+    """Return the standard deviation, by way of the median deviation, which no spike moves."""
+    return 1.48 * float(np.median(np.abs(losses - np.median(losses))))
+
+
+def _size_stretch(earlier_losses: int) -> int:
+    return max(_MIN_STRETCH, earlier_losses // 10)
+
+
+class _Curve:
+    """The finite losses of a run, cut into stretches. A *level* is the median of a stretch."""
+
+    def __init__(self, log: list[LogEntry], losses: Array) -> None:
+        self._log = log
+        self._losses = losses
+        self._rates = np.nan_to_num(np.array([entry.learning_rate or 0.0 for entry in log]))
+        recent = sum(
+            (log[-1].step or 0) - (entry.step or 0) < _MAX_STAY_STEPS for entry in log[-_size_stretch(len(log)) :]
+        )
+        edges = [0, 1]
+        last_start = len(log) - max(_MIN_STRETCH, recent)
+        while (edge := edges[-1] + _size_stretch(edges[-1])) <= last_start - _MIN_STRETCH:
+            edges.append(edge)
+        self._stretches = [slice(*pair) for pair in pairwise(sorted({*edges, last_start, len(log)}))]
+        self._levels = np.array([np.median(losses[stretch]) for stretch in self._stretches])
+
+    def find_rise(self) -> LossAlert | None:
+        """Return the rise from the lowest level that the loss has left for good."""
+        levels = self._levels
+        thirds = [float(np.median(third)) for third in np.array_split(self._losses[self._stretches[-1]], 3)]
+        # Near zero, a share of the loss means nothing. One that has halved shows its own scale.
+        scale = min(1.0, levels[0]) if 0 <= levels.min() < levels[0] / 2 else 1.0
+        for low in np.argsort(levels[:-1], kind="stable").tolist():
+            bar = levels[low] + _MIN_RISE * max(abs(levels[low]), scale)
+            is_on_its_way_back = thirds[0] > thirds[1] > thirds[2] < (thirds[0] + bar) / 2
+            if min(*thirds, levels[-1]) <= bar or is_on_its_way_back or self._is_before_restart(low):
+                continue
+            if self._is_beyond_noise(int(np.flatnonzero(levels <= bar)[-1]) + 1):
+                # The rise began where the losses above the bar come to outnumber the others most.
+                lead = np.cumsum(np.where(self._losses[self._stretches[low].start :] > bar, 1, -1)[::-1])
+                start = len(self._log) - 1 - int(lead.argmax())
+                return LossAlert("rise", start, self._log[start].step, float(levels[low]), float(levels[-1]))
+        return None
+
+    def find_stall(self, matrix_rms: float) -> LossAlert | None:
+        """Return an alert if the learning rate has blown up the weights, and the loss makes no progress.
+
+        Such a run is wrecked before its first entry, so its log may show no rise.
+        """
+        rate, now = float(self._rates.max()), float(self._levels[-1])
+        is_blown_up = max(_BLOWN_UP_RMS, rate) <= matrix_rms <= _MAX_RMS_PER_RATE * rate
+        # What a checkpoint records is as often of SGD, whose learning rate says nothing of the weights.
+        if not is_blown_up or self._log[-1].is_own:
+            return None
+        first_half = self._levels[[stretch.stop <= len(self._log) // 2 for stretch in self._stretches]]
+        is_learning = matrix_rms < _HOPELESS_RMS and now <= (1 - _MIN_PROGRESS) * first_half.min()
+        if is_learning or now <= _MIN_STALLED_LOSS:
+            return None
+        start = int((_MAX_RMS_PER_RATE * self._rates >= matrix_rms).argmax())
+        return LossAlert("stall", start, self._log[start].step, rate, now)
+
+    def _is_beyond_noise(self, high: int) -> bool:
+        """Return whether the stretches from `high` on rose clearly above the losses before, and are still there."""
+        start = self._stretches[high].start
+        before, after = self._losses[start * 2 // 3 : start], self._losses[(start + len(self._losses)) // 2 :]
+        changes = np.abs(np.diff(self._losses))
+        # The median change is about a standard deviation, but a few may all be small by chance. It misses slow waves.
+        noise = max(float(np.median(changes)) * (1 + 3 / len(changes)), _measure_spread(before), _measure_spread(after))
+        counts = np.array([stretch.stop - stretch.start for stretch in self._stretches])
+        errors = noise * np.maximum(_MIN_ERROR, np.sqrt(1 / len(before) + 1 / counts[high:]))
+        rises = self._levels[high:] - np.median(before)
+        return bool((rises > _RISE_ERRORS * errors).any() and rises[-1] > _STAY_ERRORS * errors[-1])
+
+    def _is_before_restart(self, number: int) -> bool:
+        """Return whether a stretch owes its level to a low learning rate, which the schedule then raised again."""
+        stretch = self._stretches[number]
+        peak = min(self._rates[: stretch.stop].max(), self._rates[stretch.stop :].max())
+        return bool(self._rates[stretch].min() < peak / 2)
