@@ -6,11 +6,13 @@ import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
-from ckptool.jobs.diff.row import WORDS_FOR_STATUS, DiffRow, divide_by_norm
-from ckptool.jobs.ls import LAYER_NUMBER, format_common_name
+from ckptool.jobs.diff.row import WORDS_FOR_STATUS, DiffRow
+from ckptool.jobs.diff.totals import add_up_distances, total_report
+from ckptool.jobs.grouping import Grouping, drop_numbers, fold_names, format_common_name
 from ckptool.jobs.report import Report, RowOrder
 from ckptool.render.columns import NAME, Column, Row, format_fields, format_floats, write_rows
 from ckptool.render.messages import format_message, print_errors_and_notes, print_verdict
@@ -29,9 +31,11 @@ from ckptool.text import (
 
 _NOTABLE_NORM_RATIO = 1.5
 _CELLS_OF_STRINGS = 6
-"""Strings are only equal or unequal, so their row ends with the column `at`."""
+"""Strings are only equal or unequal, so their row ends before the column `rel L2`."""
 
+_NO_GROUPING = Grouping()
 _MAX_NAMED_OF_A_KIND = 5
+_MEASURES_OF_CHANGE = ("rel_l2", "l2_diff", "max_abs", "changed", "changed_tensors")
 
 _FULL_BAR_CHARACTERS = 8
 _PARTIAL_BLOCKS = ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"]
@@ -42,7 +46,16 @@ def _format_dtypes(row: DiffRow) -> str:
     """Return the tensor's dtype, or both with an arrow between them if A's and B's differ."""
     if row.dtype_a and row.dtype_b and row.dtype_a != row.dtype_b:
         return f"{row.dtype_a} -> {row.dtype_b}"
+    if row.tensors and isinstance(row.changed, int) and not (row.dtype_a and row.dtype_b):
+        return f"{row.dtype_a or 'mixed'} -> {row.dtype_b or 'mixed'}" if row.dtype_a or row.dtype_b else "mixed"
     return row.dtype_a or row.dtype_b or ""
+
+
+def _format_tensors(row: DiffRow) -> str:
+    """Return how many tensors a group has, and how many of them changed if only some did."""
+    if row.changed_tensors and row.changed_tensors != row.tensors:
+        return f"{row.changed_tensors:,} of {row.tensors:,}"
+    return f"{row.tensors:,}" if row.tensors else ""
 
 
 def _describe_shapes(row: DiffRow) -> str:
@@ -84,33 +97,67 @@ _COLUMNS = [
     Column("cosine", _format_cosine, cell=str, align_right=True, drop_priority=1),
     Column("", "rel_l2", cell=_draw_bar, drop_priority=2),
 ]
-_KEY_WORDS = {"only_b": "missing", "only_a": "unexpected", "shape": "other shape", "error": "not compared"}
+_GROUP_COLUMNS = [
+    NAME,
+    Column("tensors", _format_tensors, cell=str, align_right=True),
+    *(
+        column._replace(drop_priority=5) if column.title == "changed" else column
+        for column in _COLUMNS[1:]
+        if column.title != "at"
+    ),
+    *(Column(key, pipe=format_fields) for key in ("tensors", "changed_tensors")),
+]
+_KEY_WORDS = {
+    "only_b": "missing",
+    "only_a": "unexpected",
+    "shape": "other shape",
+    "error": "not compared",
+    "same": "same",
+}
 """The words of `load_state_dict`, for a checkpoint A and a model B."""
 _KEY_COLUMNS = [
     NAME,
     Column("status", cell=_KEY_WORDS.__getitem__),
-    Column("tensors", "count", cell="{:,}".format, align_right=True, drop_priority=2),
+    Column("tensors", cell="{:,}".format, align_right=True, drop_priority=2),
     Column("shape", _describe_shapes, cell=str),
 ]
 
 
-def print_report(rows: Report[DiffRow], order: RowOrder, form: Form, *, is_matched: bool) -> None:
-    """Print the rows that `order` keeps, and then the errors and the verdict of all."""
+def print_report(
+    rows: Report[DiffRow],
+    order: RowOrder,
+    form: Form,
+    *,
+    is_matched: bool,
+    grouping: Grouping = _NO_GROUPING,
+    shows_all: bool = False,
+) -> None:
+    """Print the rows or groups that `order` keeps, and then the errors and the verdict of all."""
+    totals = total_report(rows, grouping)
+    columns = _GROUP_COLUMNS if grouping else _COLUMNS
     if form == "table":
-        _print_table_of_differences(rows, order)
+        # Rows that are merely rounded would bury the rest, unless they are ranked or added up.
+        listed = _list_for_table(totals, shows_all=shows_all, shows_rounded=bool(order.sort or grouping))
+        if shown := order.apply(listed):
+            annotate = partial(_annotate, shows_all=shows_all)
+            write_lines(iter_report_table(shown, columns, annotate, omitted=len(listed) - len(shown)))
     else:
-        write_rows(order.apply(rows), DiffRow, _COLUMNS, form)
+        write_rows(order.apply(totals), DiffRow, columns, form)
     print_errors_and_notes(rows, form)
     if form == "table":
-        write_lines(_iter_conversion_lines(rows) if is_matched else _iter_summary_lines(rows))
+        iter_lines = _iter_conversion_lines if is_matched else _iter_summary_lines
+        write_lines(iter_lines(rows, totals, order.sort))
     print_verdict(rows.outcome, after_table=form == "table")
 
 
-def print_keys_report(rows: Report[DiffRow], order: RowOrder, form: Form) -> None:
+def print_keys_report(
+    rows: Report[DiffRow], order: RowOrder, form: Form, *, grouping: Grouping = _NO_GROUPING, shows_all: bool = False
+) -> None:
     """Print the names and shapes that differ, then the causes and what mends them, and the verdict."""
+    totals = total_report(rows, grouping)
     if form != "table":
-        write_rows(order.apply(rows), DiffRow, _COLUMNS, form)
-    elif folded := _fold_layers(rows):
+        write_rows(order.apply(totals), DiffRow, _GROUP_COLUMNS if grouping else _COLUMNS, form)
+    elif folded := _fold_layers(_list_for_table(totals, shows_all=shows_all, shows_rounded=True)):
         shown = order.apply(folded)
         write_lines(iter_report_table(shown, _KEY_COLUMNS, _annotate_key, omitted=len(folded) - len(shown)))
     print_errors_and_notes(rows, form)
@@ -123,16 +170,15 @@ def print_keys_report(rows: Report[DiffRow], order: RowOrder, form: Form) -> Non
 
 
 def _fold_layers(rows: list[DiffRow]) -> list[DiffRow]:
-    """Return one row, with their `count`, for all the differing rows that are alike but for their layers' numbers."""
+    """Return one row for all that are alike but for their layers' numbers. Dtypes do not count in loading."""
     groups = defaultdict(list)
     for row in rows:
-        if row.status != "same" and row.name is not None:
-            text_between_numbers = tuple(LAYER_NUMBER.split(row.name)[::2])
-            groups[row.status, row.index, row.shape_a, row.shape_b, text_between_numbers].append(row)
-    folded = [
-        replace(group[0], name=format_common_name(str(row.name) for row in group), count=len(group))
-        for group in groups.values()
-    ]
+        groups[row.status, row.index, row.shape_a, row.shape_b, drop_numbers(str(row.name))].append(row)
+    folded = []
+    for group in groups.values():
+        name = format_common_name(str(row.name) for row in group)
+        count = sum(row.tensors or 1 for row in group)
+        folded.append(replace(group[0], name=name, count=count, tensors=count))
     return sorted(folded, key=lambda row: list(_KEY_WORDS).index(row.status))
 
 
@@ -153,25 +199,33 @@ def _iter_cause_lines(rows: Report[DiffRow]) -> Iterator[str]:
         yield ""
 
 
-def _print_table_of_differences(rows: list[DiffRow], order: RowOrder) -> None:
-    """Print the rows that differ. Those that are merely rounded would bury the rest, unless they are ranked."""
-    differing = [row for row in rows if row.status != "same" and row.name is not None]
-    if order.sort is None:
-        differing = [row for row in differing if row.within_rounding is not True]
-    if shown := order.apply(differing):
-        write_lines(iter_report_table(shown, _COLUMNS, _annotate, omitted=len(differing) - len(shown)))
+def _list_for_table(rows: list[DiffRow], *, shows_all: bool, shows_rounded: bool) -> list[DiffRow]:
+    named = [row for row in rows if row.name is not None]
+    if shows_all:
+        return named
+    return [row for row in named if row.status != "same" and (shows_rounded or row.within_rounding is not True)]
 
 
-def _annotate(row: DiffRow, cells: Sequence[str]) -> Row:
+def _annotate(row: DiffRow, cells: Sequence[str], *, shows_all: bool) -> Row:
     if row.status == "setting":
         return Row(cells[:2], style="warning", remark=escape(f"setting {row.value_a} -> {row.value_b}"))
     if row.status == "shape":
-        return Row(cells[:2], style="warning", remark=f"shape {_describe_shapes(row)}", details=_describe_partner(row))
+        return Row(
+            cells[:2],
+            style="warning",
+            remark=f"shape {_describe_shapes(row) or 'differs'}",
+            details=_describe_partner(row),
+        )
     if not isinstance(row.changed, int):  # The values were not compared.
         return Row(cells[:2], style="error" if row.error else "warning", remark=WORDS_FOR_STATUS[row.status])
+    if row.status == "same":
+        return Row(cells[:2], style="dim", remark="same", details=_describe_partner(row))
     if row.max_abs is None:  # The values are strings.
         cells = cells[:_CELLS_OF_STRINGS]
-    return Row(cells, remark=_describe_scale(row), details=_describe_partner(row))
+    details = _describe_partner(row)
+    if shows_all:
+        details += [f"same: {escape(name)}" for name in fold_names(row.unchanged or ())]
+    return Row(cells, remark=_describe_scale(row), details=details)
 
 
 def _describe_partner(row: DiffRow) -> list[str]:
@@ -184,27 +238,43 @@ def _describe_partner(row: DiffRow) -> list[str]:
     return [f"in B: {', '.join(parts)}"] if parts else []
 
 
-def _iter_summary_lines(rows: list[DiffRow]) -> Iterator[str]:
-    """Yield the overall distance and the tensor that changed most.
+def _iter_summary_lines(rows: list[DiffRow], totals: list[DiffRow], sort: str | None) -> Iterator[str]:
+    """Yield the overall distance, and the tensor or group that changed most. In a sorted table, that is the top row.
 
-    If any weight has changed, both are about the weights alone, which a step counter would drown out.
+    If any weight has changed, the weights are set apart, since a step counter would drown them out.
     """
     measured = [row for row in rows if isinstance(row.l2_diff, float)]
     weights = [row for row in measured if row.role == "weight"]
     is_about_weights = len(weights) < len(measured) and any(row.status == "changed" for row in weights)
-    if is_about_weights:
-        measured = weights
-    changed = [row for row in measured if row.status == "changed"]
-    if changed:
-        yield from iter_paragraph_lines(
-            f"{'All weights' if is_about_weights else 'Overall'}: {_format_overall_distance(measured)}"
-        )
-        worst = max(changed, key=_measure_change)
-        label = "Weight that changed most:" if is_about_weights else "Changed most:"
-        yield from _iter_tensor_lines(label, worst, describe_change(worst))
+    changed = [row for row in totals if row.status == "changed"]
+    if not any(row.status == "changed" for row in measured):
+        return
+    distance = _format_overall_distance(weights if is_about_weights else measured)
+    yield from iter_paragraph_lines(f"{'All weights' if is_about_weights else 'Overall'}: {distance}")
+    top = _rank(changed, sort)[0]
+    changed_weights = [row for row in changed if row.role in ("weight", None)] if is_about_weights else []
+    if not changed_weights or (sort and top not in changed_weights):
+        yield from _iter_top_lines("Changed most:", top, sort)
+    if changed_weights and (sort in (None, *_MEASURES_OF_CHANGE) or top in changed_weights):
+        yield from _iter_top_lines("Weight that changed most:", _rank(changed_weights, sort)[0], sort)
 
 
-def _iter_conversion_lines(rows: list[DiffRow]) -> Iterator[str]:
+def _rank(rows: list[DiffRow], sort: str | None) -> list[DiffRow]:
+    """Return the rows in the order of the table, or by `rel_l2` if that is not sorted."""
+    return RowOrder(DiffRow, sort=sort or "rel_l2").apply(rows)
+
+
+def _iter_top_lines(label: str, row: DiffRow, sort: str | None, prefix: str = "") -> Iterator[str]:
+    """Name the first of some ranked rows, with the figure that has put it there."""
+    description = prefix + describe_change(row)
+    if sort not in (None, "rel_l2") and isinstance(figure := getattr(row, str(sort)), int | float):
+        description = f"{sort} {f'{figure:,}' if isinstance(figure, int) else format_number(figure)}, {description}"
+    if sort not in (None, *_MEASURES_OF_CHANGE):
+        label = "First of the changed:"
+    return _iter_tensor_lines(label, row, description)
+
+
+def _iter_conversion_lines(rows: list[DiffRow], totals: list[DiffRow], sort: str | None) -> Iterator[str]:
     """Yield what was paired, the overall distance, and the pairs that are wrong."""
     paired_count = sum(1 for row in rows if row.dtype_a and row.dtype_b)
     layouts = Counter(row.layout for row in rows if row.layout and row.layout != "same")
@@ -212,13 +282,13 @@ def _iter_conversion_lines(rows: list[DiffRow]) -> Iterator[str]:
     yield f"Paired {format_count(paired_count, 'tensor')}" + (f": {undone}" if undone else "")
     if any(row.status == "changed" for row in rows):
         yield from iter_paragraph_lines(f"Overall: {_format_overall_distance(rows)}")
-    if rounded := [row for row in rows if row.within_rounding is True]:
-        worst = max(rounded, key=_measure_change)
-        yield from _iter_tensor_lines("Rounded most:", worst, f"{worst.dtype_b}, {describe_change(worst)}")
+    if rounded := [row for row in totals if row.within_rounding is True]:
+        worst = _rank(rounded, sort)[0]
+        yield from _iter_top_lines("Rounded most:", worst, sort, prefix=f"{worst.dtype_b or 'mixed'}, ")
 
     resized = [row for row in rows if row.status == "shape"]
     changed = [row for row in rows if row.status == "changed" and row.within_rounding is not True]
-    changed.sort(key=_measure_change, reverse=True)
+    changed = _rank(changed, sort)
     odd = [row for row in rows if row.odd_layout]
     yield from _iter_findings("Other shape:", [(row, _describe_shapes(row)) for row in resized])
     yield from _iter_findings("Changed:", [(row, _describe_damage(row)) for row in changed])
@@ -241,32 +311,15 @@ def _describe_damage(row: DiffRow) -> str:
     return describe_change(row)
 
 
-def _measure_change(row: DiffRow) -> float:
-    """Return the distance over the smaller norm, so that a tensor ranks the same whether it grew in A or in B.
-
-    A tensor that is all zero on one side, as a fresh bias is, has changed by exactly its own size.
-    """
-    if not (isinstance(row.l2_diff, float) and isinstance(row.l2_a, float) and isinstance(row.l2_b, float)):
-        return math.inf
-    smaller, larger = sorted((row.l2_a, row.l2_b))
-    return divide_by_norm(row.l2_diff, smaller or larger)
-
-
 def _format_overall_distance(rows: list[DiffRow]) -> str:
     """Return the distance between all the compared values of `rows`, as if they were one tensor."""
-    distance = norm_a = norm_b = 0.0
-    left_out_count = 0
-    for row in rows:
-        if row.l2_diff == math.inf:
-            left_out_count += 1
-        elif isinstance(row.l2_diff, float) and isinstance(row.l2_a, float) and isinstance(row.l2_b, float):
-            distance = math.hypot(distance, row.l2_diff)
-            norm_a = math.hypot(norm_a, row.l2_a)
-            norm_b = math.hypot(norm_b, row.l2_b)
-    figures = f"distance {distance:.4g}, rel L2 {divide_by_norm(distance, norm_b):.2g}"
-    if left_out_count:
+    finite = [row for row in rows if row.l2_diff != math.inf]
+    total = DiffRow(None, "changed", None, None, None, None)
+    add_up_distances(total, finite)
+    figures = f"distance {total.l2_diff or 0:.4g}, rel L2 {total.rel_l2 or 0:.2g}"
+    if left_out_count := len(rows) - len(finite):
         return f"{figures}, besides {format_count(left_out_count, 'non-finite tensor')}"
-    return f"{figures} (L2 of A {norm_a:.4g}, of B {norm_b:.4g})"
+    return f"{figures} (L2 of A {total.l2_a or 0:.4g}, of B {total.l2_b or 0:.4g})"
 
 
 def _iter_tensor_lines(label: str, row: DiffRow, description: str) -> Iterator[str]:

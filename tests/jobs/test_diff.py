@@ -257,7 +257,9 @@ def test_a_large_matrix_is_transposed_and_an_unused_glob_is_pointed_out(tmp_path
 def test_a_step_counter_does_not_drown_out_the_weights(tmp_path):
     a = save(tmp_path / "a", {"global_step": np.int64(100), "w": W, "v": W})
     b = save(tmp_path / "b", {"global_step": np.int64(90_000), "w": W + 1, "v": W})
-    *_, omitted, overall, worst, _ = on_terminal("diff", a, b, "--sort", "max_abs", "--top", 1, code=1).splitlines()
+    shown = on_terminal("diff", a, b, "--sort", "max_abs", "--top", 1, code=1, columns=120)
+    *_, omitted, overall, top, worst, _ = shown.splitlines()
+    assert top.startswith("Changed most: global_step: ")
     assert omitted == "... and 1 more"
     assert overall.startswith(f"All weights: distance {W.size**0.5:.4g},")
     assert worst.startswith("Weight that changed most: w: ")

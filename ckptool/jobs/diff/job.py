@@ -13,6 +13,8 @@ from ckptool.errors import UsageError
 from ckptool.jobs.diff.keys import compare_keys
 from ckptool.jobs.diff.pairing import PairedNames
 from ckptool.jobs.diff.row import DiffRow
+from ckptool.jobs.diff.totals import total_report
+from ckptool.jobs.grouping import Grouping
 from ckptool.jobs.renaming import Renames
 from ckptool.jobs.report import Report, RowOrder
 from ckptool.reader.checkpoint import Checkpoint
@@ -41,6 +43,8 @@ def diff(
     join: Mapping[str, int] | None = None,
     dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    depth: int | None = None,
+    fold: bool = False,
     sort: str | None = None,
     top: int | None = None,
     run: Run | None = None,
@@ -51,8 +55,10 @@ def diff(
     `match` pairs the tensors that names do not, and undoes the layout in which a conversion has put their values.
     NaN equals NaN, and a value is unchanged when `|a - b| <= atol + rtol * |b|`. `adapter` applies to A alone.
     `keys` compares only names and shapes, and says in the report's `notes` and `renames` why they differ.
+    `depth` and `fold` give a row for each group of tensors, as in `ls`.
     """
     order = RowOrder(DiffRow, sort=sort, top=top)
+    grouping = Grouping(depth, fold)
     selectors = Selectors.of(select, exclude, index, role)
     target_a = Target(a, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter).for_one_side())
     target_b = Target(b, ModelOptions.of(join=join, dequantize=dequantize).for_one_side())
@@ -69,7 +75,7 @@ def diff(
     if keys:
         if match or atol or rtol:
             raise UsageError("`keys=True` reads no values, so it cannot go with `match=True`, `atol=` or `rtol=`")
-        return order.apply(compare_keys(pair(target_a.open(), target_b.open()), selectors))
+        return order.apply(total_report(compare_keys(pair(target_a.open(), target_b.open()), selectors), grouping))
 
     # These bring in NumPy, which `keys` does without.
     from ckptool.jobs.diff.values import compare_values
@@ -88,4 +94,5 @@ def diff(
     }
     with start_job(run, job, may_use_cluster=True) as engine:
         names = pair(open_pinned(engine.journal, "a", target_a), open_pinned(engine.journal, "b", target_b))
-        return order.apply(compare_values(engine, names, selectors, atol=atol, rtol=rtol, match=match))
+        report = compare_values(engine, names, selectors, atol=atol, rtol=rtol, match=match)
+        return order.apply(total_report(report, grouping))

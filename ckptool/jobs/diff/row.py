@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import UNSET, Struct, UnsetType
 
-from ckptool.jobs.report import Verdict
+from ckptool.jobs.report import Verdict, abridge_result
 from ckptool.tensors.layouts import LayoutKind
 from ckptool.tensors.names import Role
 from ckptool.tensors.selection import Shape
@@ -61,7 +61,7 @@ class DiffRow(Struct, omit_defaults=True, gc=False):
     """The norm of B's finite values."""
     l2_diff: float | UnsetType | None = UNSET
     """The norm of A - B."""
-    role: Role | UnsetType = UNSET
+    role: Role | UnsetType | None = UNSET
     """The role in B or, if only A has the tensor, in A."""
     name_b: str | UnsetType | None = UNSET
     """The name in B. This field and the next three are set only with `match=True`."""
@@ -82,6 +82,14 @@ class DiffRow(Struct, omit_defaults=True, gc=False):
     """Which part of B's tensor the row is about, as `index` says of A's."""
     part: str | None = None
     """Which part the row is about, in words, where no index can take it."""
+    tensors: int | None = None
+    """The number of tensors in a group. A dtype, shape or role that they do not share is None."""
+    changed_tensors: int | None = None
+    """How many of a group's tensors have changed, if their values were compared."""
+    unchanged: list[str] | None = None
+    """What stayed the same in a row that changed: the members of a group, and the experts of a stack."""
+
+    __repr__ = abridge_result
 
     @property
     def lacks_update(self) -> bool:

@@ -8,6 +8,7 @@ from ckptool.errors import CkptoolError
 from ckptool.jobs.diff.comparing import compare_all
 from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.diff.conversion import describe_odd_layouts, judge_conversion
+from ckptool.jobs.diff.experts import mark_unchanged_experts
 from ckptool.jobs.diff.keys import add_hints
 from ckptool.jobs.diff.pairing import Pair, PairedNames, RowOrFailure, fail_row, line_up_parts, make_row_without_tensor
 from ckptool.jobs.diff.row import DiffRow, divide_by_norm, judge_diff
@@ -89,6 +90,8 @@ def _compare(engine: Engine, pairs: list[Pair], *, atol: float, rtol: float, mat
         else:
             _fill_in_figures(pair.row, pair.comparison, difference)
             rows.append(pair.row)
+    if not match:
+        mark_unchanged_experts(engine, pairs, atol=atol, rtol=rtol)
     if match:
         from ckptool.jobs.diff.rounding import mark_rounding
 
