@@ -31,7 +31,7 @@ PARAMETERS = {
     "scan": f"checkpoints select * exclude index check histogram rows verify sort top run role {MODEL}",
     "trend": f"runs select * exclude role base output force follow check on_step run {MODEL}",
     "verify": f"checkpoints select * exclude save against force run role {MODEL}",
-    "diff": f"a b select * exclude index rename transpose match keys atol rtol sort top run role {MODEL}",
+    "diff": f"a b select * exclude index rename transpose match keys atol rtol depth fold sort top run role {MODEL}",
     "show": f"checkpoint select output * index max_cells bins force run {MODEL}",
     "export": f"checkpoint output select * exclude index rename dtype max_shard_size force dry_run run role {MODEL} "
     "model transpose metadata no_metadata",
@@ -64,7 +64,7 @@ FLAGS = {
     "trend": f"{RESUMABLE} --select --base --check --follow --output -o --scheduler --csv --force",
     "verify": f"{RESUMABLE} --select --save --against --scheduler --csv --force",
     "diff": f"{RESUMABLE} --select --slice --rename --transpose --match --atol --rtol --scheduler --csv --sort --top "
-    "--keys",
+    "--keys --depth --fold --all",
     "browse": "--threads",
     "show": "--slice --output -o --threads --force",
     "export": f"{RESUMABLE} --select --slice --rename --dtype --max-shard-size --dry-run --force "

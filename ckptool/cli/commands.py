@@ -55,11 +55,8 @@ def ls(
             help="The names or globs of the tensors to list. The default is every tensor.",
         ),
     ] = None,
-    depth: Annotated[
-        int | None,
-        typer.Option("--depth", metavar="N", help="Show totals for the tensors whose names share their first N parts."),
-    ] = None,
-    fold: Annotated[bool, typer.Option("--fold", help="Show repeated layers on one line.")] = False,
+    depth: options.Depth = None,
+    fold: options.Fold = False,
     sort: Annotated[Sort, typer.Option("--sort", help="Sort by name, or by size with the largest first.")] = Sort.NAME,
     top: options.Top = None,
     pieces: Annotated[bool, typer.Option("--pieces", help="Show which file holds which part of each tensor.")] = False,
@@ -351,6 +348,11 @@ def diff(
         ),
     ] = 0.0,
     rtol: Annotated[float, typer.Option("--rtol", help="Set the relative tolerance. See --atol.")] = 0.0,
+    depth: options.Depth = None,
+    fold: options.Fold = False,
+    shows_all: Annotated[
+        bool, typer.Option("--all", help="Show on a terminal what stayed the same too, as a pipe always does.")
+    ] = False,
     model_options: options.ModelKeywords,
     form: options.Output,
     sort: options.SortKey = None,
@@ -362,25 +364,28 @@ def diff(
     \b
     Example:
       ckptool diff step-100/ step-200/ --sort rel_l2 --top 10
+      ckptool diff tuned/ base/ --fold --all
       ckptool diff hf-model/ model.gguf --match
       ckptool diff last.ckpt model/ --keys
       ckptool diff last.ckpt model.safetensors --rename '^state_dict\\.=' --rtol 0.004
     """
     from ckptool.jobs.diff import DiffRow
+    from ckptool.jobs.grouping import Grouping
     from ckptool.jobs.report import RowOrder
     from ckptool.render.diff import print_keys_report, print_report
 
+    grouping = Grouping(depth, fold)
     order = RowOrder(DiffRow, sort=sort, top=top)
     keywords = {"rename": rename or (), "transpose": transpose or (), **selection, **model_options}
     if keys:  # It has nothing to resume or to share out, and a `Run` would import NumPy.
         gc.disable()
         rows = ckptool.diff(a, b, keys=True, match=match, atol=atol, rtol=rtol, **keywords)
-        print_keys_report(rows, order, form)
+        print_keys_report(rows, order, form, grouping=grouping, shows_all=shows_all)
         return rows.exit_code
     with _open_run("diff", run_options) as (run, progress_bar):
         rows = ckptool.diff(a, b, match=match, atol=atol, rtol=rtol, run=run, **keywords)
         progress_bar.close()
-        print_report(rows, order, form, is_matched=match)
+        print_report(rows, order, form, is_matched=match, grouping=grouping, shows_all=shows_all)
     return rows.exit_code
 
 

@@ -124,6 +124,11 @@ Verify = Annotated[
     bool, typer.Option("--verify", help="Check a checksum even when only part of the data that it covers is selected.")
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
+Depth = Annotated[
+    int | None,
+    typer.Option("--depth", metavar="N", help="Show totals for the tensors whose names share their first N parts."),
+]
+Fold = Annotated[bool, typer.Option("--fold", help="Show repeated layers on one line.")]
 SortKey = Annotated[
     str | None,
     typer.Option("--sort", metavar="KEY", help="Sort by a numeric key of --json, with the largest first."),

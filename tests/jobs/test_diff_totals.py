@@ -5,6 +5,9 @@ import pytest
 
 import ckptool
 from ckptool.jobs.grouping import fold_names
+from tests.support.files import save
+from tests.support.jobs import command, json_lines
+from tests.support.terminal import on_terminal
 
 
 def make_pair(frozen_layers=2):
@@ -63,3 +66,31 @@ def test_an_expert_of_a_stack_that_stayed_the_same_is_named():
 def test_folded_names_stand_for_no_other_tensors():
     assert fold_names(["0.e.2", "0.e.3", "1.e.5"]) == ["0.e.{2..3}", "1.e.5"]
     assert fold_names(["0.e.2", "1.e.2"]) == ["{0..1}.e.2"]
+
+
+@pytest.fixture
+def paths(tmp_path):
+    return [save(tmp_path / name, tensors) for name, tensors in zip("ab", make_pair(), strict=True)]
+
+
+def test_all_names_what_was_frozen(paths):
+    assert "same: " not in on_terminal("diff", *paths, "--fold", code=1)
+    assert "same: layers.{0..1}.attn.weight" in on_terminal("diff", *paths, "--fold", "--all", code=1)
+    lines = on_terminal("diff", *paths, "--depth", 2, "--all", code=1).splitlines()
+    assert [line.split() for line in lines[1:3]] == [["layers.0", "3", "same"], ["layers.1", "3", "same"]]
+
+
+def test_a_pipe_gets_the_counts_of_a_group_after_the_usual_columns(paths):
+    plain = command("diff", *paths, code=1).stdout.decode().splitlines()[0].split("\t")
+    [line] = command("diff", *paths, "--depth", 1, code=1).stdout.decode().splitlines()
+    assert line.split("\t")[len(plain) :] == ["12", "6"]
+    [row] = json_lines(command("diff", *paths, "--depth", 1, "--json", code=1).stdout)
+    assert (row["name"], row["tensors"], row["changed_tensors"]) == ("layers", 12, 6)
+
+
+@pytest.mark.parametrize(
+    "options", ["--sort rel_l2", "--sort max_abs", "--sort changed --fold", "--sort l2_b --depth 2"]
+)
+def test_the_summary_names_the_top_row(paths, options):
+    _, top, *_, most, _ = on_terminal("diff", *paths, *options.split(), code=1, columns=160).splitlines()
+    assert most.split(": ")[1] == top.split()[0]

@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -196,3 +197,21 @@ def test_text_from_settings_stays_text(tmp_path):
     shown = on_terminal("info", save_folder(tmp_path, config={"architectures": ["\x1b[2J[bold]Net"]}))
     assert "\x1b" not in shown
     assert "[bold]Net" in shown
+
+
+def test_a_finished_run_of_ultralytics_has_no_epoch(tmp_path):
+    content = {"epoch": -1, "best_fitness": None, "model": {"w": pickles.tensor(0.5)}}
+    assert ckptool.info(pickles.save(tmp_path / "best.pt", content)).training is None
+
+
+@pytest.mark.parametrize(("file_type", "name"), [(gguf.LlamaFileType.MOSTLY_Q4_K_M, "q4_k_m"), (999, "q5_0")])
+def test_a_gguf_is_called_by_its_file_type_if_that_is_known(tmp_path, file_type, name):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
+    writer.add_file_type(file_type)
+    kind = gguf.GGMLQuantizationType.Q5_0
+    writer.add_tensor("w", gguf.quants.quantize(np.ones((2, 32), np.float32), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    assert ckptool.info(tmp_path / "m.gguf").model.quantization == name

@@ -91,6 +91,8 @@ def read_own_training(checkpoint: Checkpoint, metadata: dict[str, Any]) -> tuple
         step = Fields({"step": scalars.find(*_STEP).value}).get_count("step")
     loss, notes = _find_loss(scalars, metadata)
     epoch = scalars.find(*_EPOCH).value
+    if epoch is not None and epoch < 0:  # It stands for none: Ultralytics sets -1 once a run has finished.
+        epoch = None
     training = Training(step, epoch, loss, learning_rate=scalars.find(*_LEARNING_RATE).value)
     return training, notes
 
