@@ -104,10 +104,11 @@ class Journal:
             self._change_collectors[key] = collect
 
     def drop(self, prefix: str) -> None:
-        """Have the next save remove every key that starts with `prefix`."""
+        """Forget every key that starts with `prefix`, and have the next save remove it."""
         self._change_collectors = _without_prefix(self._change_collectors, prefix)
         self._value_getters = _without_prefix(self._value_getters, prefix)
         self._unsaved = _without_prefix(self._unsaved, prefix)
+        self._loaded = _without_prefix(self._loaded, prefix)
         self._migrated = _without_prefix(self._migrated, prefix)
         self._dropped_prefixes.append(prefix)
 

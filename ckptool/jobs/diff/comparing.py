@@ -22,6 +22,7 @@ from ckptool.kernels.comparison import (
     merge_differences,
 )
 from ckptool.pipeline.engine import Engine
+from ckptool.pipeline.migrations import FIRST_VERSION_WITH_REORDERED_BUNDLES
 from ckptool.pipeline.migrations.begun_work import fill_in_norms
 from ckptool.pipeline.records import Fold, Record
 from ckptool.reader.bundles import MAX_MEMBER_VALUES, MemberGroup
@@ -54,8 +55,10 @@ def compare_all(
     fold.counts_as_progress = bundle_fold.counts_as_progress = counts_as_progress
     order = _order_for_bundles(comparisons)
     stored = [comparisons[position] for position in order]
+    layouts = [comparison.layout for comparison in stored]
+    may_reorder = engine.journal.first_version >= FIRST_VERSION_WITH_REORDERED_BUNDLES
     sides: list[Sequence[Tensor | None]] = [
-        [comparison.a if comparison.is_whole_and_in_order else None for comparison in stored],
+        [each.a if each.is_whole and (may_reorder or each.layout.kind == "same") else None for each in stored],
         [comparison.b for comparison in stored],
     ]
 
@@ -65,8 +68,8 @@ def compare_all(
         results = _compare_singly(engine, key, fold, [stored[positions[number]] for number in given_order])
         return restore_order(results, given_order)
 
-    results = restore_order(fold_with_bundles(engine, key, sides, bundle_fold, compare_singly), order)
-    # Bundles have no stretches, and nor has the work that an earlier version saved.
+    results = restore_order(fold_with_bundles(engine, key, sides, bundle_fold, compare_singly, layouts), order)
+    # Bundles have no stretches.
     if unmeasured := [
         position
         for position, result in enumerate(results if quantized else ())

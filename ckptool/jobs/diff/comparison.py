@@ -30,11 +30,11 @@ class Comparison(Struct):
         return Selection(region, region_shape(region))
 
     @property
-    def is_whole_and_in_order(self) -> bool:
-        """Whether both tensors take part whole, with no layout to undo."""
+    def is_whole(self) -> bool:
+        """Whether both tensors take part whole."""
         shape = self.b.entry.shape
-        is_in_order = self.layout.kind == "same" and self.a.entry.shape == shape
-        return is_in_order and self.selection_b.region == select_all(shape).region
+        has_all_of_a = self.a.entry.shape == shape if self.layout.kind == "same" else self.a.size == self.b.size
+        return has_all_of_a and self.selection_b.region == select_all(shape).region
 
     def estimate_bytes(self) -> int:
         """Return about how many bytes the values of both sides take once they are read."""

@@ -42,4 +42,5 @@ def _may_have_one(pair: Pair) -> bool:
     shape = pair.comparison.b.shape
     if row.status != "changed" or len(shape) != 3 or not _EXPERTS.search(str(row.name)):
         return False
-    return pair.comparison.is_whole_and_in_order and (row.count or 0) - (row.changed or 0) >= shape[1] * shape[2]
+    is_as_stored = pair.comparison.is_whole and pair.comparison.layout.kind == "same"
+    return is_as_stored and (row.count or 0) - (row.changed or 0) >= shape[1] * shape[2]

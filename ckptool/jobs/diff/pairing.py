@@ -16,6 +16,7 @@ from ckptool.jobs.diff.row import DiffRow
 from ckptool.jobs.renaming import Renames, find_transposed
 from ckptool.jobs.report import FailedRow
 from ckptool.reader.checkpoint import Checkpoint
+from ckptool.reader.selectors import Selectors
 from ckptool.reader.tensor import Tensor
 from ckptool.tensors.layouts import SAME, Layout, swap_last_axes
 from ckptool.tensors.names import Role, natural_order
@@ -74,7 +75,7 @@ class PairedNames:
         """Whether `match` has been called."""
         return self._matching is not None
 
-    def match(self, engine: Engine) -> None:
+    def match(self, engine: Engine, selectors: Selectors) -> None:
         """Pair the tensors that their names do not. A tensor of B then goes by the name of its partner."""
         from ckptool.jobs.diff.matching.layout_choice import mark_unordered_queries
         from ckptool.jobs.diff.matching.steps import match_tensors
@@ -83,7 +84,9 @@ class PairedNames:
         names = [name for name in self._names if name not in lost_names]
         tensors_a = {name: self.a[self.stored_names_a[name]] for name in names if name in self.stored_names_a}
         tensors_b = {name: self.b[name] for name in names if name in self.stored_names_b}
-        self._matching = match_tensors(engine, tensors_a, tensors_b)
+        # Roles are left out, since they follow from the pairs.
+        selected = Selectors(selectors.include, selectors.exclude).match(self) if selectors.include else []
+        self._matching = match_tensors(engine, tensors_a, tensors_b, [name for name, _ in selected])
         mark_unordered_queries(self._matching.matches, self.b)
         self._take_pairs(self._matching)
 

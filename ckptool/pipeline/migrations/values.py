@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from ckptool import notes
 from ckptool.assembly.roles import find_roles
 from ckptool.errors import StateError
 from ckptool.kernels.moments import derive_l2_norm
@@ -43,9 +44,22 @@ class _ScanFigures(msgspec.Struct):
 def take_up_state(journal: Journal, targets: Iterable[Target]) -> None:
     """Have the journal read its state as one of the present version, and give `targets` the view that they had."""
     journal.migrate(_migrate)
+    _forget_old_matching(journal)
     if journal.first_version < FIRST_VERSION_WITH_VALUES:
         for target in targets:
             target.default_to_stored()
+
+
+def _forget_old_matching(journal: Journal) -> None:
+    """Have a `diff --match` of an earlier version begin again with the same inputs.
+
+    Its results are saved by the position of their pair, and it did not save which pairs those were.
+    """
+    is_old = journal.file is not None and journal.file.version < FIRST_VERSION_WITH_VALUES
+    if is_old and (journal.load("job", dict[str, Any]) or {}).get("match"):
+        for prefix in ("sample_", "ties", "compare", "checksums_"):
+            journal.drop(prefix)
+        notes.note("an earlier ckptool began this job and paired tensors in another way, so all are compared again")
 
 
 def is_tensor_in_manifest(dtype: str) -> bool:

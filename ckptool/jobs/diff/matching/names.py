@@ -180,7 +180,8 @@ def pair_equivalent_names(pairs: Pairs, *, needs_equal_size: bool) -> None:
 def _iter_llama_cpp_pairs(original: Side, converted: Side) -> Iterator[tuple[str, str]]:
     """Yield the names of `original` with their names in `converted`.
 
-    The table depends on the architecture in a few places. Those names have several meanings here, and are left out.
+    The table depends on the architecture in a few places. Those names have several meanings here, and are paired
+    only if other names take all but one of these.
     """
     converted_names = set(converted.list_unpaired())
     original_names = original.list_unpaired()
@@ -188,12 +189,14 @@ def _iter_llama_cpp_pairs(original: Side, converted: Side) -> Iterator[tuple[str
         return
     table = _load_llama_cpp_table()
     meanings = {name: _translate(name, table) & converted_names for name in original_names}
-    claims = Counter(meaning for found in meanings.values() for meaning in found)
-    for name, found in meanings.items():
-        if len(found) == 1:
-            [meaning] = found
-            if claims[meaning] == 1:
-                yield name, meaning
+    while True:
+        claims = Counter(meaning for found in meanings.values() if len(found) == 1 for meaning in found)
+        sure = {name: min(found) for name, found in meanings.items() if len(found) == 1 and claims[min(found)] == 1}
+        if not sure:
+            return
+        yield from sure.items()
+        taken = set(sure.values())
+        meanings = {name: found - taken for name, found in meanings.items() if name not in sure}
 
 
 def _load_llama_cpp_table() -> dict[str, set[str]]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from ckptool import notes
 from ckptool.jobs.diff.matching.by_module import pair_by_module
-from ckptool.jobs.diff.matching.by_number import pair_by_number
+from ckptool.jobs.diff.matching.by_number import pair_by_number, predict_partners
 from ckptool.jobs.diff.matching.by_value import Evidence, list_distinctive, pair_by_value
 from ckptool.jobs.diff.matching.cut_search import find_cuts
 from ckptool.jobs.diff.matching.layout_choice import (
@@ -22,19 +22,28 @@ from ckptool.jobs.diff.matching.names import (
     pair_equivalent_names,
     pair_llama_cpp_names,
 )
+from ckptool.jobs.diff.matching.nearby import choose_nearby
 from ckptool.jobs.diff.matching.part_order import find_misplaced, pair_by_place
-from ckptool.jobs.diff.matching.parts import drop_unused_cuts, list_parts, replace_by_parts
+from ckptool.jobs.diff.matching.parts import drop_unused_cuts, list_contents, list_parts, replace_by_parts
 from ckptool.pipeline.engine import Engine
 from ckptool.reader.tensor import Tensor
 
 _MIN_SHARE_OF_RELATED = 1 / 3
 """A and B are taken for one model if this share of their distinctive tensors agree."""
 _MIN_CORRELATION_OF_COPY = 0.98
+_PAIRS_AT_ONCE = 512
 
 
-def match_tensors(engine: Engine, a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> Matching:
-    """Return the match of each tensor of A that has one. It depends on the checkpoints alone, so a job can resume."""
+def match_tensors(
+    engine: Engine, a: Mapping[str, Tensor], b: Mapping[str, Tensor], selected: Collection[str] = ()
+) -> Matching:
+    """Return the match of each tensor of A that has one. It depends on the arguments alone, so a job can resume.
+
+    If only the `selected` names of either side are wanted, the matches of others may be left out.
+    """
     pairs = _pair_by_name(a, b)
+    if (nearby := choose_nearby(pairs, selected)) and (matching := _match_nearby(engine, nearby, selected)):
+        return matching
     cuts_a, cuts_b = find_cuts(engine, pairs)
     parts_a, parts_b = list_parts(a, cuts_a), list_parts(b, cuts_b)
     if parts_a or parts_b:
@@ -46,19 +55,44 @@ def match_tensors(engine: Engine, a: Mapping[str, Tensor], b: Mapping[str, Tenso
         pair_by_place(pairs, parts_a, parts_b)
     pair_equivalent_names(pairs, needs_equal_size=False)
 
-    choices = list_choices(pairs, evidence)
-    resolve_ambiguous_layouts(engine, pairs, choices)
-    layouts = choose_layouts(choices)
-    odd_layouts = find_odd_layouts(choices)
-    if parts_a or parts_b:
-        odd_layouts |= find_misplaced(pairs, parts_a, parts_b)
+    misplaced = find_misplaced(pairs, parts_a, parts_b) if parts_a or parts_b else {}
     return Matching(
-        {name_a: Match(name_b, layouts.get(name_a), odd_layouts.get(name_a)) for name_a, name_b in pairs.items()},
+        _make_matches(engine, "ties", pairs, evidence, misplaced),
         {name: error for name, error in evidence.a.errors.items() if name not in pairs.a.partners},
         {name: error for name, error in evidence.b.errors.items() if name not in pairs.b.partners},
         drop_unused_cuts(parts_a, pairs.a.partners),
         drop_unused_cuts(parts_b, pairs.b.partners),
     )
+
+
+def _match_nearby(engine: Engine, pairs: Pairs, selected: Collection[str]) -> Matching | None:
+    """Return the matches of some tensors, or None unless names or values leave no doubt about each selected one."""
+    evidence = Evidence(engine, pairs, key="nearby")
+    paired_by_name = set(pairs.a.partners)
+    candidate_count = min(len(list_distinctive(pairs.a, evidence.a)), len(list_distinctive(pairs.b, evidence.b)))
+    pair_by_value(pairs, evidence)
+    expected = predict_partners(pairs)
+    is_related = _are_related(pairs, evidence, candidate_count + len(paired_by_name), paired_by_name)
+    for name in selected:
+        name_a = name if name in pairs.a.tensors else pairs.b.partners.get(name)
+        if name_a is None or (name_b := pairs.a.partners.get(name_a)) is None:
+            return None
+        may_be_cut = name_a != name_b and (list_contents(name_a) or list_contents(name_b))
+        is_sure = name_a in paired_by_name or (is_related and expected.get(name_a, name_b) == name_b)
+        if may_be_cut or not is_sure or not pairs.have_equal_size(name_a, name_b):
+            return None
+    return Matching(_make_matches(engine, "nearby_ties", pairs, evidence, {}), {}, {}, {}, {})
+
+
+def _make_matches(
+    engine: Engine, key: str, pairs: Pairs, evidence: Evidence, misplaced: dict[str, str]
+) -> dict[str, Match]:
+    """Give each pair its layout, and say what is odd about that or, for the `misplaced` parts, about their place."""
+    choices = list_choices(pairs, evidence)
+    resolve_ambiguous_layouts(engine, pairs, choices, key)
+    layouts = choose_layouts(choices)
+    odd_layouts = find_odd_layouts(choices) | misplaced
+    return {name_a: Match(name_b, layouts.get(name_a), odd_layouts.get(name_a)) for name_a, name_b in pairs.items()}
 
 
 def _pair_by_name(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> Pairs:
@@ -96,9 +130,13 @@ def _pair_by_value_and_place(pairs: Pairs, evidence: Evidence) -> None:
 
 def _are_related(pairs: Pairs, evidence: Evidence, candidate_count: int, paired_by_name: set[str]) -> bool:
     """Return whether enough of the tensors that could show it agree beyond chance."""
-    evidence.measure_fits(pairs.items())
+    all_pairs = pairs.items()
     agreeing_count = 0
-    for name_a, name_b in pairs.items():
+    for number, (name_a, name_b) in enumerate(all_pairs):
+        if agreeing_count >= _MIN_SHARE_OF_RELATED * candidate_count:
+            return True
+        if number % _PAIRS_AT_ONCE == 0:
+            evidence.measure_fits(all_pairs[number : number + _PAIRS_AT_ONCE])
         fits = evidence.list_fits(name_a, name_b)
         if any(fit.is_correlated for fit in fits):
             agreeing_count += 1
