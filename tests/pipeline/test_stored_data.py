@@ -12,6 +12,7 @@ from ckptool.jobs.verify import manifest
 from ckptool.pipeline.journal import STATE_VERSION
 from tests.support import samples
 from tests.support.cases import assert_same
+from tests.support.jobs import in_steps
 from tests.support.samples import STORED, A, B
 
 
@@ -101,3 +102,19 @@ def test_a_read_continues(resume):
 def test_an_export_continues(resume):
     for row in resume("export"):
         assert_same(load_file(f"out/{row.file}")[row.name], A[row.name].astype(np.float16))
+
+
+@pytest.mark.parametrize("folder", [STORED / "version-3"], indirect=True)
+@pytest.mark.parametrize("job", ["match", "transpose"])
+@pytest.mark.parametrize("max_bytes", [None, 1500])
+def test_a_diff_of_reordered_pairs_ends_right_although_they_are_found_and_read_in_another_way(folder, job, max_bytes):
+    state = folder / f"{job}.state"
+    samples.move_state(state, Path(samples.ROOT), folder)
+    rows, _ = in_steps(samples.JOBS[job], state, max_bytes, block_bytes=samples.BLOCK_BYTES)
+    assert {row.name: (row.changed, row.where) for row in rows if row.status != "same"} == {
+        "layers.3.weight": (2, (2, 0)),
+        "layers.135.weight": (2, (2, 0)),
+    }
+    expected = samples.ORIGINAL | (samples.SPLIT if job == "match" else {})
+    norms = {name: np.linalg.norm(values) for name, values in expected.items()}
+    assert {row.name: row.l2_a for row in rows} == pytest.approx(norms)

@@ -26,6 +26,15 @@ B = {"bias": A["bias"], "w": A["w"] + np.eye(32, dtype=np.float32)}
 SMALL = {f"t{number:03}": np.int8([number % 100, -7]) for number in range(260)}
 CODES = {"a.weight": (A["w"] - 64).astype(ml_dtypes.float8_e4m3fn), "a.weight_scale": np.float32(0.25)}
 WORDS = np.array([b"word %d" % number for number in range(64)])
+MATRICES = np.sin(np.arange(140.0 * 6) ** 2).astype(np.float32).reshape(140, 2, 3)
+ORIGINAL = {f"layers.{number}.weight": values for number, values in enumerate(MATRICES)}
+_WRONG = ORIGINAL | {
+    name: ORIGINAL[name] + np.float32([0, 0, 0.001]) for name in ("layers.3.weight", "layers.135.weight")
+}
+TRANSPOSED = {name: values.T for name, values in _WRONG.items()}
+_WEIGHTS = np.sin(np.arange(48.0 * 16) ** 2.5).astype(np.float32).reshape(48, 16)
+SPLIT = {f"a.{letter}_proj.weight": values for letter, values in zip("qkv", np.split(_WEIGHTS, 3), strict=True)}
+FUSED = {"a.qkv_proj.weight": _WEIGHTS}
 
 JOBS = {
     "scan": lambda run: ckptool.scan(["b.safetensors", "a.npz"], ["bias", "w"], run=run),
@@ -33,11 +42,15 @@ JOBS = {
     "histogram": lambda run: ckptool.scan("a.npz", "w", histogram=True, run=run),
     "verify": lambda run: ckptool.verify("a.npz", save="saved.jsonl", run=run),
     "diff": lambda run: ckptool.diff("a.npz", "b.safetensors", run=run),
+    "match": lambda run: ckptool.diff("split.safetensors", "fused.safetensors", match=True, run=run),
+    "transpose": lambda run: ckptool.diff(
+        "split.safetensors", "fused.safetensors", "layers.*", transpose="layers.*", run=run
+    ),
     "read": lambda run: ckptool.read("a.npz", ["bias", "w[::-1]"], "out.raw", run=run),
     "quantized": lambda run, **options: ckptool.scan("fp8.safetensors", run=run, **options),
     "export": lambda run: ckptool.export("a.npz", "out", ["bias", "w"], dtype="float16", max_shard_size=99, run=run),
 }
-_STOP_BYTES = {"scan": 6000, "bundles": 1, "quantized": 1, "histogram": 2000, "verify": 6000}
+_STOP_BYTES = {"scan": 6000, "bundles": 1, "quantized": 1, "histogram": 2000, "verify": 6000, "match": 10_000}
 
 
 def set_times(folder):
@@ -58,6 +71,8 @@ def _write(folder):
     save("b.safetensors", B)
     save("small.safetensors", SMALL)
     save("fp8.safetensors", CODES)
+    save("split.safetensors", SPLIT | ORIGINAL)
+    save("fused.safetensors", FUSED | TRANSPOSED)
     set_times(folder)
     ckptool.verify("a.npz", save="manifest.jsonl")
     for name, job in JOBS.items():

@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from ckptool import conventions
 from ckptool.reader.tensor import Tensor
-from ckptool.storage.locks import cached_property
+from ckptool.storage.system import cached_property
 
 Tokens: TypeAlias = tuple[str | int, ...]
 
