@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import ckptool
+from tests.support.files import save
+from tests.support.jobs import in_steps
 
 LAYERS, EXPERTS, HIDDEN, INNER, GROUPS, HEAD, VOCABULARY = 3, 4, 48, 40, 2, 8, 100
 
@@ -207,3 +209,31 @@ def test_vocabulary_that_was_cut_short_is_no_padding(tmp_path):
     np.savez(tmp_path / "a.npz", **{"embed_tokens.weight": rows})
     np.savez(tmp_path / "b.npz", **{"embed_tokens.weight": rows[:100]})
     assert [row.status for row in ckptool.diff(tmp_path / "a.npz", tmp_path / "b.npz", match=True)] == ["shape"]
+
+
+def test_kernels_with_an_axis_for_heads_are_not_cut(compare):
+    random = np.random.default_rng(0)
+    query, out = random.normal(size=(4, 32, 4, 8)), random.normal(size=(4, 4, 8, 32))
+    plain = {f"blocks.{layer}.q.weight": query[layer].reshape(32, 32).T for layer in range(4)}
+    plain |= {f"blocks.{layer}.o.weight": out[layer].reshape(32, 32).T for layer in range(4)}
+    assert not list_faults(compare(plain, {"scan/first/kernel": query, "scan/second/kernel": out}))
+    unrolled = {f"first{layer}": query[layer] for layer in range(4)} | {f"last{n}": out[n] for n in range(4)}
+    assert list_faults(compare(plain, unrolled | {"extra": np.arange(5.0)})) - {None} == {"extra"}
+
+
+@pytest.mark.parametrize("join", [np.stack, np.concatenate])
+@pytest.mark.parametrize(("name", "words"), [("attn.qkv", ["q", "k", "v"]), ("experts", ["e.0", "e.1", "e.2"])])
+def test_order_counts_on_a_new_axis_as_on_an_old_one(compare, join, name, words):
+    arrays = np.random.default_rng(0).normal(size=(3, 24, 32))
+    plain = {f"{word}.weight": array for word, array in zip(words, arrays, strict=True)}
+    assert not list_faults(compare(plain, {name: join(list(arrays))}))
+    assert list_faults(compare(plain, {name: join(list(arrays[[0, 2, 1]]))})) == {name, *list(plain)[1:]}
+
+
+def test_parts_resume_from_a_state(tmp_path):
+    model = make_model()
+    a, b = save(tmp_path / "a.safetensors", model), save(tmp_path / "b.safetensors", to_megatron(model))
+    whole = ckptool.diff(a, b, match=True)
+    resumed, runs = in_steps(lambda run: ckptool.diff(a, b, match=True, run=run), tmp_path / "state", 100_000)
+    assert runs > 5
+    assert resumed == whole

@@ -24,6 +24,7 @@ from ckptool.pipeline.records import Fold, Record
 from ckptool.reader.blocks import ChecksumProgress
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.tensor import Tensor
+from ckptool.reader.views import TensorView
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.selection import Region, Selection
 from ckptool.text import format_count
@@ -67,7 +68,7 @@ def _has_floats(tensor: Tensor) -> bool:
 
 def check_update(engine: Engine, a: Checkpoint, pairs: Sequence[Pair]) -> tuple[str, list[CkptoolError]]:
     """Set `update` and `update_share` in the rows of adapted pairs. Return the finding in words, and any errors."""
-    units = [replace(pair.comparison, a=_BaseAndMerged(a, pair.comparison.a.name)).make_work_unit() for pair in pairs]
+    units = [replace(pair.comparison, a=_BaseAndMerged(a, pair.comparison.a)).make_work_unit() for pair in pairs]
     results = engine.fold("update", _ProjectionFold(), units)
     measured = []
     for pair, result in zip(pairs, results, strict=True):
@@ -161,12 +162,14 @@ def _format_share(measured: Sequence[_Measured]) -> str:
 class _BaseAndMerged(Tensor):
     """An adapted tensor whose blocks have the base's values beside its own."""
 
-    def __init__(self, checkpoint: Checkpoint, name: str) -> None:
-        super().__init__(checkpoint, name, checkpoint.catalog())
-        self._base = Operand(name, checkpoint.catalog().unadapted[name])
+    def __init__(self, checkpoint: Checkpoint, merged: Tensor) -> None:
+        super().__init__(checkpoint, merged.name, merged._catalog)
+        self._merged = merged
+        base = Operand(merged.name, checkpoint.catalog().unadapted[merged.name])
+        self._base = merged.view_alike(base) if isinstance(merged, TensorView) else base
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _BaseAndMerged, (self._checkpoint, self.name)
+        return _BaseAndMerged, (self._checkpoint, self._merged)
 
     def read_block(
         self, selection: Selection, region: Region, verify: bool, *, side: int = 0

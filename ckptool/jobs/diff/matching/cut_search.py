@@ -31,7 +31,8 @@ _MAX_DISTANCE = 0.45
 _KIN_AT_EACH_END = 64
 """Of the tensors that differ only in their numbers, so many of the first and of the last are looked at."""
 _HOSTS_PER_SHAPE = 3
-_MAX_PADDING = 1024
+_MIN_PADDING_MULTIPLE = 8
+_MAX_PADDING_MULTIPLE = 1024
 """Megatron pads a vocabulary to a multiple of 128 times the number of tensor-parallel ranks."""
 _VOCABULARY = re.compile(r"(word|tok|token)_emb|embed_(tokens|in|out)|wte|lm_head|output_layer|^output\.|^embed")
 _MEGATRON_VOCABULARY = re.compile(r"embedding\.word_embeddings|output_layer")
@@ -69,7 +70,7 @@ def find_cuts(engine: Engine, pairs: Pairs) -> tuple[dict[str, Cut], dict[str, C
     search.cut_padding()
     search.cut_hosts()
     search.cut_biases(sizes)
-    search.cut_stacks(sizes)
+    search.cut_stacks()
     cuts_a, cuts_b = (
         {name: cut for (side, name), cut in search.cuts.items() if side == number and cut != Cut(0)}
         for number in (0, 1)
@@ -99,24 +100,25 @@ class _Search:
         self.cuts: dict[_Key, Cut] = {}
 
     def cut_padding(self) -> None:
-        """Cut each vocabulary that is one of the other side's, rounded up to a power of two's multiple."""
+        """Cut each vocabulary that is one of the other side's, rounded up to a multiple of a power of two."""
+        found = {}
         for key in [key for key in self._tensors if _VOCABULARY.search(key[1])]:
             for other in self._tensors:
                 shape, other_shape = self._tensors[key].shape, self._tensors[other].shape
-                if other[0] == key[0] or shape[1:] != other_shape[1:] or len(shape) > 2:
-                    continue
-                (size, _), (padded_size, padded) = sorted([(shape[0], key), (other_shape[0], other)])
-                is_named_alike = self._are_named_alike(key, other)
-                # Rows that a known name has in A and lacks in B were lost, unless Megatron had added them.
-                is_lost = padded[0] == 0 and is_named_alike and not _MEGATRON_VOCABULARY.search(padded[1])
-                is_rounded_up = 0 < padded_size - size < min(_MAX_PADDING, padded_size & -padded_size)
-                if is_rounded_up and not is_lost and self._are_vocabularies(key, other):
-                    self.cuts[padded] = Cut(0, edges=(0, size, padded_size), is_padded=True)
-                    self.cuts[other if padded == key else key] = Cut(0)
-
-    def _are_named_alike(self, key: _Key, other: _Key) -> bool:
-        side, other_side = self._sides[key[0]], self._sides[other[0]]
-        return side.partners.get(key[1]) == other[1] or side.names[key[1]] == other_side.names[other[1]]
+                if other[0] != key[0] and shape[1:] == other_shape[1:] and len(shape) <= 2:
+                    (size, plain), (padded_size, padded) = sorted([(shape[0], key), (other_shape[0], other)])
+                    multiple = min(_MAX_PADDING_MULTIPLE, padded_size & -padded_size)
+                    is_rounded_up = multiple >= _MIN_PADDING_MULTIPLE and 0 < padded_size - size < multiple
+                    if is_rounded_up and self._are_vocabularies(key, other):
+                        lines = _Lines(padded, (), 0, padded_size, prod(shape[1:]))
+                        found[lines] = plain, range(size, padded_size)
+        extra_values = self._read("padding", [(lines, extra) for lines, (_, extra) in found.items()])
+        for lines, values in extra_values.items():
+            plain, extra = found[lines]
+            # Rows that B lacks were lost, unless they are zeros or Megatron had added them.
+            if lines.key[0] == 1 or _MEGATRON_VOCABULARY.search(lines.key[1]) or not values.any():
+                self.cuts[lines.key] = Cut(0, edges=(0, extra.start, extra.stop), is_padded=True)
+                self.cuts[plain] = Cut(0)
 
     def _are_vocabularies(self, key: _Key, other: _Key) -> bool:
         """Return whether `other` has the name of a vocabulary too or, where none has, the most rows of its side."""
@@ -160,7 +162,7 @@ class _Search:
         for host, guest in guests.items():
             if self._tensors[host.key].size == self._tensors[guest.key].size and host.length == guest.length:
                 found.setdefault(host.key, Cut(0))
-        self._spread_to_kin(found, looked_at=set(keys))
+        self._spread_to_kin(found)
 
     def _iter_guests(self, ends: dict[_Lines, Array]) -> Iterator[tuple[_Lines, _Lines]]:
         """Yield lines with those of the other side that begin or end most nearly as they do."""
@@ -179,30 +181,36 @@ class _Search:
 
     def _may_hold(self, host: _Lines, guest: _Lines) -> bool:
         if host.length != guest.length:
-            return host.length > guest.length
+            # A kernel with an axis for its heads has several matrices, which together are the host and no part of it.
+            shape = self._tensors[guest.key].shape
+            sizes = [prod(shape[depth:]) for depth in range(len(guest.stack_index))]
+            is_reshaped = self._tensors[host.key].size in sizes and not list_contents(host.key[1])
+            return host.length > guest.length and not is_reshaped
         is_larger = self._tensors[host.key].size > self._tensors[guest.key].size
         return is_larger or bool(list_contents(host.key[1]) or list_contents(guest.key[1]))
 
     def _assign(self, found: dict[_Key, Cut], host: _Lines, guest: _Lines, groups: int, edges: Shape) -> None:
         """Note the cut of a host, and of the guest if that is fused too."""
         shape, guest_size = self._tensors[host.key].shape, self._tensors[guest.key].size
-        is_named_alike = self._are_named_alike(host.key, guest.key)
+        (side, name), guest_name = host.key, guest.key[1]
+        has_same_name = self._sides[side].names[name] == self._sides[1 - side].names[guest_name]
         if host.length > guest.length:
-            is_resized = is_named_alike and len(edges) <= 3 and not list_contents(host.key[1])
-            if edges and not (is_resized and 2 * guest.length != host.length) and host.key[1] != guest.key[1]:
+            # Under one name, it is one tensor of another shape. But GGUF calls a fused gate and up `ffn_up`.
+            is_renamed = self._sides[side].partners.get(name) == guest_name and 2 * guest.length != host.length
+            if edges and not (has_same_name or is_renamed):
                 found[host.key] = host.make_cut(groups, edges)
                 if guest.stack_index:
                     found.setdefault(guest.key, guest.make_cut())
         elif edges:
             found[host.key] = host.make_cut(groups, edges)
             found[guest.key] = guest.make_cut(1, tuple(edge * groups for edge in edges))
-        elif prod(shape) > guest_size and host.key[1] != guest.key[1]:
+        elif prod(shape) > guest_size and name != guest_name:
             depths = [depth for depth in range(len(host.stack_index) + 1) if prod(shape[depth:]) == guest_size]
             found.setdefault(host.key, Cut(depths[0]) if depths else host.make_cut())
             if not depths:
                 found.setdefault(guest.key, guest.make_cut())
 
-    def _spread_to_kin(self, found: dict[_Key, Cut], looked_at: set[_Key]) -> None:
+    def _spread_to_kin(self, found: dict[_Key, Cut]) -> None:
         """Take the cuts that were found, and give the tensors that showed nothing the usual one of their kin."""
         self.cuts.update(found)
         for kin in self._kin.values():
@@ -226,7 +234,7 @@ class _Search:
                 if cut.edges and tensor.shape[cut.stacked_axes :] == (cut.groups * cut.edges[-1],):
                     self.cuts[side, name] = cut._replace(axis=0)
 
-    def cut_stacks(self, sizes: Sequence[Counter[int]]) -> None:
+    def cut_stacks(self) -> None:
         """Unstack what is left, if the other side has the tensors to fill it. Norms show nothing by their values."""
         spare: list[Counter[int]] = [Counter(), Counter()]
         for key, tensor in self._tensors.items():
@@ -252,7 +260,7 @@ class _Search:
             matrix = [range(min(lines.width, _VALUES_PER_LINE))] * 2
             matrix[lines.axis] = indices
             region = (*(range(index, index + 1) for index in lines.stack_index), *matrix)
-            region += (range(1),) * (tensor.ndim - len(region))
+            region = (*region, *[range(1)] * tensor.ndim)[: tensor.ndim]
             units.append(WorkUnit(tensor, tensor.name, Selection(region, region_shape(region))))
         values = {}
         for (lines, indices), result in zip(wanted, self._engine.fold(key, _ValuesFold(), units), strict=True):

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from ckptool.jobs.diff.matching.names import Pairs, group_by, measure_similarity
@@ -23,6 +24,7 @@ _CONTENTS = {
     "gate": re.compile(r"(?<![a-z])(gate|w1)(?![a-z\d])"),
     "up": re.compile(r"(?<![a-z])(up|w3)(?![a-z\d])"),
 }
+_FUSED_TOGETHER = ({"query", "key", "value"}, {"gate", "up"})
 _MAX_SHARE_OUT_OF_ORDER = 1 / 3
 """Where two sides count differently and more pairs than this are out of order, their numbers are not places."""
 
@@ -32,29 +34,37 @@ class _Member(NamedTuple):
 
     alias: str
     part: Part
-    kind: Hashable
+    kind: str
     """What it shares with the same part of other layers and experts."""
     place: Shape
+    content: str | None
+    """Which of query, key, value, gate and up the name says that it is."""
 
     @classmethod
     def of(cls, alias: str, parts: Mapping[str, Part]) -> _Member:
-        return cls(
-            alias, parts.get(alias) or Part(alias), _PLACE.sub("#", alias), tuple(map(int, _PLACE.findall(alias)))
-        )
+        part = parts.get(alias) or Part(alias)
+        kind = _PLACE.sub("#", alias)
+        content = _find_content(_PLACE.sub("#", part.name), len(part.cut.edges), part.slot)
+        return cls(alias, part, kind, tuple(map(int, _PLACE.findall(alias))), content)
 
     @property
     def is_part(self) -> bool:
         return self.part.cut != Cut(0)
 
-    @property
-    def content(self) -> str | None:
-        """Which of query, key, value, gate and up the name says that it is."""
-        cut = self.part.cut
-        if contents := list_contents(self.part.name):
-            return contents[self.part.slot] if len(contents) == len(cut.edges) - 1 else None
-        found = [content for content, pattern in _CONTENTS.items() if pattern.search(self.part.name)]
-        # GGUF calls a fused gate and up `ffn_up`.
-        return found[0] if len(found) == 1 and not cut.edges else None
+    def count_slots(self) -> _Member:
+        """Return it with its slot as a place, unless its name says what it holds. Experts may lie end to end."""
+        if self.content or not self.part.cut.edges:
+            return self
+        return self._replace(kind=_PLACE.sub("#", self.part.name), place=(*self.place, self.part.slot))
+
+
+@lru_cache(maxsize=1024)
+def _find_content(name: str, edge_count: int, slot: int) -> str | None:
+    if contents := list_contents(name):
+        return contents[slot] if len(contents) == edge_count - 1 else None
+    last_words = ".".join([word for word in re.split("[./]", name) if word != "#"][-2:])
+    found = [content for content, pattern in _CONTENTS.items() if pattern.search(last_words)]
+    return found[0] if len(found) == 1 and not edge_count else None  # GGUF calls a fused gate and up `ffn_up`.
 
 
 def pair_by_place(pairs: Pairs, parts_a: Mapping[str, Part], parts_b: Mapping[str, Part]) -> None:
@@ -82,18 +92,35 @@ def find_misplaced(pairs: Pairs, parts_a: Mapping[str, Part], parts_b: Mapping[s
     """Return how some pairs are out of order, by their names in A."""
     members = [(_Member.of(a, parts_a), _Member.of(b, parts_b)) for a, b in pairs.items()]
     cut = [(a, b) for a, b in members if a.is_part or b.is_part]
-    findings: dict[str, str] = {}
-    for a, b in cut:
-        if a.content and b.content and a.content != b.content:
-            findings[a.alias] = f"out of order: what A has as the {a.content}, B has as the {b.content}"
-    for alias, finding in (*_iter_unlike_kin(members, excused=findings), *_iter_out_of_sequence(cut)):
-        findings.setdefault(alias, finding)
-    return findings
+    findings = dict(_iter_misnamed(cut))
+    others = [pair for pair in members if pair[0].alias not in findings]
+    counted = [(a.count_slots(), b.count_slots()) for a, b in cut]
+    return dict(_iter_out_of_sequence(counted)) | dict(_iter_unlike_kin(others)) | findings
 
 
-def _iter_unlike_kin(members: list[tuple[_Member, _Member]], excused: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+def _iter_misnamed(members: list[tuple[_Member, _Member]]) -> Iterator[tuple[str, str]]:
+    """Yield the pairs whose names say that they hold different things, such as a key and a value."""
+    contents = [[a.content, b.content] for a, b in members]
+    for own, other in ((0, 1), (1, 0)):
+        # A stack whose partners are a query, a key and a value has those on an axis of their own.
+        for numbers in _group_positions([pair[own].part.name for pair in members]):
+            expected = list_contents(members[numbers[0]][own].part.name)
+            if {members[number][other].content for number in numbers} == set(expected):
+                for number in numbers:
+                    part = members[number][own].part
+                    if part.stack_index and not part.cut.edges and part.stack_index[-1] < len(expected):
+                        contents[number][own] = expected[part.stack_index[-1]]
+    for (a, _), (in_a, in_b) in zip(members, contents, strict=True):
+        if in_a != in_b and any({in_a, in_b} <= fused for fused in _FUSED_TOGETHER):
+            yield a.alias, f"out of order: what A has as the {in_a}, B has as the {in_b}"
+
+
+def _group_positions(names: list[str]) -> list[list[int]]:
+    return list(group_by(range(len(names)), names.__getitem__).values())
+
+
+def _iter_unlike_kin(members: list[tuple[_Member, _Member]]) -> Iterator[tuple[str, str]]:
     """Yield the pairs whose part holds a kind of tensor that other layers have elsewhere."""
-    members = [pair for pair in members if pair[0].alias not in excused]
     for own, other in ((0, 1), (1, 0)):
         totals = Counter(pair[other].kind for pair in members)
         with_parts = [pair for pair in members if pair[own].is_part]

@@ -19,7 +19,7 @@ from ckptool.tensors.names import natural_order
 from ckptool.tensors.selection import Shape
 
 _FUSED_NAMES = {
-    r"qkv|query_key_value|(?<!crossattention\.)c_attn|W_pack|in_proj_(weight|bias)": ("query", "key", "value"),
+    r"qkv|query_key_value|(?<!crossattention\.)c_attn|w_pack|in_proj_(weight|bias)": ("query", "key", "value"),
     r"(?<![a-z])kv(?![a-z]|_[ab])|key_value|c_attn": ("key", "value"),
     r"gate_?up|linear_fc1\.(weight|bias)|(?<![a-z])w13": ("gate", "up"),
     r"up_?gate": ("up", "gate"),
@@ -84,7 +84,7 @@ class Part(NamedTuple):
 
 def list_contents(name: str) -> tuple[str, ...]:
     """Return what a name says is fused in its tensor, in order, or nothing."""
-    return next((contents for pattern, contents in _FUSED_NAMES.items() if re.search(pattern, name)), ())
+    return next((contents for pattern, contents in _FUSED_NAMES.items() if re.search(pattern, name.lower())), ())
 
 
 def list_parts(tensors: Mapping[str, Tensor], cuts: Mapping[str, Cut]) -> dict[str, Part]:
