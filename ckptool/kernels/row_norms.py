@@ -9,17 +9,20 @@ import math
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+import numkong
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ckptool.kernels.moments import copy_as_floats, is_exact_in_float32
 from ckptool.tensors.dtypes import Array, widen_to_numpy
 
 RANKED_ROWS = 5
 _EQUAL_NORM_TOLERANCE = 1e-4
 """Rows that were set to the mean of the others, with a little noise, have norms that agree this closely."""
 _VALUES_PER_STEP = 128 * 1024
-"""Only this many values are converted to float64 at a time."""
+"""Only this many values are converted at a time."""
+_ROWS_PER_STEP = 16 * 1024
 
 RowRange: TypeAlias = tuple[int, int]
 """A half-open range of rows."""
@@ -105,7 +108,7 @@ def _iter_norms_of_steps(values: Array, offset: int, row_size: int) -> Iterator[
         row, start_in_row = divmod(offset + start, row_size)
         max_count = min(_VALUES_PER_STEP, values.size - start)
         if start_in_row == 0 and row_size <= max_count:
-            count = max_count - max_count % row_size
+            count = min((values.size - start) // row_size, _ROWS_PER_STEP) * row_size
             l2, finite = _compute_norms(values[start : start + count].reshape(-1, row_size))
             yield _pick_notable_rows(l2, finite, row, row_size)
         else:
@@ -116,15 +119,24 @@ def _iter_norms_of_steps(values: Array, offset: int, row_size: int) -> Iterator[
 
 
 def _compute_norms(matrix: Array) -> tuple[Array, Array]:
-    """Return for each row the L2 norm of its finite values, and how many those are.
-
-    A norm is 0 only if the values are: in float64, the square of a narrower number neither vanishes nor overflows.
-    """
-    if matrix.itemsize <= 4:
-        squares = widen_to_numpy(matrix).astype(np.float64)
-        norms = np.sqrt(np.square(squares, out=squares).sum(axis=1))
+    """Return for each row the L2 norm of its finite values, and how many those are."""
+    height = _VALUES_PER_STEP // matrix.shape[1]
+    parts = [matrix[start : start + height] for start in range(0, len(matrix), height)]
+    if is_exact_in_float32(matrix):
+        norms = np.sqrt(np.concatenate([_sum_squares(part) for part in parts]))
         if np.isfinite(norms).all():
             return norms, np.full(len(matrix), matrix.shape[1])
+    all_norms, all_counts = zip(*map(_compute_norms_with_scaling, parts), strict=True)
+    return np.concatenate(all_norms), np.concatenate(all_counts)
+
+
+def _sum_squares(matrix: Array) -> Array:
+    """NumKong multiplies float32 in float64, where no square vanishes or overflows. So only zeros have the norm 0."""
+    floats = np.require(matrix, requirements="AC") if matrix.dtype == np.float32 else copy_as_floats(matrix, np.float32)
+    return np.asarray(numkong.dot(floats, floats)).reshape(-1)
+
+
+def _compute_norms_with_scaling(matrix: Array) -> tuple[Array, Array]:
     wide = widen_to_numpy(matrix).astype(np.complex128 if matrix.dtype.kind == "c" else np.float64)
     is_finite = np.isfinite(wide)
     parts = np.where(is_finite, wide, 0).view(np.float64)
@@ -141,8 +153,8 @@ def _pick_notable_rows(l2: Array, finite: Array, first_row: int, row_size: int) 
     indices = positions + first_row
     ranked_l2 = l2[positions]
     return RowNorms(
-        zero=_find_ranges(is_zero, first_row),
-        nonfinite=_find_ranges(finite < row_size, first_row),
+        zero=find_ranges(is_zero, first_row),
+        nonfinite=find_ranges(finite < row_size, first_row),
         smallest=tuple((int(indices[at]), float(ranked_l2[at])) for at in _find_lowest(ranked_l2)),
         largest=tuple((int(indices[at]), float(ranked_l2[at])) for at in _find_lowest(-ranked_l2)),
         last_run=_find_last_run(indices, ranked_l2),
@@ -157,7 +169,8 @@ def _find_lowest(keys: Array) -> Array:
     return candidates[np.argsort(keys[candidates], kind="stable")[:RANKED_ROWS]]
 
 
-def _find_ranges(is_member: Array, first_row: int) -> tuple[RowRange, ...]:
+def find_ranges(is_member: Array, first_row: int) -> tuple[RowRange, ...]:
+    """Return the ranges of the rows that are members, of which the first has the number `first_row`."""
     if not is_member.any():
         return ()
     edges = (np.flatnonzero(np.diff(is_member, prepend=False, append=False)) + first_row).tolist()

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple
 
 from ckptool.jobs.report import Report, RowOrder
 from ckptool.jobs.scan import ScanRow
-from ckptool.jobs.scan.notable_rows import NotableRows
-from ckptool.jobs.scan.untrained import (
+from ckptool.jobs.scan.notable_rows import NotableRows, count_rows
+from ckptool.jobs.scan.sentences import (
     choose_tensors,
     compute_typical_norm,
-    count_rows,
+    format_range,
     iter_sentences,
     list_smallest_nonzero,
 )
@@ -32,6 +32,7 @@ from ckptool.text import (
 )
 
 _LABEL_WIDTH = 14
+_MAX_NAMED_IN_RANGE = 40
 
 _DROP_PRIORITIES_BESIDE_ROWS = {"min": 3, "max": 3, "std": 3, "mean": 4, "zeros": 5}
 """With `--rows` the figures of the rows were asked for, so the usual ones make room first."""
@@ -220,8 +221,27 @@ def _iter_notable_row_lines(report: list[ScanRow]) -> Iterator[str]:
             yield from wrap_text(text, indent=f"  {label}".ljust(_LABEL_WIDTH), hanging_indent=" " * _LABEL_WIDTH)
         for text, style in iter_sentences(tensor, rows):
             yield from iter_paragraph_lines(text, style)
+        yield from _iter_token_lines(rows)
     if not chosen:
         yield apply_style("No tensor that was read has rows of numbers.", "warning")
+
+
+def _iter_token_lines(rows: NotableRows) -> Iterator[str]:
+    """Yield each range of untrained tokens with their text. Of a long range, only the two ends are named."""
+    if not rows.untrained or not rows.tokens:
+        return
+    tokens = iter(rows.tokens)
+    width = max(len(format_range(run)) for run in rows.untrained) + 4
+    for start, stop in rows.untrained:
+        texts = list(islice(tokens, stop - start))
+        words = [f'"{escape(text)}"' for text in texts if text is not None]
+        unnamed = len(texts) - len(words)
+        if len(words) > _MAX_NAMED_IN_RANGE:
+            words[3:-3] = ["..."]
+        if unnamed:
+            words.append(f"({format_count(unnamed, 'row')} with no token)")
+        label = f"  {format_range((start, stop))}".ljust(width)
+        yield from wrap_text(" ".join(words), indent=label, hanging_indent=" " * width)
 
 
 def _format_title(tensor: ScanRow, names_checkpoint: bool) -> str:

@@ -14,7 +14,8 @@ from ckptool.jobs.folds import BundleSummaryFold, Histogram, HistogramFold, Summ
 from ckptool.jobs.report import FailedRow, Report, RowOrder, list_errors
 from ckptool.jobs.scan.notable_rows import RowNormsFold
 from ckptool.jobs.scan.row import ScanRow, judge_scan, make_row, make_row_without_figures
-from ckptool.jobs.scan.untrained import describe_notable_rows
+from ckptool.jobs.scan.sentences import answer_for_tokens, describe_notable_rows
+from ckptool.jobs.scan.untrained import search_token_tables
 from ckptool.jobs.selections import (
     estimate_bytes,
     iter_losses,
@@ -27,7 +28,7 @@ from ckptool.jobs.warnings import drop_reported, list_damage, warn_of_errors, wa
 from ckptool.kernels.statistics import Summary, compute_bin_edges
 from ckptool.pipeline.engine import Engine, Run, start_job
 from ckptool.pipeline.memory_cache import MemoryCache
-from ckptool.pipeline.migrations.begun_work import fill_in_complex_figures
+from ckptool.pipeline.migrations.begun_work import fill_in_complex_figures, fill_in_untrained
 from ckptool.pipeline.records import Fold
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selected, Selectors
@@ -64,7 +65,8 @@ def scan(
     """Return a row for each selected tensor. A tensor or checkpoint that fails gets a row with `error`.
 
     With `check`, the exit code tells of a NaN or an infinity, and a tensor that cannot be decoded is an error.
-    With `rows`, each also says which rows along the first axis are all zero, smallest and largest.
+    With `rows`, each also says which rows along the first axis are all zero, smallest and largest, and a token
+    table says which tokens were never trained.
     `sort` names a figure to sort by, with the largest first, and `top` keeps only that many rows.
     """
     order = RowOrder(ScanRow, sort=sort, top=top)
@@ -85,6 +87,8 @@ def scan(
         fill_in_complex_figures(engine, report, SummaryFold(), driver.reopen)
         report.outcome = judge_scan(report, check=check)
         if rows:
+            fill_in_untrained(engine, report, scanner.search_tokens, driver.reopen)
+            report.outcome = report.outcome._replace(text=f"{report.verdict}. {answer_for_tokens(report)}")
             report.add_row_notes(describe_notable_rows(report))
         return order.apply(report)
 
@@ -126,6 +130,8 @@ class Scanner(Examiner[ScanRow]):
         stored_rows = self._scan(key, label, [selections[position] for position in order])
         rows = restore_order(stored_rows, order)
         self._report_undecoded(rows, selections, checkpoint)
+        if self._measures_rows:
+            self.search_tokens(f"{key}tokens", checkpoint, [row for row in rows if isinstance(row, ScanRow)])
         rows += [self.make_failed_row(label, error, name) for name, error in iter_losses(checkpoint, self.selectors)]
         tensor_errors = list_errors(rows)
         damage = list_damage(checkpoint)
@@ -136,6 +142,10 @@ class Scanner(Examiner[ScanRow]):
         rows += [self.make_failed_row(label, fault) for fault in file_faults]
         warn_of_unreported(damage, reported=tensor_errors + file_faults)
         return rows
+
+    def search_tokens(self, key: str, checkpoint: Checkpoint, rows: list[ScanRow]) -> None:
+        """Add the untrained tokens to those of a checkpoint's rows that are of token tables."""
+        search_token_tables(self.engine, key, checkpoint, rows, is_selected=bool(self.selectors.include))
 
     def _report_undecoded(self, rows: list[_Row], selections: list[Selected], checkpoint: Checkpoint) -> None:
         """Say why some values cannot be decoded. That is an error in a check, and for a model's quantized weights."""

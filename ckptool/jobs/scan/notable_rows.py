@@ -31,6 +31,14 @@ class NotableRows(Struct, omit_defaults=True, gc=False):
     """The ranges of rows that hold a NaN or an infinity, or None if none does."""
     equal_tail: tuple[int, int] | None = None
     """The last rows that are not zero, if they have one norm and most rows do not, as newly added tokens have."""
+    untrained: list[tuple[int, int]] | None = None
+    """The ranges of the tokens that were likely never trained. It is None unless the tensor is a token table."""
+    tokens: list[str | None] | None = None
+    """The text of each of those tokens, if there is a tokenizer. A row beyond its vocabulary has None."""
+    token_axis: int = 0
+    """The axis along which `untrained` counts."""
+    caveat: str | None = None
+    """Why untrained tokens might not show in this table."""
 
     @classmethod
     def from_norms(cls, norms: RowNorms, row_count: int) -> NotableRows:
@@ -46,6 +54,10 @@ class NotableRows(Struct, omit_defaults=True, gc=False):
             nonfinite=list(norms.nonfinite) or None,
             equal_tail=(tail.start, tail.stop) if tail and 1 < tail.stop - tail.start < row_count / 2 else None,
         )
+
+
+def count_rows(ranges: Sequence[tuple[int, int]]) -> int:
+    return sum(stop - start for start, stop in ranges)
 
 
 class SummaryWithRows(Struct, frozen=True, gc=False):

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ckptool import notes
-from ckptool.errors import CkptoolError, StorageError
+from ckptool.errors import CkptoolError, StoppedError, StorageError
 from ckptool.pipeline.fold_state import Progress, has_saved_progress
 from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.migrations import FIRST_VERSION_WITH_VALUES
@@ -112,6 +112,27 @@ def fill_in_complex_figures(
             else:
                 row.l2 = summary.l2_norm
                 row.abs_max = summary.abs_max
+
+
+def fill_in_untrained(
+    engine: _Engine,
+    scan_rows: Sequence[Any],
+    search: Callable[[str, Checkpoint, list[Any]], None],
+    reopen: Callable[[int], Checkpoint],
+) -> None:
+    """Search the token tables of the checkpoints that `scan(rows=True)` finished before version 4, which did not."""
+    if engine.journal.first_version >= FIRST_VERSION_WITH_VALUES:
+        return
+    for number, pinned in enumerate(engine.journal.load("inputs", list[dict[str, Any]]) or ()):
+        rows = [row for row in scan_rows if row.checkpoint == pinned["name"] and row.rows]
+        if rows and all(row.rows.untrained is None for row in rows):
+            try:
+                engine.start_checkpoint(0)
+                search(f"tokens/{number}/", reopen(number), rows)
+            except (StorageError, StoppedError):
+                raise  # The next run can go on.
+            except CkptoolError as error:
+                notes.warn(f"{pinned['name']}: not searched for untrained tokens, since now {error.cause}")
 
 
 def _lacks_complex_figures(row: Any) -> bool:

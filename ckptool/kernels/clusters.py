@@ -1,0 +1,184 @@
+"""Finds the rows of a token table that never got a gradient of their own.
+
+All such rows get the same updates, so they end as one vector plus the noise that they began with. They are a *cluster*:
+rows close to one centre, with no order among them. Lengths are measured in *spreads*, the median distance of the
+table's rows from their middle. docs/tokens.md gives the whole rule.
+
+The matrices here are float32, with a row for each token. A row that is zero or not finite takes no part.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from ckptool.kernels.row_norms import RowRange, find_ranges
+from ckptool.tensors.dtypes import Array
+
+SKETCH_COLUMNS = 32
+"""So many of a table's columns tell well enough where to look for clusters."""
+_MAX_TRIES = 24
+_MAX_GROUPS = 6
+_MAX_GROUP_ROWS = 64
+_MIN_REACH = 0.1
+"""A row this near to a cluster's centre has hardly moved, however tight the cluster is."""
+_MAX_REACH = 0.5
+_SAME_VECTOR = 0.02
+_DEVIATIONS = 4
+"""A random row stays within so many standard deviations of what is expected of it."""
+
+
+class Scale(NamedTuple):
+    """Where a table's rows lie."""
+
+    middle: Array
+    spread: float
+
+
+class Cluster(NamedTuple):
+    """The rows within `reach` of `centre`."""
+
+    centre: Array
+    reach: float
+
+
+class Draws(Struct, frozen=True, gc=False):
+    """The rows that may have been drawn by one initializer."""
+
+    rows: list[RowRange]
+    near_misses: int
+    """How many rows almost pass too. Where trained rows do, those that pass prove nothing."""
+
+
+class Matches(Struct, frozen=True, gc=False):
+    """The suspects among some consecutive rows."""
+
+    clustered: list[RowRange]
+    draws: list[Draws]
+    """One for each initializer."""
+
+
+def is_usable(rows: Array) -> Array:
+    """Return for each row whether it is finite and not zero."""
+    squares = _sum_squares(rows)
+    usable: Array = np.isfinite(squares) & (squares > 0)
+    return usable
+
+
+def measure_scale(sample: Array) -> Scale:
+    """Return the scale of the table from which these usable rows were taken."""
+    middle = np.median(sample, axis=0)
+    distances = _measure_distances(sample, middle)
+    low, spread, high = np.quantile(distances, [0.25, 0.5, 0.75]).tolist()
+    # Where most rows are one cluster, their distances agree as those of noise do. The others then give the spread.
+    others = sample[distances > 4 * spread]
+    if len(others) >= max(8, len(sample) / 100) and high <= low * (1 + 2 / math.sqrt(sample.shape[1])):
+        spread = max(spread, float(np.median(_measure_distances(others, others.mean(axis=0)))))
+    return Scale(middle, spread)
+
+
+def propose_groups(sketch: Array) -> list[list[int]]:
+    """Return a few groups of rows that lie close together in these columns. Each begins with the row that led to it."""
+    positions = np.flatnonzero(is_usable(sketch))
+    if len(positions) < 2:
+        return []
+    sketch = sketch[positions]
+    middle, spread = measure_scale(sketch[:: max(1, len(sketch) // 1024)])
+    # A row near zero has the other rows near zero for neighbours.
+    gaps = np.sqrt(2 * _sum_squares(sketch))
+    sketch -= middle
+    # Untrained tokens mostly have neighbouring numbers. Those that do not are brought together by sorting by signs.
+    codes = np.packbits(sketch > 0, axis=1)
+    orders = [np.lexsort(codes[:, start : start + 2].T) for start in range(0, codes.shape[1], 2)]
+    for order in (np.arange(len(sketch)), *orders):
+        steps = np.sqrt(_sum_squares(np.diff(sketch.take(order, axis=0), axis=0)))
+        gaps[order[1:]] = np.minimum(gaps[order[1:]], steps)
+
+    squares = _sum_squares(sketch)
+    groups: list[list[int]] = []
+    for _ in range(_MAX_TRIES):
+        seed = int(gaps.argmin())
+        gap = float(gaps[seed])
+        if gap > _MAX_REACH * spread or len(groups) == _MAX_GROUPS:
+            break
+        distances = squares - 2 * (sketch @ sketch[seed]) + squares[seed]
+        distances[seed] = -np.inf
+        # The smallest of many gaps is well under the usual one.
+        near = np.flatnonzero(distances <= max(2 * gap, _MIN_REACH * spread) ** 2)
+        gaps[near] = np.inf
+        if len(near) >= _count_needed_rows(gap / math.sqrt(2) / spread if gap else 0):
+            groups.append(positions[near[np.argsort(distances[near], kind="stable")[:_MAX_GROUP_ROWS]]].tolist())
+    return groups
+
+
+def find_cluster(rows: Array, spread: float) -> Cluster | None:
+    """Return the cluster that the first of these usable rows makes with its nearest, if there is one."""
+    rows = rows[np.argsort(_measure_distances(rows, rows[0]), kind="stable")]
+    offsets = (rows - rows[0]).astype(np.float64) / spread
+    products = offsets @ offsets.T
+    squares = products.diagonal()
+    apart = np.sqrt(np.maximum(squares[:, None] + squares - 2 * products, 0))
+    np.fill_diagonal(apart, np.inf)
+    for count in range(len(rows), 1, -1):
+        means = products[:count, :count].mean(axis=1)
+        radii = np.sqrt(np.maximum(squares[:count] - 2 * means + means.mean(), 0) * count / (count - 1))
+        if count < _count_needed_rows(radii.max()):
+            continue
+        # Noise leaves a row nearer to the centre than to any other row. Digits and timestamps have close neighbours.
+        radius = float(np.median(radii))
+        if np.median(apart[:count, :count].min(axis=1)) + _SAME_VECTOR / 2 >= radius:
+            reach = radius * (1.15 + _DEVIATIONS / math.sqrt(2 * rows.shape[1]))
+            return Cluster(rows[:count].mean(axis=0), min(max(reach, _MIN_REACH), _MAX_REACH) * spread)
+    return None
+
+
+def _count_needed_rows(radius: float) -> float:
+    """Return how many rows make a cluster of that radius. Trained kin, such as weekdays, are close too, but few."""
+    return 1.9 + 300 * radius**2
+
+
+def find_cluster_at_mean(row: Array, mean_sketch: Array, spread: float) -> Cluster | None:
+    """Return a cluster around a row if it is the table's mean, as a token is that has just been added."""
+    columns = len(mean_sketch)
+    distance = np.linalg.norm(row[:columns] - mean_sketch) * math.sqrt(len(row) / columns)
+    return Cluster(row, _MIN_REACH * spread) if distance <= _SAME_VECTOR * spread else None
+
+
+def match_rows(
+    rows: Array, first_row: int, scale: Scale, clusters: Sequence[Cluster], initial_stds: Sequence[float]
+) -> Matches:
+    """Return the rows that are in a cluster or next to zero, and the others that look as an initializer drew them."""
+    squares = _sum_squares(rows)
+    is_clustered = squares <= (_SAME_VECTOR * scale.spread) ** 2
+    for centre, reach in clusters:
+        is_clustered |= squares - 2 * (rows @ centre) + centre @ centre <= reach * reach
+
+    # Normal noise has a known norm, no share in what the other rows have in common, and no values that stand out.
+    width = rows.shape[1]
+    norms = np.sqrt(squares)
+    draws = []
+    for std in initial_stds:
+        deviations = np.abs(norms / (std * math.sqrt(width)) - 1) * math.sqrt(2 * width)
+        near = np.flatnonzero((deviations <= 2 * _DEVIATIONS) & ~is_clustered)
+        scores = rows[near] / np.float32(std)
+        shared = np.abs(scores @ scale.middle) / (np.linalg.norm(scale.middle) or 1)
+        worst = np.maximum(deviations[near], shared)
+        is_drawn = np.zeros(len(rows), bool)
+        is_drawn[near] = (worst <= _DEVIATIONS) & (np.abs(scores).max(axis=1, initial=0) <= 1.5 * _DEVIATIONS)
+        near_misses = int(np.count_nonzero(worst <= 2 * _DEVIATIONS) - np.count_nonzero(is_drawn))
+        draws.append(Draws(list(find_ranges(is_drawn, first_row)), near_misses))
+    return Matches(list(find_ranges(is_clustered, first_row)), draws)
+
+
+def _measure_distances(rows: Array, point: Array) -> Array:
+    distances: Array = np.sqrt(_sum_squares(rows - point))
+    return distances
+
+
+def _sum_squares(rows: Array) -> Array:
+    squares: Array = np.einsum("ij,ij->i", rows, rows)
+    return squares
