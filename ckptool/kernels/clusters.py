@@ -30,6 +30,8 @@ _MAX_REACH = 0.5
 _SAME_VECTOR = 0.02
 _DEVIATIONS = 4
 """A random row stays within so many standard deviations of what is expected of it."""
+_MAX_NORMAL_VALUE = 6
+"""None of a random row's values lies more standard deviations from zero."""
 
 
 class Scale(NamedTuple):
@@ -124,15 +126,18 @@ def find_cluster(rows: Array, spread: float) -> Cluster | None:
     apart = np.sqrt(np.maximum(squares[:, None] + squares - 2 * products, 0))
     np.fill_diagonal(apart, np.inf)
     for count in range(len(rows), 1, -1):
-        means = products[:count, :count].mean(axis=1)
-        radii = np.sqrt(np.maximum(squares[:count] - 2 * means + means.mean(), 0) * count / (count - 1))
-        if count < _count_needed_rows(radii.max()):
+        means = products[:, :count].mean(axis=1)
+        # The centre has a share of each row's own noise, which makes the row seem nearer.
+        radii = np.sqrt(np.maximum(squares - 2 * means + means[:count].mean(), 0) * count / (count - 1))
+        if count < _count_needed_rows(radii[:count].max()):
             continue
+        reach = float(np.median(radii[:count])) * (1.15 + _DEVIATIONS / math.sqrt(2 * rows.shape[1]))
+        reach = min(max(reach, _MIN_REACH), _MAX_REACH)
         # Noise leaves a row nearer to the centre than to any other row. Digits and timestamps have close neighbours.
-        radius = float(np.median(radii))
-        if np.median(apart[:count, :count].min(axis=1)) + _SAME_VECTOR / 2 >= radius:
-            reach = radius * (1.15 + _DEVIATIONS / math.sqrt(2 * rows.shape[1]))
-            return Cluster(rows[:count].mean(axis=0), min(max(reach, _MIN_REACH), _MAX_REACH) * spread)
+        members = radii <= reach
+        radius = np.median(radii[members])
+        if radius <= max(_MIN_REACH / 2, np.median(apart[members].min(axis=1))):
+            return Cluster(rows[:count].mean(axis=0), reach * spread)
     return None
 
 
@@ -168,7 +173,7 @@ def match_rows(
         shared = np.abs(scores @ scale.middle) / (np.linalg.norm(scale.middle) or 1)
         worst = np.maximum(deviations[near], shared)
         is_drawn = np.zeros(len(rows), bool)
-        is_drawn[near] = (worst <= _DEVIATIONS) & (np.abs(scores).max(axis=1, initial=0) <= 1.5 * _DEVIATIONS)
+        is_drawn[near] = (worst <= _DEVIATIONS) & (np.abs(scores).max(axis=1, initial=0) <= _MAX_NORMAL_VALUE)
         near_misses = int(np.count_nonzero(worst <= 2 * _DEVIATIONS) - np.count_nonzero(is_drawn))
         draws.append(Draws(list(find_ranges(is_drawn, first_row)), near_misses))
     return Matches(list(find_ranges(is_clustered, first_row)), draws)

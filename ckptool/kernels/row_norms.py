@@ -132,7 +132,11 @@ def _compute_norms(matrix: Array) -> tuple[Array, Array]:
 
 def _sum_squares(matrix: Array) -> Array:
     """NumKong multiplies float32 in float64, where no square vanishes or overflows. So only zeros have the norm 0."""
-    floats = np.require(matrix, requirements="AC") if matrix.dtype == np.float32 else copy_as_floats(matrix, np.float32)
+    floats = (
+        np.require(matrix, requirements=["A", "C"])
+        if matrix.dtype == np.float32
+        else copy_as_floats(matrix, np.float32)
+    )
     return np.asarray(numkong.dot(floats, floats)).reshape(-1)
 
 

@@ -126,8 +126,8 @@ def test_tokens_that_were_set_to_the_mean_are_found(tmp_path, block_bytes):
 def test_each_output_of_the_command(tmp_path):
     tensors = {f"layers.{layer}.weight": np.ones((99, 2)) for layer in range(5)} | {"huge": np.full((1, 9), 1e308)}
     path = save(tmp_path / "m", tensors | {"model.embed_tokens.weight": make_embedding()})
-    verdict = "Likely never trained: 12 tokens (0, 30, 50-59), all zeros."
-    assert on_terminal("scan", path, "--rows", "--top", "1", columns=80).splitlines()[-3] == verdict
+    verdict = "Likely never trained: 12 tokens (0, 30, 50-59)."
+    assert verdict in on_terminal("scan", path, "--rows", "--top", "1", columns=80).splitlines()
     piped = command("scan", path, "--rows")
     assert piped.stdout == command("scan", path).stdout
     [note] = ckptool.scan(path, rows=True).notes

@@ -89,7 +89,7 @@ def search_token_tables(
 
 
 def has_token_table_name(name: str) -> bool:
-    return bool(_TOKEN_TABLE.search(name) or conventions.is_head(name)) and not _NO_TOKEN_TABLE.search(name)
+    return bool(_TOKEN_TABLE.search(name)) and not _NO_TOKEN_TABLE.search(name)
 
 
 def _is_weight_matrix(row: ScanRow) -> bool:
@@ -99,18 +99,22 @@ def _is_weight_matrix(row: ScanRow) -> bool:
 
 def _find_tables(matrices: list[ScanRow], vocabulary_sizes: list[int]) -> list[tuple[ScanRow, int]]:
     """Return the token tables, each with the axis that runs over the tokens."""
-    named = [row for row in matrices if has_token_table_name(row.name or "")]
-    sizes = {*vocabulary_sizes, *(max(row.shape or ()) for row in named)}
-    # ONNX gives an output layer a number for a name. Where many matrices have the size, it is that of a layer too.
-    sized = [row for row in matrices if max(row.shape or ()) in sizes and not has_token_table_name(row.name or "")]
-    if len(named) + len(sized) > 2:
-        sized = []
     tables = []
-    for row in named + sized:
-        height, width = row.shape or ()
-        is_transposed = (row.name or "").endswith("kernel") or (row in sized and width > height)
-        tables.append((row, int(is_transposed)))
-    return tables
+    unnamed = []
+    sizes = set(vocabulary_sizes)
+    for row in matrices:
+        name, shape = row.name or "", row.shape or ()
+        if has_token_table_name(name):
+            axis = int(name.endswith("kernel"))  # Flax and Keras store a layer as [inputs, outputs].
+            tables.append((row, axis))
+            sizes.add(shape[axis])
+        elif not _NO_TOKEN_TABLE.search(name):
+            unnamed.append((row, shape))
+    # ONNX gives an output layer a number for a name. Where many matrices have the size, it is that of a layer too.
+    sized = [(row, shape.index(max(shape))) for row, shape in unnamed if min(shape) < max(shape) in sizes]
+    if len(tables) + len(sized) > 2:
+        sized = [(row, axis) for row, axis in sized if conventions.is_head(row.name or "")]
+    return tables + sized
 
 
 def _name_tokens(checkpoint: Checkpoint, name: str, count: int, untrained: list[RowRange]) -> list[str | None] | None:
