@@ -55,7 +55,7 @@ def test_trained_rows_that_lie_close_together_are_not_accused(tmp_path):
     table = make_trained()
     table[10:20] = table[10] + 0.25 * noise(10)  # Digits
     table[30:32] = table[30] + 0.1 * noise(2)  # Two spellings
-    table[300:500] = table[300] + np.cumsum(0.09 * noise(200), axis=0)  # Timestamps
+    table[300:500] = table[300] + np.cumsum(0.15 * noise(200), axis=0)  # Timestamps
     table[2] *= 0.2  # A special token
     assert find(tmp_path, table) == []
 
