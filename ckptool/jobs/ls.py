@@ -12,9 +12,7 @@ from msgspec import Struct
 from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import UsageError, short_path
-from ckptool.jobs.grouping import LAYER_NUMBER as LAYER_NUMBER
 from ckptool.jobs.grouping import Adder, Grouping
-from ckptool.jobs.grouping import format_common_name as format_common_name
 from ckptool.jobs.report import Report, RowOrder, Verdict, abridge_result
 from ckptool.jobs.warnings import list_damage, warn_of_unused_excludes
 from ckptool.reader.checkpoint import Checkpoint
