@@ -139,7 +139,10 @@ def _describe(measured: Sequence[_Measured]) -> str:
     if not wrong:
         if _judge(measured) != "held":
             return "The adapter's update is too small to tell whether B holds it"
-        text = f"B holds the adapter's update ({_format_share(measured)} of it)"
+        is_whole = abs(add_projections(each.projection for each in measured).share - 1) <= _MIN_MARGIN
+        text = (
+            f"B holds the adapter's update ({_format_share(measured)} of it{'' if is_whole else ', within rounding'})"
+        )
         unclear_count = sum(each.row.update == "unclear" for each in measured)
         return f"{text}, though {format_count(unclear_count, 'tensor')} cannot show it alone" if unclear_count else text
     if _judge(wrong) == "missing":
