@@ -75,13 +75,14 @@ def find_neighbours(projected_a: Array, projected_b: Array) -> list[tuple[int, i
     found = []
     with np.errstate(over="ignore", invalid="ignore"):
         # Planes through the middle of the rows split them even if they have most of their values in common.
-        middle = np.median(projected_a[:: len(projected_a) // _ROWS_FOR_MEDIAN + 1], axis=0)
+        larger = max(projected_a, projected_b, key=len)
+        middle = np.median(larger[:: len(larger) // _ROWS_FOR_MEDIAN + 1], axis=0)
         for keys_a, keys_b in zip(_make_keys(projected_a, middle), _make_keys(projected_b, middle), strict=True):
             order = keys_b.argsort(kind="stable")
-            places = keys_b[order].searchsorted(keys_a)[:, np.newaxis] + _OFFSETS
-            rows_b = order[places.clip(0, len(order) - 1)]
-            rows_a, columns = np.nonzero(keys_b.real[rows_b] == keys_a.real[:, np.newaxis])
-            found.append(rows_a * len(order) + rows_b[rows_a, columns])
+            sorted_b = keys_b[order]
+            places = (sorted_b.searchsorted(keys_a)[:, np.newaxis] + _OFFSETS).clip(0, len(order) - 1)
+            rows_a, columns = np.nonzero(sorted_b.real[places] == keys_a.real[:, np.newaxis])
+            found.append(rows_a * len(order) + order[places[rows_a, columns]])
     rows_a, rows_b = np.divmod(np.unique(np.concatenate(found)), len(projected_b))
     return list(zip(rows_a.tolist(), rows_b.tolist(), strict=True))
 

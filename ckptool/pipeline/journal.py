@@ -125,10 +125,10 @@ class Journal:
             self._has_committed = True
             self.file.commit(self._migrated | encoded, self._dropped_prefixes, version=STATE_VERSION)
             self._migrated = {}
+            self._dropped_prefixes = []
         for _, mark_as_saved in changes:
             mark_as_saved()
         self._unsaved = {}
-        self._dropped_prefixes = []
 
     def damage_error(self, detail: str) -> StateError:
         """Return the error for a state whose values contradict each other or the job."""

@@ -6,9 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -46,8 +44,9 @@ _DISTANCE_ERROR = 1e-5
 _ROWS_AT_ONCE = 128
 _COLUMNS_AT_ONCE = 1024
 _MAX_COMBINATIONS_IN_VAIN = 1_000_000
-_MAX_TENSORS_TO_TRY_ALL = 300
+_MAX_COMBINATIONS_TO_TRY = 100_000
 """Among more tensors of one size, hashes first say which are worth measuring."""
+_MAX_VALUES_TO_HASH = 96
 
 
 class Fit(Struct, frozen=True, gc=False):
@@ -123,7 +122,7 @@ class Evidence:
         """Return all that the layouts of a pair depend on: its shapes, and whether it is a query or a key."""
         a, b = self._pairs.a, self._pairs.b
         may_be_rotary = a.names[name_a].is_query_or_key or b.names[name_b].is_query_or_key
-        return a.tensors[name_a].shape, b.tensors[name_b].shape, may_be_rotary
+        return a.tensors[name_a].entry.shape, b.tensors[name_b].entry.shape, may_be_rotary
 
     def _choose_tensors(self) -> tuple[list[str], list[str], set[tuple[Shape, Shape]]]:
         """Return the tensors of A and of B whose partner or layout is open, and the shapes that may meet in a pair."""
@@ -149,27 +148,24 @@ class Evidence:
 
 def pair_by_value(pairs: Pairs, evidence: Evidence) -> None:
     """Pair tensors of about equal values, and then those that scaling, noise or outliers have moved apart."""
-    for names_a, names_b in _iter_candidates(pairs, evidence):
-        if min(len(names_a), len(names_b)) > _MAX_TENSORS_TO_TRY_ALL:
+    groups_a = group_by(list_distinctive(pairs.a, evidence.a), lambda name: pairs.a.tensors[name].size)
+    groups_b = group_by(list_distinctive(pairs.b, evidence.b), lambda name: pairs.b.tensors[name].size)
+    for size, names_a in groups_a.items():
+        names_b = groups_b.get(size, [])
+        if len(names_a) * len(names_b) > _MAX_COMBINATIONS_TO_TRY:
             _pair_by_hashes(pairs, evidence, names_a, names_b)
-    for measure in (measure_row_distances, _measure_decorrelation, _measure_decorrelation_of_signs):
-        for names_a, names_b in _iter_candidates(pairs, evidence):
-            for name_a, name_b in _iter_nearest(pairs, evidence, names_a, names_b, measure):
+        for measure in (measure_row_distances, _measure_decorrelation, _measure_decorrelation_of_signs):
+            left_a = [name for name in names_a if name not in pairs.a.partners]
+            left_b = [name for name in names_b if name not in pairs.b.partners]
+            if not (left_a and left_b):
+                break
+            for name_a, name_b in _iter_nearest(pairs, evidence, left_a, left_b, measure):
                 pairs.add(name_a, name_b)
 
 
 def list_distinctive(side: Side, samples: Samples) -> list[str]:
     """Return the unpaired tensors whose values could tell them from others."""
     return [name for name in side.list_unpaired() if name in samples and not samples.is_initial(name)]
-
-
-def _iter_candidates(pairs: Pairs, evidence: Evidence) -> Iterator[tuple[list[str], list[str]]]:
-    """Yield the distinctive tensors of A and of B that have each size."""
-    groups_a = group_by(list_distinctive(pairs.a, evidence.a), lambda name: pairs.a.tensors[name].size)
-    groups_b = group_by(list_distinctive(pairs.b, evidence.b), lambda name: pairs.b.tensors[name].size)
-    for size, names_a in groups_a.items():
-        if size in groups_b:
-            yield names_a, groups_b[size]
 
 
 def _group_by_shape(side: Side, names: Sequence[str]) -> dict[Shape, list[str]]:
@@ -183,26 +179,38 @@ def _pair_by_hashes(pairs: Pairs, evidence: Evidence, names_a: list[str], names_
     for shape_a, group_a in _group_by_shape(pairs.a, names_a).items():
         for shape_b, group_b in groups_b.items():
             for probe in evidence.list_probes(shape_a, shape_b):
-                take_a = partial(evidence.a.take, shape=shape_a, positions=probe.positions_a)
-                take_b = partial(evidence.b.take, shape=shape_b, positions=probe.positions_b)
-                projected_a = np.vstack([project(take_a(batch)) for batch in _split(group_a, _PAIRS_AT_ONCE)])
-                projected_b = np.vstack([project(take_b(batch)) for batch in _split(group_b, _PAIRS_AT_ONCE)])
+                projected_a = _project(evidence.a, group_a, shape_a, probe.positions_a)
+                projected_b = _project(evidence.b, group_b, shape_b, probe.positions_b)
                 alike = [(group_a[a], group_b[b]) for a, b in find_neighbours(projected_a, projected_b)]
                 for batch in _split(alike, _PAIRS_AT_ONCE):
                     batch_a, batch_b = zip(*batch, strict=True)
-                    measured = measure_distances_row_by_row(take_a(batch_a), take_b(batch_b))
-                    for pair, distance in zip(batch, measured.tolist(), strict=True):
+                    samples_a = evidence.a.take(batch_a, shape_a, probe.positions_a)
+                    samples_b = evidence.b.take(batch_b, shape_b, probe.positions_b)
+                    measured = measure_distances_row_by_row(samples_a, samples_b).tolist()
+                    for pair, distance in zip(batch, measured, strict=True):
                         distances[pair] = min(distance, distances.get(pair, distance))
-    # Two candidates that share a tensor and are about as near leave each other in doubt.
-    nearest_of_a: dict[str, list[float]] = defaultdict(list)
-    nearest_of_b: dict[str, list[float]] = defaultdict(list)
+    rivals_a, rivals_b = (_find_second_smallest(distances, side) for side in (0, 1))
     for (name_a, name_b), distance in distances.items():
-        nearest_of_a[name_a].append(distance)
-        nearest_of_b[name_b].append(distance)
-    for (name_a, name_b), distance in distances.items():
-        _, _, second_smallest, *_ = sorted([*nearest_of_a[name_a], *nearest_of_b[name_b], math.inf])
-        if _is_clear(distance, second_smallest):
+        if _is_clear(distance, min(rivals_a[name_a], rivals_b[name_b])):
             pairs.add(name_a, name_b)
+
+
+def _project(samples: Samples, names: list[str], shape: Shape, positions: Array) -> Array:
+    some = positions[:: math.ceil(len(positions) / _MAX_VALUES_TO_HASH)]
+    return np.vstack([project(samples.take(batch, shape, some)) for batch in _split(names, _PAIRS_AT_ONCE)])
+
+
+def _find_second_smallest(distances: dict[tuple[str, str], float], side: int) -> dict[str, float]:
+    """Return how far each tensor of one side is from its second nearest candidate, which is infinite without one."""
+    smallest: dict[str, float] = {}
+    second_smallest: dict[str, float] = {}
+    for pair, distance in distances.items():
+        name = pair[side]
+        if name in smallest:
+            smallest[name], second_smallest[name], _ = sorted([smallest[name], second_smallest[name], distance])
+        else:
+            smallest[name], second_smallest[name] = distance, math.inf
+    return second_smallest
 
 
 def _split(items: list[T], count: int) -> list[list[T]]:
