@@ -203,7 +203,8 @@ def _list_for_table(rows: list[DiffRow], *, shows_all: bool, shows_rounded: bool
     named = [row for row in rows if row.name is not None]
     if shows_all:
         return named
-    return [row for row in named if row.status != "same" and (shows_rounded or row.within_rounding is not True)]
+    differing = [row for row in named if row.status != "same" and not row.excused]
+    return [row for row in differing if shows_rounded or row.within_rounding is not True]
 
 
 def _annotate(row: DiffRow, cells: Sequence[str], *, shows_all: bool) -> Row:

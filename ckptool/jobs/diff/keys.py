@@ -126,7 +126,7 @@ class _Diagnosis:
         self._names = names
         self._catalog_a = names.a.catalog()
         self._shapes_b = names.list_shapes_b()
-        self._ties = _list_ties(names.b)
+        self._ties = list_ties(names.b)
         given_shapes = names.list_shapes_a()
         for name in names.transposed:
             *leading, rows, columns = given_shapes[name]
@@ -165,7 +165,7 @@ class _Diagnosis:
         self.unexpected: list[str] = []
         self._spare: dict[str, list[str]] = defaultdict(list)
         """The tensors of A that can safely be left out, by the reason."""
-        ties_a = {name: tie for tie in _list_ties(self._names.a) for name in tie}
+        ties_a = {name: tie for tie in list_ties(self._names.a) for name in tie}
         paired = {self._find_stored(name) for name in self.shapes if name in self._shapes_b} if ties_a else set()
         for name, shape in self.shapes.items():
             shape_b = self._shapes_b.get(name)
@@ -311,7 +311,7 @@ class _Diagnosis:
         return flags
 
 
-def _list_ties(checkpoint: Checkpoint) -> list[set[str]]:
+def list_ties(checkpoint: Checkpoint) -> list[set[str]]:
     """Return the names of each tensor that has several. The parts of one flat storage are not tied."""
     groups: dict[Hashable, set[str]] = defaultdict(set)
     for name, entry in checkpoint.catalog().entries.items():

@@ -1,75 +1,88 @@
-"""Tells the differences that a cast or a quantization explains from the rest."""
+"""Tells the differences that a cast or a quantization explains from the rest.
+
+Both put each value on a grid, so the test is the same: the error must be less than the grid's step. A float has the
+step of its exponent. A quantizer spreads its levels between the largest value of a block and its negative.
+"""
 
 from __future__ import annotations
 
 import math
 import re
-from statistics import median
 
 import ml_dtypes
 
-from ckptool.errors import CkptoolError
-from ckptool.jobs.diff.matching.names import (
-    group_by,
-)
-from ckptool.jobs.diff.row import DiffRow
+from ckptool.jobs.diff.comparing import find_quantized_side
+from ckptool.jobs.diff.comparison import Comparison
 from ckptool.kernels.comparison import Difference
+from ckptool.kernels.moments import Norms
 from ckptool.tensors.dtypes import DTYPES, array_dtype
 
-_BITS_IN_NAME = re.compile(r"(?:q|int|fp|nf)(\d)")
-_MAX_ERROR_OF_BITS = {1: 0.7, 2: 0.6, 3: 0.35, 4: 0.2, 5: 0.1, 6: 0.06, 7: 0.06, 8: 0.06}
-"""A quantization to so many bits leaves a `rel_l2` below this. The usual one is at most half as large."""
-_MAX_ERROR_OF_DTYPE = {"q8_0": 0.02}
-_MAX_NORM_CHANGE = 0.2
-"""Rounding errors go both ways, so they change the norm by at most this share of the largest `rel_l2`."""
-_MAX_TIMES_MEDIAN = 2
-_MIN_TENSORS_FOR_MEDIAN = 3
+_GGUF_TYPE = re.compile(r"i?q(\d)_\w+")
+_BITS_IN_NAME = re.compile(r"(?:int|fp|nf)(\d)")
+_MAX_BITS_WITH_SHARED_SCALE = 5
+"""One scale may serve a whole row or tensor, whose outliers then use up the further bits."""
+_MAX_BIAS = 1 / 3
+"""The share of its error by which a quantizer may change the norm, as it does by clipping."""
+_ERROR_OF_SCALES = 2**-8
+"""Scales may be stored in bfloat16."""
+_ERROR_OF_ARITHMETIC = 2**-20
+"""A few operations in float32 leave less than this."""
 
 
-def mark_rounding(rows: list[DiffRow], differences: list[Difference | CkptoolError]) -> None:
-    """Set `within_rounding` in each changed row."""
-    for row, difference in zip(rows, differences, strict=True):
-        if row.status == "changed" and isinstance(difference, Difference):
-            row.within_rounding = _is_within_rounding(row, difference)
-    _reject_unusual_errors(rows)
+def is_within_rounding(comparison: Comparison, difference: Difference, *, is_computed: bool = False) -> bool:
+    """Return whether the dtypes of a pair explain its difference.
 
-
-def _is_within_rounding(row: DiffRow, difference: Difference) -> bool:
-    """Return whether the two dtypes of a changed row explain its difference."""
-    if not (row.dtype_a and row.dtype_b and isinstance(row.rel_l2, float) and difference.norms):
+    `is_computed` says that each side has computed the values in its own way, as by merging an adapter.
+    """
+    if difference.norms is None or difference.max_abs == math.inf:
         return False
-    if row.dtype_a == row.dtype_b or difference.max_abs == math.inf:
+    if find_quantized_side(comparison):
+        return _is_quantization(comparison, difference, difference.norms)
+    dtypes = {comparison.a.dtype, comparison.b.dtype}
+    floats = [ml_dtypes.finfo(array_dtype(dtype)) for dtype in dtypes if _is_float(dtype)]
+    if not floats or not (is_computed or len(floats) == 2):
         return False
-    dtypes = (row.dtype_a, row.dtype_b)
-    if all(dtype in DTYPES for dtype in dtypes):
-        return difference.max_abs <= sum(_find_cast_error(dtype, difference.magnitude) for dtype in dtypes)
-    max_error = sum(_find_quantization_error(dtype) for dtype in dtypes)
-    norm_change = abs(difference.norms.a - difference.norms.b)
-    return row.rel_l2 <= max_error and norm_change <= _MAX_NORM_CHANGE * max_error * difference.norms.b
+    precision = max(float(limits.eps) for limits in floats)
+    smallest_step = max(float(limits.smallest_subnormal) for limits in floats)
+    underflow = smallest_step * math.sqrt(comparison.selection_b.size)
+    if difference.distance > max(precision, is_computed * _ERROR_OF_ARITHMETIC) * difference.norms.b + underflow:
+        return False
+    # Two values of the coarser dtype are a whole step apart, so a tensor that was trained on does not pass for a cast.
+    smaller = max(0.0, difference.magnitude - difference.max_abs)
+    power_of_two = math.ldexp(0.5, math.frexp(smaller)[1]) if smaller else 0.0
+    return is_computed or difference.max_abs < max(precision * power_of_two, smallest_step)
 
 
-def _reject_unusual_errors(rows: list[DiffRow]) -> None:
-    """Take `within_rounding` from the quantized tensors whose error is far above that of the others of their dtypes."""
-    quantized = [row for row in rows if row.within_rounding is True and not {row.dtype_a, row.dtype_b} <= DTYPES.keys()]
-    for alike in group_by(quantized, lambda row: (row.dtype_a, row.dtype_b)).values():
-        errors = [row.rel_l2 for row in alike if isinstance(row.rel_l2, float)]
-        if len(errors) >= _MIN_TENSORS_FOR_MEDIAN:
-            max_error = _MAX_TIMES_MEDIAN * median(errors)
-            for row, error in zip(alike, errors, strict=True):
-                row.within_rounding = error <= max_error
+def _is_float(dtype: str) -> bool:
+    return dtype in DTYPES and DTYPES[dtype].kind in ("float", "complex")
 
 
-def _find_cast_error(dtype: str, magnitude: float) -> float:
-    """Return the gap between two neighbouring values of `dtype` at that magnitude, or a little more."""
-    if DTYPES[dtype].kind != "float":
-        return 0
-    limits = ml_dtypes.finfo(array_dtype(dtype))
-    return float(limits.eps) * max(magnitude, float(limits.smallest_normal))
+def _is_quantization(comparison: Comparison, difference: Difference, norms: Norms) -> bool:
+    """Return whether the error is within half a step overall and a whole step in each stretch, and is no scaling."""
+    stretches = difference.stretches
+    source_norm = norms.a if find_quantized_side(comparison) == "b" else norms.b
+    if stretches is None or difference.distance >= source_norm:  # Zeros would be as near.
+        return False
+    # Stretches run along B's rows, and so across the blocks of an A that is transposed.
+    is_across = comparison.layout.kind == "transposed"
+    half_step = _find_half_step(comparison.a.dtype, is_across=is_across) + _find_half_step(comparison.b.dtype)
+    if difference.distance > half_step * stretches.peak_norm or stretches.worst_error > 2 * half_step:
+        return False
+    # Noise changes the norm by half its square, and by chance. Scaling changes it by the whole error.
+    chance = 3 / math.sqrt(comparison.selection_b.size)
+    share = _MAX_BIAS + difference.distance / source_norm / 2 + chance
+    return abs(norms.a - norms.b) <= share * difference.distance + _ERROR_OF_SCALES * source_norm
 
 
-def _find_quantization_error(dtype: str) -> float:
-    """Return the largest `rel_l2` that storing values as `dtype` explains."""
+def _find_half_step(dtype: str, *, is_across: bool = False) -> float:
+    """Return half the step between a quantized dtype's levels, as a share of the largest value nearby."""
     if dtype in DTYPES:
-        return _find_cast_error(dtype, magnitude=1)
-    bits = _BITS_IN_NAME.search(dtype)
-    return _MAX_ERROR_OF_DTYPE.get(dtype) or _MAX_ERROR_OF_BITS.get(int(bits[1]) if bits else 8, 0)
+        return 0.0
+    if dtype.startswith("tq"):
+        return 1 / 2  # The levels are -1, 0 and 1.
+    gguf_type = _GGUF_TYPE.fullmatch(dtype)
+    named = gguf_type or _BITS_IN_NAME.search(dtype)
+    bits = int(named[1]) if named else 8
+    if is_across or not gguf_type:  # The blocks may be larger than a stretch, and GPTQ adds error on purpose.
+        bits = max(1, min(bits - 1, _MAX_BITS_WITH_SHARED_SCALE))
+    return 1 / ((1 << bits) - 1)

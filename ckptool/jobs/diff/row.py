@@ -64,13 +64,15 @@ class DiffRow(Struct, omit_defaults=True, gc=False):
     role: Role | UnsetType | None = UNSET
     """The role in B or, if only A has the tensor, in A."""
     name_b: str | UnsetType | None = UNSET
-    """The name in B. This field and the next three are set only with `match=True`."""
+    """The name in B. This field and the next four are set only with `match=True`."""
     layout: LayoutKind | Literal["part"] | UnsetType | None = UNSET
     """How the values of A lie in B. It is None where there is no pair, or the two differ in size."""
     odd_layout: str | None = None
     """How the layout departs from that of similar tensors, if it does."""
     within_rounding: bool | UnsetType = UNSET
     """Whether a changed tensor differs by no more than the cast or the quantization between its dtypes explains."""
+    excused: Literal["buffer", "training", "padding", "tied", "pooler", "folded"] | None = None
+    """Why a tensor that only one side has needs no partner, if it needs none."""
     update: UpdateStatus | UnsetType = UNSET
     """For a tensor that A's adapter changes, whether B holds that update."""
     update_share: float | UnsetType | None = UNSET

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from functools import lru_cache
 
+from msgspec import UNSET
+
 from ckptool.errors import CkptoolError
 from ckptool.jobs.diff.comparing import compare_all
 from ckptool.jobs.diff.comparison import Comparison
@@ -11,10 +13,11 @@ from ckptool.jobs.diff.conversion import describe_odd_layouts, judge_conversion
 from ckptool.jobs.diff.experts import mark_unchanged_experts
 from ckptool.jobs.diff.keys import add_hints
 from ckptool.jobs.diff.pairing import Pair, PairedNames, RowOrFailure, fail_row, line_up_parts, make_row_without_tensor
+from ckptool.jobs.diff.rounding import is_within_rounding
 from ckptool.jobs.diff.row import DiffRow, divide_by_norm, judge_diff
 from ckptool.jobs.diff.settings import NOT_COMPARED, compare_settings
 from ckptool.jobs.diff.update import check_update, mark_adapted
-from ckptool.jobs.report import Report, list_errors
+from ckptool.jobs.report import FailedRow, Report, list_errors
 from ckptool.jobs.selections import start_shared_checks
 from ckptool.jobs.warnings import drop_reported, warn_of_damage, warn_of_unused_excludes
 from ckptool.kernels.comparison import Difference
@@ -49,6 +52,9 @@ def compare_values(
     all_checks = _start_shared_checks(engine, names.a, names.b, pairs)
     compared_rows = iter(_compare(engine, pairs, atol=atol, rtol=rtol, match=match))
     rows = [next(compared_rows) if isinstance(item, Pair) else item for item in lined_up]
+    if match:
+        rows, changes = _allow_for_conversion(engine, names, rows, atol=atol, rtol=rtol)
+        remarks = changes + remarks
     if adapted:
         finding, errors = check_update(engine, names.a, adapted)
         remarks.insert(0, finding)
@@ -80,23 +86,52 @@ def _start_shared_checks(engine: Engine, a: Checkpoint, b: Checkpoint, pairs: li
     ]
 
 
-def _compare(engine: Engine, pairs: list[Pair], *, atol: float, rtol: float, match: bool) -> list[RowOrFailure]:
-    """Return the finished row of each pair."""
-    differences = compare_all(engine, [pair.comparison for pair in pairs], atol=atol, rtol=rtol)
+def _compare(
+    engine: Engine, pairs: list[Pair], *, atol: float, rtol: float, match: bool, is_redone: bool = False
+) -> list[RowOrFailure]:
+    """Return the finished row of each pair. Pairs are redone after a converter's own change has been repeated."""
+    differences = compare_all(
+        engine,
+        [pair.comparison for pair in pairs],
+        atol=atol,
+        rtol=rtol,
+        key="redone" if is_redone else "compare",
+        counts_as_progress=not is_redone,
+        with_stretches=match,
+    )
     rows: list[RowOrFailure] = []
     for pair, difference in zip(pairs, differences, strict=True):
         if isinstance(difference, CkptoolError):
             rows.append(fail_row(pair.row, difference))
-        else:
-            _fill_in_figures(pair.row, pair.comparison, difference)
-            rows.append(pair.row)
+            continue
+        _fill_in_figures(pair.row, pair.comparison, difference)
+        if match and difference.changed:
+            is_computed = pair.row.update is not UNSET or (is_redone and pair.row.shape_a == pair.row.shape_b)
+            pair.row.within_rounding = is_within_rounding(pair.comparison, difference, is_computed=is_computed)
+        rows.append(pair.row)
     if not match:
         mark_unchanged_experts(engine, pairs, atol=atol, rtol=rtol)
-    if match:
-        from ckptool.jobs.diff.rounding import mark_rounding
-
-        mark_rounding([pair.row for pair in pairs], differences)
     return rows
+
+
+def _allow_for_conversion(
+    engine: Engine, names: PairedNames, items: list[RowOrFailure], *, atol: float, rtol: float
+) -> tuple[list[RowOrFailure], list[str]]:
+    """Return the rows once all that a right conversion may change or leave out is allowed for, and remarks on that."""
+    from ckptool.jobs.diff.batch_norms import fold_batch_norms
+    from ckptool.jobs.diff.intended import repeat_llama_cpp
+    from ckptool.jobs.diff.unpaired import excuse_unpaired
+
+    failures = [item for item in items if not isinstance(item, DiffRow)]
+    folded, rows = fold_batch_norms(names, [item.row if isinstance(item, FailedRow) else item for item in items])
+    repeated, remarks = repeat_llama_cpp(names, rows)
+    for pair in repeated:
+        pair.row.within_rounding = UNSET
+    redone = _compare(engine, folded + repeated, atol=atol, rtol=rtol, match=True, is_redone=True)
+    failures += [item for item in redone if not isinstance(item, DiffRow)]
+    excuse_unpaired(engine, names, rows)
+    failure_of_row = {id(failure.row): failure for failure in failures}
+    return [failure_of_row.get(id(row), row) for row in rows], remarks
 
 
 def _fill_in_figures(row: DiffRow, comparison: Comparison, difference: Difference) -> None:

@@ -1,0 +1,110 @@
+"""Repeats on A what a converter does to values on purpose, so that the result can be compared with B.
+
+Each change is made only where B calls for it, so a conversion that has left it out is wrong too.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ckptool.assembly.derived import DerivedPiece, Operand, derive
+from ckptool.assembly.views import slice_axis
+from ckptool.jobs.diff.comparison import Comparison
+from ckptool.jobs.diff.pairing import Pair, PairedNames
+from ckptool.jobs.diff.row import DiffRow
+from ckptool.reader.tensor import Tensor
+from ckptool.reader.views import TensorView
+from ckptool.tensors.dtypes import Array
+from ckptool.tensors.layouts import SAME
+from ckptool.tensors.selection import Region, parse_index, select_all
+from ckptool.text import format_count
+
+_NORMS_AROUND_ZERO = frozenset(
+    ("gemma", "gemma2", "gemma3", "gemma-embedding", "nemotron", "qwen3next", "qwen35", "qwen35moe")
+)
+"""The architectures whose norms multiply by `1 + weight`. llama.cpp stores that sum."""
+_NORM = re.compile(r"(?<!linear_attn\.)norm\.weight$")
+_TOKEN_TABLES = ("token_embd.weight", "output.weight", "output.bias")
+
+
+class _Computed(DerivedPiece):
+    """A function of each value of its operand."""
+
+    function: Callable[[Array], Array]
+
+    def compute(self, box: Region) -> Array:
+        return self.function(self.operands[0].read(box).astype(np.float32))
+
+
+def _compute(function: Callable[[Array], Array], operand: Operand) -> Operand:
+    return derive(_Computed, [operand], operand.shape, "float32", function=function)
+
+
+def _add_one(values: Array) -> Array:
+    return values + 1
+
+
+def _negate_exponential(values: Array) -> Array:
+    decays: Array = -np.exp(values)
+    return decays
+
+
+def _take_rows(start: int, stop: int, operand: Operand) -> Operand:
+    return slice_axis(operand, 0, start, stop)
+
+
+def repeat_llama_cpp(names: PairedNames, rows: Sequence[DiffRow]) -> tuple[list[Pair], list[str]]:
+    """Return the pairs to compare anew if one side is a GGUF of the other, and remarks for the verdict."""
+    is_b_converted = names.b.format == "gguf"
+    if is_b_converted == (names.a.format == "gguf"):
+        return [], []
+    metadata = (names.b if is_b_converted else names.a).metadata
+    pairs = []
+    changes: Counter[str] = Counter()
+    remarks = []
+    for row in rows:
+        if row.name is None or row.status not in ("same", "changed", "shape") or row.layout == "part":
+            continue
+        a, b = names.look_up(row.name)
+        if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+            continue
+        source, converted = (a, b) if is_b_converted else (b, a)
+        if row.status == "shape":
+            if row.index is None and _is_resized_table(source, converted, metadata):
+                kept = min(len(a), len(b))
+                a, b = (TensorView(partial(_take_rows, 0, kept), tensor) for tensor in (a, b))
+                row.layout = "same"
+                pairs.append(Pair(row, Comparison(a, b, SAME, select_all(b.shape))))
+                rest = format_count(abs(len(source) - len(converted)), "row")
+                remarks.append(f'The last {rest} of "{row.name}", which only one side has, were not compared')
+        elif function := _find_function(source, converted, metadata):
+            view = TensorView(partial(_compute, function), source)
+            match = names.find_match(row.name)
+            a, b = (view, b) if is_b_converted else (a, view)
+            layout = match.layout if match and match.layout else SAME
+            pairs.append(Pair(row, Comparison(a, b, layout, b.select(parse_index(row.index or "")))))
+            changes["1 + weight" if function is _add_one else "-exp(A_log)"] += 1
+    for change, count in changes.items():
+        remarks.append(f"Compared {format_count(count, 'tensor')} as {change}, which llama.cpp stores")
+    return pairs, remarks
+
+
+def _find_function(source: Tensor, converted: Tensor, metadata: dict[str, Any]) -> Callable[[Array], Array] | None:
+    if source.name.endswith(".A_log") and converted.name.endswith(".ssm_a"):
+        return _negate_exponential
+    if metadata.get("general.architecture") in _NORMS_AROUND_ZERO and _NORM.search(source.name):
+        return _add_one
+    return None
+
+
+def _is_resized_table(source: Tensor, converted: Tensor, metadata: dict[str, Any]) -> bool:
+    """Return whether a table with a row for each token has been cut or padded to the GGUF's vocabulary."""
+    if converted.name not in _TOKEN_TABLES or not source.ndim or source.shape[1:] != converted.shape[1:]:
+        return False
+    return len(converted) == len(metadata.get("tokenizer.ggml.tokens", ()))

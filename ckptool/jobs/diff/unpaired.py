@@ -1,0 +1,130 @@
+"""Finds the tensors of a conversion that need no partner, and gives each its reason as `excused`."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from ckptool.conventions import is_embedding, is_head
+from ckptool.errors import CkptoolError
+from ckptool.jobs.diff.comparing import compare_all
+from ckptool.jobs.diff.comparison import Comparison
+from ckptool.jobs.diff.keys import list_ties
+from ckptool.jobs.diff.pairing import PairedNames
+from ckptool.jobs.diff.rounding import is_within_rounding
+from ckptool.jobs.diff.row import DiffRow
+from ckptool.kernels.comparison import Difference
+from ckptool.pipeline.engine import Engine
+from ckptool.reader.tensor import Tensor
+from ckptool.tensors.layouts import SAME, swap_last_axes
+from ckptool.tensors.selection import select_all
+
+_LEARNED_BUFFER = re.compile(
+    r"(running|moving)_(mean|var|variance)\b|batch_stats[./]|e_score_correction_bias$|codebook\.embed$|layer_scalar$"
+)
+"""Training sets these buffers, and the model computes with them, so they count as weights."""
+_POOLER = re.compile(r"(^|\.)pooler\.dense\.(weight|bias)$")
+_CLASSIFIER = re.compile(r"(^|\.)(classifier|seq_relationship)\.")
+_GGUF_TABLES = ("token_embd.weight", "output.weight")
+_CORNER_VALUES = 16
+
+
+def excuse_unpaired(engine: Engine, names: PairedNames, rows: Sequence[DiffRow]) -> None:
+    """Set `excused` in the rows without a partner that are buffers, padding, training state, a pooler or a copy."""
+    weights = []
+    for row in rows:
+        if row.status not in ("only_a", "only_b") or row.excused or row.name is None:
+            continue
+        if row.layout == "part":  # What is left of a fused tensor needs a partner. Padding has the role of a buffer.
+            row.excused = "padding" if row.role == "buffer" else None
+        elif row.role in ("optimizer", "trainer"):
+            row.excused = "training"
+        elif row.role == "buffer" and not _LEARNED_BUFFER.search(row.name):
+            row.excused = "buffer"
+        elif _POOLER.search(row.name) and _leaves_pooler_out(names, row):
+            row.excused = "pooler"
+        else:
+            weights.append(row)
+    if weights:
+        _excuse_copies(engine, names, weights)
+
+
+def _leaves_pooler_out(names: PairedNames, row: DiffRow) -> bool:
+    """Return whether the other side is an export of a BERT without its pooler, which only a classifier would use."""
+    other = names.b if row.status == "only_a" else names.a
+    if other.format not in ("onnx", "gguf") or any(map(_CLASSIFIER.search, names)):
+        return False
+    return all(None in names.look_up(name) for name in names if _POOLER.search(name))
+
+
+def _excuse_copies(engine: Engine, names: PairedNames, rows: list[DiffRow]) -> None:
+    """Excuse the weights whose storage, or all of whose values, are those of a tensor that has a partner."""
+    sizes = {tensor.size for row in rows for tensor in names.look_up(str(row.name)) if isinstance(tensor, Tensor)}
+    paired: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for name in (alias for whole in names for alias in names.list_aliases(whole)):
+        a, b = names.look_up(name)
+        if isinstance(a, Tensor) and isinstance(b, Tensor):
+            for size in {a.size, b.size} & sizes:
+                paired[size].append((a, b))
+    ties = [{name: tie for tie in list_ties(checkpoint) for name in tie} for checkpoint in (names.a, names.b)]
+    corners = _Corners()
+    trials: list[tuple[DiffRow, Comparison]] = []
+    for row in rows:
+        side = 0 if row.status == "only_a" else 1
+        tensor = names.look_up(str(row.name))[side]
+        if not isinstance(tensor, Tensor):
+            continue
+        twins = [(pair[side], pair[1 - side]) for pair in paired[tensor.size]]
+        if any(twin.name in ties[side].get(tensor.name, ()) for twin, _ in twins):
+            row.excused = "tied"
+            continue
+        trials += [(row, comparison) for comparison in _iter_token_tables(tensor, twins)]
+        # Elsewhere two equal norms are two weights. ONNX's exporters store them once.
+        if (names.b, names.a)[side].format == "onnx":
+            alike = (twin for twin, _ in twins if twin.shape == tensor.shape and corners.are_equal(tensor, twin))
+            trials += [(row, Comparison(twin, tensor, SAME, select_all(tensor.shape))) for twin in alike]
+    results = compare_all(
+        engine, [trial for _, trial in trials], key="copies", counts_as_progress=False, with_stretches=True
+    )
+    for (row, comparison), result in zip(trials, results, strict=True):
+        if isinstance(result, Difference) and (not result.changed or is_within_rounding(comparison, result)):
+            row.excused = "tied"
+
+
+def _iter_token_tables(tensor: Tensor, twins: list[tuple[Tensor, Tensor]]) -> Iterator[Comparison]:
+    """Yield the comparisons that would show a head or an embedding to be a copy of the other."""
+    for twin, partner in twins:
+        if not (tensor.ndim == 2 and any(map(_is_token_table, (tensor, twin, partner)))):
+            continue
+        # A head and an embedding may be quantized to different types, so the twin's partner is tried too.
+        for original in (twin, partner):
+            if original.shape == tensor.shape:
+                yield Comparison(original, tensor, SAME, select_all(tensor.shape))
+            elif original.shape == tensor.shape[::-1]:
+                yield Comparison(original, tensor, swap_last_axes(original.shape), select_all(tensor.shape))
+            if twin.dtype == tensor.dtype:
+                break
+
+
+def _is_token_table(tensor: Tensor) -> bool:
+    return is_head(tensor.name) or is_embedding(tensor.name) or tensor.name in _GGUF_TABLES
+
+
+class _Corners:
+    """The first few values of tensors, each read once, which rule out most candidates."""
+
+    def __init__(self) -> None:
+        self._corners: dict[int, bytes | None] = {}
+
+    def are_equal(self, one: Tensor, other: Tensor) -> bool:
+        return self._read(one) == self._read(other) is not None
+
+    def _read(self, tensor: Tensor) -> bytes | None:
+        key = id(tensor.entry)
+        if key not in self._corners:
+            self._corners[key] = None
+            with suppress(CkptoolError):  # A tensor that cannot be read is no proof of anything.
+                self._corners[key] = tensor.read(tuple(slice(_CORNER_VALUES) for _ in tensor.shape)).tobytes()
+        return self._corners[key]
