@@ -25,6 +25,7 @@ _LEARNED_BUFFER = re.compile(
     r"(running|moving)_(mean|var|variance)\b|batch_stats[./]|e_score_correction_bias$|codebook\.embed$|layer_scalar$"
 )
 """Training sets these buffers, and the model computes with them, so they count as weights."""
+_NAME_OF_OPERATION = re.compile(r"[a-z_]+(_\d+)?|/.*_output_\d+")
 _POOLER = re.compile(r"(^|\.)pooler\.dense\.(weight|bias)$")
 _CLASSIFIER = re.compile(r"(^|\.)(classifier|seq_relationship)\.")
 _GGUF_TABLES = ("token_embd.weight", "output.weight")
@@ -41,7 +42,7 @@ def excuse_unpaired(engine: Engine, names: PairedNames, rows: Sequence[DiffRow])
             row.excused = "padding" if row.role == "buffer" else None
         elif row.role in ("optimizer", "trainer"):
             row.excused = "training"
-        elif row.role == "buffer" and not _LEARNED_BUFFER.search(row.name):
+        elif (row.role == "buffer" and not _LEARNED_BUFFER.search(row.name)) or _is_folded_constant(names, row):
             row.excused = "buffer"
         elif _POOLER.search(row.name) and _leaves_pooler_out(names, row):
             row.excused = "pooler"
@@ -49,6 +50,12 @@ def excuse_unpaired(engine: Engine, names: PairedNames, rows: Sequence[DiffRow])
             weights.append(row)
     if weights:
         _excuse_copies(engine, names, weights)
+
+
+def _is_folded_constant(names: PairedNames, row: DiffRow) -> bool:
+    """Return whether a tensor is a mask or a table of positions that ONNX's exporter has computed for a batch."""
+    checkpoint, shape = (names.a, row.shape_a) if row.status == "only_a" else (names.b, row.shape_b)
+    return checkpoint.format == "onnx" and len(shape or ()) > 2 and bool(_NAME_OF_OPERATION.fullmatch(str(row.name)))
 
 
 def _leaves_pooler_out(names: PairedNames, row: DiffRow) -> bool:
