@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from ckptool.kernels.moments import copy_as_floats, multiply_rows
 from ckptool.kernels.row_norms import RowRange, find_ranges
 from ckptool.tensors.dtypes import Array
 
@@ -156,11 +157,15 @@ def find_cluster_at_mean(row: Array, mean_sketch: Array, spread: float) -> Clust
 def match_rows(
     rows: Array, first_row: int, scale: Scale, clusters: Sequence[Cluster], initial_stds: Sequence[float]
 ) -> Matches:
-    """Return the rows that are in a cluster or next to zero, and the others that look as an initializer drew them."""
-    squares = _sum_squares(rows)
+    """Return the rows that are in a cluster or next to zero, and the others that look as an initializer drew them.
+
+    `rows` may be floats of 16 bits too, which take less time to multiply than to convert.
+    """
+    squares = multiply_rows(rows, rows)
     is_clustered = squares <= (_SAME_VECTOR * scale.spread) ** 2
     for centre, reach in clusters:
-        is_clustered |= squares - 2 * (rows @ centre) + centre @ centre <= reach * reach
+        point = centre[None].astype(rows.dtype)
+        is_clustered |= squares - 2 * multiply_rows(rows, point) + multiply_rows(point, point) <= reach * reach
 
     # Normal noise has a known norm, no share in what the other rows have in common, and no values that stand out.
     width = rows.shape[1]
@@ -169,11 +174,14 @@ def match_rows(
     for std in initial_stds:
         deviations = np.abs(norms / (std * math.sqrt(width)) - 1) * math.sqrt(2 * width)
         near = np.flatnonzero((deviations <= 2 * _DEVIATIONS) & ~is_clustered)
-        scores = rows[near] / np.float32(std)
+        if not len(near):
+            draws.append(Draws([], 0))
+            continue
+        scores = copy_as_floats(rows[near], np.float32) / np.float32(std)
         shared = np.abs(scores @ scale.middle) / (np.linalg.norm(scale.middle) or 1)
         worst = np.maximum(deviations[near], shared)
         is_drawn = np.zeros(len(rows), bool)
-        is_drawn[near] = (worst <= _DEVIATIONS) & (np.abs(scores).max(axis=1, initial=0) <= _MAX_NORMAL_VALUE)
+        is_drawn[near] = (worst <= _DEVIATIONS) & (np.abs(scores).max(axis=1) <= _MAX_NORMAL_VALUE)
         near_misses = int(np.count_nonzero(worst <= 2 * _DEVIATIONS) - np.count_nonzero(is_drawn))
         draws.append(Draws(list(find_ranges(is_drawn, first_row)), near_misses))
     return Matches(list(find_ranges(is_clustered, first_row)), draws)

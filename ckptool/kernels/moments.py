@@ -286,14 +286,17 @@ def _sum_row_products(rows_a: Array, rows_b: Array) -> float:
     """Return the sum of the dot products of each pair of rows. `rows_b` may be one row, which serves for all."""
     if not rows_a.size:
         return 0.0
+    return float(np.add.reduce(multiply_rows(rows_a, rows_b), dtype=np.float64))
+
+
+def multiply_rows(rows_a: Array, rows_b: Array) -> Array:
+    """Return the dot product of each pair of aligned, contiguous rows, to the precision of float32 or better."""
     numkong_name = _NUMKONG_NAMES.get(rows_a.dtype.type)
     if numkong_name is None:
-        row_sums = np.vecdot(rows_a, rows_b)
-    else:
-        # NumKong is given the bits, since Python's buffers have no names for most of these dtypes.
-        bits = np.uint8 if rows_a.itemsize == 1 else np.uint16
-        row_sums = np.asarray(numkong.dot(rows_a.view(bits), rows_b.view(bits), numkong_name))
-    return float(np.add.reduce(row_sums, dtype=np.float64))
+        return np.asarray(np.vecdot(rows_a, rows_b))
+    # NumKong is given the bits, since Python's buffers have no names for most of these dtypes.
+    bits = np.uint8 if rows_a.itemsize == 1 else np.uint16
+    return np.asarray(numkong.dot(rows_a.view(bits), rows_b.view(bits), numkong_name)).reshape(-1)
 
 
 @cache

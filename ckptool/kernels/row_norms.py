@@ -9,12 +9,11 @@ import math
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-import numkong
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptool.kernels.moments import copy_as_floats, is_exact_in_float32
+from ckptool.kernels.moments import multiply_rows
 from ckptool.tensors.dtypes import Array, widen_to_numpy
 
 RANKED_ROWS = 5
@@ -23,6 +22,10 @@ _EQUAL_NORM_TOLERANCE = 1e-4
 _VALUES_PER_STEP = 128 * 1024
 """Only this many values are converted at a time."""
 _ROWS_PER_STEP = 16 * 1024
+_ROUGH_DTYPES = ("float32", "float16", "bfloat16")
+_ROUGH_TOLERANCE = 1e-3
+"""A norm that is summed in float32 is well within this share of the true one, if it lies in `_ROUGH_RANGE`."""
+_ROUGH_RANGE = (1e-12, 1e18)
 
 RowRange: TypeAlias = tuple[int, int]
 """A half-open range of rows."""
@@ -119,28 +122,34 @@ def _iter_norms_of_steps(values: Array, offset: int, row_size: int) -> Iterator[
 
 
 def _compute_norms(matrix: Array) -> tuple[Array, Array]:
-    """Return for each row the L2 norm of its finite values, and how many those are."""
+    """Return for each row the L2 norm of its finite values, and how many those are.
+
+    Floats are first summed in float32, which is several times faster. Only rows that may be reported are done again.
+    """
+    l2 = np.zeros(len(matrix))
+    finite = np.full(len(matrix), matrix.shape[1])
+    is_ordinary = np.zeros(len(matrix), bool)
+    if matrix.dtype.name in _ROUGH_DTYPES and matrix.flags.aligned and matrix.flags.c_contiguous:
+        l2 = np.sqrt(multiply_rows(matrix, matrix), dtype=np.float64)
+        ranked = np.sort(l2[(l2 > _ROUGH_RANGE[0]) & (l2 < _ROUGH_RANGE[1])])
+        if len(ranked) > RANKED_ROWS:
+            low, high = ranked[RANKED_ROWS - 1], ranked[-RANKED_ROWS]
+            is_ordinary = (l2 > low * (1 + _ROUGH_TOLERANCE)) & (l2 < high * (1 - _ROUGH_TOLERANCE))
+    notable = np.flatnonzero(~is_ordinary)
     height = _VALUES_PER_STEP // matrix.shape[1]
-    parts = [matrix[start : start + height] for start in range(0, len(matrix), height)]
-    if is_exact_in_float32(matrix):
-        norms = np.sqrt(np.concatenate([_sum_squares(part) for part in parts]))
+    for start in range(0, len(notable), height):
+        rows = notable[start : start + height]
+        l2[rows], finite[rows] = _compute_exact_norms(matrix[rows])
+    return l2, finite
+
+
+def _compute_exact_norms(matrix: Array) -> tuple[Array, Array]:
+    """Do so in float64, where the square of a narrower number neither vanishes nor overflows."""
+    if matrix.itemsize <= 4:
+        squares = widen_to_numpy(matrix).astype(np.float64)
+        norms = np.sqrt(np.square(squares, out=squares).sum(axis=1))
         if np.isfinite(norms).all():
             return norms, np.full(len(matrix), matrix.shape[1])
-    all_norms, all_counts = zip(*map(_compute_norms_with_scaling, parts), strict=True)
-    return np.concatenate(all_norms), np.concatenate(all_counts)
-
-
-def _sum_squares(matrix: Array) -> Array:
-    """NumKong multiplies float32 in float64, where no square vanishes or overflows. So only zeros have the norm 0."""
-    floats = (
-        np.require(matrix, requirements=["A", "C"])
-        if matrix.dtype == np.float32
-        else copy_as_floats(matrix, np.float32)
-    )
-    return np.asarray(numkong.dot(floats, floats)).reshape(-1)
-
-
-def _compute_norms_with_scaling(matrix: Array) -> tuple[Array, Array]:
     wide = widen_to_numpy(matrix).astype(np.complex128 if matrix.dtype.kind == "c" else np.float64)
     is_finite = np.isfinite(wide)
     parts = np.where(is_finite, wide, 0).view(np.float64)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import ckptool
+from ckptool.pipeline.journal import FIRST_VERSION_KEY, StateFile
 from tests.support.files import save
 from tests.support.jobs import command, in_steps, json_lines
 from tests.support.terminal import on_terminal
@@ -187,3 +188,21 @@ def test_a_gguf_names_its_own_tokens(tmp_path):
     values = plant(make_trained(200), [3, 4, 150])
     (tmp_path / "m.gguf").write_bytes(header + bytes(-len(header) % 32) + values.tobytes())
     assert ckptool.scan(tmp_path / "m.gguf", rows=True)[0].rows.tokens == ["t3", "t4", "t150"]
+
+
+def test_a_checkpoint_that_an_earlier_version_finished_is_searched(tmp_path):
+    paths = [save(tmp_path / name, {EMBEDDING: plant(make_trained(200), [1, 2, 3])}) for name in "ab"]
+    state = tmp_path / "state"
+    values = {}
+    while "rows/0" not in values:
+        with pytest.raises(ckptool.StoppedError):
+            ckptool.scan(paths, rows=True, dequantize=False, run=ckptool.Run(state, max_bytes=1))
+        file = StateFile(str(state))
+        values = dict(file.values)
+        if "rows/0" in values:
+            [row] = json.loads(values["rows/0"])
+            del row["rows"]["untrained"]
+            file.commit({"rows/0": json.dumps([row]).encode(), FIRST_VERSION_KEY: b"3"})
+        file.close()
+    report = ckptool.scan(paths, rows=True, dequantize=False, run=ckptool.Run(state))
+    assert [row.rows.untrained for row in report] == [[(1, 4)], [(1, 4)]]

@@ -185,7 +185,7 @@ def _unite(ranges: Iterable[RowRange]) -> list[RowRange]:
 
 
 class _Table:
-    """A token table as a `Readable`: float32, with a row for each token. A work unit is one block, of whole rows."""
+    """A token table as a `Readable`, with a row for each token. A work unit is one block, of whole rows."""
 
     def __init__(self, tensor: Tensor, token_axis: int) -> None:
         self._tensor = tensor
@@ -200,15 +200,17 @@ class _Table:
         return units
 
     def read_rows(self, rows: list[int]) -> Array:
-        """Return a few rows, whose numbers ascend."""
+        """Return a few rows, whose numbers ascend, as float32."""
         runs = [[row for _, row in run] for _, run in groupby(enumerate(rows), key=lambda pair: pair[1] - pair[0])]
-        return np.concatenate([self._read((range(run[0], run[-1] + 1), range(self.width))) for run in runs])
+        parts = [self._read((range(run[0], run[-1] + 1), range(self.width))) for run in runs]
+        return copy_as_floats(np.concatenate(parts), np.float32)
 
     def _read(self, region: Region) -> Array:
         selection = self._select_stored(region)
         values, _ = self._tensor.read_block(selection, selection.region, False)
-        floats = values if values.dtype == np.float32 else copy_as_floats(np.ascontiguousarray(values), np.float32)
-        return np.ascontiguousarray(floats.T if self._axis_step < 0 else floats)
+        is_multiplied_as_stored = values.dtype.name in ("float16", "bfloat16")
+        dtype = values.dtype if is_multiplied_as_stored else np.float32
+        return np.require(values.T if self._axis_step < 0 else values, dtype, ["C", "A"])
 
     def _select_stored(self, region: Region) -> Selection:
         return self._tensor.select(tuple(slice(axis.start, axis.stop) for axis in region[:: self._axis_step]))
@@ -264,6 +266,7 @@ class _SketchFold(_TableFold[_Sketch]):
     partial_type = result_type = _Sketch
 
     def measure(self, rows: Array, first_row: int) -> _Sketch:
+        rows = copy_as_floats(rows, np.float32)
         groups = [[first_row + row for row in group] for group in clusters.propose_groups(rows)]
         return _Sketch(groups, rows.sum(axis=0, dtype=np.float64).tolist())
 
