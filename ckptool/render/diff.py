@@ -33,7 +33,6 @@ _NOTABLE_NORM_RATIO = 1.5
 _CELLS_OF_STRINGS = 6
 """Strings are only equal or unequal, so their row ends before the column `rel L2`."""
 
-_NO_GROUPING = Grouping()
 _MAX_NAMED_OF_A_KIND = 5
 _MEASURES_OF_CHANGE = ("rel_l2", "l2_diff", "max_abs", "changed", "changed_tensors")
 
@@ -124,13 +123,7 @@ _KEY_COLUMNS = [
 
 
 def print_report(
-    rows: Report[DiffRow],
-    order: RowOrder,
-    form: Form,
-    *,
-    is_matched: bool,
-    grouping: Grouping = _NO_GROUPING,
-    shows_all: bool = False,
+    rows: Report[DiffRow], order: RowOrder, form: Form, *, is_matched: bool, grouping: Grouping, shows_all: bool
 ) -> None:
     """Print the rows or groups that `order` keeps, and then the errors and the verdict of all."""
     totals = total_report(rows, grouping)
@@ -151,7 +144,7 @@ def print_report(
 
 
 def print_keys_report(
-    rows: Report[DiffRow], order: RowOrder, form: Form, *, grouping: Grouping = _NO_GROUPING, shows_all: bool = False
+    rows: Report[DiffRow], order: RowOrder, form: Form, *, grouping: Grouping, shows_all: bool
 ) -> None:
     """Print the names and shapes that differ, then the causes and what mends them, and the verdict."""
     totals = total_report(rows, grouping)
@@ -217,6 +210,8 @@ def _annotate(row: DiffRow, cells: Sequence[str], *, shows_all: bool) -> Row:
             remark=f"shape {_describe_shapes(row) or 'differs'}",
             details=_describe_partner(row),
         )
+    if row.excused:
+        return Row(cells[:2], style="dim", remark=f"{WORDS_FOR_STATUS[row.status]}, needs no partner ({row.excused})")
     if not isinstance(row.changed, int):  # The values were not compared.
         return Row(cells[:2], style="error" if row.error else "warning", remark=WORDS_FOR_STATUS[row.status])
     if row.status == "same":
@@ -224,6 +219,8 @@ def _annotate(row: DiffRow, cells: Sequence[str], *, shows_all: bool) -> Row:
     if row.max_abs is None:  # The values are strings.
         cells = cells[:_CELLS_OF_STRINGS]
     details = _describe_partner(row)
+    if row.tensors and row.within_rounding is False:
+        details.append("not all within rounding")
     if shows_all:
         details += [f"same: {escape(name)}" for name in fold_names(row.unchanged or ())]
     return Row(cells, remark=_describe_scale(row), details=details)

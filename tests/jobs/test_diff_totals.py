@@ -94,3 +94,10 @@ def test_a_pipe_gets_the_counts_of_a_group_after_the_usual_columns(paths):
 def test_the_summary_names_the_top_row(paths, options):
     _, top, *_, most, _ = on_terminal("diff", *paths, *options.split(), code=1, columns=160).splitlines()
     assert most.split(": ")[1] == top.split()[0]
+
+
+def test_a_buffer_that_needs_no_partner_does_not_hide_a_missing_weight_of_its_module():
+    _, b = make_pair()
+    a = b | {"layers.0.inv_freq": np.arange(3.0), "layers.0.gate.weight": np.arange(5.0)}
+    rows = ckptool.diff(a, b, match=True, depth=1)
+    assert {(row.excused, row.tensors) for row in rows if row.status == "only_a"} == {("buffer", 1), (None, 1)}

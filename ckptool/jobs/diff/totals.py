@@ -28,7 +28,7 @@ class _DiffAdder(Adder[DiffRow]):
         return None if row.status in ("setting", "error") else row.name
 
     def get_module_key(self, row: DiffRow) -> Hashable:
-        return "compared" if isinstance(row.changed, int) else row.status
+        return "compared" if isinstance(row.changed, int) else row.status, row.excused
 
     def get_layer_key(self, row: DiffRow) -> Hashable:
         part = None if (row.index or "").isdigit() else row.index  # The layers of a stack are repeats too.
@@ -43,6 +43,7 @@ class _DiffAdder(Adder[DiffRow]):
             total.index = _get_shared(rows, "index")
         total.tensors = sum(row.tensors or 1 for row in rows)
         total.role = _get_shared(rows, "role")
+        total.excused = rows[0].excused
         total.odd_layout = next((row.odd_layout for row in rows if row.odd_layout), None)
         if isinstance(rows[0].changed, int):
             _add_up_changes(total, rows)

@@ -10,7 +10,7 @@ from msgspec import Struct
 from ckptool.assembly.roles import guess_role
 from ckptool.errors import CkptoolError
 from ckptool.jobs.folds import Histogram
-from ckptool.jobs.report import FailedRow, Verdict
+from ckptool.jobs.report import FailedRow, Verdict, abridge_result
 from ckptool.jobs.scan.notable_rows import NotableRows, SummaryWithRows
 from ckptool.kernels.moments import derive_l2_norm
 from ckptool.kernels.statistics import Summary
@@ -48,6 +48,8 @@ class ScanRow(Struct, omit_defaults=True, gc=False):
     role: Role | None = None
     rows: NotableRows | None = None
     """Only on request, for numbers that have a first axis."""
+
+    __repr__ = abridge_result
 
     @property
     def is_unset_best_score(self) -> bool:
