@@ -37,7 +37,7 @@ def compare_values(
 ) -> Report[DiffRow]:
     """Return the report on the selected tensors, with hints if their names do not line up."""
     if match:
-        names.match(engine)
+        names.match(engine, selectors)
     lined_up = [item for name, index in selectors.match(names) for item in line_up_parts(names, name, index)]
     pairs = [item for item in lined_up if isinstance(item, Pair)]
     warn_of_unused_excludes(selectors.exclude, names)
