@@ -78,7 +78,7 @@ def _find_half_step(dtype: str, *, is_across: bool = False) -> float:
     """Return half the step between a quantized dtype's levels, as a share of the largest value nearby."""
     if dtype in DTYPES:
         return 0.0
-    if dtype.startswith("tq"):
+    if dtype.startswith(("tq", "q2_0")):
         return 1 / 2  # The levels are -1, 0 and 1.
     gguf_type = _GGUF_TYPE.fullmatch(dtype)
     named = gguf_type or _BITS_IN_NAME.search(dtype)
