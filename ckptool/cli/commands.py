@@ -182,7 +182,7 @@ def scan(
     histogram: Annotated[bool, typer.Option("--histogram", help="Add a histogram of each tensor.")] = False,
     rows: Annotated[
         bool,
-        typer.Option("--rows", help="Name the rows that are all zero, smallest and largest, such as untrained tokens."),
+        typer.Option("--rows", help="Name the untrained tokens, and the zero, smallest and largest rows."),
     ] = False,
     sort: options.SortKey = None,
     top: options.Top = None,
