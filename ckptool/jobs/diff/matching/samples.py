@@ -38,6 +38,8 @@ _ROTARY_ORDER = (0, 2, 1)
 _VALUES_PER_CORNER = 256
 MAX_WHOLE_VALUES = 2 * _VALUES_PER_CORNER
 """A tensor of up to this many values is taken whole. States hold samples, so a change here needs a new version."""
+_MAX_VALUES_TO_READ_WHOLE = 16 * 1024
+"""One read of so many values costs less than those of two corners."""
 
 _SAMPLE_DTYPE = np.dtype("<f4")
 
@@ -280,11 +282,12 @@ def _read_corners(
 
 
 def _plan_corners(shape: Shape, positions: Array) -> _Corners:
-    indices = np.unravel_index(positions, shape) if shape else ()
+    if prod(shape) <= _MAX_VALUES_TO_READ_WHOLE:
+        picks = np.unique(_add_last_corner(shape, positions))
+        return _Corners([select_all(shape)], [picks], np.arange(len(picks)))
+    indices = np.unravel_index(positions, shape)
     box = tuple(int(axis.max()) + 1 for axis in indices)
-    picks = np.ravel_multi_index(indices, box) if shape else positions
-    if prod(shape) <= MAX_WHOLE_VALUES:
-        return _Corners([select_all(box)], [picks], np.arange(len(picks)))
+    picks = np.ravel_multi_index(indices, box)
     last_region = tuple(range(stop - length, stop) for stop, length in zip(shape, box, strict=True))
     _, order = np.unique(np.concatenate([positions, prod(shape) - 1 - positions[::-1]]), return_index=True)
     return _Corners([select_all(box), Selection(last_region, box)], [picks, prod(box) - 1 - picks[::-1]], order)
