@@ -26,7 +26,6 @@ PARAMETER_KINDS = ("weight", "bias", "mean", "variance")
 """A layer's tensors end in these words. Keras numbers its `vars` in this order."""
 
 _SUFFIX = re.compile(r"(:0|/\.ATTRIBUTES/VARIABLE_VALUE|[./]value)$")
-_SEPARATOR = re.compile(r"[./]")
 _TOKEN = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]{1,18}|[^\W\dA-Za-z_]+")
 _WRAPPERS = (conventions.WRAPPERS - {"net", "network", "weights"}) | {"", "transformer", "batch_stats"}
 """A `net` may be a layer of the model, whose name helps to pair it. Some frameworks' names begin with the others."""
@@ -244,7 +243,10 @@ def _parse_names(names: Iterable[str]) -> dict[str, Name]:
 
 def _split_without_wrappers(name: str) -> list[str]:
     """Return the parts of a name, without those at its start that only wrap the model."""
-    return _SEPARATOR.split(conventions.strip_wrappers(name, _WRAPPERS))
+    parts = name.replace("/", ".").split(".")
+    while len(parts) > 1 and parts[0] in _WRAPPERS:
+        del parts[0]
+    return parts
 
 
 def measure_similarity(a: Tokens, b: Tokens) -> float:
