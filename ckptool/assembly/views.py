@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import lcm, prod
+from operator import mul
 from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
@@ -119,6 +120,29 @@ def unstack(operand: Operand) -> list[Operand]:
             pieces_at_index[piece.start[0] + row].append(taken)
     nbytes = operand.entry.nbytes
     return [_make_view(operand, shape, pieces, nbytes and nbytes // count) for pieces in pieces_at_index]
+
+
+def take_rows(operand: Operand, index: Shape, rows: range | None = None) -> Operand:
+    """Return what lies at an index of the leading axes, or some rows of that. Plain bytes stay one plain piece."""
+    shape = operand.shape[len(index) :]
+    piece, *others = operand.entry.pieces or [None]
+    is_whole = piece is not None and not others and piece.shape == operand.shape
+    if (
+        not is_whole
+        or type(piece) is not StridedPiece
+        or piece.strides
+        or piece.checksum()
+        or piece.dtype not in DTYPES
+    ):
+        for position in index:
+            [operand] = unstack(slice_axis(operand, 0, position, position + 1))
+        return slice_axis(operand, 0, rows.start, rows.stop) if rows else operand
+    if rows:
+        index, shape = (*index, rows.start), (len(rows), *shape[1:])
+    item_bytes = DTYPES[piece.dtype].item_bytes
+    skipped_bytes = item_bytes * sum(map(mul, index, c_strides(operand.shape)))
+    taken = replace(piece, start=(0,) * len(shape), shape=shape, offset_bytes=piece.offset_bytes + skipped_bytes)
+    return _make_view(operand, shape, [taken], item_bytes * prod(shape))
 
 
 def reshape(operand: Operand, shape: Shape) -> Operand:

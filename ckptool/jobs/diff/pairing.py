@@ -269,6 +269,5 @@ def _look_up(checkpoint: Checkpoint, catalog: Catalog, name: str, stored_name: s
     if stored_name is None:
         return catalog.listing_error.for_tensor(name) if catalog.listing_error else None
     if stored_name in catalog.entries:
-        tensor = Tensor(checkpoint, stored_name, catalog)
-        return part.view(tensor) if part else tensor
+        return part.tensor if part else Tensor(checkpoint, stored_name, catalog)
     return catalog.lost[stored_name].for_tensor(stored_name)

@@ -11,6 +11,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import permutations
 from math import prod
 from typing import NamedTuple, TypeAlias
 
@@ -30,7 +31,10 @@ _MAX_DISTANCE = 0.45
 """Unrelated lines are about 1.4 of their norm apart, and a quantization to two bits moves one by about 0.3."""
 _KIN_AT_EACH_END = 64
 """Of the tensors that differ only in their numbers, so many of the first and of the last are looked at."""
+_ALIKE_AT_EACH_END = 512
+"""Likewise of those that share a shape, which bounds the search where names say nothing."""
 _HOSTS_PER_SHAPE = 3
+_GUESTS_AT_ONCE = 16
 _MIN_PADDING_MULTIPLE = 8
 _MAX_PADDING_MULTIPLE = 1024
 """Megatron pads a vocabulary to a multiple of 128 times the number of tensor-parallel ranks."""
@@ -64,7 +68,8 @@ def find_cuts(engine: Engine, pairs: Pairs) -> tuple[dict[str, Cut], dict[str, C
         for name in _list_open(sides[number], sides[1 - number])
     }
     sizes = [Counter(tensor.size for (side, _), tensor in tensors.items() if side == number) for number in (0, 1)]
-    if not all(sizes) or (sizes[0] == sizes[1] and not any(list_contents(name) for _, name in tensors)):
+    has_spare_sizes = sizes[0] - sizes[1] and sizes[1] - sizes[0]
+    if not (has_spare_sizes or (all(sizes) and any(list_contents(name) for _, name in tensors))):
         return {}, {}
     search = _Search(engine, sides, tensors)
     search.cut_padding()
@@ -130,12 +135,9 @@ class _Search:
 
     def cut_hosts(self) -> None:
         """Cut the hosts and their guests by the majority of a few of each shape, and their kin alike."""
-        keys = [
-            key
-            for kin in self._kin.values()
-            for key in dict.fromkeys(kin[:_KIN_AT_EACH_END] + kin[-_KIN_AT_EACH_END:])
-            if key not in self.cuts
-        ]
+        keys = [key for kin in self._kin.values() for key in _take_ends(kin, _KIN_AT_EACH_END) if key not in self.cuts]
+        alike_keys = group_by(keys, lambda key: (key[0], self._tensors[key].shape)).values()
+        keys = [key for alike in alike_keys for key in _take_ends(alike, _ALIKE_AT_EACH_END)]
         all_lines = [lines for key in keys for lines in _iter_lines(key, self._tensors[key].shape)]
         ends = self._read("ends", [(lines, range(0, lines.length, lines.length - 1)) for lines in all_lines])
         guests = dict(self._iter_guests(ends))
@@ -167,17 +169,13 @@ class _Search:
     def _iter_guests(self, ends: dict[_Lines, Array]) -> Iterator[tuple[_Lines, _Lines]]:
         """Yield lines with those of the other side that begin or end most nearly as they do."""
         for alike in group_by(ends, lambda lines: lines.width).values():
-            for side in (0, 1):
-                others = [lines for lines in alike if lines.key[0] != side]
-                if not others:
-                    continue
-                firsts, lasts = np.stack([ends[lines] for lines in others], axis=1)
-                for lines in (lines for lines in alike if lines.key[0] == side):
-                    distances = _measure(firsts, ends[lines][0]), _measure(lasts, ends[lines][1])
-                    # One that has both ends comes before one that has only one.
-                    scores = np.minimum(distances, _MAX_DISTANCE).sum(axis=0)
-                    if scores.min() < 2 * _MAX_DISTANCE - 1e-6:
-                        yield lines, others[scores.argmin()]
+            for own, others in permutations(group_by(alike, lambda lines: lines.key[0]).values(), 2):
+                own_ends, other_ends = (np.stack([ends[lines] for lines in some], axis=1) for some in (own, others))
+                # One that has both ends comes before one that has only one.
+                scores = sum(np.maximum(0, _MAX_DISTANCE - _measure(own_ends[end], other_ends[end])) for end in (0, 1))
+                for lines, own_scores in zip(own, np.asarray(scores), strict=True):
+                    if own_scores.any():
+                        yield lines, others[own_scores.argmax()]
 
     def _may_hold(self, host: _Lines, guest: _Lines) -> bool:
         if host.length != guest.length:
@@ -286,17 +284,22 @@ def _iter_lines(key: _Key, shape: Shape) -> Iterator[_Lines]:
                 yield _Lines(key, stack_index, axis, length, width)
 
 
+def _take_ends(keys: list[_Key], count: int) -> list[_Key]:
+    return keys if len(keys) <= 2 * count else keys[:count] + keys[-count:]
+
+
 def _spread(hosts: list[_Lines]) -> list[_Lines]:
     """Return a few hosts that lie far apart."""
     return hosts[:: -(-len(hosts) // _HOSTS_PER_SHAPE)]
 
 
-def _measure(lines: Array, line: Array) -> Array:
-    """Return how far each of `lines` is from `line`, over its norm. A constant line is near to none."""
-    if line.min() == line.max():
-        return np.full(len(lines), np.inf)
-    line = line.astype(np.float64)
-    distances: Array = np.linalg.norm(lines - line, axis=1) / np.linalg.norm(line - line.mean())
+def _measure(lines: Array, others: Array) -> Array:
+    """Return a row for each line with its distance from each other, over its spread. A constant one is near to none."""
+    lines, others = lines.astype(np.float64), others.astype(np.float64)
+    squares = np.square(lines).sum(axis=1, keepdims=True) + np.square(others).sum(axis=1) - 2 * lines @ others.T
+    spreads = lines.var(axis=1, keepdims=True) * lines.shape[1]
+    ratios = np.divide(squares, spreads, out=np.full_like(squares, np.inf), where=spreads > 0)
+    distances: Array = np.sqrt(np.maximum(0, ratios))
     return distances
 
 
@@ -304,12 +307,10 @@ def _locate_guests(host: Array, guests: list[tuple[int, Array]]) -> tuple[int, S
     """Return the groups and the edges of a host's cut. `guests` has the length and the two ends of each candidate."""
     length = len(host)
     guests = [(guest_length, ends) for guest_length, ends in guests if guest_length < length]
-    host = host.astype(np.float64)
-    squares = np.square(host).sum(axis=1)
     runs = []
-    for guest_length, ends in guests:
-        first, last = (squares - 2 * ends.astype(np.float64) @ host.T).argmin(axis=1).tolist()
-        distance = max(_measure(host[[first]], ends[0])[0], _measure(host[[last]], ends[1])[0])
+    for guest_length, distances in _iter_distances(guests, host):
+        first, last = distances.argmin(axis=1).tolist()
+        distance = distances.min(axis=1).max()
         # The lines that a guest does not span are those that the other guests have in one group.
         groups, remainder = divmod(length - guest_length, length - (last + 1 - first) or length)
         if distance < _MAX_DISTANCE and groups and not (remainder or length % groups or guest_length % groups):
@@ -323,6 +324,13 @@ def _locate_guests(host: Array, guests: list[tuple[int, Array]]) -> tuple[int, S
         if own_groups == groups and stop <= length // groups and is_free:
             taken.append((start, stop))
     return groups, tuple(sorted({0, length // groups}.union(*taken)))
+
+
+def _iter_distances(guests: list[tuple[int, Array]], host: Array) -> Iterator[tuple[int, Array]]:
+    """Yield the length of each guest, and how far its two ends are from each line of the host."""
+    for start in range(0, len(guests), _GUESTS_AT_ONCE):
+        lengths, ends = zip(*guests[start : start + _GUESTS_AT_ONCE], strict=True)
+        yield from zip(lengths, _measure(np.concatenate(ends), host).reshape(len(ends), 2, -1), strict=True)
 
 
 def _find_regrouping(host: Array, guest: Array) -> tuple[int, Shape]:

@@ -12,10 +12,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ckptool.jobs.diff.matching.names import Pairs, group_by, measure_similarity
-from ckptool.jobs.diff.matching.parts import Cut, Part, list_contents
+from ckptool.jobs.diff.matching.parts import Part, list_contents
 from ckptool.tensors.selection import Shape
 
-_PLACE = re.compile(r"(?<!\bw)(?<!fc)(?<!ln_)(?<!norm)(?<!\d)\d{1,18}")
+_PLACE = re.compile(r"(\d(?<!\bw.)(?<!fc.)(?<!ln_.)(?<!norm.)\d{0,17})")
 """The number of a layer or an expert. Those of `w1`, `fc2`, `ln_1` and `norm2` say what a tensor is."""
 _CONTENTS = {
     "query": re.compile(r"(?<![a-z])(w?q|query)(?![a-z])"),
@@ -39,17 +39,15 @@ class _Member(NamedTuple):
     place: Shape
     content: str | None
     """Which of query, key, value, gate and up the name says that it is."""
+    is_part: bool
 
     @classmethod
     def of(cls, alias: str, parts: Mapping[str, Part]) -> _Member:
         part = parts.get(alias) or Part(alias)
-        kind = _PLACE.sub("#", alias)
-        content = _find_content(_PLACE.sub("#", part.name), len(part.cut.edges), part.slot)
-        return cls(alias, part, kind, tuple(map(int, _PLACE.findall(alias))), content)
-
-    @property
-    def is_part(self) -> bool:
-        return self.part.cut != Cut(0)
+        pieces = _PLACE.split(alias)
+        kind = "#".join(pieces[::2])
+        content = _find_content(part.name if alias in parts else kind, len(part.cut.edges), part.slot)
+        return cls(alias, part, kind, tuple(map(int, pieces[1::2])), content, alias in parts)
 
     def count_slots(self) -> _Member:
         """Return it with its slot as a place, unless its name says what it holds. Experts may lie end to end."""
@@ -62,7 +60,7 @@ class _Member(NamedTuple):
 def _find_content(name: str, edge_count: int, slot: int) -> str | None:
     if contents := list_contents(name):
         return contents[slot] if len(contents) == edge_count - 1 else None
-    last_words = ".".join([word for word in re.split("[./]", name) if word != "#"][-2:])
+    last_words = ".".join([word for word in re.split("[./]", name) if word.strip("#0123456789")][-2:])
     found = [content for content, pattern in _CONTENTS.items() if pattern.search(last_words)]
     return found[0] if len(found) == 1 and not edge_count else None  # GGUF calls a fused gate and up `ffn_up`.
 

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container, Iterator, Mapping
-from functools import partial
-from itertools import pairwise, product
+from functools import lru_cache, partial
+from itertools import product
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from ckptool.assembly.derived import Operand
-from ckptool.assembly.views import slice_axis, slice_groups, unstack
+from ckptool.assembly.views import slice_groups, take_rows
 from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import TensorView
 from ckptool.tensors.names import natural_order
@@ -25,6 +27,7 @@ _FUSED_NAMES = {
     r"up_?gate": ("up", "gate"),
 }
 """What a fused tensor's name says that it holds, in order."""
+_NUMBER = re.compile(r"\.\d+\.")
 _UNNUMBERED_LAYERS = re.compile(r"(?<![^./])(layers?|blocks?|h)(?=[./]\D)")
 _LAST_WORD = re.compile(r"([./_](weight|bias|kernel|scale))?$")
 
@@ -43,7 +46,7 @@ class Cut(NamedTuple):
     """Whether the second of two parts only fills up a vocabulary."""
 
 
-class Part(NamedTuple):
+class Part(Struct, gc=False):
     """One part of a tensor. Under `Cut(0)` it is the whole."""
 
     name: str
@@ -52,6 +55,8 @@ class Part(NamedTuple):
     stack_index: Shape = ()
     slot: int = 0
     """Which run of the fused axis it takes."""
+    tensor: Tensor | None = None
+    """The view that shows it."""
 
     @property
     def is_padding(self) -> bool:
@@ -77,13 +82,14 @@ class Part(NamedTuple):
         stacked = f" of {list(self.stack_index)}" if self.stack_index else ""
         return f"{'columns' if self.cut.axis else 'rows'} {start}:{stop} in each of {self.cut.groups} groups{stacked}"
 
-    def view(self, tensor: Tensor) -> Tensor:
-        """Return this part of `tensor`, without reading it."""
-        return TensorView(partial(_take, self), tensor)
-
 
 def list_contents(name: str) -> tuple[str, ...]:
     """Return what a name says is fused in its tensor, in order, or nothing."""
+    return _list_contents(_NUMBER.sub(".", name))  # Layers and experts share the answer.
+
+
+@lru_cache(maxsize=4096)
+def _list_contents(name: str) -> tuple[str, ...]:
     return next((contents for pattern, contents in _FUSED_NAMES.items() if re.search(pattern, name.lower())), ())
 
 
@@ -91,7 +97,7 @@ def list_parts(tensors: Mapping[str, Tensor], cuts: Mapping[str, Cut]) -> dict[s
     """Return the parts of the tensors that have a cut, by aliases: the names that they might have on their own."""
     parts: dict[str, Part] = {}
     for name in natural_order(cuts):
-        for part in _iter_parts(name, tensors[name].shape, cuts[name]):
+        for part in _iter_parts(name, tensors[name], cuts[name]):
             alias = _make_alias(part)
             while alias in parts or (alias != name and alias in tensors):
                 alias += "'"
@@ -103,7 +109,7 @@ def replace_by_parts(tensors: Mapping[str, Tensor], parts: Mapping[str, Part]) -
     """Return the tensors to pair: the parts in place of their wholes, and no padding."""
     cut_names = {part.name for part in parts.values()}
     shown = {name: tensor for name, tensor in tensors.items() if name not in cut_names}
-    shown |= {alias: part.view(tensors[part.name]) for alias, part in parts.items() if not part.is_padding}
+    shown |= {alias: part.tensor for alias, part in parts.items() if part.tensor is not None and not part.is_padding}
     return {name: shown[name] for name in natural_order(shown)}
 
 
@@ -113,10 +119,10 @@ def drop_unused_cuts(parts: Mapping[str, Part], paired: Container[str]) -> dict[
     return {alias: part for alias, part in parts.items() if part.name in used}
 
 
-def _iter_parts(name: str, shape: Shape, cut: Cut) -> Iterator[Part]:
-    for stack_index in product(*map(range, shape[: cut.stacked_axes])):
-        for slot, _ in enumerate(pairwise(cut.edges or (0, 0))):
-            yield Part(name, cut, stack_index, slot)
+def _iter_parts(name: str, tensor: Tensor, cut: Cut) -> Iterator[Part]:
+    for stack_index in product(*map(range, tensor.shape[: cut.stacked_axes])):
+        for slot in range(max(1, len(cut.edges) - 1)):
+            yield Part(name, cut, stack_index, slot, TensorView(partial(_take, cut, stack_index, slot), tensor))
 
 
 def _make_alias(part: Part) -> str:
@@ -131,10 +137,10 @@ def _make_alias(part: Part) -> str:
     return _LAST_WORD.sub(lambda last: "".join(f".{word}" for word in words) + last[0], name, count=1)
 
 
-def _take(part: Part, operand: Operand) -> Operand:
-    for index in part.stack_index:
-        [operand] = unstack(slice_axis(operand, 0, index, index + 1))
-    cut = part.cut
+def _take(cut: Cut, stack_index: Shape, slot: int, operand: Operand) -> Operand:
     if not cut.edges:
-        return operand
-    return slice_groups(operand, cut.axis, cut.groups, cut.edges[part.slot], cut.edges[part.slot + 1])
+        return take_rows(operand, stack_index)
+    start, stop = cut.edges[slot : slot + 2]
+    if cut.axis == 0 and cut.groups == 1:
+        return take_rows(operand, stack_index, range(start, stop))
+    return slice_groups(take_rows(operand, stack_index), cut.axis, cut.groups, start, stop)
