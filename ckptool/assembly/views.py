@@ -125,15 +125,9 @@ def unstack(operand: Operand) -> list[Operand]:
 def take_rows(operand: Operand, index: Shape, rows: range | None = None) -> Operand:
     """Return what lies at an index of the leading axes, or some rows of that. Plain bytes stay one plain piece."""
     shape = operand.shape[len(index) :]
-    piece, *others = operand.entry.pieces or [None]
-    is_whole = piece is not None and not others and piece.shape == operand.shape
-    if (
-        not is_whole
-        or type(piece) is not StridedPiece
-        or piece.strides
-        or piece.checksum()
-        or piece.dtype not in DTYPES
-    ):
+    pieces = operand.entry.pieces
+    piece = pieces[0] if len(pieces) == 1 and pieces[0].shape == operand.shape else None
+    if type(piece) is not StridedPiece or piece.strides or piece.checksum() or piece.dtype not in DTYPES:
         for position in index:
             [operand] = unstack(slice_axis(operand, 0, position, position + 1))
         return slice_axis(operand, 0, rows.start, rows.stop) if rows else operand

@@ -167,8 +167,8 @@ def _line_up_part(names: PairedNames, alias: str, index: str | None) -> Pair | R
         return item
     row = item if isinstance(item, DiffRow) else item.row
     row.layout = "part"
-    row.index_b = part_b and part_b.index
-    row.part = part.describe() or (part_b and part_b.describe())
+    row.index_b = part_b.index if part_b else None
+    row.part = part.describe() or (part_b.describe() if part_b else None)
     if part_a or alias not in names.stored_names_a:
         row.name, row.index = part.name, part.index
     if part.is_padding:
