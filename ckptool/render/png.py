@@ -213,6 +213,7 @@ def _draw_training_run(all_axes: list[Axes], logged: list[str], steps: list[Tren
         axes.grid(alpha=0.3)
         if axes.dataLim.y1 > 10 * axes.dataLim.y0 > 0 and label != _LOG_LABELS["learning_rate"]:
             axes.set_yscale("log")
+            axes.tick_params(axis="y", which="minor", labelleft=axes is tensor_axes)
     total_axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     all_axes[-1].set_xlabel(f"{'step' if has_steps else 'checkpoint'} of {name_run(steps)}", parse_math=False)
 

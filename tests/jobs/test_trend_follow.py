@@ -246,3 +246,12 @@ def test_a_look_that_keeps_failing_gets_one_warning(monkeypatch, caplog):
     with Watcher(list_steps).watch_in_background() as looks:
         assert next(looks) == []
     assert caplog.text.count("it names a step that is not there") == 1
+
+
+def test_a_step_waits_for_the_log_that_the_trainer_writes_last(run, following):
+    folder = Path(save_step(run, 20)).parent
+    (folder / "training_args.bin").write_bytes(b"")
+    assert following.wait() == []
+    (folder / "trainer_state.json").write_text('{"log_history": [{"step": 20, "loss": 2.5}]}')
+    assert following.wait() == [20]
+    assert following.history.steps[-1].rows[0].loss == 2.5

@@ -153,7 +153,7 @@ def find_recorded_onsets(name, steps):
     return find_onsets(steps, sizes_at)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "lora", "batch-norm-sgd", "batch-norm-adam"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "lora", "restarts", "batch-norm-sgd", "batch-norm-adam"])
 def test_real_healthy_runs_have_no_alert_however_they_are_saved(name):
     rng = np.random.default_rng(0)
     even = [range(first * every, 101, every) for every in (1, 2, 5, 10, 25) for first in (0, 1, 3)]

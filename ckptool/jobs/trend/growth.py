@@ -143,10 +143,13 @@ def _find_outgrown_checkpoint(track: _Track, size: TensorNorm) -> int | None:
 
 
 def _count_diverging_norms(track: _Track, start: int) -> int:
-    """Date a rise: go back from its steepest interval after `start`, while the one before has a share of its growth."""
+    """Date a rise: go back from its steepest interval after `start`, over those that have a third of its growth."""
     growths = [math.log(after) - math.log(before) if before else 0.0 for before, after in pairwise(track.peaks)]
     onset = max(range(start, len(growths)), key=growths.__getitem__)
-    least = max(growths[onset] / (3 if track.started_small else 10), math.log(_MIN_GROWTH))
+    least = growths[onset] / 3
     while onset and growths[onset - 1] >= least:
+        onset -= 1
+    # A rise that began late in an interval shows there only as a break from the one before.
+    if onset > 1 and not track.started_small and growths[onset - 1] >= max(least / 3, 3 * growths[onset - 2]):
         onset -= 1
     return len(growths) - onset

@@ -9,7 +9,7 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from msgspec import Struct
@@ -177,7 +177,7 @@ class History:
         return latest is not None and (latest.position, latest.rows) == (reading.position, reading.rows)
 
     def add(self, reading: Reading) -> list[TrendStep]:
-        """Judge the next step of a series, and return it, after the base if it is the first.
+        """Judge the tensors of a series' next step, and return it, after the base if it is first.
 
         If it shows that a rise began earlier, the earlier rows get their alert.
         """
@@ -188,6 +188,11 @@ class History:
         steps = steps[-1:] if latest else steps
         self.steps += steps
         return steps
+
+    def judge_losses(self, series: Iterable[str]) -> None:
+        """Bring the alerts of some series up to date with their losses. Only a log's end shows what has lasted."""
+        for key in series:
+            self._series[key].judge_loss()
 
     def make_report(self, *, check: bool, unfinished: Sequence[str] = ()) -> Report[TrendRow]:
         """Return the rows of all the steps, with the verdict."""
@@ -232,11 +237,6 @@ class _RunHistory:
             self._steps[0].is_base = True
         self.readings.append(reading)
         self._add_step(reading)
-        if self._steps[-1].log:
-            self._judge_loss()
-            self._forgive_spike()
-        elif len(self._steps) > 1:
-            _set_loss_alert(self._steps[-1], self._steps[-2].loss_alert)
         return self._steps[known:]
 
     def _add_step(self, reading: Reading) -> None:
@@ -255,11 +255,12 @@ class _RunHistory:
             TrendStep(reading.checkpoint, reading.step, reading.series, rows, errors, undecoded, log, self._figures)
         )
 
-    def _judge_loss(self) -> None:
+    def judge_loss(self) -> None:
         """Give the alert to each step since the loss went wrong, or take it back if the loss has recovered."""
         alert = judge_loss(self._losses, self._rule.matrix_rms)
         for step, count in zip(self._steps, self._loss_counts, strict=True):
             _set_loss_alert(step, alert if alert and count > alert.start else None)
+        self._forgive_spike()
 
     def _forgive_spike(self) -> None:
         """Take back the alerts for a leap of most matrices at once, if it is over and the loss is where it was."""

@@ -77,6 +77,7 @@ class TrendJob:
             # Growth is judged only now, since a new step may belong before those that the state holds.
             for reading in _sort_readings(reader.saved):
                 self._history.add(reading)
+            self._history.judge_losses({step.series for step in self._history.steps})
             for step in self._history.steps:
                 self._on_step(step)
             self._update_plot()
@@ -94,6 +95,7 @@ class TrendJob:
                         if self._history.is_repeat(reading):
                             continue
                         steps = self._history.add(reading)
+                        self._history.judge_losses([reading.series])
                         for step in steps:
                             self._on_step(step)
                         if self._check and any(step.has_alert or step.undecoded for step in steps):

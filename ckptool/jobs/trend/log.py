@@ -33,6 +33,8 @@ _OPENING_ENTRIES = 10
 """These are always kept, since a run may be wrecked within its first steps."""
 _PAGE_BYTES = 64 * 1024
 _PROBE_BYTES = 4096
+_MAX_WHOLE_BYTES = 2 * 1024**2
+"""A longer part of a log is only sampled, since most of its entries would not be kept."""
 _STEP = re.compile(rb'"step": ?(\d+)\D')
 _GLOBAL_STEP = re.compile(rb'"global_step": ?(\d+)\D')
 _BARE_CONSTANT = re.compile(rb": (NaN|Infinity)\b")
@@ -123,20 +125,29 @@ def _read_pages(file: File, after: int, until: float) -> _TrainerState | None:
     until = min(until, int(global_step[1]))
     first = bisect_right(pages, float(after), lo=1, key=lambda page: read_first_step(page, math.inf))
     last = bisect_right(pages, until, lo=first, key=lambda page: read_first_step(page, 0))
-    start = pages[first - 1]
-    data = file.read(start, (pages[last] + _PROBE_BYTES if last < len(pages) else file.size) - start)
-    # The records begin with the log itself, or after the one that the page cuts in two.
-    opening = _STEP.search(data) if start else re.search(rb'"log_history"', data)
-    last_step = data.rfind(b'"step":')
-    if opening is None or last_step < 0:
-        return None
-    end = data.find(b"}", last_step) + 1 or data.rfind(b"}", 0, last_step) + 1
-    records = memoryview(data)[data.find(b"{", opening.end()) : end]
-    text = _BARE_CONSTANT.sub(rb': "\1"', b"".join((b"[", records, b"]")))  # msgspec is fast, and refuses them bare.
+    start, last_page = pages[first - 1], pages[last - 1]
+    end = pages[last] + _PROBE_BYTES if last < len(pages) else file.size
+    spans = [(start, end - start)]
+    if end - start > _MAX_WHOLE_BYTES:
+        samples = range(start + 2 * _PAGE_BYTES, last_page - _PAGE_BYTES, (end - start) // (_MAX_ENTRIES // 2))
+        spans = [(start, _PAGE_BYTES + _PROBE_BYTES), *((offset, _PROBE_BYTES) for offset in samples)]
+        spans.append((last_page - _PROBE_BYTES, end - last_page + _PROBE_BYTES))
+    parts = file.store.map(lambda span: _cut_records(file.read(*span), is_head=span[0] == 0), spans)
+    text = _BARE_CONSTANT.sub(rb': "\1"', b"[%b]" % b",".join(filter(None, parts)))  # msgspec refuses them bare.
     try:
-        return _TrainerState(int(global_step[1]), read_json_as(MemorySource(file.path, text), list[_Record], "JSON"))
+        records = read_json_as(MemorySource(file.path, text), list[_Record], "JSON")
     except (CorruptError, msgspec.ValidationError):
         return None
+    return _TrainerState(int(global_step[1]), records) if records else None
+
+
+def _cut_records(data: bytes, *, is_head: bool) -> bytes:
+    """Return the whole records among some bytes of a log. Those of the file's head begin with the log's key."""
+    opening = re.search(rb'"log_history"', data) if is_head else _STEP.search(data)
+    start = data.find(b"{", opening.end()) if opening else -1
+    last_step = data.rfind(b'"step":')
+    end = data.find(b"}", last_step) + 1 or data.rfind(b"}", 0, last_step) + 1
+    return data[start:end] if 0 <= start < last_step else b""
 
 
 def _to_number(value: Any) -> float | None:

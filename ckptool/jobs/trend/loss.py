@@ -25,6 +25,8 @@ _MIN_ERROR = 0.6
 """No error is below this share of the noise, however long the stretches, since batches are not independent."""
 _MIN_RISE = 0.15
 """It must also keep this share of the earlier loss, since the data drifts in ways that its noise does not show."""
+_RESTART_MARGIN = 1.1
+"""A learning rate is low if it is this many times below the peaks on both sides."""
 _MIN_CLEAR_LOSS = 0.01
 """A loss above this does not reach exactly zero from one entry to the next, and stay there."""
 
@@ -169,7 +171,7 @@ class _Curve:
         return bool((rises > _RISE_ERRORS * errors).any() and rises[-1] > _STAY_ERRORS * errors[-1])
 
     def _is_before_restart(self, number: int) -> bool:
-        """Return whether a stretch owes its level to a low learning rate, which the schedule then raised again."""
+        """Return whether a stretch owes its level to a low learning rate, which then went back to about its peak."""
         stretch = self._stretches[number]
-        peak = min(self._rates[: stretch.stop].max(), self._rates[stretch.stop :].max())
-        return bool(self._rates[stretch].min() < peak / 2)
+        before, after = self._rates[: stretch.start + 1].max(), self._rates[stretch.stop :].max()
+        return bool(_RESTART_MARGIN * np.median(self._rates[stretch]) < min(before, after) and after < 2 * before)
