@@ -72,20 +72,43 @@ def reveal_nans(entries: Sequence[LogEntry], earlier: Sequence[LogEntry]) -> lis
 
 def judge_loss(log: Sequence[LogEntry], matrix_rms: float) -> LossAlert | None:
     """Return what is wrong at the end of a log whose entries all have a loss. `matrix_rms` is the median matrix's."""
-    if len(log) < _MIN_STRETCH:
-        return None
-    losses = np.array([entry.loss for entry in log])
-    is_finite = np.isfinite(losses)
-    if not is_finite[-_MIN_STRETCH:].any():
-        start = int(np.flatnonzero(is_finite).max(initial=-1)) + 1
-        return judge_loss(log[:start], 0.0) or LossAlert("nan", start, log[start].step, math.nan, math.nan)
-    positions = np.flatnonzero(is_finite)  # A lone NaN is a batch that the trainer skipped.
-    if len(positions) < MIN_LOSSES:
-        return None
+    losses = np.array([entry.loss for entry in log], float)
+    positions = np.flatnonzero(np.isfinite(losses))  # A lone NaN is a batch that the trainer skipped.
+    end = int(positions.max(initial=-1)) + 1
+    finite = [log[position] for position in positions.tolist()]
+    alert = None
     with np.errstate(all="ignore"):
-        curve = _Curve([log[position] for position in positions.tolist()], losses[positions])
-        alert = curve.find_rise() or curve.find_stall(matrix_rms)
+        if len(finite) >= MIN_LOSSES:
+            alert = _Curve(finite, losses[positions]).find_rise()
+        if alert is None and len(log) - end >= _MIN_STRETCH:
+            return LossAlert("nan", end, log[end].step, math.nan, math.nan)
+        if alert is None and finite:
+            alert = _find_stall(finite, losses[positions], matrix_rms)
     return alert and alert._replace(start=int(positions[alert.start]))
+
+
+def _find_stall(log: list[LogEntry], losses: Array, matrix_rms: float) -> LossAlert | None:
+    """Return an alert if the learning rate has blown up the weights, and the loss makes no progress.
+
+    Such a run is wrecked before its first entry, so its log may show no rise.
+    """
+    rates = _list_rates(log)
+    rate, now = float(rates.max()), float(np.median(losses[-_size_stretch(len(log)) :]))
+    is_blown_up = max(_BLOWN_UP_RMS, rate) <= matrix_rms <= _MAX_RMS_PER_RATE * rate
+    # What a checkpoint records is as often of SGD, whose learning rate says nothing of the weights.
+    if not is_blown_up or log[-1].is_own or now <= _MIN_STALLED_LOSS:
+        return None
+    half = losses[: (len(log) + 1) // 2]
+    halfway = min(half[0], np.median(half[len(half) // 2 :]))
+    may_be_learning = len(log) < MIN_LOSSES or now <= (1 - _MIN_PROGRESS) * halfway
+    if may_be_learning and matrix_rms < _HOPELESS_RMS:
+        return None
+    start = int((_MAX_RMS_PER_RATE * rates >= matrix_rms).argmax())
+    return LossAlert("stall", start, log[start].step, rate, now)
+
+
+def _list_rates(log: Sequence[LogEntry]) -> Array:
+    return np.nan_to_num(np.array([entry.learning_rate or 0.0 for entry in log]))
 
 
 def has_recovered(log: Sequence[LogEntry], count: int) -> bool:
@@ -112,7 +135,7 @@ class _Curve:
     def __init__(self, log: list[LogEntry], losses: Array) -> None:
         self._log = log
         self._losses = losses
-        self._rates = np.nan_to_num(np.array([entry.learning_rate or 0.0 for entry in log]))
+        self._rates = _list_rates(log)
         recent = sum(
             (log[-1].step or 0) - (entry.step or 0) < _MAX_STAY_STEPS for entry in log[-_size_stretch(len(log)) :]
         )
@@ -140,23 +163,6 @@ class _Curve:
                 start = len(self._log) - 1 - int(lead.argmax())
                 return LossAlert("rise", start, self._log[start].step, float(levels[low]), float(levels[-1]))
         return None
-
-    def find_stall(self, matrix_rms: float) -> LossAlert | None:
-        """Return an alert if the learning rate has blown up the weights, and the loss makes no progress.
-
-        Such a run is wrecked before its first entry, so its log may show no rise.
-        """
-        rate, now = float(self._rates.max()), float(self._levels[-1])
-        is_blown_up = max(_BLOWN_UP_RMS, rate) <= matrix_rms <= _MAX_RMS_PER_RATE * rate
-        # What a checkpoint records is as often of SGD, whose learning rate says nothing of the weights.
-        if not is_blown_up or self._log[-1].is_own:
-            return None
-        first_half = self._levels[[stretch.stop <= len(self._log) // 2 for stretch in self._stretches]]
-        is_learning = matrix_rms < _HOPELESS_RMS and now <= (1 - _MIN_PROGRESS) * first_half.min()
-        if is_learning or now <= _MIN_STALLED_LOSS:
-            return None
-        start = int((_MAX_RMS_PER_RATE * self._rates >= matrix_rms).argmax())
-        return LossAlert("stall", start, self._log[start].step, rate, now)
 
     def _is_beyond_noise(self, high: int) -> bool:
         """Return whether the stretches from `high` on rose clearly above the losses before, and are still there."""
