@@ -22,6 +22,7 @@ VALUES = np.random.default_rng(0).standard_normal((16, 1024)).astype(np.float32)
 SPLIT = Case("gguf-split")
 TYPES_IN_PACKAGE = {number: kind for number, kind in TENSOR_TYPES.items() if kind.dtype != "q2_0"}
 QUANTIZED = [Type(number) for number, kind in TYPES_IN_PACKAGE.items() if kind.block_values > 1 and kind.decodable]
+QUANTIZED.remove(Type.Q1_0)  # The package cannot decode it.
 
 
 def write(path, values, kind=None, tokens=(), **options):
@@ -306,6 +307,15 @@ def test_another_type_under_the_number_of_q2_0_is_unknown_and_costs_no_neighbour
     assert_same(checkpoint["w"][...], VALUES[0, :8])
     with pytest.raises(ckptool.UnsupportedError, match="type 42"):
         checkpoint["q"][0]
+
+
+def test_q1_0_has_a_sign_bit_for_each_value(tmp_path):
+    signs = np.random.default_rng(0).choice([-1, 1], (3, 128))
+    scales = np.array([[0.5], [3], [0.125]], "<f2")
+    bits = [sum(1 << place for place, sign in enumerate(row) if sign > 0) for row in signs]
+    data = b"".join(scale.tobytes() + row.to_bytes(16, "little") for scale, row in zip(scales, bits, strict=True))
+    checkpoint = ckptool.open(craft(tmp_path / "m.gguf", [("q", (128, 3), 41, 0)], data=data))
+    assert_same(checkpoint["q"][...], (signs * scales).astype(np.float32))
 
 
 def test_a_q2_0_tensor_that_is_cut_short_is_reported(tmp_path):

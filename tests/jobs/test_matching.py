@@ -321,10 +321,12 @@ def test_the_command_suggests_matching_and_ends_with_the_odd_one(tmp_path):
     right = save(tmp_path / "right", Conversion(MODEL, conversions.to_flax).tensors)
     wrong = save(tmp_path / "wrong", Conversion(MODEL | {SQUARE: MODEL[SQUARE].T}, conversions.to_flax).tensors)
     assert b"add --match" in command("diff", a, right, code=1).stderr
-    assert on_terminal("diff", a, right, "--match").endswith(f"Same: {len(MODEL)} tensors equal in every value\n")
+    assert on_terminal("diff", a, right, "--match").endswith(
+        f"Same: {len(MODEL)} tensors equal in every value. Settings were not compared\n"
+    )
     assert on_terminal("diff", a, wrong, "--match", code=1).splitlines()[-2:] == [
         f"Odd layout: {SQUARE}: not transposed, unlike 3 similar tensors",
-        "Different: 1 in an odd layout",
+        f'Different: 1 in an odd layout ("{SQUARE}"). Settings were not compared',
     ]
     done = command("diff", a, wrong, "--match", "--json", code=1)
     assert [row["name"] for row in json_lines(done.stdout) if "odd_layout" in row] == [SQUARE]

@@ -1,7 +1,7 @@
 """Decodes quantized blocks to float32, bit for bit as the `gguf` package does.
 
-The commonest types are decoded here, in place and in fewer passes, and so is Q2_0, which the package lacks. The order
-of the floating-point operations is the package's, since another could change the last bit or the sign of a zero.
+The commonest types are decoded here, in place and in fewer passes, and so are Q1_0 and Q2_0, which the package lacks.
+The order of the floating-point operations is the package's, since another could change a last bit or a zero's sign.
 """
 
 from collections.abc import Callable
@@ -81,6 +81,11 @@ def _decode_q4_0(blocks: Array, out: Array) -> None:
     _apply_scales(codes.view(np.int8) - 8, _read_float16(blocks, 0), out)
 
 
+def _decode_q1_0(blocks: Array, out: Array) -> None:
+    bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").view(np.int8)
+    _apply_scales(2 * bits - 1, _read_float16(blocks, 0), out)
+
+
 def _decode_q2_0(blocks: Array, out: Array) -> None:
     """Decode blocks of a float16 scale and four 2-bit codes to a byte, the first in the low bits."""
     integers = _Q2_0_INTEGERS.take(blocks[:, 2:], axis=0)
@@ -115,6 +120,7 @@ def _decode_q6_k(blocks: Array, out: Array) -> None:
 
 
 _DECODERS: dict[str, Callable[[Array, Array], None]] = {
+    "q1_0": _decode_q1_0,
     "q2_0": _decode_q2_0,
     "q2_0_g128": _decode_q2_0,
     "q4_0": _decode_q4_0,

@@ -82,7 +82,7 @@ TENSOR_TYPES = {
     35: TensorType("tq2_0", 256, 66),
     39: TensorType("mxfp4", 32, 17, scale_offsets=()),
     40: TensorType("nvfp4", 64, 36, scale_offsets=()),
-    41: TensorType("q1_0", 128, 18, decodable=False),
+    41: TensorType("q1_0", 128, 18),
     Q2_0_ID: TensorType("q2_0", 64, 18),
 }
 """ggml's types by their numbers. The `gguf` package has such a table too, but importing it imports NumPy."""
