@@ -75,7 +75,7 @@ class PairedNames:
         """Whether `match` has been called."""
         return self._matching is not None
 
-    def match(self, engine: Engine, selectors: Selectors = Selectors()) -> None:  # noqa: B008
+    def match(self, engine: Engine, selectors: Selectors) -> None:
         """Pair the tensors that their names do not. A tensor of B then goes by the name of its partner."""
         from ckptool.jobs.diff.matching.layout_choice import mark_unordered_queries
         from ckptool.jobs.diff.matching.steps import match_tensors
