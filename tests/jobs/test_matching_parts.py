@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ckptool
+from tests.support.adapters import save_adapter
 from tests.support.files import save
 from tests.support.jobs import in_steps
 
@@ -243,3 +244,23 @@ def test_parts_resume_from_a_state(tmp_path):
     resumed, runs = in_steps(lambda run: ckptool.diff(a, b, match=True, run=run), tmp_path / "state", 100_000)
     assert runs > 5
     assert resumed == whole
+
+
+def test_part_without_an_index_is_described(compare):
+    model = make_model()
+    name = "model.layers.1.self_attn.k_proj.weight"
+    [row] = [row for row in compare(model, to_megatron(model)) if name in (row.name, row.name_b)]
+    side = "B" if row.name == name else "A"
+    assert (row.index, row.index_b, row.part) == (None, None, f"rows 24:32 in each of 2 groups of {side}[1]")
+
+
+@pytest.mark.parametrize(("times", "update"), [(1, "held"), (0, "missing")])
+def test_update_of_a_fused_tensor_is_sought_in_its_parts(tmp_path, times, update):
+    draw = np.random.default_rng(0).standard_normal
+    weight, down, up = draw((96, 32), "f4"), draw((4, 32), "f4"), draw((96, 4), "f4") / 100
+    base = save(tmp_path / "base/model.safetensors", {"attn.qkv.weight": weight})
+    factors = {"attn.qkv.lora_A.weight": down, "attn.qkv.lora_B.weight": up}
+    adapter = save_adapter(tmp_path / "lora", factors, r=4, lora_alpha=4, target_modules=["qkv"])
+    parts = np.split((weight + times * up @ down).astype("f2"), 3)
+    split = save(tmp_path / "b.safetensors", {f"attn.{x}.weight": part for x, part in zip("qkv", parts, strict=True)})
+    assert [row.update for row in ckptool.diff(base, split, adapter=adapter, match=True)] == [update] * 3

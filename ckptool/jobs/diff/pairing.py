@@ -168,7 +168,8 @@ def _line_up_part(names: PairedNames, alias: str, index: str | None) -> Pair | R
     row = item if isinstance(item, DiffRow) else item.row
     row.layout = "part"
     row.index_b = part_b.index if part_b else None
-    row.part = part.describe() or (part_b.describe() if part_b else None)
+    descriptions = [own.describe(side) for side, own in (("A", part_a), ("B", part_b)) if own]
+    row.part = "; ".join(filter(None, descriptions)) or None
     if part_a or alias not in names.stored_names_a:
         row.name, row.index = part.name, part.index
     if part.is_padding:

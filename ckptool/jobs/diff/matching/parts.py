@@ -23,7 +23,7 @@ from ckptool.tensors.selection import Shape
 _FUSED_NAMES = {
     r"qkv|query_key_value|(?<!crossattention\.)c_attn|w_pack|in_proj_(weight|bias)": ("query", "key", "value"),
     r"(?<![a-z])kv(?![a-z]|_[ab])|key_value|c_attn": ("key", "value"),
-    r"gate_?up|linear_fc1\.(weight|bias)|(?<![a-z])w13": ("gate", "up"),
+    r"gate_?up|gating_einsum|input_linear|linear_fc1\.(weight|bias)|(?<![a-z])w13": ("gate", "up"),
     r"up_?gate": ("up", "gate"),
 }
 """What a fused tensor's name says that it holds, in order."""
@@ -74,13 +74,14 @@ class Part(Struct, gc=False):
             items += [":"] * self.cut.axis + [run]
         return ", ".join(items) or None
 
-    def describe(self) -> str | None:
-        """Return in words which part it is, where no index can say so."""
+    def describe(self, side: str) -> str | None:
+        """Return in words which part of A's or B's tensor it is, where no index can say so."""
         if self.index or not self.cut.edges:
             return None
         start, stop = self.cut.edges[self.slot : self.slot + 2]
-        stacked = f" of {list(self.stack_index)}" if self.stack_index else ""
-        return f"{'columns' if self.cut.axis else 'rows'} {start}:{stop} in each of {self.cut.groups} groups{stacked}"
+        whole = f"{side}{list(self.stack_index) or ''}"
+        lines = "columns" if self.cut.axis else "rows"
+        return f"{lines} {start}:{stop} in each of {self.cut.groups} groups of {whole}"
 
 
 def list_contents(name: str) -> tuple[str, ...]:
