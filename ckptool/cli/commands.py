@@ -331,7 +331,7 @@ def diff(
         typer.Option(
             "--match",
             help="Check a conversion: pair the tensors that names do not, by known naming schemes and by value, "
-            "and compare them whatever the order of their axes.",
+            "and compare them whatever the order of their axes. Rounding alone exits with 0.",
         ),
     ] = False,
     keys: Annotated[

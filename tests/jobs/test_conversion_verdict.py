@@ -156,6 +156,17 @@ def test_a_folded_batch_norm_is_checked(is_whole):
     assert not wrong if is_whole else "bn.running_mean" in wrong
 
 
+def test_a_state_space_model_has_its_decay_stored_as_such(tmp_path):
+    name, logarithms = "backbone.layers.0.mixer.A_log", draw(64, 32)
+    for stored, expected in [(-np.exp(logarithms), set()), (logarithms, {name})]:
+        converted = write_gguf(tmp_path / "b.gguf", MODEL | {"blk.0.ssm_a": stored}, architecture="mamba")
+        assert faults(MODEL | {name: logarithms}, converted) == expected
+
+
+def test_the_verdict_counts_what_was_not_selected():
+    assert "Not selected: 2 tensors" in ckptool.diff(MODEL, MODEL, UP, match=True).verdict
+
+
 def test_the_command_hides_what_needs_no_partner_and_counts_it(tmp_path):
     a = save(tmp_path / "a.safetensors", MODEL | {"a.position_ids": np.arange(9), "b.position_ids": np.arange(7)})
     b = write_gguf(tmp_path / "b.gguf", MODEL, "Q4_0")

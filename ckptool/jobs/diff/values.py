@@ -27,6 +27,7 @@ from ckptool.pipeline.shared_checks import SharedChecks
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selected, Selectors
 from ckptool.tensors.selection import unravel
+from ckptool.text import format_count
 
 _unravel_once = lru_cache(maxsize=4096)(unravel)
 """Small tensors have few places and shapes, so their rows share the indexes."""
@@ -38,7 +39,8 @@ def compare_values(
     """Return the report on the selected tensors, with hints if their names do not line up."""
     if match:
         names.match(engine, selectors)
-    lined_up = [item for name, index in selectors.match(names) for item in line_up_parts(names, name, index)]
+    selected = list(selectors.match(names))
+    lined_up = [item for name, index in selected for item in line_up_parts(names, name, index)]
     pairs = [item for item in lined_up if isinstance(item, Pair)]
     warn_of_unused_excludes(selectors.exclude, names)
     adapted = mark_adapted(names.a, pairs)
@@ -54,6 +56,10 @@ def compare_values(
     rows = [next(compared_rows) if isinstance(item, Pair) else item for item in lined_up]
     if match:
         rows, changes = _allow_for_conversion(engine, names, rows, atol=atol, rtol=rtol)
+        if left_out := len(set(names) - {name for name, _ in selected}):
+            changes.append(f"Not selected: {format_count(left_out, 'tensor')}")
+        if any(index is not None for _, index in selected):
+            changes.append("Only a slice was compared")
         remarks = changes + remarks
     if adapted:
         finding, errors = check_update(engine, names.a, adapted)
