@@ -108,7 +108,8 @@ def _find_stall(log: list[LogEntry], losses: Array, matrix_rms: float) -> LossAl
 
 
 def _list_rates(log: Sequence[LogEntry]) -> Array:
-    return np.nan_to_num(np.array([entry.learning_rate or 0.0 for entry in log]))
+    rates: Array = np.nan_to_num(np.array([entry.learning_rate or 0.0 for entry in log]))
+    return rates
 
 
 def has_recovered(log: Sequence[LogEntry], count: int) -> bool:

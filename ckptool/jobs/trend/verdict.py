@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, get_args
 from msgspec import Struct
 
 from ckptool.errors import CkptoolError, join_abridged, redact
-from ckptool.jobs.report import Verdict
+from ckptool.jobs.report import Verdict, abridge_result
 from ckptool.jobs.trend.log import LogEntry
 from ckptool.jobs.trend.loss import MIN_LOSSES, LossAlert
 from ckptool.tensors.names import Role
@@ -67,6 +67,8 @@ class TrendStep(Struct):
     """What it had last logged."""
     loss_alert: LossAlert | None = None
     is_base: bool = False
+
+    __repr__ = abridge_result
 
     @property
     def has_alert(self) -> bool:
