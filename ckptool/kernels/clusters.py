@@ -22,6 +22,8 @@ from ckptool.tensors.dtypes import Array
 
 SKETCH_COLUMNS = 32
 """So many of a table's columns tell well enough where to look for clusters."""
+_ROWS_PER_STEP = 2048
+"""So many rows of those columns stay in the processor's cache."""
 _MAX_TRIES = 24
 _MAX_GROUPS = 6
 _MAX_GROUP_ROWS = 64
@@ -98,8 +100,10 @@ def propose_groups(sketch: Array) -> list[list[int]]:
     codes = np.packbits(sketch > 0, axis=1)
     orders = [np.lexsort(codes[:, start : start + 2].T) for start in range(0, codes.shape[1], 2)]
     for order in (np.arange(len(sketch)), *orders):
-        steps = np.sqrt(_sum_squares(np.diff(sketch.take(order, axis=0), axis=0)))
-        gaps[order[1:]] = np.minimum(gaps[order[1:]], steps)
+        for start in range(0, len(order), _ROWS_PER_STEP):
+            rows = order[start : start + _ROWS_PER_STEP + 1]
+            steps = np.sqrt(_sum_squares(np.diff(sketch.take(rows, axis=0), axis=0)))
+            gaps[rows[1:]] = np.minimum(gaps[rows[1:]], steps)
 
     squares = _sum_squares(sketch)
     groups: list[list[int]] = []
