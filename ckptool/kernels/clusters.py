@@ -42,6 +42,7 @@ class Scale(NamedTuple):
 
     middle: Array
     spread: float
+    """0 if most rows hardly differ from the one before, so that being close together means nothing."""
 
 
 class Cluster(NamedTuple):
@@ -79,6 +80,8 @@ def measure_scale(sample: Array) -> Scale:
     middle = np.median(sample, axis=0)
     distances = _measure_distances(sample, middle)
     low, spread, high = np.quantile(distances, [0.25, 0.5, 0.75]).tolist()
+    if np.median(_measure_distances(sample[1:], sample[:-1])) < _MIN_REACH * spread:
+        return Scale(middle, 0.0)
     # Where most rows are one cluster, their distances agree as those of noise do. The others then give the spread.
     others = sample[distances > 4 * spread]
     if len(others) >= max(8, len(sample) / 100) and high <= low * (1 + 2 / math.sqrt(sample.shape[1])):

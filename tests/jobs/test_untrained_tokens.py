@@ -206,3 +206,16 @@ def test_a_checkpoint_that_an_earlier_version_finished_is_searched(tmp_path):
         file.close()
     report = ckptool.scan(paths, rows=True, dequantize=False, run=ckptool.Run(state))
     assert [row.rows.untrained for row in report] == [[(1, 4)], [(1, 4)]]
+
+
+@pytest.mark.parametrize("rows", [1000, 20_000])
+def test_rows_along_a_line_are_no_cluster(tmp_path, rows):
+    assert find(tmp_path, np.arange(rows * 32, dtype=np.float32).reshape(rows, 32) + 1e6) == []
+
+
+def test_a_tight_cluster_is_found_though_some_of_its_rows_have_moved_a_little(tmp_path):
+    """SmolLM2 and Whisper have such clusters: their noise has decayed, and what is left lies along a line."""
+    rows = list(range(1, 21))
+    table = plant(make_trained(), rows, radius=0)
+    table[rows] += np.geomspace(1e-4, 0.07, 20, dtype=np.float32)[:, None] * noise(1, 3)
+    assert find(tmp_path, table) == rows

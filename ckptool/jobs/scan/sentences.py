@@ -53,7 +53,8 @@ def answer_for_tokens(report: list[ScanRow]) -> str:
     """Return the sentences of the verdict on the tokens. Of several checkpoints, they speak of the last."""
     tables = [(row, row.rows) for row in report if row.rows and _is_token_table(row)]
     if not tables:
-        return "No token table was searched: `select=` names one, as a whole matrix of floats."
+        hint = " To name one, use `select=`." if any(row.rows and len(row.shape or ()) == 2 for row in report) else ""
+        return f"No token table was searched.{hint}"
     last = tables[-1][0].checkpoint
     where = f" of {last}" if report[0].checkpoint != report[-1].checkpoint else ""
     found, clean, caveats = [], [], []

@@ -140,7 +140,7 @@ def _search(engine: Engine, key: str, table: _Table, stds: list[float]) -> tuple
     elif (scale := clusters.measure_scale(sample)).spread:
         centres = _find_clusters(engine, f"{key}.sketch", table, scale)
     else:
-        caveat = "most of its rows are equal"
+        caveat = "most of its rows are nearly equal to their neighbours"
 
     units = table.plan_units(max(1, _VALUES_PER_BLOCK // table.width), table.width)
     all_matches = engine.fold_or_raise(f"{key}.match", _MatchFold(scale, centres, stds), units)
