@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import re
+from functools import cache
 
 import ml_dtypes
 
@@ -38,12 +39,9 @@ def is_within_rounding(comparison: Comparison, difference: Difference, *, is_com
         return False
     if find_quantized_side(comparison):
         return _is_quantization(comparison, difference, difference.norms)
-    dtypes = {comparison.a.dtype, comparison.b.dtype}
-    floats = [ml_dtypes.finfo(array_dtype(dtype)) for dtype in dtypes if _is_float(dtype)]
-    if not floats or not (is_computed or len(floats) == 2):
+    float_count, precision, smallest_step = _find_coarser_grid(comparison.a.dtype, comparison.b.dtype)
+    if float_count < (1 if is_computed else 2):
         return False
-    precision = max(float(limits.eps) for limits in floats)
-    smallest_step = max(float(limits.smallest_subnormal) for limits in floats)
     underflow = smallest_step * math.sqrt(comparison.selection_b.size)
     if difference.distance > max(precision, is_computed * _ERROR_OF_ARITHMETIC) * difference.norms.b + underflow:
         return False
@@ -53,8 +51,13 @@ def is_within_rounding(comparison: Comparison, difference: Difference, *, is_com
     return is_computed or difference.max_abs < max(precision * power_of_two, smallest_step)
 
 
-def _is_float(dtype: str) -> bool:
-    return dtype in DTYPES and DTYPES[dtype].kind in ("float", "complex")
+@cache
+def _find_coarser_grid(*dtypes: str) -> tuple[int, float, float]:
+    """Return how many distinct floats are among the dtypes, the largest step at 1, and the largest step at 0."""
+    floats = {dtype for dtype in dtypes if dtype in DTYPES and DTYPES[dtype].kind in ("float", "complex")}
+    all_limits = [ml_dtypes.finfo(array_dtype(dtype)) for dtype in floats]
+    precision = max((float(limits.eps) for limits in all_limits), default=0.0)
+    return len(floats), precision, max((float(limits.smallest_subnormal) for limits in all_limits), default=0.0)
 
 
 def _is_quantization(comparison: Comparison, difference: Difference, norms: Norms) -> bool:
