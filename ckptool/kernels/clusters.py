@@ -31,6 +31,8 @@ _MIN_REACH = 0.1
 """A row this near to a cluster's centre has hardly moved, however tight the cluster is."""
 _MAX_REACH = 0.5
 _SAME_VECTOR = 0.02
+_SAME_DIRECTION = 0.98
+"""The least cosine, seen from the table's middle, between a cluster and a longer or shorter row of it."""
 _DEVIATIONS = 4
 """A random row stays within so many standard deviations of what is expected of it."""
 _MAX_NORMAL_VALUE = 6
@@ -149,6 +151,16 @@ def find_cluster(rows: Array, spread: float) -> Cluster | None:
     return None
 
 
+def stands_out(cluster: Cluster, sample: Array, scale: Scale) -> bool:
+    """Return whether a cluster is more than the table's shortest rows, which lie around its middle and thin out."""
+    if np.linalg.norm(cluster.centre - scale.middle) > cluster.reach:
+        return True
+    distances = _measure_distances(sample, cluster.centre) / cluster.reach
+    is_tight = cluster.reach <= _MIN_REACH * scale.spread
+    inside = np.count_nonzero(distances <= 1)
+    return is_tight or bool(np.count_nonzero(distances <= 1.5) - inside <= inside / 4)
+
+
 def _count_needed_rows(radius: float) -> float:
     """Return how many rows make a cluster of that radius. Trained kin, such as weekdays, are close too, but few."""
     return 1.9 + 300 * radius**2
@@ -170,9 +182,19 @@ def match_rows(
     """
     squares = multiply_rows(rows, rows)
     is_clustered = squares <= (_SAME_VECTOR * scale.spread) ** 2
-    for centre, reach in clusters:
+
+    def square_distances(centre: Array) -> Array:
         point = centre[None].astype(rows.dtype)
-        is_clustered |= squares - 2 * multiply_rows(rows, point) + multiply_rows(point, point) <= reach * reach
+        distances: Array = squares - 2 * multiply_rows(rows, point) + multiply_rows(point, point)
+        return distances
+
+    to_middle = square_distances(scale.middle) if clusters else squares
+    for centre, reach in clusters:
+        to_centre = square_distances(centre)
+        is_clustered |= to_centre <= reach * reach
+        if (length := np.linalg.norm(centre - scale.middle)) > reach:
+            cosines = (to_middle + length**2 - to_centre) / (2 * length * np.sqrt(to_middle))
+            is_clustered |= cosines >= _SAME_DIRECTION
 
     # Normal noise has a known norm, no share in what the other rows have in common, and no values that stand out.
     width = rows.shape[1]

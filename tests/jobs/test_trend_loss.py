@@ -93,6 +93,8 @@ COSINE = (1 + np.cos(np.pi * (STEPS % 70) / 70)) / 2
         pytest.param(np.round(0.7 * np.exp(-STEPS / 10), 4), {}, id="memorised"),
         pytest.param(2 * 0.6 ** (STEPS // 70) * (1 + STEPS % 70 / 600 + 0.02 * NOISE), {}, id="epochs"),
         pytest.param(1 + COSINE * (1 - STEPS / 400) + 0.02 * NOISE, {"learning_rate": 1e-3 * COSINE}, id="restarts"),
+        pytest.param(np.where(STEPS > 1, FALLING, 0), {}, id="opening zero"),
+        pytest.param(np.where(STEPS < 100, 2 - STEPS / 50.5, 0), {"grad_norm": None}, id="down to zero"),
         pytest.param(np.where(STEPS % 40, FALLING, np.nan), {}, id="skipped batches"),
     ],
 )
@@ -108,6 +110,56 @@ def test_a_healthy_loss_has_no_alert_at_any_save(tmp_path, losses, others):
 )
 def test_other_rises_are_found(tmp_path, losses):
     assert list_loss_alerts(ckptool.trend(save_run(tmp_path, losses)))[-1:] == [200]
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [
+        [2.5, 4.0, 4.1],
+        [2.5, 3.0, 3.6, 4.1],
+        [2.6, 2.5, 2.45, 2.4, 4.0, 4.1],
+        [2.5, 2.4, 2.3, math.nan],
+        2.5 * 1.5 ** np.arange(12),
+        np.where(STEPS < 192, FALLING, 4.1),
+        np.where(STEPS < 100, FALLING, 2.5 + np.exp(1.5 + NOISE)),
+    ],
+    ids=["three", "four", "six", "nan", "exploding", "late", "wild"],
+)
+def test_a_wreck_is_found_in_a_short_log_and_however_wild_or_late(tmp_path, losses):
+    assert list_loss_alerts(ckptool.trend(save_run(tmp_path, losses, every=len(losses)))) == [len(losses)]
+
+
+def test_a_wave_that_the_loss_has_come_back_from_before_is_no_rise(tmp_path):
+    losses = 2.5 + 0.5 * np.sin(STEPS / 8) + 0.02 * NOISE
+    for end in range(88, 201, 8):
+        assert not list_loss_alerts(ckptool.trend(save_run(tmp_path / str(end), losses[:end], every=end))), end
+
+
+def test_a_last_loss_that_is_far_too_high_is_mentioned(tmp_path):
+    report = ckptool.trend(save_run(tmp_path, np.append(FALLING[:-1], 9)), check=True)
+    assert report.exit_code == 0
+    assert report.verdict.endswith("The last loss is 9: it is too early to tell if that lasts")
+
+
+def test_steps_with_no_log_get_their_part_of_a_later_one(tmp_path):
+    expected = ckptool.trend(save_run(tmp_path, WRECKED))
+    for step in (40, 120, 160):
+        (tmp_path / f"checkpoint-{step}/trainer_state.json").unlink()
+    assert ckptool.trend(tmp_path) == expected
+
+
+def test_steps_may_be_floats_out_of_order_or_logged_again(tmp_path):
+    history = [record | {"step": float(record["step"])} for record in make_history(FALLING)]
+    write_state(save_run(tmp_path, FALLING, every=200) / "checkpoint-200", 200, make_history(WRECKED) + history[::-1])
+    assert [(row.loss, row.alert) for row in ckptool.trend(tmp_path, SICK)] == [(FALLING[-1], None)]
+
+
+@pytest.mark.parametrize("key", ["val_loss", "callbacks"])
+def test_overfitting_is_no_wreck(tmp_path, key):
+    for step, loss in enumerate([1.0, 0.6, 0.5, 0.5, 0.9, 1.0, 1.0, 1.1], 1):
+        value = loss if key == "val_loss" else {"ModelCheckpoint": {"monitor": "val/loss", "current_score": loss}}
+        pickles.save(tmp_path / f"step-{step}.pt", {"model": {"w": pickles.tensor(np.ones(2))}, key: value})
+    assert ckptool.trend(tmp_path).verdict.endswith("There was no loss to go by")
 
 
 @pytest.mark.parametrize(("loss", "grad_norm"), [(math.nan, math.nan), (0.0, math.nan), (0.0, None), (0.0, 1.0)])

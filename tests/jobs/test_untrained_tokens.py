@@ -219,3 +219,26 @@ def test_a_tight_cluster_is_found_though_some_of_its_rows_have_moved_a_little(tm
     table = plant(make_trained(), rows, radius=0)
     table[rows] += np.geomspace(1e-4, 0.07, 20, dtype=np.float32)[:, None] * noise(1, 3)
     assert find(tmp_path, table) == rows
+
+
+def test_the_shortest_rows_of_a_healthy_table_are_no_cluster(tmp_path):
+    lengths = np.linspace(0.3, 2, 2000, dtype=np.float32)[:, None]
+    assert find(tmp_path, noise(2000) * lengths + noise(1, 9)) == []
+
+
+def test_short_rows_that_stand_apart_from_the_rest_are_a_cluster(tmp_path):
+    table = noise(2000)
+    table[500:600] *= 0.2
+    assert find(tmp_path, table) == list(range(500, 600))
+
+
+def test_rows_of_one_direction_are_found_at_any_length(tmp_path):
+    table = make_trained()
+    table[100:130] = table.mean(axis=0) + np.linspace(0.5, 1.5, 30)[:, None] * (noise(1, 7) + 0.02 * noise(30))
+    assert find(tmp_path, table) == list(range(100, 130))
+
+
+def test_equal_rows_are_found_in_a_narrow_table(tmp_path):
+    table = noise(300, width=8)
+    table[[7, 8, 200]] = table[7]
+    assert find(tmp_path, table) == [7, 8, 200]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 from math import prod
@@ -34,6 +35,7 @@ _LEARNING_RATE = (
     rf"{_OPTIMIZER}vars/1",
     "ss_learning_rate",
 )
+_VALIDATION = re.compile(r"val|test|dev", re.IGNORECASE)
 _LOGGED_LOSSES = ("loss", "train_loss", "eval_loss")
 _VARIABLE_SUFFIX = re.compile(r"(/\.ATTRIBUTES/VARIABLE_VALUE|:0)$")
 _MONITOR = re.compile(r"(callbacks\..*)\.monitor")
@@ -97,6 +99,14 @@ def read_own_training(checkpoint: Checkpoint, metadata: dict[str, Any]) -> tuple
     return training, notes
 
 
+def read_loss_and_rate(checkpoint: Checkpoint) -> tuple[float | None, float | None]:
+    """Return the training loss and the learning rate that it records. A validation loss also rises by overfitting."""
+    scalars = _Scalars(checkpoint, checkpoint.metadata)
+    losses = (*_iter_monitored_losses(scalars, checkpoint.metadata), scalars.find(*_LOSS))
+    loss = next((value for name, value in losses if not _VALIDATION.search(name or "")), None)
+    return loss, scalars.find(*_LEARNING_RATE).value
+
+
 def describe_training(checkpoint: Checkpoint, metadata: dict[str, Any]) -> tuple[Training | None, list[str]]:
     """Return how far training had come, or None if nothing says, and sentences on where the figures are from."""
     training, notes = read_own_training(checkpoint, metadata)
@@ -107,12 +117,18 @@ def describe_training(checkpoint: Checkpoint, metadata: dict[str, Any]) -> tuple
     return (None if training == Training() else training), notes
 
 
-def _find_loss(scalars: _Scalars, metadata: dict[str, Any]) -> tuple[float | None, list[str]]:
+def _iter_monitored_losses(scalars: _Scalars, metadata: dict[str, Any]) -> Iterator[_Match]:
+    """Yield the losses by which Lightning's callbacks choose checkpoints."""
     for key, monitored in metadata.items():
         if isinstance(monitored, str) and (callback := _MONITOR.fullmatch(key)) and "loss" in monitored.lower():
             loss = scalars.get(f"{callback[1]}.current_score")
             if loss is not None:
-                return loss, [f'The loss is "{monitored}", as Lightning\'s ModelCheckpoint last recorded it.']
+                yield _Match(monitored, loss)
+
+
+def _find_loss(scalars: _Scalars, metadata: dict[str, Any]) -> tuple[float | None, list[str]]:
+    for name, loss in _iter_monitored_losses(scalars, metadata):
+        return loss, [f'The loss is "{name}", as Lightning\'s ModelCheckpoint last recorded it.']
     name, loss = scalars.find(*_LOSS)
     return loss, [] if name in (None, "loss") else [f'The loss is "{name}".']
 

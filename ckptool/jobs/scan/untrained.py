@@ -46,7 +46,8 @@ _TOKEN_TABLE = re.compile(
 _NO_TOKEN_TABLE = re.compile(r"lora_|pos(ition)?_?emb|patch_emb|[._/](dense|transform)[./]", re.IGNORECASE)
 _USUAL_INITIAL_STDS = (0.02, 1.0)
 """Those of transformers and of `torch.nn.Embedding`."""
-_MIN_SIZE = 16
+_MIN_ROWS = 16
+_MIN_COLUMNS = 8
 """With fewer rows or columns, rows lie close together by chance."""
 _SAMPLE_RUNS = 32
 _ROWS_PER_RUN = 16
@@ -135,10 +136,11 @@ def _search(engine: Engine, key: str, table: _Table, stds: list[float]) -> tuple
     scale = Scale(np.zeros(table.width, np.float32), 0.0)
     centres: list[Cluster] = []
     caveat = None
-    if min(sample.shape) < _MIN_SIZE:
+    if len(sample) < _MIN_ROWS or table.width < _MIN_COLUMNS:
         caveat, stds = "it is too small to show more than rows of zeros", []
     elif (scale := clusters.measure_scale(sample)).spread:
         centres = _find_clusters(engine, f"{key}.sketch", table, scale)
+        centres = [cluster for cluster in centres if clusters.stands_out(cluster, sample, scale)]
     else:
         caveat = "most of its rows are nearly equal to their neighbours"
 

@@ -243,7 +243,7 @@ class _RunHistory:
         # A step that came into a state later may have brought some of these entries already.
         last_step = -1 if self._figures.is_own or self._figures.step is None else self._figures.step
         log = [entry for entry in reading.log or () if entry.is_own or (entry.step or 0) > last_step]
-        log = reveal_nans(log, self._losses)
+        log = self._hand_back(reveal_nans(log, self._losses))
         if log or self._figures.is_own:
             self._figures = log[-1] if log else LogEntry(None)
         self._losses += [entry for entry in log if entry.loss is not None]
@@ -254,6 +254,23 @@ class _RunHistory:
         self._steps.append(
             TrendStep(reading.checkpoint, reading.step, reading.series, rows, errors, undecoded, log, self._figures)
         )
+
+    def _hand_back(self, log: list[LogEntry]) -> list[LogEntry]:
+        """Give the latest steps that were saved with no log their part of a later one, and return the rest."""
+        first = len(self._steps)
+        while log and first and not (self._steps[first - 1].log or self._steps[first - 1].is_base):
+            first -= 1
+        for place, step in enumerate(self._steps[first:], first):
+            if step.step is None or not log or log[0].is_own or (log[-1].step or 0) <= step.step:
+                break
+            step.log = [entry for entry in log if (entry.step or 0) <= step.step]
+            log = log[len(step.log) :]
+            self._losses += [entry for entry in step.log if entry.loss is not None]
+            self._loss_counts[place:] = [len(self._losses)] * (len(self._steps) - place)
+            step.figures = self._figures = figures = step.log[-1] if step.log else self._figures
+            for row in step.rows:
+                row.loss, row.grad_norm, row.learning_rate = figures.loss, figures.grad_norm, figures.learning_rate
+        return log
 
     def judge_loss(self) -> None:
         """Give the alert to each step since the loss went wrong, or take it back if the loss has recovered."""

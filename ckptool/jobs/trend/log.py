@@ -20,7 +20,7 @@ from ckptool import notes
 from ckptool.assembly.side_files import list_side_folders
 from ckptool.conventions import TRAINER_STATE_NAME
 from ckptool.errors import CkptoolError, CorruptError, short_path
-from ckptool.jobs.info.training import read_own_training
+from ckptool.jobs.info.training import read_loss_and_rate
 from ckptool.reader.cache import InMemoryCheckpoint
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.storage.documents import read_json_as
@@ -31,6 +31,7 @@ _MAX_ENTRIES = 500
 """About this many entries are kept between two checkpoints, evenly spaced. That bounds the state and the memory."""
 _OPENING_ENTRIES = 10
 """These are always kept, since a run may be wrecked within its first steps."""
+_MAX_STEP = 2**53
 _PAGE_BYTES = 64 * 1024
 _PROBE_BYTES = 4096
 _MAX_WHOLE_BYTES = 2 * 1024**2
@@ -73,9 +74,9 @@ def read_log(checkpoint: Checkpoint, step: int | None, *, after: int, until: flo
     except CkptoolError as error:
         notes.warn(f"{short_path(error.path or TRAINER_STATE_NAME)} is ignored: {error.cause}")
     with suppress(CkptoolError):  # The scan reports damage.
-        own, _ = read_own_training(checkpoint, checkpoint.metadata)
-        if own.loss is not None or own.learning_rate is not None:
-            return [LogEntry(step, _to_number(own.loss), None, _to_number(own.learning_rate), is_own=True)]
+        loss, rate = map(_to_number, read_loss_and_rate(checkpoint))
+        if loss is not None or rate is not None:
+            return [LogEntry(step, loss, None, rate, is_own=True)]
     return []
 
 
@@ -93,17 +94,19 @@ def _read_trainer_log(file: File, after: int, until: float) -> list[LogEntry]:
         state = _read_pages(file, after, until) or read_json_as(file, _TrainerState, "JSON")
     except msgspec.ValidationError as error:
         raise CorruptError(f"it is no Trainer's state ({error})", path=file.path) from error
-    if type(state.global_step) is int:
-        until = min(until, state.global_step)
-    records = [
-        record
+    until = min(until, state.global_step if type(state.global_step) is int else _MAX_STEP)
+    # A step that a resumed run has logged again counts as it was logged last.
+    records = {
+        int(step): record
         for record in state.log_history or ()
-        if record.loss is not None and type(record.step) is int and after < record.step <= until
-    ]
-    stride = 1 + len(records) // _MAX_ENTRIES
+        if record.loss is not None and (step := _to_number(record.step)) is not None and after < step <= until
+    }
+    steps = sorted(records)
+    stride = 1 + len(steps) // _MAX_ENTRIES
+    kept = {step: records[step] for step in steps[:_OPENING_ENTRIES] + steps[_OPENING_ENTRIES:][::-stride][::-1]}
     return [
-        LogEntry(record.step, _to_number(record.loss), _to_number(record.grad_norm), _to_number(record.learning_rate))
-        for record in records[:_OPENING_ENTRIES] + records[_OPENING_ENTRIES:][::-stride][::-1]
+        LogEntry(step, _to_number(record.loss), _to_number(record.grad_norm), _to_number(record.learning_rate))
+        for step, record in kept.items()
     ]
 
 

@@ -13,7 +13,7 @@ from msgspec import Struct
 from ckptool.errors import CkptoolError, join_abridged, redact
 from ckptool.jobs.report import Verdict, abridge_result
 from ckptool.jobs.trend.log import LogEntry
-from ckptool.jobs.trend.loss import MIN_LOSSES, LossAlert
+from ckptool.jobs.trend.loss import MIN_LOSSES, LossAlert, ends_high
 from ckptool.tensors.names import Role
 from ckptool.text import escape, format_count, format_number, selection_label
 
@@ -263,6 +263,8 @@ def _describe_calm_run(steps: Sequence[TrendStep]) -> list[str]:
     else:
         is_behind = losses[-1].step not in (None, steps[-1].step)
         on_loss = f"The loss shows no lasting rise{f' up to step {losses[-1].step}' if is_behind else ''}"
+    if losses and ends_high(losses):
+        on_loss += f". The last loss is {format_number(losses[-1].loss or 0.0)}: it is too early to tell if that lasts"
     if measured_steps > 1:
         return [f"No alert in {measured_steps:,} steps: no unusual growth, and no NaN or infinity", on_loss]
     return ["No NaN or infinity", on_loss, "One step alone cannot show growth"]
