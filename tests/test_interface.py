@@ -139,3 +139,11 @@ def test_json_keys(tmp_path, words):
     for name, value in (("a", 1.0), ("b", 2.0)):
         save(tmp_path / name, {"optimizer.w.exp_avg": np.full((2, 2), value)})
     assert keys_in(json_lines(command(*words.split(), "--json", cwd=tmp_path).stdout)) == set(KEYS[words].split())
+
+
+def test_json_keys_of_token_tables(tmp_path):
+    (tmp_path / "vocab.txt").write_text("a\nb\nc\n")
+    table = np.diag([0.0, 1.0, 2.0])
+    path = save(tmp_path / "model.safetensors", {"lm_head.kernel": table})
+    keys = keys_in(json_lines(command("scan", path, "--rows", "--json").stdout))
+    assert keys == {*KEYS["scan a --rows"].split(), "smallest_nonzero", "untrained", "tokens", "token_axis", "caveat"}

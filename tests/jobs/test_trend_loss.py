@@ -305,3 +305,9 @@ def test_a_state_pins_the_base(tmp_path):
     for other in (base, None):
         with pytest.raises(ckptool.StateError):
             ckptool.trend(run, base=other, run=ckptool.Run(tmp_path / "b"))
+
+
+def test_the_repr_of_a_step_is_one_line(tmp_path):
+    steps = []
+    ckptool.trend(save_run(tmp_path, WRECKED), SICK, on_step=steps.append)
+    assert repr(steps[-1]) == "<TrendStep of 2 rows, with 1 alert: step 200>"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, get_args
 from msgspec import Struct
 
 from ckptool.errors import CkptoolError, join_abridged, redact
-from ckptool.jobs.report import Verdict, abridge_result
+from ckptool.jobs.report import Verdict
 from ckptool.jobs.trend.log import LogEntry
 from ckptool.jobs.trend.loss import MIN_LOSSES, LossAlert, ends_high
 from ckptool.tensors.names import Role
@@ -68,7 +68,9 @@ class TrendStep(Struct):
     loss_alert: LossAlert | None = None
     is_base: bool = False
 
-    __repr__ = abridge_result
+    def __repr__(self) -> str:
+        alerts = format_count(sum(bool(row.alert) for row in self.rows), "alert")
+        return f"<TrendStep of {format_count(len(self.rows), 'row')}, with {alerts}: {name_step(self)}>"
 
     @property
     def has_alert(self) -> bool:
