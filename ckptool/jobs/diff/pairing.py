@@ -77,7 +77,7 @@ class PairedNames:
 
     def match(self, engine: Engine, selectors: Selectors) -> None:
         """Pair the tensors that their names do not. A tensor of B then goes by the name of its partner."""
-        from ckptool.jobs.diff.matching.layout_choice import mark_unordered_queries
+        from ckptool.jobs.diff.matching.layout_choice import mark_misordered_queries
         from ckptool.jobs.diff.matching.steps import match_tensors
 
         lost_names = {name for name, stored in self.stored_names_a.items() if stored not in self.a} | {*self.b.lost}
@@ -87,7 +87,7 @@ class PairedNames:
         # Roles are left out, since they follow from the pairs.
         selected = Selectors(selectors.include, selectors.exclude).match(self) if selectors.include else []
         self._matching = match_tensors(engine, tensors_a, tensors_b, [name for name, _ in selected])
-        mark_unordered_queries(self._matching.matches, self.b)
+        mark_misordered_queries(self._matching.matches, self.a, self.b)
         self._take_pairs(self._matching)
 
     def _take_pairs(self, matching: Matching) -> None:

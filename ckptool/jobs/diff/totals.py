@@ -7,6 +7,8 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from msgspec import UNSET
+
 from ckptool.jobs.diff.row import DiffRow, divide_by_norm
 from ckptool.jobs.grouping import Adder, Grouping
 from ckptool.jobs.report import Report
@@ -45,6 +47,7 @@ class _DiffAdder(Adder[DiffRow]):
         total.role = _get_shared(rows, "role")
         total.excused = rows[0].excused
         total.odd_layout = next((row.odd_layout for row in rows if row.odd_layout), None)
+        total.update = next((row.update for row in rows if row.lacks_update), UNSET)
         if isinstance(rows[0].changed, int):
             _add_up_changes(total, rows)
             add_up_distances(total, rows)

@@ -126,12 +126,18 @@ class _Search:
                 self.cuts[plain] = Cut(0)
 
     def _are_vocabularies(self, key: _Key, other: _Key) -> bool:
-        """Return whether `other` has the name of a vocabulary too or, where none has, the most rows of its side."""
+        """Return whether `other` has the name of a vocabulary too or, where none has, the most rows of its side.
+
+        It is not taken for one if its side has a tensor of the very shape.
+        """
         if _VOCABULARY.search(other[1]):
             return True
         tensors = self._sides[other[0]].tensors
         rows = self._tensors[other].shape[0]
-        return not any(_VOCABULARY.search(name) or tensor.shape[:1] > (rows,) for name, tensor in tensors.items())
+        return not any(
+            _VOCABULARY.search(name) or tensor.shape[:1] > (rows,) or tensor.shape == self._tensors[key].shape
+            for name, tensor in tensors.items()
+        )
 
     def cut_hosts(self) -> None:
         """Cut the hosts and their guests by the majority of a few of each shape, and their kin alike."""

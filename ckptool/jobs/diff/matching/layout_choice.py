@@ -7,6 +7,7 @@ that of similar pairs is *odd*: probably a mistake of the conversion, although t
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +26,7 @@ from ckptool.pipeline.engine import Engine
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.tensors.layouts import Layout, LayoutKind
 from ckptool.tensors.selection import Shape, select_all
+from ckptool.text import format_count
 
 _MIN_MARGIN = 4
 """A layout is ruled out if its correlation is this many times as far from 1 as that of the best."""
@@ -36,6 +38,13 @@ _MIN_DISTANCE_RATIO = 2
 _MIN_SIMILAR_PAIRS = 2
 _MIN_MAJORITY = 4
 """Several odd ones must be outnumbered by this factor."""
+
+_IS_REORDERED = dict.fromkeys(("llama", "granite", "granitemoe", "olmo"), True) | dict.fromkeys(
+    ("qwen2", "qwen2moe", "qwen3", "qwen3moe", "gemma", "gemma2", "gemma3", "olmo2", "phi2", "phi3"), False
+)
+"""Whether llama.cpp rotates neighbouring rows of a head in an architecture, where `transformers` rotates its halves."""
+_QUERY = re.compile(r"\.(q_proj|(qkv_proj|W_pack)\.parta)\.weight$")
+"""A query of `transformers`, whole or by the alias of a part."""
 
 
 class _Operation(NamedTuple):
@@ -194,7 +203,13 @@ def find_odd_layouts(choices: dict[str, LayoutChoice]) -> dict[str, str]:
     """Return what is odd about some of the pairs, by their names in A."""
     certain = Counter(choice for choice in choices.values() if choice.certain and len(choice.possible) > 1)
     findings: dict[LayoutChoice, str] = {}
-    for find in (_iter_unlike_layers, _iter_unlike_other_shapes, _iter_false_reshapes, _iter_unlike_heads):
+    for find in (
+        _iter_unlike_layers,
+        _iter_unlike_other_shapes,
+        _iter_false_reshapes,
+        _iter_unlike_heads,
+        _iter_unlike_only_other_layer,
+    ):
         for choice, finding in find(certain):
             findings.setdefault(choice, finding)
     return {name: findings[choice] for name, choice in choices.items() if choice in findings}
@@ -214,6 +229,16 @@ def _iter_unlike_layers(choices: Counter[LayoutChoice]) -> Iterator[tuple[Layout
             is_rare = family_counts.total() - usual_count <= max(1, usual_count / _MIN_MAJORITY)
             if choice.certain != usual and is_rare:
                 yield choice, _describe(choice.fitting[0], usual, usual_count)
+
+
+def _iter_unlike_only_other_layer(choices: Counter[LayoutChoice]) -> Iterator[tuple[LayoutChoice, str]]:
+    """Yield one of two layers that disagree. Neither has a majority, so it is the one with the rarer operation."""
+    counts = Counter(choice.certain for choice in choices.elements())
+    in_layers = (choice for choice in choices.elements() if "layer" in choice.name_a.template[:-2])
+    for family in group_by(in_layers, lambda choice: choice.close_families[0]).values():
+        if len(family) == _MIN_SIMILAR_PAIRS and family[0].certain != family[1].certain:
+            odd, usual = sorted(family, key=lambda choice: (counts[choice.certain], choice.fitting[0].kind == "same"))
+            yield odd, _describe(odd.fitting[0], usual.fitting[0], 1)
 
 
 def _iter_unlike_other_shapes(choices: Counter[LayoutChoice]) -> Iterator[tuple[LayoutChoice, str]]:
@@ -293,17 +318,36 @@ def _describe(own: _Operation, usual: _Operation, usual_count: int) -> str:
         how = f"{own.kind} in another way"
     else:
         how = own.kind
-    return f"{how}, unlike {usual_count:,} similar tensors"
+    return f"{how}, unlike {format_count(usual_count, 'similar tensor')}"
 
 
-def mark_unordered_queries(matches: dict[str, Match], b: Checkpoint) -> None:
-    """Give the queries an odd layout if B is a Llama for llama.cpp, and has them all as `transformers` stores them."""
-    queries = {
-        name_a: match
-        for name_a, match in matches.items()
-        if name_a.endswith(".q_proj.weight") and match.name_b.endswith(".attn_q.weight")
-    }
-    are_as_stored = all(match.layout and match.layout.kind == "same" for match in queries.values())
-    if queries and are_as_stored and b.metadata.get("general.architecture") == "llama":
-        oddity = "its rows are in the order of transformers, but llama.cpp expects them reordered in a Llama"
-        matches.update({name_a: match._replace(odd_layout=oddity) for name_a, match in queries.items()})
+def mark_misordered_queries(matches: dict[str, Match], a: Checkpoint, b: Checkpoint) -> None:
+    """Give an odd layout to each query of `transformers` whose rows a GGUF file has in an order not meant for it.
+
+    `_iter_unlike_heads` holds the keys to their queries.
+    """
+    is_b_converted = b.format == "gguf"
+    converted = b if is_b_converted else a
+    architecture = str(converted.metadata.get("general.architecture")) if converted.format == "gguf" else ""
+    if architecture not in _IS_REORDERED:
+        return
+    head_count = converted.metadata.get(f"{architecture}.attention.head_count")
+    for name_a, match in matches.items():
+        source, name = (name_a, match.name_b) if is_b_converted else (match.name_b, name_a)
+        if not (match.layout and name.endswith(".attn_q.weight") and _QUERY.search(source) and name in converted):
+            continue
+        shape = converted[name].shape
+        expected_size = shape[0] // head_count if shape and isinstance(head_count, int) and head_count > 0 else None
+        head_size = find_head_size(match.layout, shape)
+        if not _IS_REORDERED[architecture]:
+            oddity = "reordered, but llama.cpp expects them in the order of transformers" if head_size else None
+        elif not head_size:
+            is_as_stored = match.layout.kind == "same" and expected_size != 2  # A head of two rows has one order.
+            oddity = "in the order of transformers, but llama.cpp expects them reordered" if is_as_stored else None
+        elif expected_size not in (None, head_size):
+            oddity = f"reordered in heads of {head_size}, but llama.cpp expects heads of {expected_size}"
+        else:
+            is_backwards = match.layout.factors[1 if is_b_converted else 2] != 2
+            oddity = "reordered backwards, and llama.cpp expects the inverse" if is_backwards else None
+        if oddity:
+            matches[name_a] = match._replace(odd_layout=f"its rows are {oddity} in this {architecture}")

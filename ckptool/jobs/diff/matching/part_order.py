@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from ckptool.jobs.diff.matching.names import Pairs, group_by, measure_similarity
@@ -25,6 +26,10 @@ _CONTENTS = {
     "up": re.compile(r"(?<![a-z])(up|w3)(?![a-z\d])"),
 }
 _FUSED_TOGETHER = ({"query", "key", "value"}, {"gate", "up"})
+_CODEGEN_QKV = re.compile(r"(?<![^.])h\.\d+\.attn\.qkv_proj\.weight$")
+_CODEGEN_GROUPS = 4
+"""Whatever its name says, CodeGen's projection has a query, a value and a key in each of so many groups."""
+_LAYER = re.compile(r"(?<![^./])(?:layers?|blocks?|blk|h)[._/](\d{1,18})(?=[./]\D+$)")
 _MAX_SHARE_OUT_OF_ORDER = 1 / 3
 """Where two sides count differently and more pairs than this are out of order, their numbers are not places."""
 
@@ -47,6 +52,8 @@ class _Member(NamedTuple):
         pieces = _PLACE.split(alias)
         kind = "#".join(pieces[::2])
         content = _find_content(part.name if alias in parts else kind, len(part.cut.edges), part.slot)
+        if content and part.cut.groups == _CODEGEN_GROUPS and _CODEGEN_QKV.search(part.name):
+            content = ("query", "value", "key")[part.slot]
         return cls(alias, part, kind, tuple(map(int, pieces[1::2])), content, alias in parts)
 
     def count_slots(self) -> _Member:
@@ -60,9 +67,11 @@ class _Member(NamedTuple):
 def _find_content(name: str, edge_count: int, slot: int) -> str | None:
     if contents := list_contents(name):
         return contents[slot] if len(contents) == edge_count - 1 else None
+    if edge_count == 3 and ".ffn_up." in name:  # GGUF calls a fused gate and up so.
+        return ("gate", "up")[slot]
     last_words = ".".join([word for word in re.split("[./]", name) if word.strip("#0123456789")][-2:])
     found = [content for content, pattern in _CONTENTS.items() if pattern.search(last_words)]
-    return found[0] if len(found) == 1 and not edge_count else None  # GGUF calls a fused gate and up `ffn_up`.
+    return found[0] if len(found) == 1 and not edge_count else None
 
 
 def pair_by_place(pairs: Pairs, parts_a: Mapping[str, Part], parts_b: Mapping[str, Part]) -> None:
@@ -93,7 +102,23 @@ def find_misplaced(pairs: Pairs, parts_a: Mapping[str, Part], parts_b: Mapping[s
     findings = dict(_iter_misnamed(cut))
     others = [pair for pair in members if pair[0].alias not in findings]
     counted = [(a.count_slots(), b.count_slots()) for a, b in cut]
-    return dict(_iter_out_of_sequence(counted)) | dict(_iter_unlike_kin(others)) | findings
+    return dict(chain(_iter_out_of_sequence(counted), _iter_unlike_weights(cut), _iter_unlike_kin(others))) | findings
+
+
+def find_moved_layers(pairs: Pairs) -> dict[str, str]:
+    """Return the pairs that lie in another layer, by their names in A, where both sides number the same layers."""
+    numbered = [
+        (name_a, (_LAYER.sub("#", name_a), _LAYER.sub("#", name_b)), int(layer_a[1]), int(layer_b[1]))
+        for name_a, name_b in pairs.items()
+        if name_a != name_b and (layer_a := _LAYER.search(name_a)) and (layer_b := _LAYER.search(name_b))
+    ]
+    findings = {}
+    for kin in group_by(numbered, lambda pair: pair[1]).values():
+        if {in_a for _, _, in_a, _ in kin} == {in_b for _, _, _, in_b in kin}:
+            for name, _, in_a, in_b in kin:
+                if in_a != in_b:
+                    findings[name] = f"out of order: layer {in_a} in A is layer {in_b} in B"
+    return findings
 
 
 def _iter_misnamed(members: list[tuple[_Member, _Member]]) -> Iterator[tuple[str, str]]:
@@ -111,6 +136,17 @@ def _iter_misnamed(members: list[tuple[_Member, _Member]]) -> Iterator[tuple[str
     for (a, _), (in_a, in_b) in zip(members, contents, strict=True):
         if in_a != in_b and any({in_a, in_b} <= fused for fused in _FUSED_TOGETHER):
             yield a.alias, f"out of order: what A has as the {in_a}, B has as the {in_b}"
+
+
+def _iter_unlike_weights(members: list[tuple[_Member, _Member]]) -> Iterator[tuple[str, str]]:
+    """Yield the parts of a bias that hold something else than the same part of its weight."""
+    for own, other in ((0, 1), (1, 0)):
+        contents = {pair[own].alias: pair[other].content for pair in members if pair[own].is_part}
+        for pair in members:
+            alias, content = pair[own].alias, pair[other].content
+            in_weight = contents.get(alias.removesuffix("bias") + "weight") if alias.endswith("bias") else None
+            if content and in_weight and content != in_weight:
+                yield pair[0].alias, f"out of order: the {content} lies where the weight has the {in_weight}"
 
 
 def _group_positions(names: list[str]) -> list[list[int]]:

@@ -23,7 +23,7 @@ from ckptool.jobs.diff.matching.names import (
     pair_llama_cpp_names,
 )
 from ckptool.jobs.diff.matching.nearby import choose_nearby
-from ckptool.jobs.diff.matching.part_order import find_misplaced, pair_by_place
+from ckptool.jobs.diff.matching.part_order import find_misplaced, find_moved_layers, pair_by_place
 from ckptool.jobs.diff.matching.parts import drop_unused_cuts, list_contents, list_parts, replace_by_parts
 from ckptool.pipeline.engine import Engine
 from ckptool.reader.tensor import Tensor
@@ -91,7 +91,7 @@ def _make_matches(
     choices = list_choices(pairs, evidence)
     resolve_ambiguous_layouts(engine, pairs, choices, key)
     layouts = choose_layouts(choices)
-    odd_layouts = find_odd_layouts(choices) | misplaced
+    odd_layouts = find_odd_layouts(choices) | find_moved_layers(pairs) | misplaced
     return {name_a: Match(name_b, layouts.get(name_a), odd_layouts.get(name_a)) for name_a, name_b in pairs.items()}
 
 
