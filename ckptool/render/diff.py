@@ -282,7 +282,9 @@ def _iter_conversion_lines(rows: list[DiffRow], totals: list[DiffRow], sort: str
         yield from iter_paragraph_lines(f"Overall: {_format_overall_distance(rows)}")
     if rounded := [row for row in totals if row.within_rounding is True]:
         worst = _rank(rounded, sort)[0]
-        yield from _iter_top_lines("Rounded most:", worst, sort, prefix=f"{worst.dtype_b or 'mixed'}, ")
+        is_widened = worst.dtype_b in ("float32", "float64") and worst.dtype_a != "float64"
+        rounded_to = worst.dtype_a if is_widened else worst.dtype_b
+        yield from _iter_top_lines("Rounded most:", worst, sort, prefix=f"{rounded_to or 'mixed'}, ")
 
     resized = [row for row in rows if row.status == "shape"]
     changed = [row for row in rows if row.status == "changed" and row.within_rounding is not True]
