@@ -136,15 +136,18 @@ def measure_stretches(source: Array, quantized: Array) -> Stretches:
             step = slice(start, start + _CONCATENATED_VALUES_PER_STEP)
             a, b = _cut_into_stretches(source[step]), _cut_into_stretches(quantized[step])
             gaps = a - b
-            squares = [np.einsum("ij,ij->i", values, values) for values in (gaps, a)]
+            products = [np.einsum("ij,ij->i", *factors) for factors in ((gaps, gaps), (a, a), (gaps, a))]
             # The bits of magnitudes sort as they do, and NumPy finds the largest integer faster.
-            measures.append((np.abs(a).view(np.int32).max(axis=1).view(np.float32), *squares))
-        peaks, squared_errors, squared_norms = np.nan_to_num(np.concatenate(measures, axis=1).astype(np.float64))
+            measures.append((np.abs(a).view(np.int32).max(axis=1).view(np.float32), *products))
+        columns = np.nan_to_num(np.concatenate(measures, axis=1).astype(np.float64))
+        peaks, squared_errors, squared_norms, overlaps = columns
         errors = np.sqrt(squared_errors / _STRETCH_VALUES)
         # Small values may share their scale with larger ones nearby.
         floor = peaks.mean() / 2
         shares = errors / np.maximum(peaks, floor)
-        shares[(squared_errors >= squared_norms) & (peaks > floor)] = math.inf  # Zeros would be as near.
+        # Zeros would be as near. GPTQ's error can be that large too, but it does not lie along the values.
+        is_lost = (squared_errors >= squared_norms) & (2 * np.abs(overlaps) >= squared_norms)
+        shares[is_lost & (peaks > floor)] = math.inf
         worst_error = shares.max(initial=0.0, where=errors > _MAX_ERROR_OF_UNDERFLOW)
         return Stretches(math.sqrt(np.square(peaks).mean() * source.size), float(worst_error))
 

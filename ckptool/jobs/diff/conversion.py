@@ -16,6 +16,8 @@ _WORDS_FOR_EXCUSE = {
     "padding": ("run of padding rows", "runs of padding rows"),
     "tied": ("tied copy", "tied copies"),
     "pooler": ("tensor of an unused pooler", "tensors of an unused pooler"),
+    "head": ("tensor of a head for masked tokens", "tensors of a head for masked tokens"),
+    "lookup": ("embedding or its output", "embeddings and their constant outputs"),
     "folded": ("tensor of a folded batch norm", "tensors of folded batch norms"),
 }
 

@@ -76,13 +76,16 @@ def repeat_llama_cpp(names: PairedNames, rows: Sequence[DiffRow]) -> tuple[list[
             continue
         source, converted = (a, b) if is_b_converted else (b, a)
         if row.status == "shape":
-            if row.index is None and _is_resized_table(source, converted, metadata):
+            if row.index is None and (start := _find_first_kept_row(source, converted, metadata)) is not None:
                 kept = min(len(a), len(b))
-                a, b = (TensorView(partial(_take_rows, 0, kept), tensor) for tensor in (a, b))
+                start_a, start_b = (start, 0) if is_b_converted else (0, start)
+                a = TensorView(partial(_take_rows, start_a, start_a + kept), a)
+                b = TensorView(partial(_take_rows, start_b, start_b + kept), b)
                 row.layout = "same"
                 pairs.append(Pair(row, Comparison(a, b, SAME, select_all(b.shape))))
                 rest = format_count(abs(len(source) - len(converted)), "row")
-                remarks.append(f'The last {rest} of "{row.name}", which only one side has, were not compared')
+                end = "first" if start else "last"
+                remarks.append(f'The {end} {rest} of "{row.name}", which only one side has, were not compared')
         elif function := _find_function(source, converted, metadata):
             view = TensorView(partial(_compute, function), source)
             match = names.find_match(row.name)
@@ -103,8 +106,12 @@ def _find_function(source: Tensor, converted: Tensor, metadata: dict[str, Any]) 
     return None
 
 
-def _is_resized_table(source: Tensor, converted: Tensor, metadata: dict[str, Any]) -> bool:
-    """Return whether a table with a row for each token has been cut or padded to the GGUF's vocabulary."""
-    if converted.name not in _TOKEN_TABLES or not source.ndim or source.shape[1:] != converted.shape[1:]:
-        return False
-    return len(converted) == len(metadata.get("tokenizer.ggml.tokens", ()))
+def _find_first_kept_row(source: Tensor, converted: Tensor, metadata: dict[str, Any]) -> int | None:
+    """Return the row of the source with which a table begins, if llama.cpp cuts or pads it in this way."""
+    if not (source.ndim and converted.ndim) or source.shape[1:] != converted.shape[1:]:
+        return None
+    if converted.name == "position_embd.weight":  # RoBERTa's positions count from after the padding token's id.
+        start = len(source) - len(converted)
+        return start if start - 1 == metadata.get("tokenizer.ggml.padding_token_id", 1) else None
+    is_vocabulary = len(converted) == len(metadata.get("tokenizer.ggml.tokens", ()))
+    return 0 if is_vocabulary and converted.name in _TOKEN_TABLES else None

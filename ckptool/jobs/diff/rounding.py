@@ -64,8 +64,11 @@ def _is_quantization(comparison: Comparison, difference: Difference, norms: Norm
     """Return whether the error is within half a step overall and a whole step in each stretch, and is no scaling."""
     stretches = difference.stretches
     source_norm = norms.a if find_quantized_side(comparison) == "b" else norms.b
-    if stretches is None or difference.distance >= source_norm:  # Zeros would be as near.
+    if stretches is None or not source_norm:
         return False
+    overlap = (norms.a**2 + norms.b**2 - difference.distance**2) / 2
+    if difference.distance >= source_norm and abs(overlap / source_norm**2 - 1) >= 1 / 2:
+        return False  # Zeros would be as near, and not because of noise, which leaves the values in place beneath it.
     # Stretches run along B's rows, and so across the blocks of an A that is transposed.
     is_across = comparison.layout.kind == "transposed"
     half_step = _find_half_step(comparison.a.dtype, is_across=is_across) + _find_half_step(comparison.b.dtype)

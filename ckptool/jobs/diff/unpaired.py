@@ -18,6 +18,7 @@ from ckptool.jobs.diff.row import DiffRow
 from ckptool.kernels.comparison import Difference
 from ckptool.pipeline.engine import Engine
 from ckptool.reader.tensor import Tensor
+from ckptool.tensors.dtypes import Array
 from ckptool.tensors.layouts import SAME, swap_last_axes
 from ckptool.tensors.selection import select_all
 
@@ -26,14 +27,18 @@ _LEARNED_BUFFER = re.compile(
 )
 """Training sets these buffers, and the model computes with them, so they count as weights."""
 _NAME_OF_OPERATION = re.compile(r"[a-z_]+(_\d+)?|/.*_output_\d+")
-_POOLER = re.compile(r"(^|\.)pooler\.dense\.(weight|bias)$")
-_CLASSIFIER = re.compile(r"(^|\.)(classifier|seq_relationship)\.")
+_POOLER = re.compile(r"(^|\.)(pooler\.dense|cls\.seq_relationship)\.(weight|bias)$")
+"""The pooler, and the head by which pre-training told from its output whether one sentence follows another."""
+_CLASSIFIER = re.compile(r"(^|\.)classifier\.")
+_MASKED_TOKEN_HEAD = re.compile(r"(cls\.predictions|lm_head|vocab_(transform|layer_norm|projector)|decoder)\.")
+_TABLE_OF_CONSTANT_IDS = re.compile(r"(type|segment|pos|position)_emb|embed_positions|wpe|relative_attention_bias")
+_MAX_VALUES_OF_LOOKUP = 1 << 24
 _GGUF_TABLES = ("token_embd.weight", "output.weight")
 _CORNER_VALUES = 16
 
 
 def excuse_unpaired(engine: Engine, names: PairedNames, rows: Sequence[DiffRow]) -> None:
-    """Set `excused` in the rows without a partner that are buffers, padding, training state, a pooler or a copy."""
+    """Set `excused` in the rows without a partner that a right conversion may leave out or add."""
     weights = []
     for row in rows:
         if row.status not in ("only_a", "only_b") or row.excused or row.name is None:
@@ -46,10 +51,13 @@ def excuse_unpaired(engine: Engine, names: PairedNames, rows: Sequence[DiffRow])
             row.excused = "buffer"
         elif _POOLER.search(row.name) and _leaves_pooler_out(names, row):
             row.excused = "pooler"
+        elif _MASKED_TOKEN_HEAD.match(row.name) and _is_encoder_of_llama_cpp(names, row):
+            row.excused = "head"
         else:
             weights.append(row)
     if weights:
         _excuse_copies(engine, names, weights)
+        _excuse_lookups(names, rows)
 
 
 def _is_folded_constant(names: PairedNames, row: DiffRow) -> bool:
@@ -64,6 +72,43 @@ def _leaves_pooler_out(names: PairedNames, row: DiffRow) -> bool:
     if other.format not in ("onnx", "gguf") or any(map(_CLASSIFIER.search, names)):
         return False
     return all(None in names.look_up(name) for name in names if _POOLER.search(name))
+
+
+def _is_encoder_of_llama_cpp(names: PairedNames, row: DiffRow) -> bool:
+    """Return whether the other side is a BERT for llama.cpp, which cannot predict masked tokens."""
+    other = names.b if row.status == "only_a" else names.a
+    return other.format == "gguf" and "bert" in str(other.metadata.get("general.architecture"))
+
+
+def _excuse_lookups(names: PairedNames, rows: Sequence[DiffRow]) -> None:
+    """Excuse each embedding of which an ONNX file holds only the rows for constant ids, and the tensor of those.
+
+    The exporter does so with token types and positions. Tokens that are constant would be a mistake.
+    """
+    side = int(names.b.format == "onnx")
+    if (names.a, names.b)[side].format != "onnx":
+        return
+    unpaired: list[list[tuple[DiffRow, Tensor]]] = [[], []]
+    for row in rows:
+        if row.status in ("only_a", "only_b") and row.layout != "part":
+            own_side = int(row.status == "only_b")
+            tensor = names.look_up(str(row.name))[own_side]
+            if isinstance(tensor, Tensor) and tensor.ndim >= 2 and 0 < tensor.size <= _MAX_VALUES_OF_LOOKUP:
+                unpaired[own_side].append((row, tensor))
+    for row, table in unpaired[1 - side]:
+        if row.excused or table.ndim != 2 or not _TABLE_OF_CONSTANT_IDS.search(table.name):
+            continue
+        for output_row, output in unpaired[side]:
+            with suppress(CkptoolError):
+                if output.shape[-1] == table.shape[1] and _has_only_rows_of(output.read(), table.read()):
+                    row.excused = output_row.excused = "lookup"
+
+
+def _has_only_rows_of(output: Array, table: Array) -> bool:
+    if output.dtype.kind not in "fV" or not output.any():  # A mask of zeros is no proof.
+        return False
+    known = {line.tobytes() for line in table.astype(output.dtype)}
+    return all(line.tobytes() in known for line in output.reshape(-1, table.shape[1]))
 
 
 def _excuse_copies(engine: Engine, names: PairedNames, rows: list[DiffRow]) -> None:

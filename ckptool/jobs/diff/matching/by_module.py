@@ -171,6 +171,8 @@ class _ModuleMatcher:
             return True
         if not self._have_related_shapes(a.names[0], b.names[0]):
             return False
+        if self._pairs.a.tensors[a.names[0]].role == self._pairs.b.tensors[b.names[0]].role == "buffer":
+            return score.similarity > 0  # A graph has many constants of one shape, whose names say nothing.
         is_expected = self._expected_a.issuperset(a.names) and self._expected_b.issuperset(b.names)
         return not is_whole_model or is_expected or score.similarity == 1 or self._is_one_blank(a.names[0], b.names[0])
 
