@@ -119,3 +119,9 @@ def test_what_peft_has_merged_holds_the_update_and_its_base_does_not(name):
     case = AdapterCase(name)
     assert not any(row.lacks_update for row in ckptool.diff(case.base, case.merged, adapter=case.adapter))
     assert ". B holds" not in ckptool.diff(case.base, case.base, adapter=case.adapter).verdict
+
+
+def test_a_group_shows_that_a_member_lacks_the_update(tmp_path):
+    tuned = Tuned(tmp_path, 0.03)
+    report = tuned.diff(tuned.quantize(lambda name: ".2.mlp.up" not in name), fold=True)
+    assert [row.name for row in report if row.lacks_update] == ["model.layers.{0..3}.mlp.up_proj.weight"]
