@@ -54,6 +54,16 @@ def test_rows_have_what_was_logged_last(tmp_path):
     assert rows.verdict.endswith("The loss shows no lasting rise")
 
 
+@pytest.mark.parametrize(("step", "exit_code"), [(120, 0), (200, 2)])
+def test_a_cut_log_fails_a_check_unless_a_later_one_has_its_losses(tmp_path, step, exit_code):
+    log = save_run(tmp_path, FALLING) / f"checkpoint-{step}/trainer_state.json"
+    log.write_bytes(log.read_bytes()[:500])
+    report = ckptool.trend(tmp_path, check=True)
+    assert report.exit_code == exit_code
+    assert report.verdict.endswith("The log of step 200 could not be read") == (step == 200)
+    assert any(str(log) in note for note in report.notes)
+
+
 def test_a_loss_that_stays_up_fails_in_every_form(tmp_path):
     run = save_run(tmp_path / "run", WRECKED)
     report = ckptool.trend(run, check=True, output=tmp_path / "run.png")
@@ -159,7 +169,7 @@ def test_overfitting_is_no_wreck(tmp_path, key):
     for step, loss in enumerate([1.0, 0.6, 0.5, 0.5, 0.9, 1.0, 1.0, 1.1], 1):
         value = loss if key == "val_loss" else {"ModelCheckpoint": {"monitor": "val/loss", "current_score": loss}}
         pickles.save(tmp_path / f"step-{step}.pt", {"model": {"w": pickles.tensor(np.ones(2))}, key: value})
-    assert ckptool.trend(tmp_path).verdict.endswith("There was no loss to go by")
+    assert "There was no loss to go by" in ckptool.trend(tmp_path).verdict
 
 
 @pytest.mark.parametrize(("loss", "grad_norm"), [(math.nan, math.nan), (0.0, math.nan), (0.0, None), (0.0, 1.0)])
@@ -196,7 +206,7 @@ def test_no_alert_says_if_there_was_no_loss(tmp_path, text):
         save_step(tmp_path, step)
         if text:
             (tmp_path / f"checkpoint-{step}/trainer_state.json").write_text(text)
-    assert ckptool.trend(tmp_path).verdict.endswith("There was no loss to go by")
+    assert "There was no loss to go by" in ckptool.trend(tmp_path).verdict
 
 
 @pytest.mark.parametrize("layout", ["trainer", "compact", "crlf", "utf-16", "nested"])

@@ -134,6 +134,8 @@ def _looks_unfinished(reading: Reading, previous: Reading | None, sighting: Sigh
     names = {os.path.basename(path) for path, _ in sighting.files}
     if "training_args.bin" in names and TRAINER_STATE_NAME not in names and reading.step is not None:
         return True  # The Trainer writes its log last.
+    if reading.has_bad_log:
+        return True
     if previous is None:
         return sighting.step.source.has_ranks or any(_has_new_zeros(row, 0) for row in reading.rows)
     zeros_before = {(row.name, row.index): row.zeros or 0 for row in previous.rows}

@@ -15,6 +15,7 @@ from functools import lru_cache
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ckptool import notes
 from ckptool.discovery.run_steps import RunStep, read_stamp
 from ckptool.discovery.step_names import read_counts
 from ckptool.errors import CkptoolError, NotFoundError, UsageError
@@ -54,6 +55,8 @@ class Reading(Struct):
     errors: list[SavedError]
     log: list[LogEntry] | None = None
     """What the trainer logged since the step before. It is None only in the state of a version that read no logs."""
+    has_bad_log: bool = False
+    """Whether its log is there but cannot be read."""
 
 
 class OpenedStep(Struct):
@@ -99,6 +102,7 @@ class StepReader:
         has_failed_as_a_whole = bool(report.errors) and report[0].name is None
         if has_failed_as_a_whole and isinstance(report.errors[0], UsageError):
             raise report.errors[0]  # It would be the same for every step.
+        log = self.read_log(opened)
         return Reading(
             checkpoint=step.source.name,
             series=step.series,
@@ -108,11 +112,12 @@ class StepReader:
             nbytes=self._progress.finished_bytes - bytes_before,
             rows=list(report),
             errors=[SavedError.from_error(error) for error in report.errors],
-            log=self.read_log(opened),
+            log=log or [],
+            has_bad_log=log is None,
         )
 
-    def read_log(self, opened: OpenedStep) -> list[LogEntry]:
-        """Return what the trainer logged up to a step, and the saved readings before it do not have."""
+    def read_log(self, opened: OpenedStep) -> list[LogEntry] | None:
+        """Return what was logged up to a step and is in no saved reading before it, or None if the log is damaged."""
         step = opened.step
         if isinstance(opened.outcome, CkptoolError):
             return []
@@ -126,7 +131,11 @@ class StepReader:
         name = os.path.basename(step.path)
         shares_log = step.path in step.source.shards and read_counts(name)
         until = step.step if shares_log and step.step is not None else math.inf
-        return read_log(opened.outcome, step.step, after=next(ends, -1), until=until)
+        try:
+            return read_log(opened.outcome, step.step, after=next(ends, -1), until=until)
+        except CkptoolError as error:
+            notes.warn(f"the log of a step cannot be read: {error}")
+            return None
 
     def read_base(self, target: Target) -> Reading:
         """Scan the model that the run started from. A state pins it, and keeps what was found."""
@@ -251,9 +260,9 @@ class _RunHistory:
         rows = self._make_rows(reading)
         errors = [error.to_error() for error in reading.errors]
         undecoded = sum(row.is_undecoded and not row.error for row in reading.rows)
-        self._steps.append(
-            TrendStep(reading.checkpoint, reading.step, reading.series, rows, errors, undecoded, log, self._figures)
-        )
+        step = TrendStep(reading.checkpoint, reading.step, reading.series, rows, errors, undecoded, log, self._figures)
+        step.has_bad_log = reading.has_bad_log
+        self._steps.append(step)
 
     def _hand_back(self, log: list[LogEntry]) -> list[LogEntry]:
         """Give the latest steps that were saved with no log their part of a later one, and return the rest."""

@@ -145,7 +145,7 @@ class TrendJob:
                 engine.journal,
                 reader.saved,
                 lambda: self._list_steps().steps,
-                lambda step: reader.read_log(reader.open(step)),
+                lambda step: reader.read_log(reader.open(step)) or [],
             )
         if self._base:
             self._history.base = reader.read_base(self._base)

@@ -16,10 +16,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ckptool import notes
 from ckptool.assembly.side_files import list_side_folders
 from ckptool.conventions import TRAINER_STATE_NAME
-from ckptool.errors import CkptoolError, CorruptError, short_path
+from ckptool.errors import CkptoolError, CorruptError
 from ckptool.jobs.info.training import read_loss_and_rate
 from ckptool.reader.cache import InMemoryCheckpoint
 from ckptool.reader.checkpoint import Checkpoint
@@ -67,12 +66,12 @@ class _TrainerState(Struct):
 
 
 def read_log(checkpoint: Checkpoint, step: int | None, *, after: int, until: float) -> list[LogEntry]:
-    """Return what was logged later than step `after` and up to `until`, or else what the checkpoint records."""
-    try:
-        if file := _find_trainer_state(checkpoint):
-            return _read_trainer_log(file, after, until)
-    except CkptoolError as error:
-        notes.warn(f"{short_path(error.path or TRAINER_STATE_NAME)} is ignored: {error.cause}")
+    """Return what was logged later than step `after` and up to `until`, or else what the checkpoint records.
+
+    Raise if the Trainer's log is there but cannot be read.
+    """
+    if file := _find_trainer_state(checkpoint):
+        return _read_trainer_log(file, after, until)
     with suppress(CkptoolError):  # The scan reports damage.
         loss, rate = map(_to_number, read_loss_and_rate(checkpoint))
         if loss is not None or rate is not None:

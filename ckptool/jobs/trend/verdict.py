@@ -67,6 +67,7 @@ class TrendStep(Struct):
     """What it had last logged."""
     loss_alert: LossAlert | None = None
     is_base: bool = False
+    has_bad_log: bool = False
 
     def __repr__(self) -> str:
         alerts = format_count(sum(bool(row.alert) for row in self.rows), "alert")
@@ -210,7 +211,9 @@ def judge_trend(steps: Sequence[TrendStep], *, check: bool, unfinished: Sequence
     runs = split_into_runs(steps)
     has_error = any(step.errors for step in steps)
     unread_steps = sum(bool(step.errors or step.undecoded) or not _is_measured(step) for step in steps)
-    has_gap = not steps or unread_steps > 0
+    # A later log holds all that an earlier one did.
+    bad_logs = [name_step(run[-1]) for run in runs if run[-1].has_bad_log]
+    has_gap = not steps or unread_steps > 0 or bool(bad_logs)
     alerted_runs = [run for run in runs if any(step.has_alert for step in run)]
     if len(runs) <= 1:
         sentences = _describe_run(steps)
@@ -222,6 +225,8 @@ def judge_trend(steps: Sequence[TrendStep], *, check: bool, unfinished: Sequence
             sentences.append(f"In {lossless:,} of them there was no loss to go by")
     if unread_steps:
         sentences.append(f"{unread_steps:,} of {format_count(len(steps), 'step')} could not be examined in full")
+    if bad_logs:
+        sentences.append(f"The log of {join_abridged(bad_logs)} could not be read")
     if unfinished:
         names = escape(redact(join_abridged(list(unfinished))))
         sentences.append(f"The latest save is unfinished, and was not examined: {names}")
