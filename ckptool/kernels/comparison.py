@@ -125,8 +125,11 @@ def compare_blocks(a: Array, b: Array, *, atol: float, rtol: float) -> Differenc
         return replace(difference, where=where, norms=measure_norms(a, b))
 
 
-def measure_stretches(source: Array, quantized: Array) -> Stretches:
-    """Measure the error of two blocks of equal size in each stretch, which sets it against the quantizer's step."""
+def measure_stretches(source: Array, quantized: Array, *, may_grow: bool = False) -> Stretches:
+    """Measure the error of two blocks of equal size in each stretch, which sets it against the quantizer's step.
+
+    `may_grow` is for GPTQ, which adds each error to the values still to come, and fits its levels to those sums.
+    """
     source, quantized = (make_contiguous(values).reshape(-1) for values in (source, quantized))
     if not source.size or {source.dtype.kind, quantized.dtype.kind} & {"O", "c"}:
         return Stretches(0.0, 0.0)
@@ -137,19 +140,26 @@ def measure_stretches(source: Array, quantized: Array) -> Stretches:
             a, b = _cut_into_stretches(source[step]), _cut_into_stretches(quantized[step])
             gaps = a - b
             products = [np.einsum("ij,ij->i", *factors) for factors in ((gaps, gaps), (a, a), (gaps, a))]
-            # The bits of magnitudes sort as they do, and NumPy finds the largest integer faster.
-            measures.append((np.abs(a).view(np.int32).max(axis=1).view(np.float32), *products))
+            peaks = _find_peaks(a)
+            measures.append((peaks, _find_peaks(b) if may_grow else peaks, *products))
         columns = np.nan_to_num(np.concatenate(measures, axis=1).astype(np.float64))
-        peaks, squared_errors, squared_norms, overlaps = columns
+        peaks, grown_peaks, squared_errors, squared_norms, overlaps = columns
         errors = np.sqrt(squared_errors / _STRETCH_VALUES)
         # Small values may share their scale with larger ones nearby.
         floor = peaks.mean() / 2
-        shares = errors / np.maximum(peaks, floor)
+        shares = errors / np.maximum(np.maximum(peaks, grown_peaks), floor)
         # Zeros would be as near. GPTQ's error can be that large too, but it does not lie along the values.
         is_lost = (squared_errors >= squared_norms) & (2 * np.abs(overlaps) >= squared_norms)
         shares[is_lost & (peaks > floor)] = math.inf
         worst_error = shares.max(initial=0.0, where=errors > _MAX_ERROR_OF_UNDERFLOW)
-        return Stretches(math.sqrt(np.square(peaks).mean() * source.size), float(worst_error))
+        mean_square = min(np.square(peaks).mean(), np.square(grown_peaks).mean())  # Lost outliers excuse no error.
+        return Stretches(math.sqrt(mean_square * source.size), float(worst_error))
+
+
+def _find_peaks(stretches: Array) -> Array:
+    # The bits of magnitudes sort as they do, and NumPy finds the largest integer faster.
+    peaks: Array = np.abs(stretches).view(np.int32).max(axis=1).view(np.float32)
+    return peaks
 
 
 def _cut_into_stretches(values: Array) -> Array:

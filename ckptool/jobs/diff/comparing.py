@@ -49,7 +49,11 @@ def compare_all(
 
     `with_stretches` measures those of each quantized pair too, by which its rounding is judged.
     """
-    quantized = {each.b.name: side for each in comparisons if with_stretches and (side := find_quantized_side(each))}
+    quantized = {
+        each.b.name: (side, "int" in getattr(each, side).dtype)  # GPTQ's results are stored as integers of any make.
+        for each in comparisons
+        if with_stretches and (side := find_quantized_side(each))
+    }
     fold = _CompareFold(atol, rtol, quantized)
     bundle_fold = _BundleCompareFold(atol, rtol)
     fold.counts_as_progress = bundle_fold.counts_as_progress = counts_as_progress
@@ -116,8 +120,8 @@ class _CompareFold(Fold[Difference, Difference]):
     result_type = Difference
     keeps_values = False
 
-    def __init__(self, atol: float, rtol: float, quantized_sides: Mapping[str, str]) -> None:
-        """`quantized_sides` has the pairs whose stretches are measured, by their names in B."""
+    def __init__(self, atol: float, rtol: float, quantized_sides: Mapping[str, tuple[str, bool]]) -> None:
+        """`quantized_sides` has the side and `may_grow` of each pair whose stretches are measured, by its name in B."""
         self._atol = atol
         self._rtol = rtol
         self._quantized_sides = quantized_sides
@@ -145,8 +149,9 @@ class _CompareFold(Fold[Difference, Difference]):
     def _compare(self, record: Record) -> Difference:
         a, b = record.value
         difference = compare_blocks(a, b, atol=self._atol, rtol=self._rtol)
-        if side := self._quantized_sides.get(record.name):
-            stretches = measure_stretches(a, b) if side == "b" else measure_stretches(b, a)
+        if record.name in self._quantized_sides:
+            side, may_grow = self._quantized_sides[record.name]
+            stretches = measure_stretches(*((a, b) if side == "b" else (b, a)), may_grow=may_grow)
             difference = replace(difference, stretches=stretches)
         if difference.where is None or record.region == record.selection.region:
             return difference

@@ -126,11 +126,15 @@ def _allow_for_conversion(
     """Return the rows once all that a right conversion may change or leave out is allowed for, and remarks on that."""
     from ckptool.jobs.diff.batch_norms import fold_batch_norms
     from ckptool.jobs.diff.intended import repeat_llama_cpp
+    from ckptool.jobs.diff.rescaling import repeat_rescaling
     from ckptool.jobs.diff.unpaired import excuse_unpaired
 
     failures = [item for item in items if not isinstance(item, DiffRow)]
     folded, rows = fold_batch_norms(names, [item.row if isinstance(item, FailedRow) else item for item in items])
     repeated, remarks = repeat_llama_cpp(names, rows)
+    rescaled, rescaling_remarks = repeat_rescaling(names, rows)
+    repeated += rescaled
+    remarks += rescaling_remarks
     for pair in repeated:
         pair.row.within_rounding = UNSET
     redone = _compare(engine, folded + repeated, atol=atol, rtol=rtol, match=True, is_redone=True)

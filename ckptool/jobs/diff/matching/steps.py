@@ -9,6 +9,7 @@ from ckptool.jobs.diff.matching.by_module import pair_by_module
 from ckptool.jobs.diff.matching.by_number import pair_by_number, predict_partners
 from ckptool.jobs.diff.matching.by_value import Evidence, list_distinctive, pair_by_value
 from ckptool.jobs.diff.matching.cut_search import find_cuts
+from ckptool.jobs.diff.matching.latent_attention import match_latent_attention
 from ckptool.jobs.diff.matching.layout_choice import (
     choose_layouts,
     find_odd_layouts,
@@ -41,6 +42,21 @@ def match_tensors(
 
     If only the `selected` names of either side are wanted, the matches of others may be left out.
     """
+    known = match_latent_attention(a, b)
+    if not known.matches:
+        return _search(engine, a, b, selected)
+    taken = {*known.matches, *(match.name_b for match in known.matches.values())}
+    taken |= {part.name for part in (known.parts_a | known.parts_b).values()}
+    a, b = ({name: tensor for name, tensor in side.items() if name not in taken} for side in (a, b))
+    found = _search(engine, a, b, [name for name in selected if name not in taken])
+    return found._replace(
+        matches=found.matches | known.matches,
+        parts_a=found.parts_a | known.parts_a,
+        parts_b=found.parts_b | known.parts_b,
+    )
+
+
+def _search(engine: Engine, a: Mapping[str, Tensor], b: Mapping[str, Tensor], selected: Collection[str]) -> Matching:
     pairs = _pair_by_name(a, b)
     if (nearby := choose_nearby(pairs, selected)) and (matching := _match_nearby(engine, nearby, selected)):
         return matching

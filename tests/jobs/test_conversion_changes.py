@@ -1,0 +1,101 @@
+"""What real converters and quantizers change on purpose passes `diff` with `match=True`, and a mistake in it fails."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.formats.test_onnx import raw, write_model
+from tests.jobs.test_conversion_verdict import MODEL, draw, faults, write_gguf
+from tests.support.files import save
+
+LAYER = "model.layers.0."
+
+
+@pytest.mark.parametrize(("architecture", "is_excused"), [("bert", True), ("qwen2", False)])
+def test_only_an_encoder_may_lose_its_head(tmp_path, architecture, is_excused):
+    head = {"lm_head.dense.weight": draw(32, 32), "lm_head.bias": draw(8)}
+    converted = write_gguf(tmp_path / "b.gguf", MODEL, architecture=architecture)
+    assert faults(MODEL | head, converted) == (set() if is_excused else set(head))
+
+
+@pytest.mark.parametrize(("kept", "is_right"), [(slice(2, None), True), (slice(-2), False), (slice(3, None), False)])
+def test_positions_may_start_after_the_padding_token(tmp_path, kept, is_right):
+    name, table = "embeddings.position_embeddings.weight", draw(34, 32)
+    converted = write_gguf(tmp_path / "b.gguf", MODEL | {"position_embd.weight": table[kept]}, architecture="bert")
+    assert bool(faults(MODEL | {name: table}, converted)) != is_right
+    assert bool(faults(converted, MODEL | {name: table})) != is_right
+
+
+def write_onnx(path, tensors):
+    return write_model(path, *(raw(name, values) for name, values in tensors.items()))
+
+
+@pytest.mark.parametrize(
+    ("table", "factor", "is_right"), [("token_type", 1, True), ("token_type", 2, False), ("word", 1, False)]
+)
+def test_an_export_may_hold_the_output_of_an_embedding_for_constant_ids(tmp_path, table, factor, is_right):
+    name, values = f"embeddings.{table}_embeddings.weight", draw(2, 32)
+    converted = write_onnx(tmp_path / "b.onnx", MODEL | {"embedding_1": values[np.zeros((1, 8), int)] * factor})
+    assert faults(MODEL | {name: values}, converted) == (set() if is_right else {name})
+
+
+def test_a_buffer_is_not_paired_with_a_constant_that_merely_has_its_shape(tmp_path):
+    converted = write_onnx(tmp_path / "b.onnx", MODEL | {"val_7": np.zeros((1, 512), np.int64)})
+    assert faults(MODEL | {"position_ids": np.arange(512)[None]}, converted) == set()
+
+
+@pytest.mark.parametrize("is_transposed", [True, False])
+def test_latent_attention_is_split_into_keys_and_values(tmp_path, is_transposed):
+    name, heads = LAYER + "self_attn.kv_b_proj.weight", draw(4, 24, 32)
+    keys = heads[:, :16].swapaxes(1, 2) if is_transposed else heads[:, :16].reshape(4, 32, 16)
+    split = {"blk.0.attn_k_b.weight": keys.copy(), "blk.0.attn_v_b.weight": heads[:, 16:].copy()}
+    original, converted = MODEL | {name: heads.reshape(96, 32)}, write_gguf(tmp_path / "b.gguf", MODEL | split)
+    assert faults(original, converted) == (set() if is_transposed else {name})
+    assert faults(converted, original) == (set() if is_transposed else {"blk.0.attn_k_b.weight"})
+
+
+def write_int4(folder, tensors):
+    """Round the matrices to four bits in groups of 64, and store them as compressed-tensors does."""
+    stored = {}
+    for name, values in tensors.items():
+        if values.ndim == 2:
+            groups = values.reshape(len(values), -1, 64)
+            scales = np.abs(groups).max(axis=2) / 7 + np.float32(1e-30)
+            stored[name + "_scale"] = scales
+            values = np.round(groups / scales[..., None]).astype(np.int8).reshape(values.shape)
+        stored[name] = values
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 64, "symmetric": True}
+    config = {"quant_method": "compressed-tensors", "format": "int-quantized"}
+    config["config_groups"] = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    (folder / "config.json").write_text(json.dumps({"quantization_config": config}))
+    save(folder / "model.safetensors", stored)
+    return folder
+
+
+NORM, GATE, UP, DOWN = (
+    f"{LAYER}{module}.weight"
+    for module in ("post_attention_layernorm", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+)
+BLOCK = {NORM: 1 + draw(256), GATE: draw(512, 256), UP: draw(512, 256), DOWN: draw(256, 512)}
+
+
+@pytest.mark.parametrize("forgotten", [None, NORM, GATE, DOWN])
+def test_rescaled_channels_must_cancel(tmp_path, forgotten):
+    inputs, inner = np.exp(10 * draw(256)), np.exp(10 * draw(512))
+    rescaled = {NORM: BLOCK[NORM] / inputs, GATE: BLOCK[GATE] * inputs, DOWN: BLOCK[DOWN] * inner}
+    rescaled[UP] = BLOCK[UP] * inputs / inner[:, None]
+    converted = write_int4(tmp_path, rescaled | ({forgotten: BLOCK[forgotten]} if forgotten else {}))
+    assert bool(faults(BLOCK, converted)) == bool(faults(converted, BLOCK)) == bool(forgotten)
+
+
+def test_a_slightly_wrong_norm_is_no_rescaling(tmp_path):
+    assert faults(BLOCK, write_int4(tmp_path, BLOCK | {NORM: BLOCK[NORM] * 1.01})) == {NORM}
+
+
+@pytest.mark.parametrize(("kept", "expected"), [(1, set()), (0, {UP})])
+def test_errors_that_were_fed_back_may_outgrow_the_values(tmp_path, kept, expected):
+    values = BLOCK[UP].copy()
+    values[7] *= kept
+    values[7, np.abs(BLOCK[UP][7]).argmin()] += 8 * np.abs(BLOCK[UP][7]).max()
+    assert faults(BLOCK, write_int4(tmp_path, BLOCK | {UP: values})) == expected
