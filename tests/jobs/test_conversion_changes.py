@@ -45,6 +45,17 @@ def test_a_buffer_is_not_paired_with_a_constant_that_merely_has_its_shape(tmp_pa
     assert faults(MODEL | {"position_ids": np.arange(512)[None]}, converted) == set()
 
 
+@pytest.mark.parametrize("own", ["one.weight", "other.weight"])
+def test_a_folded_layer_must_keep_its_name_where_b_has_that(own):
+    kernels = {"one.weight": draw(8, 3, 3, 3), "other.weight": draw(8, 3, 3, 3)}
+    scale, shift, mean, variance = 1 + 3 * np.abs(draw(4, 8))
+    norm = {"bn.weight": scale, "bn.bias": shift, "bn.running_mean": mean, "bn.running_var": variance}
+    factors = scale / np.sqrt(variance + np.float32(1e-5))
+    folded = dict.fromkeys(kernels, kernels["other.weight"]) | {"one.bias": shift - mean * factors}
+    folded[own] = kernels["one.weight"] * factors[:, None, None, None]
+    assert bool(faults(MODEL | kernels | norm, MODEL | folded)) == (own != "one.weight")
+
+
 @pytest.mark.parametrize("is_transposed", [True, False])
 def test_latent_attention_is_split_into_keys_and_values(tmp_path, is_transposed):
     name, heads = LAYER + "self_attn.kv_b_proj.weight", draw(4, 24, 32)

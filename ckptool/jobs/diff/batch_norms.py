@@ -120,6 +120,7 @@ def _fold_one(
         if len(shape) > 1 and shape[0] == len(scale)
         for layer in layers
         for partner in in_b.get(shape, ())
+        if partner.tensor.name == layer.row.name or layer.row.name not in names.b
     ]
     if not trials or not in_b.get(scale.shape):
         return
