@@ -80,10 +80,12 @@ class PairedNames:
         from ckptool.jobs.diff.matching.layout_choice import mark_misordered_queries
         from ckptool.jobs.diff.matching.steps import match_tensors
 
-        lost_names = {name for name, stored in self.stored_names_a.items() if stored not in self.a} | {*self.b.lost}
+        lost_names = {name for name, stored in self.stored_names_a.items() if stored not in self._catalog_a.entries}
+        lost_names.update(self.b.lost)
         names = [name for name in self._names if name not in lost_names]
-        tensors_a = {name: self.a[self.stored_names_a[name]] for name in names if name in self.stored_names_a}
-        tensors_b = {name: self.b[name] for name in names if name in self.stored_names_b}
+        stored_a = self.stored_names_a
+        tensors_a = {name: Tensor(self.a, stored_a[name], self._catalog_a) for name in names if name in stored_a}
+        tensors_b = {name: Tensor(self.b, name, self._catalog_b) for name in names if name in self.stored_names_b}
         # Roles are left out, since they follow from the pairs.
         selected = Selectors(selectors.include, selectors.exclude).match(self) if selectors.include else []
         self._matching = match_tensors(engine, tensors_a, tensors_b, [name for name, _ in selected])
@@ -102,7 +104,8 @@ class PairedNames:
         unpaired_b = {alias: part for alias, part in self._parts_b.items() if alias not in self.stored_names_a}
         for alias, part in (self._parts_a | unpaired_b).items():
             self._aliases.setdefault(part.name, []).append(alias)
-        self._names = dict.fromkeys(name for name in self._names if self.list_aliases(name))
+        own = (self.stored_names_a.keys() | self.stored_names_b.keys()) - self._parts_a.keys() - unpaired_b.keys()
+        self._names = {name: None for name in self._names if name in own or name in self._aliases}
 
     def list_aliases(self, name: str) -> list[str]:
         """Return the names under which the other methods know a tensor: its own, or one for each of its parts."""

@@ -53,7 +53,8 @@ class _Rule(NamedTuple):
 
     def count_points(self, points: Collection[_Point]) -> int:
         """Return how many of the points follow the rule."""
-        return sum(1 for number_a, number_b in points if self.apply(number_a) == number_b)
+        step_b, step_a, offset = self
+        return [number_b * step_a - number_a * step_b for number_a, number_b in points].count(offset)
 
 
 _SAME_NUMBER = _Rule(step_b=1, step_a=1, offset=0)
@@ -174,6 +175,10 @@ def _fit_rule(points: list[_Point], min_share: float) -> _Rule | None:
     ):
         return None  # Where numbers say nothing, a cross-section shows it.
     distinct = sorted(set(points))
+    # A rule's points rise, so each fall of the numbers in B takes a point that is off it.
+    falls = [first[1] >= second[1] for first, second in pairwise(distinct)].count(True)
+    if falls > len(points) * (1 - min_share):
+        return None
     # A few points out of place spoil only the rules through them and their neighbours.
     votes = Counter(rule for first, second in pairwise(distinct) if (rule := _join_points(first, second)))
     candidates = [rule for rule, _ in votes.most_common(_MAX_RULES_TO_TRY)]

@@ -228,8 +228,14 @@ def _measure_decorrelation(a: Array, b: Array) -> Array:
 
 def _measure_decorrelation_of_signs(a: Array, b: Array) -> Array:
     """Return a distance that a few huge values cannot sway, since it asks only which values are above the median."""
-    signs_a, signs_b = (np.sign(rows - np.median(rows, axis=1, keepdims=True)) for rows in (a, b))
-    return _measure_decorrelation(signs_a, signs_b)
+    return _measure_decorrelation(_find_signs(a), _find_signs(b))
+
+
+def _find_signs(rows: Array) -> Array:
+    """Return on which side of its row's median each value is. Sorting is several times as fast as `np.median`."""
+    middle = np.sort(rows, axis=1)[:, (rows.shape[1] - 1) // 2 : rows.shape[1] // 2 + 1]
+    signs: Array = np.sign(rows - middle.mean(axis=1, keepdims=True))
+    return signs
 
 
 def _iter_nearest(

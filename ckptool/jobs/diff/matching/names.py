@@ -226,17 +226,20 @@ def _parse_names(names: Iterable[str]) -> dict[str, Name]:
     parts_of_name = {name: _split_into_parts(name) for name in names}
     all_parts = {part for parts in parts_of_name.values() for part in parts}
     # Keras calls its layers `dense`, `dense_1` and so on.
-    tokens_of_part = {part: _split_into_tokens(f"{part}_0" if f"{part}_1" in all_parts else part) for part in all_parts}
+    parsed_parts = {part: _parse_part(f"{part}_0" if f"{part}_1" in all_parts else part) for part in all_parts}
     words_of_template: dict[Tokens, tuple[Tokens, str, bool]] = {}
     parsed = {}
     for name, parts in parts_of_name.items():
-        tokens = tuple([token for part in parts for token in tokens_of_part[part]])
-        template = tuple([_ANY_NUMBER if type(token) is int else token for token in tokens])
+        tokens, template, numbers = parsed_parts[parts[0]]
+        for part in parts[1:]:
+            more_tokens, more_template, more_numbers = parsed_parts[part]
+            tokens += more_tokens
+            template += more_template
+            numbers += more_numbers
         if template not in words_of_template:
             last_word = next((token for token in reversed(tokens) if isinstance(token, str)), "")
             words_of_template[template] = template, last_word, tokens[-2:-1] in (("query",), ("key",))
         template, last_word, is_query_or_key = words_of_template[template]
-        numbers = tuple([token for token in tokens if type(token) is int])
         parsed[name] = Name(tokens, template, numbers, last_word, is_query_or_key)
     return parsed
 
@@ -270,17 +273,24 @@ def _split_into_parts(name: str) -> list[str]:
     return parts
 
 
-def _split_into_tokens(part: str) -> Tokens:
+def _parse_part(part: str) -> tuple[Tokens, Tokens, tuple[int, ...]]:
+    """Return the tokens, the template and the numbers of one part of a name."""
     stem = part.rstrip("0123456789").rstrip("_")
     if stem in _SPELLING:
         part = f"{_SPELLING[stem]} {part.removeprefix(stem)}"
     tokens: list[str | int] = []
+    template = []
+    numbers = []
     for token in _TOKEN.findall(part):
         if token.isdecimal():
-            tokens.append(int(token))
+            numbers.append(int(token))
+            tokens.append(numbers[-1])
+            template.append(_ANY_NUMBER)
         else:
-            tokens += _SPELLING.get(token.lower(), token.lower()).split()
-    return tuple(tokens)
+            words = _SPELLING.get(token.lower(), token.lower()).split()
+            tokens += words
+            template += words
+    return tuple(tokens), tuple(template), tuple(numbers)
 
 
 def group_by(items: Iterable[T], key: Callable[[T], KeyT]) -> dict[KeyT, list[T]]:

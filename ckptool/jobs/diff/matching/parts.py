@@ -28,6 +28,8 @@ _FUSED_NAMES = {
 }
 """What a fused tensor's name says that it holds, in order."""
 _NUMBER = re.compile(r"\.\d+\.")
+_IDLE_DIGITS = re.compile(r"\d(?<![cw\d]\d)\d*")
+"""Digits that mean nothing to `_FUSED_NAMES`, unlike those of `fc1` and `w13`."""
 _UNNUMBERED_LAYERS = re.compile(r"(?<![^./])(layers?|blocks?|h)(?=[./]\D)")
 _LAST_WORD = re.compile(r"([./_](weight|bias|kernel|scale))?$")
 
@@ -86,12 +88,13 @@ class Part(Struct, gc=False):
 
 def list_contents(name: str) -> tuple[str, ...]:
     """Return what a name says is fused in its tensor, in order, or nothing."""
-    return _list_contents(_NUMBER.sub(".", name))  # Layers and experts share the answer.
+    # Names that differ only in their numbers share the answer.
+    return _list_contents(_IDLE_DIGITS.sub("0", _NUMBER.sub(".", name).lower()))
 
 
 @lru_cache(maxsize=4096)
 def _list_contents(name: str) -> tuple[str, ...]:
-    return next((contents for pattern, contents in _FUSED_NAMES.items() if re.search(pattern, name.lower())), ())
+    return next((contents for pattern, contents in _FUSED_NAMES.items() if re.search(pattern, name)), ())
 
 
 def list_parts(tensors: Mapping[str, Tensor], cuts: Mapping[str, Cut]) -> dict[str, Part]:

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import accumulate, permutations
+from itertools import groupby, permutations
 from math import prod
 from typing import NamedTuple
 
@@ -316,10 +316,12 @@ class _BundleSampleFold(BundleFold[bytes]):
 
     def transform_group(self, group: MemberGroup) -> Sequence[bytes]:
         values = _to_sample(group.values[0])
-        starts = accumulate(map(prod, group.shapes), initial=0)
-        return [
-            values[start:][self._positions[shape]].tobytes() for shape, start in zip(group.shapes, starts, strict=False)
-        ]
+        samples: list[bytes] = []
+        for shape, run in groupby(group.shapes):
+            count, size = len(list(run)), prod(shape)
+            rows, values = values[: count * size].reshape(count, size), values[count * size :]
+            samples += map(np.ndarray.tobytes, rows.take(self._positions[shape], axis=1))
+        return samples
 
 
 class _SampleFold(Fold[bytes, bytes]):
