@@ -10,7 +10,7 @@ import ckptool
 from tests.support.adapters import AdapterCase, load, save_adapter
 from tests.support.cases import flip_bit
 from tests.support.files import save
-from tests.support.jobs import command, in_steps, json_lines, read_bytes
+from tests.support.jobs import command, in_steps, json_lines, read_bytes, spell_out
 from tests.support.servers import FileServer
 
 QUERY = "model.layers.0.self_attn.q_proj.weight"
@@ -128,7 +128,7 @@ def test_a_cluster_gives_the_local_report():
     with LocalCluster(n_workers=1, threads_per_worker=2, **options) as cluster:
         for name in ("conv1d-dora", "tied-tokens"):
             runs = [ckptool.Run(block_bytes=256, scheduler=address) for address in (cluster.scheduler_address, None)]
-            remote, local = (repr(ckptool.scan(AdapterCase(name).open(), run=run)) for run in runs)
+            remote, local = (spell_out(ckptool.scan(AdapterCase(name).open(), run=run)) for run in runs)
             assert remote == local
 
 

@@ -221,12 +221,14 @@ def test_the_norms_of_equal_tensors_count_the_finite_values(tmp_path, dtype):
     assert (row.l2_a, row.l2_b, row.cosine) == pytest.approx((norm, norm, 1))
 
 
-def test_a_tensor_that_grew_is_the_worst_on_either_side(tmp_path):
+def test_a_tensor_that_grew_says_so_on_either_side(tmp_path):
     a = save(tmp_path / "a", {"grown": W * np.float32(2.6e6), "negated": -W})
     b = save(tmp_path / "b", {"grown": W, "negated": W})
     assert [(round(row.rel_l2, 3), round(row.cosine, 5)) for row in ckptool.diff(b, a)] == [(1, 1), (2, -1)]
     assert "most: grown: A is 2,600,000 times as large" in on_terminal("diff", a, b, code=1).splitlines()[-2]
-    assert "most: grown: B is 2,600,000 times as large" in on_terminal("diff", b, a, code=1).splitlines()[-2]
+    output = on_terminal("diff", b, a, code=1)
+    assert "B is 2,600,000 times as large" in output
+    assert "most: negated: rel L2 2" in output.splitlines()[-2]
 
 
 @pytest.mark.parametrize("index", [None, "1, 7:900:3, ::-2", "..., 4", ":, :0"])

@@ -14,6 +14,7 @@ from ckptool.reader import cache
 from ckptool.storage.registry import open_file
 from tests.support.cases import Case
 from tests.support.files import save
+from tests.support.jobs import spell_out
 from tests.support.scenarios import JOBS, Scenario, arrays, contents, scratch
 
 WORDS = ("changed after it was opened", "deleted after it was opened", "since this job began")
@@ -82,7 +83,7 @@ def assert_told(scenario, job):
         errors = [str(error)]
     else:
         errors = [row.error for row in rows if row.error]
-        assert all(repr(row) in scenario.report for row in rows if not row.error)
+        assert all(spell_out(row) in scenario.report for row in rows if not row.error)
         assert all(getattr(row, "status", "error") == "error" for row in rows if row.error)
     assert errors
     assert all(any(words in error for words in WORDS) for error in errors), errors

@@ -15,7 +15,7 @@ from tests.support.cases import CASES, Case, flip_bit
 from tests.support.conversions import Conversion, make_model, to_own_names
 from tests.support.downloads import SHARDS, damage, download
 from tests.support.files import many_small, save
-from tests.support.jobs import command
+from tests.support.jobs import command, spell_out
 from tests.support.keras_files import WEIGHTS, flip_silently, save_keras
 from tests.support.quantized import QUANTIZED_CASES
 from tests.support.ranks import RULES, save_split
@@ -45,7 +45,7 @@ def address(client):
 
 
 def both_ways(job, address):
-    return [repr(job(ckptool.Run(block_bytes=BLOCK, scheduler=each))) for each in (address, None)]
+    return [spell_out(job(ckptool.Run(block_bytes=BLOCK, scheduler=each))) for each in (address, None)]
 
 
 def test_every_format_gives_the_local_reports(address, tmp_path):

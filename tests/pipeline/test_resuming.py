@@ -12,7 +12,7 @@ import ckptool
 from ckptool.pipeline.journal import StateFile
 from tests.support.cases import Case, cut, flip_bit
 from tests.support.files import save
-from tests.support.jobs import in_steps, read_bytes
+from tests.support.jobs import in_steps, read_bytes, spell_out
 from tests.support.strategies import index_text, sharded_tensors, stored
 
 VALUES = np.random.default_rng(0).standard_normal((50, 20)).astype(np.float32)
@@ -88,7 +88,7 @@ def test_a_scan_stopped_at_any_block_ends_with_the_same_report(example, histogra
         rows, _ = in_steps(
             every_run_with_other_threads(job, threads), folder / "state", max_bytes, block_bytes=block_bytes
         )
-        assert repr(rows) == repr(job(ckptool.Run(threads=1, block_bytes=block_bytes)))
+        assert spell_out(rows) == spell_out(job(ckptool.Run(threads=1, block_bytes=block_bytes)))
 
 
 def test_every_run_advances_by_a_block_and_reads_only_what_is_left(path, state, reads):

@@ -5,6 +5,8 @@ import json
 import subprocess
 import sys
 
+import msgspec
+
 import ckptool
 
 COMMAND = [sys.executable, "-m", "ckptool"]
@@ -41,3 +43,12 @@ def in_steps(job, state, max_bytes=1, **options):
         except ckptool.StoppedError:
             assert state.exists()
     raise AssertionError("the job does not advance")
+
+
+def spell_out(result):
+    """Return a result as text, whole. Its `repr` would leave out most rows, and `==` fails on a NaN."""
+    if isinstance(result, msgspec.Struct):
+        return ", ".join(f"{key}={spell_out(value)}" for key, value in msgspec.structs.asdict(result).items())
+    if isinstance(result, list | tuple):
+        return f"[{'; '.join(map(spell_out, result))}]{getattr(result, 'verdict', '')}"
+    return repr(result)

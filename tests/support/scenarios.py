@@ -17,6 +17,7 @@ from ckptool.reader import cache
 from tests.support.adapters import AdapterCase
 from tests.support.cases import Case
 from tests.support.files import save
+from tests.support.jobs import spell_out
 from tests.support.quantized import QuantizedCase
 
 INDEX = "model.safetensors.index.json"
@@ -84,7 +85,7 @@ class Scenario:
                 Path(a, name).write_text(text)
         self.reset()
         self.old = contents(self.out)
-        self.report = repr(self.run(state=False, progress=lambda done, total: setattr(self, "total_bytes", total)))
+        self.report = spell_out(self.run(state=False, progress=lambda done, total: setattr(self, "total_bytes", total)))
         self.new = contents(self.out)
         self.reset()
 
@@ -212,7 +213,7 @@ class Scenario:
             assert named, "the old output went before the new one came"
 
     def check_finished(self, report):
-        assert repr(report) == self.report, "another report"
+        assert spell_out(report) == self.report, "another report"
         self.check_left()
 
     def check_left(self):
