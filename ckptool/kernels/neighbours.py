@@ -26,13 +26,13 @@ _ROWS_FOR_MEDIAN = 256
 
 def correlate_rows(a: Array, b: Array) -> Array:
     """Return the correlation of each row of `a` with each row of `b`. That of a constant row is 0."""
-    correlations: Array = _standardize(a) @ _standardize(b).T
+    correlations: Array = standardize(a) @ standardize(b).T
     return correlations
 
 
 def correlate_row_by_row(a: Array, b: Array) -> Array:
     """Return the correlation of each row of `a` with the same row of `b`."""
-    correlations: Array = np.einsum("ij,ij->i", _standardize(a), _standardize(b))
+    correlations: Array = np.einsum("ij,ij->i", standardize(a), standardize(b))
     return correlations
 
 
@@ -57,7 +57,8 @@ def _divide_by_spread(squared_distances: Array, a: Array) -> Array:
     return distances
 
 
-def _standardize(rows: Array) -> Array:
+def standardize(rows: Array) -> Array:
+    """Return the rows with a mean of 0 and a norm of 1. A constant one becomes zeros."""
     centered = rows - rows.sum(axis=1, keepdims=True) / rows.shape[1]
     standardized: Array = centered / np.sqrt(np.einsum("ij,ij->i", centered, centered) + _TINY)[:, np.newaxis]
     return standardized

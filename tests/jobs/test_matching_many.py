@@ -77,9 +77,11 @@ def test_cast_tensors_are_paired_without_trying_every_combination(tmp_path, comb
     assert sum(combinations) < 20 * COUNT
 
 
-def test_scaled_tensors_are_still_found(tmp_path):
-    paths, expected = save_both(tmp_path, VALUES["normal"], 3 * VALUES["normal"])
+@pytest.mark.parametrize("factors", [3, np.geomspace(0.1, 10, COUNT, dtype=np.float32).reshape(-1, 1, 1)])
+def test_scaled_tensors_are_paired_without_trying_every_combination(tmp_path, combinations, factors):
+    paths, expected = save_both(tmp_path, VALUES["normal"], factors * VALUES["normal"] + 1)
     assert partners(ckptool.diff(*paths, match=True)) == expected
+    assert sum(combinations) < 20 * COUNT
 
 
 def test_the_search_among_unrelated_tensors_gives_up(tmp_path, combinations):

@@ -113,9 +113,12 @@ def _has_only_rows_of(output: Array, table: Array) -> bool:
 
 def _excuse_copies(engine: Engine, names: PairedNames, rows: list[DiffRow]) -> None:
     """Excuse the weights whose storage, or all of whose values, are those of a tensor that has a partner."""
+    common = names.stored_names_a.keys() & names.stored_names_b.keys()
+    if not common:
+        return
     sizes = {tensor.size for row in rows for tensor in names.look_up(str(row.name)) if isinstance(tensor, Tensor)}
     paired: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-    for name in (alias for whole in names for alias in names.list_aliases(whole)):
+    for name in (alias for whole in names for alias in names.list_aliases(whole) if alias in common):
         a, b = names.look_up(name)
         if isinstance(a, Tensor) and isinstance(b, Tensor):
             for size in {a.size, b.size} & sizes:

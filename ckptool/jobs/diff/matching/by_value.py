@@ -21,6 +21,7 @@ from ckptool.kernels.neighbours import (
     measure_distances_row_by_row,
     measure_row_distances,
     project,
+    standardize,
 )
 from ckptool.pipeline.engine import Engine
 from ckptool.tensors.dtypes import Array
@@ -152,11 +153,12 @@ def pair_by_value(pairs: Pairs, evidence: Evidence) -> None:
     groups_b = group_by(list_distinctive(pairs.b, evidence.b), lambda name: pairs.b.tensors[name].size)
     for size, names_a in groups_a.items():
         names_b = groups_b.get(size, [])
-        if len(names_a) * len(names_b) > _MAX_COMBINATIONS_TO_TRY:
-            _pair_by_hashes(pairs, evidence, names_a, names_b)
+        for is_scaled in (False, True):
+            left_a, left_b = _list_left(pairs.a, names_a), _list_left(pairs.b, names_b)
+            if len(left_a) * len(left_b) > _MAX_COMBINATIONS_TO_TRY:
+                _pair_by_hashes(pairs, evidence, left_a, left_b, is_scaled=is_scaled)
         for measure in (measure_row_distances, _measure_decorrelation, _measure_decorrelation_of_signs):
-            left_a = [name for name in names_a if name not in pairs.a.partners]
-            left_b = [name for name in names_b if name not in pairs.b.partners]
+            left_a, left_b = _list_left(pairs.a, names_a), _list_left(pairs.b, names_b)
             if not (left_a and left_b):
                 break
             for name_a, name_b in _iter_nearest(pairs, evidence, left_a, left_b, measure):
@@ -168,25 +170,32 @@ def list_distinctive(side: Side, samples: Samples) -> list[str]:
     return [name for name in side.list_unpaired() if name in samples and not samples.is_initial(name)]
 
 
+def _list_left(side: Side, names: list[str]) -> list[str]:
+    return [name for name in names if name not in side.partners]
+
+
 def _group_by_shape(side: Side, names: Sequence[str]) -> dict[Shape, list[str]]:
     return group_by(names, lambda name: side.tensors[name].shape)
 
 
-def _pair_by_hashes(pairs: Pairs, evidence: Evidence, names_a: list[str], names_b: list[str]) -> None:
-    """Pair most tensors of about equal values in linear time, by measuring only those that hash alike."""
+def _pair_by_hashes(
+    pairs: Pairs, evidence: Evidence, names_a: list[str], names_b: list[str], *, is_scaled: bool
+) -> None:
+    """Pair most tensors of about equal values, or of scaled ones, in linear time: only like hashes are measured."""
+    measure = _measure_decorrelation_row_by_row if is_scaled else measure_distances_row_by_row
     distances: dict[tuple[str, str], float] = {}
     groups_b = _group_by_shape(pairs.b, names_b)
     for shape_a, group_a in _group_by_shape(pairs.a, names_a).items():
         for shape_b, group_b in groups_b.items():
             for probe in evidence.list_probes(shape_a, shape_b):
-                projected_a = _project(evidence.a, group_a, shape_a, probe.positions_a)
-                projected_b = _project(evidence.b, group_b, shape_b, probe.positions_b)
+                projected_a = _project(evidence.a, group_a, shape_a, probe.positions_a, is_scaled)
+                projected_b = _project(evidence.b, group_b, shape_b, probe.positions_b, is_scaled)
                 alike = [(group_a[a], group_b[b]) for a, b in find_neighbours(projected_a, projected_b)]
                 for batch in _split(alike, _PAIRS_AT_ONCE):
                     batch_a, batch_b = zip(*batch, strict=True)
                     samples_a = evidence.a.take(batch_a, shape_a, probe.positions_a)
                     samples_b = evidence.b.take(batch_b, shape_b, probe.positions_b)
-                    measured = measure_distances_row_by_row(samples_a, samples_b).tolist()
+                    measured = measure(samples_a, samples_b).tolist()
                     for pair, distance in zip(batch, measured, strict=True):
                         distances[pair] = min(distance, distances.get(pair, distance))
     rivals_a, rivals_b = (_find_second_smallest(distances, side) for side in (0, 1))
@@ -195,9 +204,10 @@ def _pair_by_hashes(pairs: Pairs, evidence: Evidence, names_a: list[str], names_
             pairs.add(name_a, name_b)
 
 
-def _project(samples: Samples, names: list[str], shape: Shape, positions: Array) -> Array:
+def _project(samples: Samples, names: list[str], shape: Shape, positions: Array, is_scaled: bool) -> Array:
     some = positions[:: math.ceil(len(positions) / _MAX_VALUES_TO_HASH)]
-    return np.vstack([project(samples.take(batch, shape, some)) for batch in _split(names, _PAIRS_AT_ONCE)])
+    batches = (samples.take(batch, shape, some) for batch in _split(names, _PAIRS_AT_ONCE))
+    return np.vstack([project(standardize(rows) if is_scaled else rows) for rows in batches])
 
 
 def _find_second_smallest(distances: dict[tuple[str, str], float], side: int) -> dict[str, float]:
@@ -218,11 +228,19 @@ def _split(items: list[T], count: int) -> list[list[T]]:
 
 
 def _measure_decorrelation(a: Array, b: Array) -> Array:
+    return _find_decorrelation(correlate_rows(a, b), a.shape[1])
+
+
+def _measure_decorrelation_row_by_row(a: Array, b: Array) -> Array:
+    return _find_decorrelation(correlate_row_by_row(a, b), a.shape[1])
+
+
+def _find_decorrelation(correlations: Array, value_count: int) -> Array:
     """Return a distance that ignores scale and offset. It is at most `_MAX_DISTANCE` only where chance is ruled out."""
-    allowed = max(1 - _find_min_correlation(a.shape[1]), 0)
+    allowed = max(1 - _find_min_correlation(value_count), 0)
     if not allowed:
-        return np.full((len(a), len(b)), np.inf)
-    distances: Array = _MAX_DISTANCE * np.sqrt(np.maximum(0, 1 - correlate_rows(a, b)) / allowed)
+        return np.full_like(correlations, np.inf)
+    distances: Array = _MAX_DISTANCE * np.sqrt(np.maximum(0, 1 - correlations) / allowed)
     return distances
 
 

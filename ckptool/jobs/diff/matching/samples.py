@@ -70,7 +70,7 @@ class Samples:
         """Return a row for each of some tensors of one shape, with its values at `positions` from either end."""
         columns = self._positions[shape].searchsorted(_add_last_corner(shape, positions))
         values = np.frombuffer(b"".join([self._values[name] for name in names]), _SAMPLE_DTYPE)
-        return values.reshape(len(names), -1).take(columns, axis=1).astype(np.float64)
+        return _take_columns(values.reshape(len(names), -1), columns).astype(np.float64)
 
     def is_blank(self, name: str) -> bool:
         """Return whether every sampled value is zero or not finite."""
@@ -293,6 +293,11 @@ def _plan_corners(shape: Shape, positions: Array) -> _Corners:
     return _Corners([select_all(box), Selection(last_region, box)], [picks, prod(box) - 1 - picks[::-1]], order)
 
 
+def _take_columns(rows: Array, columns: Array) -> Array:
+    """Return some columns. Of small tensors all are mostly wanted, which needs no copy."""
+    return rows if np.array_equal(columns, np.arange(rows.shape[1])) else rows.take(columns, axis=1)
+
+
 def _to_sample(values: Array) -> Array:
     """Return values as float32. A NaN or an infinity becomes zero."""
     with np.errstate(over="ignore"):
@@ -320,7 +325,7 @@ class _BundleSampleFold(BundleFold[bytes]):
         for shape, run in groupby(group.shapes):
             count, size = len(list(run)), prod(shape)
             rows, values = values[: count * size].reshape(count, size), values[count * size :]
-            samples += map(np.ndarray.tobytes, rows.take(self._positions[shape], axis=1))
+            samples += map(np.ndarray.tobytes, _take_columns(rows, self._positions[shape]))
         return samples
 
 
