@@ -100,6 +100,11 @@ def test_rescaled_channels_must_cancel(tmp_path, forgotten):
     assert bool(faults(BLOCK, converted)) == bool(faults(converted, BLOCK)) == bool(forgotten)
 
 
+def test_a_fine_tune_is_no_rescaling(tmp_path):
+    tuned = {name: values + values.std() * np.sign(draw(*values.shape)) for name, values in BLOCK.items()}
+    assert faults(BLOCK, write_int4(tmp_path, tuned)) == set(BLOCK)
+
+
 def test_a_slightly_wrong_norm_is_no_rescaling(tmp_path):
     assert faults(BLOCK, write_int4(tmp_path, BLOCK | {NORM: BLOCK[NORM] * 1.01})) == {NORM}
 

@@ -66,11 +66,11 @@ class _Weight(NamedTuple):
         return TensorView(partial(_scale, dict(self.factors)), self.source)
 
 
-def repeat_rescaling(names: PairedNames, rows: Sequence[DiffRow]) -> tuple[list[Pair], list[str]]:
-    """Return the pairs to compare anew if one side has rescaled the other's channels, and remarks for the verdict."""
+def repeat_rescaling(names: PairedNames, rows: Sequence[DiffRow]) -> list[Pair]:
+    """Return the pairs to compare anew, if one side may have rescaled the other's channels."""
     quantized = [row for row in rows if row.status == "changed" and {row.dtype_a, row.dtype_b} - DTYPES.keys()]
     if not any(row.within_rounding is False or "awq_int4" in (row.dtype_a, row.dtype_b) for row in quantized):
-        return [], []
+        return []
     is_b_converted = quantized[0].dtype_a in DTYPES
     blocks: dict[str, dict[str, _Weight]] = defaultdict(dict)
     for row in rows:
@@ -87,8 +87,22 @@ def repeat_rescaling(names: PairedNames, rows: Sequence[DiffRow]) -> tuple[list[
                 sides = weight.view_scaled(), weight.converted
                 a, b = sides if is_b_converted else sides[::-1]
                 pairs.append(Pair(weight.row, Comparison(a, b, SAME, select_all(b.shape))))
-    remark = f"Compared {format_count(len(pairs), 'tensor')} with their channels rescaled, as AWQ does"
-    return pairs, [remark] if pairs else []
+    return pairs
+
+
+def settle_rescaling(rows: Sequence[DiffRow], unscaled_rows: Sequence[DiffRow]) -> list[str]:
+    """Give rows their first figures back unless rescaling explains most of them, and return remarks for the verdict."""
+    # A fine-tune changes norms and projections too. Norms prove nothing, since the factors are read off them.
+    before, after = (
+        sum(row.within_rounding is False and len(row.shape_a or ()) > 1 for row in each)
+        for each in (unscaled_rows, rows)
+    )
+    if any("awq_int4" in (row.dtype_a, row.dtype_b) for row in rows) or after < before / 2:
+        return [f"Compared {format_count(len(rows), 'tensor')} with their channels rescaled, as AWQ does"]
+    for row, unscaled in zip(rows, unscaled_rows, strict=True):
+        for field in row.__struct_fields__ if row.status != "error" else ():
+            setattr(row, field, getattr(unscaled, field))
+    return []
 
 
 def _may_be_rescaled(block: dict[str, _Weight]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from functools import lru_cache
 
 from msgspec import UNSET
@@ -126,19 +127,20 @@ def _allow_for_conversion(
     """Return the rows once all that a right conversion may change or leave out is allowed for, and remarks on that."""
     from ckptool.jobs.diff.batch_norms import fold_batch_norms
     from ckptool.jobs.diff.intended import repeat_llama_cpp
-    from ckptool.jobs.diff.rescaling import repeat_rescaling
+    from ckptool.jobs.diff.rescaling import repeat_rescaling, settle_rescaling
     from ckptool.jobs.diff.unpaired import excuse_unpaired
 
     failures = [item for item in items if not isinstance(item, DiffRow)]
     folded, rows = fold_batch_norms(names, [item.row if isinstance(item, FailedRow) else item for item in items])
     repeated, remarks = repeat_llama_cpp(names, rows)
-    rescaled, rescaling_remarks = repeat_rescaling(names, rows)
+    rescaled = repeat_rescaling(names, rows)
+    unscaled_rows = [copy(pair.row) for pair in rescaled]
     repeated += rescaled
-    remarks += rescaling_remarks
     for pair in repeated:
         pair.row.within_rounding = UNSET
     redone = _compare(engine, folded + repeated, atol=atol, rtol=rtol, match=True, is_redone=True)
     failures += [item for item in redone if not isinstance(item, DiffRow)]
+    remarks += settle_rescaling([pair.row for pair in rescaled], unscaled_rows)
     excuse_unpaired(engine, names, rows)
     failure_of_row = {id(failure.row): failure for failure in failures}
     return [failure_of_row.get(id(row), row) for row in rows], remarks
