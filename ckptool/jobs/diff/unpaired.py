@@ -117,12 +117,16 @@ def _excuse_copies(engine: Engine, names: PairedNames, rows: list[DiffRow]) -> N
     if not common:
         return
     sizes = {tensor.size for row in rows for tensor in names.look_up(str(row.name)) if isinstance(tensor, Tensor)}
-    paired: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    # By side and size, each paired tensor with its partner: all of them, and those of which either is a token table.
+    paired: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    tables: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = defaultdict(list)
     for name in (alias for whole in names for alias in names.list_aliases(whole) if alias in common):
         a, b = names.look_up(name)
         if isinstance(a, Tensor) and isinstance(b, Tensor):
             for size in {a.size, b.size} & sizes:
-                paired[size].append((a, b))
+                for groups in (paired, tables) if _is_token_table(a) or _is_token_table(b) else (paired,):
+                    groups[0, size].append((a, b))
+                    groups[1, size].append((b, a))
     ties = [{name: tie for tie in list_ties(checkpoint) for name in tie} for checkpoint in (names.a, names.b)]
     corners = _Corners()
     trials: list[tuple[DiffRow, Comparison]] = []
@@ -131,11 +135,13 @@ def _excuse_copies(engine: Engine, names: PairedNames, rows: list[DiffRow]) -> N
         tensor = names.look_up(str(row.name))[side]
         if not isinstance(tensor, Tensor):
             continue
-        twins = [(pair[side], pair[1 - side]) for pair in paired[tensor.size]]
-        if any(twin.name in ties[side].get(tensor.name, ()) for twin, _ in twins):
+        twins = paired[side, tensor.size]
+        if (tie := ties[side].get(tensor.name)) and any(twin.name in tie for twin, _ in twins):
             row.excused = "tied"
             continue
-        trials += [(row, comparison) for comparison in _iter_token_tables(tensor, twins)]
+        if tensor.ndim == 2:
+            candidates = twins if _is_token_table(tensor) else tables[side, tensor.size]
+            trials += [(row, comparison) for comparison in _iter_token_tables(tensor, candidates)]
         # Elsewhere two equal norms are two weights. ONNX's exporters store them once.
         if (names.b, names.a)[side].format == "onnx":
             alike = (twin for twin, _ in twins if twin.shape == tensor.shape and corners.are_equal(tensor, twin))
@@ -151,8 +157,6 @@ def _excuse_copies(engine: Engine, names: PairedNames, rows: list[DiffRow]) -> N
 def _iter_token_tables(tensor: Tensor, twins: list[tuple[Tensor, Tensor]]) -> Iterator[Comparison]:
     """Yield the comparisons that would show a head or an embedding to be a copy of the other."""
     for twin, partner in twins:
-        if not (tensor.ndim == 2 and any(map(_is_token_table, (tensor, twin, partner)))):
-            continue
         # A head and an embedding may be quantized to different types, so the twin's partner is tried too.
         for original in (twin, partner):
             if original.shape == tensor.shape:
