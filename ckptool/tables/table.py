@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any, TypeAlias, final
 
@@ -138,6 +138,24 @@ class Entry(Struct):
     """Its role, as far as the structure of the file shows it. Otherwise its name decides."""
 
 
+class ScaledCodes(Struct, kw_only=True):
+    """A weight whose file declares its values to be `(code - zero point) * scale`."""
+
+    stored_names: Sequence[str]
+    """The entries of the table that it takes the place of, the codes first."""
+    codes: Entry
+    scales: Entry
+    """One for each block, in C order and in any shape, as the zero points are."""
+    zero_points: Entry | None = None
+    block: Shape = ()
+    """The shape of the boxes of codes that share a scale. Without it, all of them do."""
+
+
+def channel_block(shape: Shape, axis: int) -> Shape:
+    """Return the block of codes that have one scale for each index of `axis`."""
+    return tuple(1 if index == axis else size for index, size in enumerate(shape))
+
+
 class RankShare(Struct):
     """How one rank's file fits into a distributed save. `rank_shares.py` has the kinds."""
 
@@ -175,6 +193,10 @@ class Table(Struct):
     """The method that made the weights, if the file itself says that they are codes."""
     codes_have_real_shapes: bool = False
     """Whether each such weight has one code for each value, so that it can be counted as it is stored."""
+    scaled_codes: Mapping[str, ScaledCodes] = {}
+    """The quantized weights that the file itself declares, by the names under which their values are shown."""
+    activation_scales: Collection[str] = ()
+    """The entries that only quantize activations, and so are not shown beside those values."""
     state_dicts: Sequence[str] = ()
     """The prefixes under each of which the file's structure shows one module's names. One may be ""."""
     read_metadata_under: Callable[[Collection[str]], dict[str, Any]] | None = None

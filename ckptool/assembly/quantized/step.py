@@ -23,6 +23,10 @@ def dequantize(catalog: Catalog) -> Catalog:
         return catalog
     if catalog.parts:  # Each part of a pipeline has settings of its own.
         return join_parts(catalog.path, {name: dequantize(part) for name, part in catalog.parts.items()})
+    if any(table.scaled_codes for table in catalog.tables):
+        from ckptool.assembly.quantized.declared import decode_declared
+
+        return decode_declared(catalog)
     from ckptool.assembly.quantized.decoding import decode_model
 
     return decode_model(catalog)
@@ -32,7 +36,7 @@ def may_be_quantized(catalog: Catalog) -> bool:
     """Return False if the names and dtypes rule out quantized weights. This reads nothing."""
     if not catalog.tables:
         return False
-    if catalog.lost:
+    if catalog.lost or any(table.scaled_codes for table in catalog.tables):
         return True
     entries = catalog.entries
     codes = [name for name, entry in entries.items() if entry.dtype in CODE_DTYPES and len(entry.shape) > 1]
