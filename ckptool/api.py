@@ -38,6 +38,7 @@ def read(
     join: Mapping[str, int] | None = None,
     dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    adapter_scale: float = 1.0,
     run: Run | None = None,
 ) -> None:
     """Write the selected values to `output`, a path or a binary stream. Only `force` lets it replace a file.
@@ -49,7 +50,9 @@ def read(
 
     path = name_output(output) if isinstance(output, str | os.PathLike) else None
     write_values(
-        Target(checkpoint, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter)),
+        Target(
+            checkpoint, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter, adapter_scale=adapter_scale)
+        ),
         Selectors.of(select, exclude, index, role),
         output,
         value_format=choose_value_format(format, path),
@@ -72,6 +75,7 @@ def show(
     join: Mapping[str, int] | None = None,
     dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    adapter_scale: float = 1.0,
     run: Run | None = None,
 ) -> Picture:
     """Pool one selection into at most `max_cells` rows and columns, and draw it as a PNG if `output` is given.
@@ -81,7 +85,9 @@ def show(
     from ckptool.jobs.show import make_picture
 
     return make_picture(
-        Target(checkpoint, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter)),
+        Target(
+            checkpoint, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter, adapter_scale=adapter_scale)
+        ),
         Selectors.of(select, exclude=(), index=index),
         output,
         max_cells=max_cells,
@@ -108,6 +114,7 @@ def trend(
     join: Mapping[str, int] | None = None,
     dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    adapter_scale: float = 1.0,
     run: Run | None = None,
 ) -> Report[TrendRow]:
     """Return a row for each step and tensor of a training run, and plot them as a PNG if `output` is given.
@@ -123,7 +130,7 @@ def trend(
         from ckptool.render.png import draw_trend_png
 
         plot = Plot(name_output(output), draw_trend_png, force=force)
-    options = ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter)
+    options = ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter, adapter_scale=adapter_scale)
     selectors = Selectors.of(select, exclude, role=role or DEFAULT_ROLES)
     job = TrendJob(runs, selectors, options, plot, on_step, base=base, check=check)
     return job.follow(run) if follow else job.read_all(run)

@@ -20,7 +20,7 @@ ERRORS = {
     "Usage": ValueError,
 }
 
-MODEL = "join dequantize adapter"
+MODEL = "join dequantize adapter adapter_scale"
 # What follows the star is given by keyword.
 PARAMETERS = {
     "open": f"path open_function preferred_shard * {MODEL}",
@@ -123,7 +123,7 @@ def test_flags():
         for name, each in typer.main.get_command(make_app()).commands.items()
     }
     assert found == {
-        name: {*flags.split(), "--debug", "--join", "--dequantize", "--no-dequantize", "--adapter"}
+        name: {*flags.split(), "--debug", "--join", "--dequantize", "--no-dequantize", "--adapter", "--adapter-scale"}
         for name, flags in FLAGS.items()
     }
     assert (list(Sort), list(Format)) == (["name", "size"], ["text", "json", "csv", "npy", "raw"])

@@ -24,7 +24,7 @@ def assemble(
     if "adapter" in inputs:
         from ckptool.assembly.adapters.merge import merge_adapter
 
-        catalog = merge_adapter(catalog, inputs["adapter"])
+        catalog = merge_adapter(catalog, inputs["adapter"], source.adapter_scale)
     return catalog
 
 

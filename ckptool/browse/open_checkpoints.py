@@ -90,11 +90,12 @@ def open_checkpoints(
     join: Mapping[str, int] | None = None,
     dequantize: bool | None = None,
     adapter: str | None = None,
+    adapter_scale: float = 1.0,
     threads: int | None = None,
 ) -> OpenCheckpoints:
     """Open one checkpoint or two. As in `diff`, the adapter applies to the first."""
     Run(threads=threads)  # This refuses a bad number before the screen is taken over.
-    options = [ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter)]
+    options = [ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter, adapter_scale=adapter_scale)]
     labels = [""]
     if len(paths) == 2:
         options = [options[0].for_one_side(), ModelOptions.of(join=join, dequantize=dequantize).for_one_side()]

@@ -197,10 +197,19 @@ def _choose_model(
         ),
     ] = None,
     adapter: Annotated[
-        str | None, typer.Option("--adapter", metavar="PATH", help="Add this PEFT LoRA or DoRA adapter to the weights.")
+        str | None, typer.Option("--adapter", metavar="PATH", help="Add this LoRA, DoRA, LoHa or LoKr to the weights.")
     ] = None,
+    adapter_scale: Annotated[
+        float,
+        typer.Option("--adapter-scale", metavar="X", help="Multiply the adapter's update by this."),
+    ] = 1.0,
 ) -> Keywords:
-    return {"join": _parse_join_rules(join), "dequantize": dequantize, "adapter": adapter}
+    return {
+        "join": _parse_join_rules(join),
+        "dequantize": dequantize,
+        "adapter": adapter,
+        "adapter_scale": adapter_scale,
+    }
 
 
 def _choose_form(

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -37,6 +38,8 @@ _PRETRAINED_NAMES = (
     "diffusion_pytorch_model.bin",
 )
 """The names that transformers and diffusers try, in their order."""
+_MLX_ADAPTER_NAME = "adapters.safetensors"
+_MLX_COPY = re.compile(r"\d+_adapters\.safetensors")
 
 
 class Siblings(NamedTuple):
@@ -72,6 +75,8 @@ def sort_siblings(store: Store, sources: Sequence[Source]) -> Siblings:
 
     if len(models) == 1:
         return Siblings(models, f"the {models[0].format} copy of the model" if copies else reason, [], copies)
+    if loaded := _find_mlx_adapter(models):
+        return Siblings([loaded], "which mlx-lm loads", [source for source in models if source is not loaded], copies)
     if found := _find_latest(store, models):
         latest, reason = found
         return Siblings([latest], reason, [source for source in models if source is not latest], copies)
@@ -136,6 +141,12 @@ def _find_latest(store: Store, sources: Sequence[Source]) -> tuple[Source, str] 
         if any(source in steps and steps[source] < max(steps.values()) for source in winners):
             return None
     return (winners[0], reason) if len(winners) == 1 else None
+
+
+def _find_mlx_adapter(sources: Sequence[Source]) -> Source | None:
+    """Return `adapters.safetensors` if all the others are its numbered copies. mlx-lm writes it with each of them."""
+    unnumbered = [source for source in sources if not _MLX_COPY.fullmatch(os.path.basename(source.name))]
+    return unnumbered[0] if [os.path.basename(source.name) for source in unnumbered] == [_MLX_ADAPTER_NAME] else None
 
 
 def _find_configured(store: Store, sources: Sequence[Source]) -> Source | None:

@@ -24,4 +24,6 @@ def _list_opening_flags(source: Source) -> list[str]:
         flags.append("--dequantize" if source.dequantize else "--no-dequantize")
     if source.adapter:
         flags += ["--adapter", short_path(source.adapter.name)]
+    if source.adapter_scale != 1:
+        flags.append(f"--adapter-scale={source.adapter_scale}")
     return flags

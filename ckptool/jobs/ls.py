@@ -86,6 +86,7 @@ def ls(
     join: Mapping[str, int] | None = None,
     dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    adapter_scale: float = 1.0,
 ) -> Report[LsRow]:
     """Return a row for each selected tensor, or with `depth` or `fold` for each group of them.
 
@@ -97,7 +98,8 @@ def ls(
     if pieces and grouping:
         raise UsageError("`pieces=True` is about single tensors, so it cannot go with `depth=` or `fold=True`")
     order = RowOrder(LsRow, top=top)
-    opened = Target(checkpoint, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter)).open()
+    options = ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter, adapter_scale=adapter_scale)
+    opened = Target(checkpoint, options).open()
     opened.catalog()  # Every shard may have notes.
     opened.tell_notes()
     selectors = Selectors.of(select, exclude, index, role)

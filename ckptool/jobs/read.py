@@ -144,9 +144,11 @@ def iter_previews(
     join: Mapping[str, int] | None,
     dequantize: bool | None,
     adapter: str | None,
+    adapter_scale: float = 1.0,
 ) -> Iterator[Preview]:
     """Yield a preview of each selection, reading only the values that it shows. The keywords are those of `read`."""
-    target = Target(checkpoint, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter))
+    options = ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter, adapter_scale=adapter_scale)
+    target = Target(checkpoint, options)
     selectors = Selectors.of(select, exclude, index, role)
     dtype = parse_target_dtype(dtype) if dtype else None
     opened = target.open(selectors.wanted_names)

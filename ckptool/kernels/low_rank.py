@@ -94,8 +94,39 @@ def _narrow_float16(values: Array, dtype: np.dtype[np.generic]) -> Array:
 def add_scaled(values: Array, update: Array, scale: float) -> Array:
     """Return `values + scale * update` in the dtype of `values`. The sum is taken in float32 at the least."""
     with np.errstate(all="ignore"):
-        total: Array = values + update.astype(np.float32) * np.float32(scale)
-        return total.astype(values.dtype)
+        total = np.asarray(_widen_float16(values) + as_float32(update) * np.float32(scale))
+        return _narrow_float16(total, values.dtype).astype(values.dtype, copy=False)
+
+
+def as_float32(values: Array) -> Array:
+    """Return floats of any width as float32."""
+    with np.errstate(all="ignore"):
+        return _widen_float16(values).astype(np.float32, copy=False)
+
+
+def multiply(first: Array, second: Array) -> Array:
+    """Return the products of the values, as float32. The arrays broadcast."""
+    with np.errstate(all="ignore"):
+        product: Array = as_float32(first) * as_float32(second)
+    return product
+
+
+def contract_core(core: Array, factor: Array) -> Array:
+    """Return a Tucker core [rank, inner, kernel] times a factor [inner, channels], as [rank, channels, kernel].
+
+    The terms are added one by one, so that no value depends on how many channels are asked for.
+    """
+    total = np.zeros((core.shape[0], core.shape[2], factor.shape[1]), np.float32)
+    with np.errstate(all="ignore"):
+        for inner, row in enumerate(factor):
+            total += multiply(core[:, inner, :, None], row)
+    return total.transpose(0, 2, 1)
+
+
+def interpolate(start: Array, end: Array, share: float) -> Array:
+    """Return `start + share * (end - start)` in the dtype of `start`."""
+    with np.errstate(all="ignore"):
+        return add_scaled(start, end - _widen_float16(start), share)
 
 
 def sum_squares(matrix: Array, axis: int) -> Array:
@@ -105,9 +136,11 @@ def sum_squares(matrix: Array, axis: int) -> Array:
     return sums.astype(np.float64)
 
 
-def rescale(matrix: Array, magnitudes: Array, squared_norms: Array, dtype: np.dtype[np.generic]) -> Array:
-    """Return `matrix * magnitudes / norms` as `dtype`, overwriting `matrix`. The two vectors broadcast against it."""
+def rescale(
+    matrix: Array, magnitudes: Array, squared_norms: Array, epsilon: float, dtype: np.dtype[np.generic]
+) -> Array:
+    """Return `matrix * magnitudes / (norms + epsilon)` as `dtype`, overwriting `matrix`. The vectors broadcast."""
     with np.errstate(all="ignore"):
         norms = np.where(np.isinf(squared_norms), np.nan, np.sqrt(squared_norms))  # Zeros would hide the overflow.
-        matrix *= magnitudes.astype(matrix.dtype) / norms.astype(matrix.dtype)
+        matrix *= magnitudes.astype(matrix.dtype) / (norms + epsilon).astype(matrix.dtype)
         return _narrow_float16(matrix, dtype).astype(dtype, copy=False)

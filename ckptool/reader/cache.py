@@ -36,6 +36,7 @@ def open(
     join: Mapping[str, int] | None = None,
     dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    adapter_scale: float = 1.0,
 ) -> Checkpoint:
     """Open the checkpoint at `path`: a file, prefix, index, folder or file pattern, local or as a URL.
 
@@ -46,11 +47,17 @@ def open(
 
     `path` may also be a mapping from names to arrays, such as a `state_dict()`. That is opened anew each time.
 
-    `join` joins the files of ranks, and `adapter` merges a LoRA. Quantized weights are shown as their values, and with
-    `dequantize=False` as the stored codes and scales.
+    `join` joins the files of ranks, and `adapter` merges a LoRA, whose update `adapter_scale` multiplies. Quantized
+    weights are shown as their values, and with `dequantize=False` as the stored codes and scales.
     """
     return ReaderCache.shared().open(
-        path, open_function, preferred_shard, join=join, dequantize=dequantize, adapter=adapter
+        path,
+        open_function,
+        preferred_shard,
+        join=join,
+        dequantize=dequantize,
+        adapter=adapter,
+        adapter_scale=adapter_scale,
     )
 
 
@@ -91,9 +98,10 @@ class ReaderCache:
         join: Mapping[str, int] | None = None,
         dequantize: bool | None = None,
         adapter: str | os.PathLike[str] | None = None,
+        adapter_scale: float = 1.0,
     ) -> Checkpoint:
         """Do what `ckptool.open` does, through this cache."""
-        options = ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter)
+        options = ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter, adapter_scale=adapter_scale)
         if isinstance(path, Checkpoint):
             raise UsageError("it is open already", path=path.path)
         if isinstance(path, Mapping):

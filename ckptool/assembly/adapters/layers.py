@@ -13,16 +13,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptool.assembly.adapters.contents import LoraConfig, LoraLayer
-from ckptool.assembly.adapters.model import AdaptedModel
-from ckptool.assembly.adapters.pieces import (
-    BiasPiece,
-    ColumnDoraPiece,
-    FactorCache,
-    LoraPiece,
-    LowRankUpdate,
-    RowDoraPiece,
-    StackedExpertsPiece,
-)
+from ckptool.assembly.adapters.model import AdaptedModel, Place
+from ckptool.assembly.adapters.pieces import FactorCache, LowRankUpdate, Magnitudes, StackedExpertsPiece, Update
 from ckptool.assembly.derived import Operand
 from ckptool.conventions import CONV1D_MODEL_TYPES, has_conv1d_name
 from ckptool.errors import UnsupportedError
@@ -113,12 +105,7 @@ def merge_module(model: AdaptedModel, layer: LoraLayer, orientations: Orientatio
     model.untie(name)
     outputs = range(layer.b.shape[0])
     update = LowRankUpdate(a=layer.a, b=layer.b, scale=scale, is_transposed=is_transposed, outputs=outputs, cache=cache)
-    if layer.magnitudes:
-        piece_type = ColumnDoraPiece if is_transposed else RowDoraPiece
-        operands = [layer.a, layer.b, layer.magnitudes]
-        model.apply_update(name, piece_type, operands, update=update, magnitudes=layer.magnitudes)
-    else:
-        model.apply_update(name, LoraPiece, [layer.a, layer.b], update=update)
+    model.add_update(Place(name), update, layer.magnitudes and Magnitudes(layer.magnitudes, is_transposed))
     if layer.bias:
         _merge_bias(model, layer.module, layer.bias, scale)
 
@@ -181,7 +168,7 @@ def _merge_bias(model: AdaptedModel, module: str, bias: Operand, scale: float) -
     if shape != bias.shape or model.holds_codes(name):
         found = f"{model.entries[name].dtype} {list(shape)}"
         raise model.misfit_error(name, f"its lora_B.bias is {list(bias.shape)}, and the base's bias is {found}")
-    model.apply_update(name, BiasPiece, [bias], scale=scale)
+    model.add_difference(Place(name), bias, Update(scale=scale))
 
 
 def find_parameters(model: AdaptedModel, module: str) -> list[TargetedParameter]:
@@ -233,10 +220,10 @@ def merge_parameters(
         if parameter.stored_as is None:
             _merge_separate_experts(model, layer, parameter, update)
         elif is_stack:
-            updates = [replace(update, expert=expert) for expert in range(update.experts)]
-            model.apply_update(parameter.stored_as, StackedExpertsPiece, [layer.a, layer.b], updates=updates)
+            updates = [model.at_strength(replace(update, expert=expert)) for expert in range(update.experts)]
+            model.apply_update(Place(parameter.stored_as), StackedExpertsPiece, update.operands, updates=updates)
         else:
-            model.apply_update(parameter.stored_as, LoraPiece, [layer.a, layer.b], update=update)
+            model.add_update(Place(parameter.stored_as), update)
 
 
 def _match_layers_to_parameters(
@@ -310,4 +297,4 @@ def _merge_separate_experts(
             if model.entries[name].shape != (rows, columns):
                 raise model.misfit_error(name, f"it takes every expert for {[rows, columns]}")
             own_update = replace(update, expert=expert, outputs=range(position * rows, (position + 1) * rows))
-            model.apply_update(name, LoraPiece, [layer.a, layer.b], update=own_update)
+            model.add_update(Place(name), own_update)

@@ -17,7 +17,7 @@ from ckptool.assembly.adapters.contents import (
     sort_tensors,
 )
 from ckptool.assembly.adapters.layers import Orientations, find_parameters, merge_module, merge_parameters
-from ckptool.assembly.adapters.model import FLOAT_DTYPES, AdaptedModel, list_config_changes
+from ckptool.assembly.adapters.model import FLOAT_DTYPES, AdaptedModel, Place, list_config_changes
 from ckptool.assembly.adapters.pieces import TokenRowsPiece, make_factor_cache
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.derived import Operand
@@ -28,7 +28,7 @@ from ckptool.errors import CorruptError, UnsupportedError, join_abridged, short_
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 
 
-def merge_adapter(base: Catalog, adapter: Catalog) -> Catalog:
+def merge_adapter(base: Catalog, adapter: Catalog, strength: float) -> Catalog:
     """Return the tensors of `base` with which it computes what it does with the adapter beside it."""
     if not base.tables:  # The error of the base's files says more than any misfit would.
         return base
@@ -36,11 +36,11 @@ def merge_adapter(base: Catalog, adapter: Catalog) -> Catalog:
         raise damage.for_tensor(None)
     is_own_adapter = base.shards[0].file.path == adapter.shards[0].file.path
     if is_own_adapter and (state_dict := PeftStateDict.find(base)):
-        return _merge_state_dict(base, state_dict)
-    return _merge(base, adapter)
+        return _merge_state_dict(base, state_dict, strength)
+    return _merge(base, adapter, strength)
 
 
-def _merge_state_dict(whole: Catalog, state_dict: PeftStateDict) -> Catalog:
+def _merge_state_dict(whole: Catalog, state_dict: PeftStateDict, strength: float) -> Catalog:
     """Return the checkpoint with a plain model in the place of its PEFT model. Its other tensors stay as they are."""
     if len(state_dict.adapter_names) > 1:
         cause = f"it holds several adapters: {join_abridged(sorted(state_dict.adapter_names))}"
@@ -50,7 +50,7 @@ def _merge_state_dict(whole: Catalog, state_dict: PeftStateDict) -> Catalog:
         entries = {name: whole.entries[stored] for name, stored in stored_names.items()}
         return replace(whole, entries=entries, boxes={})
 
-    merged = _merge(take(state_dict.base), take(state_dict.adapter))
+    merged = _merge(take(state_dict.base), take(state_dict.adapter), strength)
     used = {*state_dict.base.values(), *state_dict.adapter.values()}
     entries = {name: entry for name, entry in whole.entries.items() if name not in used}
     boxes = {name: index for name, index in whole.boxes.items() if name not in used}
@@ -63,14 +63,14 @@ def _merge_state_dict(whole: Catalog, state_dict: PeftStateDict) -> Catalog:
     return replace(merged, entries=entries, boxes=boxes, unadapted=unadapted, problems=whole.problems)
 
 
-def _merge(base: Catalog, adapter: Catalog) -> Catalog:
+def _merge(base: Catalog, adapter: Catalog, strength: float) -> Catalog:
     config_file = read_side_file(adapter, ADAPTER_CONFIG_NAME)
     refuse_other_layouts(adapter, has_config=config_file.exists)
     config = parse_config(config_file)
     contents = sort_tensors(adapter, config)
     _require_float_factors(contents, adapter.path)
     model_config_file = read_side_file(base, CONFIG_NAME)
-    model = AdaptedModel(base, model_config_file.content, config, contents)
+    model = AdaptedModel(base, model_config_file.content, config, contents, strength)
 
     # PEFT loads the saved tensors first, and then merges module by module, from the embedding to the head.
     _load_saved_tensors(model, contents)
@@ -152,7 +152,7 @@ def _replace_token_rows(model: AdaptedModel, module: str, rows: Operand, *, unti
         raise model.misfit_error(name, f"it trains the token {max(tokens)}, and the base has {shape[0]} rows")
     if unties:
         model.untie(name)
-    model.apply_update(name, TokenRowsPiece, [rows], tokens=tokens)
+    model.apply_update(Place(name), TokenRowsPiece, [rows], tokens=tokens)
 
 
 def _merge_layers(model: AdaptedModel, layers: Sequence[LoraLayer], adapter_path: str) -> None:

@@ -8,17 +8,28 @@ another model.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from math import prod
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptool.assembly.adapters.base import T5_MODEL_TYPES, BaseNames, Ties
 from ckptool.assembly.adapters.contents import AdapterContents, LoraConfig
-from ckptool.assembly.adapters.pieces import PaddedPiece, SavedPiece
+from ckptool.assembly.adapters.pieces import (
+    ColumnDoraPiece,
+    DifferencePiece,
+    LoraPiece,
+    Magnitudes,
+    PaddedPiece,
+    RowDoraPiece,
+    SavedPiece,
+    Update,
+)
 from ckptool.assembly.catalog import Catalog
-from ckptool.assembly.derived import DerivedPiece, Operand
+from ckptool.assembly.derived import DerivedPiece, Operand, derive
+from ckptool.assembly.views import concatenate, slice_axis, transpose
 from ckptool.conventions import TIE_KEY, is_embedding, is_head, is_head_tied
 from ckptool.errors import CkptoolError, UnsupportedError, UsageError
 from ckptool.tables.table import Entry
@@ -34,6 +45,35 @@ _NUMBER = re.compile(r"\d+")
 _CLASSIFIER = re.compile(r"(classifier|score)(\.out_proj)?\.weight")
 
 
+class Place(Struct, frozen=True):
+    """The tensor of the base that an update is for, or the part of it that the adapter takes for a tensor."""
+
+    name: str
+    rows: range | None = None
+    """Its rows, where the base fuses what the adapter has apart."""
+    is_transposed: bool = False
+
+    def take(self, tensor: Operand) -> Operand:
+        """Return this part of the tensor."""
+        if self.is_transposed:
+            return transpose(tensor)
+        return tensor if self.rows is None else slice_axis(tensor, 0, self.rows.start, self.rows.stop)
+
+    def put(self, tensor: Operand, part: Operand) -> Operand:
+        """Return the tensor with other values in this part."""
+        if self.is_transposed:
+            whole = transpose(part)
+        elif self.rows is None:
+            return part
+        else:
+            above, below = (
+                slice_axis(tensor, 0, 0, self.rows.start),
+                slice_axis(tensor, 0, self.rows.stop, tensor.shape[0]),
+            )
+            whole = concatenate([part for part in (above, part, below) if part.shape[0]], 0)
+        return derive(SavedPiece, [whole], tensor.shape, tensor.dtype, dtype_name=tensor.dtype)
+
+
 class AdaptedModel:
     """A model that starts as the base, and that an adapter changes step by step.
 
@@ -42,10 +82,16 @@ class AdaptedModel:
     """
 
     def __init__(
-        self, base: Catalog, model_config: dict[str, Any], config: LoraConfig, contents: AdapterContents
+        self,
+        base: Catalog,
+        model_config: dict[str, Any],
+        config: LoraConfig,
+        contents: AdapterContents,
+        strength: float,
     ) -> None:
-        """`model_config` is the base's `config.json`."""
+        """`model_config` is the base's `config.json`. Every update is multiplied by `strength`."""
         self.base = base
+        self.strength = strength
         self.model_config = model_config
         self.config = config
         modules = [layer.module for layer in contents.layers]
@@ -115,22 +161,33 @@ class AdaptedModel:
         hint = "Check that this is the model on which the adapter was trained."
         return UsageError(f"the adapter does not fit: {reason}", path=self.base.path, tensor=name, hint=hint)
 
+    def add_update(self, place: Place, update: Update, magnitudes: Magnitudes | None = None) -> None:
+        """Add an update to a weight, and scale the sum to DoRA's `magnitudes`."""
+        if magnitudes is None:
+            self.apply_update(place, LoraPiece, update.operands, update=self.at_strength(update))
+            return
+        piece_type = ColumnDoraPiece if magnitudes.are_of_columns else RowDoraPiece
+        operands = [*update.operands, magnitudes.lengths]
+        self.apply_update(place, piece_type, operands, update=update, magnitudes=magnitudes, strength=self.strength)
+
+    def add_difference(self, place: Place, difference: Operand, scaling: Update) -> None:
+        """Add to a tensor another of its shape, times the scale of `scaling`."""
+        self.apply_update(place, DifferencePiece, [difference, *scaling.operands], update=self.at_strength(scaling))
+
+    def at_strength(self, update: Update) -> Update:
+        """Return an update times the strength that the user has asked for."""
+        return replace(update, scale=update.scale * self.strength)
+
     def apply_update(
-        self, name: str, piece_type: Callable[..., DerivedPiece], operands: Sequence[Operand], **fields: Any
+        self, place: Place, piece_type: type[DerivedPiece], operands: Sequence[Operand], **fields: Any
     ) -> None:
         """Replace a tensor, and those tied to it, by a piece that is computed from it and the adapter's `operands`."""
-        for tied_name in self._tied_names[name]:
-            entry = self.entries[tied_name]
-            if not prod(entry.shape):
-                continue
-            piece = piece_type(
-                file=entry.pieces[0].file if entry.pieces else self.base.path,
-                start=(0,) * len(entry.shape),
-                shape=entry.shape,
-                operands=[Operand(tied_name, entry), *operands],
-                **fields,
-            )
-            self.entries[tied_name] = replace(entry, pieces=[piece], storage=None)
+        for tied_name in self._tied_names[place.name]:
+            tensor = Operand(tied_name, self.entries[tied_name])
+            if prod(tensor.shape):
+                part = place.take(tensor)
+                changed = place.put(tensor, derive(piece_type, [part, *operands], part.shape, part.dtype, **fields))
+                self.entries[tied_name] = replace(tensor.entry, pieces=changed.entry.pieces, storage=None)
 
     def untie(self, name: str) -> None:
         """Take a weight out of the set that it shares, and give it one of its own."""
@@ -267,5 +324,5 @@ def _make_saved_entry(saved: Operand, dtype: str) -> Entry:
     shape = saved.shape
     if dtype not in DTYPES or not saved.entry.pieces:
         return saved.entry
-    piece = SavedPiece(saved.entry.pieces[0].file, (0,) * len(shape), shape, operands=[saved], dtype=dtype)
+    piece = SavedPiece(saved.entry.pieces[0].file, (0,) * len(shape), shape, operands=[saved], dtype_name=dtype)
     return Entry(dtype, shape, [piece], nbytes=prod(shape) * DTYPES[dtype].item_bytes)

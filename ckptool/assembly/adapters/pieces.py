@@ -11,9 +11,11 @@ from math import prod
 from typing import TYPE_CHECKING, TypeAlias
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from ckptool.assembly.derived import DerivedPiece, Operand
-from ckptool.storage.system import ProcessLock
+from ckptool.assembly.views import slice_axis
+from ckptool.storage.system import ProcessLock, cached_property
 from ckptool.tensors.dtypes import array_dtype
 from ckptool.tensors.selection import Region, Shape, region_shape
 from ckptool.tensors.tiling import divide_rounding_up
@@ -36,12 +38,54 @@ def make_factor_cache() -> FactorCache:
     return lru_cache(_MAX_CACHED_FACTORS)(LowRankUpdate.read_right_tiles)
 
 
-class LowRankUpdate(Struct, eq=False, kw_only=True):
-    """The matrix `scale * B @ A`, or its transpose. A convolution's kernel axes count as columns."""
+class Update(Struct, eq=False, kw_only=True, dict=True):
+    """A matrix that is added to a weight. A convolution's kernel axes count as columns."""
+
+    scale: float
+    alpha: Operand | None = None
+    """A stored number that multiplies `scale`. It is read with the first values, since a file has thousands."""
+
+    @property
+    def operands(self) -> list[Operand]:
+        """The tensors from which it is computed."""
+        return [self.alpha] if self.alpha else []
+
+    @cached_property
+    def whole_scale(self) -> float:
+        return self.scale * float(self.alpha.read().item()) if self.alpha else self.scale
+
+    def take_outputs(self, outputs: range) -> Update:
+        """Return the update of some of its outputs."""
+        raise NotImplementedError
+
+    def add_to(self, weight: Array, rows: range, columns: range, out: Array) -> None:
+        """Store in `out` the sum of `weight` and the update's values in `rows` and `columns`."""
+        raise NotImplementedError
+
+
+class DenseUpdate(Update, eq=False, kw_only=True):
+    """The matrix `scale * matrix`, which is computed from factors in some other way than as their product."""
+
+    matrix: Operand
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [self.matrix, *super().operands]
+
+    def take_outputs(self, outputs: range) -> Update:
+        return replace(self, matrix=slice_axis(self.matrix, 0, outputs.start, outputs.stop))
+
+    def add_to(self, weight: Array, rows: range, columns: range, out: Array) -> None:
+        from ckptool.kernels.low_rank import add_scaled
+
+        out[...] = add_scaled(weight.astype(out.dtype, copy=False), self.matrix.read((rows, columns)), self.whole_scale)
+
+
+class LowRankUpdate(Update, eq=False, kw_only=True):
+    """The matrix `scale * B @ A`, or its transpose."""
 
     a: Operand
     b: Operand
-    scale: float
     is_transposed: bool = False
     """Whether the weight is stored as [inputs, outputs]."""
     experts: int = 1
@@ -55,8 +99,14 @@ class LowRankUpdate(Struct, eq=False, kw_only=True):
     def rank(self) -> int:
         return self.a.shape[0] // self.experts
 
+    @property
+    def operands(self) -> list[Operand]:
+        return [self.a, self.b, *super().operands]
+
+    def take_outputs(self, outputs: range) -> Update:
+        return replace(self, outputs=self.outputs[outputs.start : outputs.stop])
+
     def add_to(self, weight: Array, rows: range, columns: range, out: Array) -> None:
-        """Store in `out` the sum of `weight` and the update's values in `rows` and `columns`."""
         from ckptool.kernels import low_rank
 
         height, width = low_rank.choose_tile(self.rank)
@@ -67,7 +117,7 @@ class LowRankUpdate(Struct, eq=False, kw_only=True):
                     weight[row_positions, column_positions],
                     left,
                     self.cache(self, column_span),
-                    scale=self.scale,
+                    scale=self.whole_scale,
                     corner=(max(0, rows.start - row_span.start), max(0, columns.start - column_span.start)),
                     out=out[row_positions, column_positions],
                 )
@@ -110,7 +160,7 @@ class MergedPiece(DerivedPiece):
 class LoraPiece(MergedPiece):
     """The weight of a linear layer, an embedding or a convolution, plus its update."""
 
-    update: LowRankUpdate
+    update: Update
 
     @property
     def alignment(self) -> Shape:
@@ -135,64 +185,82 @@ class LoraPiece(MergedPiece):
         return "float64" if self.operands[0].dtype == "float64" else "float32"
 
 
-class RowDoraPiece(LoraPiece):
-    """A weight plus its update, with each row scaled to a trained length. A value needs its whole row."""
+class Magnitudes(Struct):
+    """The lengths to which DoRA scales the rows or the columns of a weight plus its update."""
 
-    magnitudes: Operand
+    lengths: Operand
+    """A vector, whatever axes of size 1 it has."""
+    are_of_columns: bool
+    epsilon: float = 0.0
+    """LyCORIS adds this to each norm."""
+
+    def read(self, positions: range) -> Array:
+        return self.lengths.read(tuple(positions if size > 1 else range(1) for size in self.lengths.shape)).ravel()
+
+
+class DoraPiece(LoraPiece):
+    """A weight plus its update, scaled to trained lengths."""
+
+    magnitudes: Magnitudes
+    strength: float
+    """How far the result is along the line from the base's weight, at 0, to the trained one, at 1."""
+
+    def _rescale(self, box: Region, total: Array, lengths: Array, squared_norms: Array) -> Array:
+        from ckptool.kernels.low_rank import interpolate, rescale
+
+        weight = self.operands[0]
+        dtype = array_dtype(weight.dtype if self.strength == 1 else self._sum_dtype)
+        trained = rescale(total, lengths, squared_norms, self.magnitudes.epsilon, dtype).reshape(region_shape(box))
+        return trained if self.strength == 1 else interpolate(weight.read(box), trained, self.strength)
+
+
+class RowDoraPiece(DoraPiece):
+    """DoRA with a length for each row. A value needs its whole row."""
 
     @property
     def alignment(self) -> Shape:
         return (1, *self.shape[1:])
 
     def compute(self, box: Region) -> Array:
-        from ckptool.kernels.low_rank import rescale, sum_squares
+        from ckptool.kernels.low_rank import sum_squares
 
         total = self._add_update(box, self._sum_dtype)
-        # A convolution's magnitudes have the shape [1, outputs, 1, ...].
-        part = [box[0] if size > 1 else range(1) for size in self.magnitudes.shape]
-        magnitudes = self.magnitudes.read(tuple(part)).reshape(-1, 1)
-        squared_norms = sum_squares(total, axis=1).reshape(-1, 1)
-        return rescale(total, magnitudes, squared_norms, array_dtype(self.operands[0].dtype)).reshape(region_shape(box))
+        return self._rescale(box, total, self.magnitudes.read(box[0])[:, None], sum_squares(total, axis=1)[:, None])
 
 
-class ColumnDoraPiece(LoraPiece, dict=True):
-    """DoRA on a weight whose columns are its outputs. The first read takes a pass over it for their norms."""
+class ColumnDoraPiece(DoraPiece, dict=True):
+    """DoRA with a length for each index of the second axis. The first read takes a pass over it for their norms."""
 
-    magnitudes: Operand
     lock: ProcessLock = field(default_factory=ProcessLock)
     squared_norms: Array | None = None
 
     def compute(self, box: Region) -> Array:
-        from ckptool.kernels.low_rank import rescale
-
         with self.lock:
             if self.squared_norms is None:
                 self.squared_norms = self._sum_column_squares()
-        return rescale(
-            self._add_update(box, self._sum_dtype),
-            magnitudes=self.magnitudes.read((box[1],)),
-            squared_norms=self.squared_norms[box[1].start : box[1].stop],
-            dtype=array_dtype(self.operands[0].dtype),
-        )
+        kernel_size = prod(self.shape[2:])
+        lengths = self.magnitudes.read(box[1]).repeat(kernel_size)
+        squared_norms = self.squared_norms[box[1].start : box[1].stop].repeat(kernel_size)
+        return self._rescale(box, self._add_update(box, self._sum_dtype), lengths, squared_norms)
 
     def _sum_column_squares(self) -> Array:
         import numpy as np
 
         from ckptool.kernels.low_rank import sum_squares
 
-        rows, columns = self.shape
+        rows, columns = self.shape[0], prod(self.shape[1:])
         step = max(1, _NORM_BLOCK_VALUES // columns)
         sums = np.zeros(columns)
         for start in range(0, rows, step):
-            box = (range(start, min(rows, start + step)), range(columns))
+            box = (range(start, min(rows, start + step)), *map(range, self.shape[1:]))
             sums += sum_squares(self._add_update(box, self._sum_dtype), axis=0)
-        return sums
+        return sums.reshape(self.shape[1], -1).sum(axis=1)
 
 
 class StackedExpertsPiece(MergedPiece):
     """A stack of weights along the first axis, each plus its own update."""
 
-    updates: Sequence[LowRankUpdate]
+    updates: Sequence[Update]
 
     def compute(self, box: Region) -> Array:
         import numpy as np
@@ -204,15 +272,16 @@ class StackedExpertsPiece(MergedPiece):
         return totals
 
 
-class BiasPiece(MergedPiece):
-    """A bias plus `scale` times the second operand, which is the bias of B."""
+class DifferencePiece(MergedPiece):
+    """A tensor plus a multiple of the second operand: a whole difference, or the bias of B."""
 
-    scale: float
+    update: Update
+    """Only its scale counts."""
 
     def compute(self, box: Region) -> Array:
         from ckptool.kernels.low_rank import add_scaled
 
-        return add_scaled(self.operands[0].read(box), self.operands[1].read(box), self.scale)
+        return add_scaled(self.operands[0].read(box), self.operands[1].read(box), self.update.whole_scale)
 
 
 class TokenRowsPiece(MergedPiece):
@@ -253,12 +322,12 @@ class PaddedPiece(MergedPiece):
 
 
 class SavedPiece(MergedPiece):
-    """A tensor that the adapter holds whole, in the dtype of the base's tensor that it replaces."""
+    """Its operand in the dtype of the merged tensor: one that the adapter holds whole, or one joined from parts."""
 
-    dtype: str
+    dtype_name: str
 
     def compute(self, box: Region) -> Array:
         from ckptool.kernels.casting import cast_floats
 
         values = self.operands[0].read(box)
-        return values if self.operands[0].dtype == self.dtype else cast_floats(values, self.dtype)[0]
+        return values if self.operands[0].dtype == self.dtype_name else cast_floats(values, self.dtype_name)[0]

@@ -43,6 +43,7 @@ def diff(
     join: Mapping[str, int] | None = None,
     dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    adapter_scale: float = 1.0,
     depth: int | None = None,
     fold: bool = False,
     sort: str | None = None,
@@ -60,7 +61,8 @@ def diff(
     order = RowOrder(DiffRow, sort=sort, top=top)
     grouping = Grouping(depth, fold)
     selectors = Selectors.of(select, exclude, index, role)
-    target_a = Target(a, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter).for_one_side())
+    options_a = ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter, adapter_scale=adapter_scale)
+    target_a = Target(a, options_a.for_one_side())
     target_b = Target(b, ModelOptions.of(join=join, dequantize=dequantize).for_one_side())
     renames = Renames(rename)
     transposes = [transpose] if isinstance(transpose, str) else list(transpose)

@@ -86,6 +86,7 @@ def export(
     join: Mapping[str, int] | None = None,
     dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    adapter_scale: float = 1.0,
     run: Run | None = None,
 ) -> Report[ExportRow]:
     """Write the selected tensors to `output`, and return a row for each.
@@ -98,7 +99,8 @@ def export(
     """
     state = run.state if run else None
     destination = Destination.of(name_output(output), max_shard_size, force=force, state=state)
-    target = Target(checkpoint, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter))
+    options = ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter, adapter_scale=adapter_scale)
+    target = Target(checkpoint, options)
     request = Request(
         target=target,
         dequantize=target.options.dequantize,  # An open checkpoint may bring the choice along.

@@ -34,6 +34,7 @@ def info(
     join: Mapping[str, int] | None = None,
     dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    adapter_scale: float = 1.0,
 ) -> Info: ...
 
 
@@ -44,6 +45,7 @@ def info(
     join: Mapping[str, int] | None = None,
     dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    adapter_scale: float = 1.0,
 ) -> Report[InfoRow]: ...
 
 
@@ -54,12 +56,14 @@ def info(
     join: Mapping[str, int] | None = None,
     dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    adapter_scale: float = 1.0,
 ) -> Info | Report[InfoRow]:
     """Describe a checkpoint. A damaged one is described as far as it can be, and `errors` says what is wrong.
 
     A list gives a report with a row for each checkpoint. So does a pattern, unless it matches the files of just one.
     """
-    targets = list_targets(checkpoint, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter))
+    options = ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter, adapter_scale=adapter_scale)
+    targets = list_targets(checkpoint, options)
     if isinstance(checkpoint, str | os.PathLike | Mapping) and not means_several(targets[0]):
         return _describe(targets[0].open())
     return describe_each(targets, _describe)

@@ -58,6 +58,7 @@ def scan(
     join: Mapping[str, int] | None = None,
     dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    adapter_scale: float = 1.0,
     sort: str | None = None,
     top: int | None = None,
     run: Run | None = None,
@@ -70,7 +71,8 @@ def scan(
     `sort` names a figure to sort by, with the largest first, and `top` keeps only that many rows.
     """
     order = RowOrder(ScanRow, sort=sort, top=top)
-    targets = list_targets(checkpoints, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter))
+    options = ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter, adapter_scale=adapter_scale)
+    targets = list_targets(checkpoints, options)
     selectors = Selectors.of(select, exclude, index, role=role)
     job = {
         "command": "scan",

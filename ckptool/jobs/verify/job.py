@@ -109,6 +109,7 @@ def verify(
     join: Mapping[str, int] | None = None,
     dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    adapter_scale: float = 1.0,
     run: Run | None = None,
 ) -> Report[VerifyRow]:
     """Return a row for each tensor, and for each fault that is no one tensor's.
@@ -120,7 +121,9 @@ def verify(
     # A reader that is open already has parsed its headers and may hold decoded chunks, and would not see damage
     # that has come to those since.
     targets = list_targets(
-        checkpoints, ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter), own_cache=ReaderCache()
+        checkpoints,
+        ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter, adapter_scale=adapter_scale),
+        own_cache=ReaderCache(),
     )
     for target in targets:
         target.default_to_stored()
