@@ -34,7 +34,7 @@ PARAMETERS = {
     "diff": f"a b select * exclude index rename transpose match keys atol rtol depth fold sort top run role {MODEL}",
     "show": f"checkpoint select output * index max_cells bins force run {MODEL}",
     "export": f"checkpoint output select * exclude index rename dtype max_shard_size force dry_run run role {MODEL} "
-    "model transpose metadata no_metadata",
+    "model transpose metadata no_metadata average",
     "Run": "state * restart save_every max_bytes threads scheduler block_bytes progress",
     "Table": "format entries",
     "Entry": "dtype shape pieces",
@@ -68,7 +68,7 @@ FLAGS = {
     "browse": "--threads",
     "show": "--slice --output -o --threads --force",
     "export": f"{RESUMABLE} --select --slice --rename --dtype --max-shard-size --dry-run --force "
-    "--model --transpose --metadata --no-metadata",
+    "--model --transpose --metadata --no-metadata --average",
 }
 
 STATISTICS = "checkpoint name dtype shape count min max mean std zeros nan inf first_nonfinite l2 abs_max role"

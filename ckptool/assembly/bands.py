@@ -61,7 +61,7 @@ class Traversal(NamedTuple):
     takes_crcs: bool = False
     """Whether the caller checks the pieces that the selection covers, and wants the CRCs of what is read for that."""
     side: int = 0
-    """What tells apart the two tensors of a pair, which may be the same one."""
+    """What tells apart the tensors of a pair or a mean, which may be the same one."""
     has_small_blocks: bool = False
     """Whether the blocks are much smaller than those of a job, so that it pays to take from the fewest tiles."""
 
@@ -242,7 +242,8 @@ class Band:
         if traversal.has_small_blocks:
             tile_bytes = _MAX_TILE_BYTES
         self._tiles = _plan_tiles(region, hits, max(1, tile_bytes // traversal.item_bytes))
-        self._is_in_memory = nbytes <= _MAX_MEMORY_BYTES or len(self._tiles) == 1
+        fits = nbytes <= _MAX_MEMORY_BYTES or len(self._tiles) == 1
+        self._is_in_memory = fits and traversal.side < 2  # A mean has any number of sides, in flat memory.
         self._file: TemporaryFile | None = None
         self._lock = threading.Lock()
         self.disk_error: OSError | None = None

@@ -492,6 +492,14 @@ def export(
             help="Swap the last two axes of these tensors, by their names after --rename. May repeat.",
         ),
     ] = None,
+    average: Annotated[
+        str | None,
+        typer.Option(
+            "--average",
+            metavar="N|all",
+            help="Write the mean of the last N checkpoints of a run or pattern, or of all.",
+        ),
+    ] = None,
     dtype: options.Dtype = None,
     max_shard_size: Annotated[
         int | None,
@@ -527,6 +535,7 @@ def export(
     Example:
       ckptool export run/ out/ --dtype bfloat16
       ckptool export base/ merged/ --adapter lora/
+      ckptool export run/ mean/ --average 5
       ckptool export last.ckpt weights.npz --model
     """
     from ckptool.render.export import print_rows
@@ -545,6 +554,7 @@ def export(
             transpose=transpose or (),
             metadata=_parse_metadata(metadata or []),
             no_metadata=no_metadata,
+            average=average,
             run=run,
             **selection,
             **model_options,

@@ -60,6 +60,11 @@ class RunStep(NamedTuple):
     position: tuple[int | float, ...]
     """The key that orders the steps of a series. It is empty if neither the name nor the checkpoint gives a step."""
 
+    @property
+    def is_end(self) -> bool:
+        """Whether it ends its run without a step of its own, as `final` does. It may be a copy of a step."""
+        return self.position >= (_END_POSITION,)
+
 
 class RunListing(NamedTuple):
     """What the arguments of `trend` mean at one moment."""

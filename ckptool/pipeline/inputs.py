@@ -38,8 +38,10 @@ def take_fingerprints(checkpoint: Checkpoint, wanted_names: WantedNames = ()) ->
     return [(file.path, file.fingerprint()) for file in checkpoint.iter_files(checkpoint.open_wanted(wanted_names))]
 
 
-def open_pinned(journal: Journal, key: str, target: Target, wanted_names: WantedNames = ()) -> Checkpoint:
-    """Find and open the one checkpoint that `target` means.
+def open_pinned(
+    journal: Journal, key: str, target: Target, wanted_names: WantedNames = (), *, source: Source | None = None
+) -> Checkpoint:
+    """Find and open the one checkpoint that `target` means, or open a `source` that it has led to.
 
     With a state it is pinned under `key`, and a later run gets the same files or refuses.
     If its index has the `wanted_names`, only the index and the shards of those tensors are opened and pinned.
@@ -48,7 +50,7 @@ def open_pinned(journal: Journal, key: str, target: Target, wanted_names: Wanted
     with store.caching():
         pinned = journal.load(key, PinnedInput)
         if pinned is None:
-            source = target.find_source(store, wanted_names)
+            source = source or target.find_source(store, wanted_names)
             pinned = PinnedInput(source.name, argument=0, source=source)
             if journal.file or not source.shards:  # A source without shards has a damaged index, which this raises.
                 pinned.fingerprints = take_fingerprints(target.open_source(store, source, wanted_names), wanted_names)

@@ -137,17 +137,17 @@ class Flattened:
 
 
 class Paired:
-    """Two tensors of one shape, read in step. A block's value is their two arrays."""
+    """Two tensors of one shape, read in step. A block's value is their two arrays. A subclass may take more."""
 
-    def __init__(self, a: Tensor, b: Tensor) -> None:
-        self._tensors = (a, b)
+    def __init__(self, *tensors: Tensor) -> None:
+        self._tensors = tensors
 
     @property
     def stores(self) -> Sequence[Store]:
-        return (*self._tensors[0].stores, *self._tensors[1].stores)
+        return [store for tensor in self._tensors for store in tensor.stores]
 
     def estimate_bytes(self, count: int) -> int:
-        return self._tensors[0].estimate_bytes(count) + self._tensors[1].estimate_bytes(count)
+        return sum([tensor.estimate_bytes(count) for tensor in self._tensors])
 
     def iter_blocks(self, selection: Selection, order: Order, block_bytes: int, first: int = 0) -> Iterator[Block]:
         for tensor in self._tensors:
@@ -166,18 +166,22 @@ class Paired:
         return extents
 
     def read_block(self, selection: Selection, region: Region, verify: bool) -> tuple[Any, Sequence[ChecksumProgress]]:
-        arrays = []
-        all_progress = []
+        progress: list[ChecksumProgress] = []
+        return tuple(self._iter_sides(selection, region, verify, progress)), progress
+
+    def _iter_sides(
+        self, selection: Selection, region: Region, verify: bool, all_progress: list[ChecksumProgress]
+    ) -> Iterator[Array]:
+        """Yield each tensor's values of a block, and add what they bring to its checksums to `all_progress`."""
         for side, tensor in enumerate(self._tensors):
             own_selection = self._find_selection(side, selection)
             parts = []
             for part in self._find_parts(side, region):
                 values, progress = tensor.read_block(own_selection, part, verify, side=side)
                 parts.append(values)
-                # The side goes in front of each piece's start, which tells the pieces of the two tensors apart.
+                # The side goes in front of each piece's start, which tells the pieces of the tensors apart.
                 all_progress += [step._replace(piece=(side, *step.piece)) for step in progress]
-            arrays.append(_join_parts(parts))
-        return tuple(arrays), all_progress
+            yield _join_parts(parts)
 
     def _iter_tiles(self, selection: Selection, tile: Shape, first: int) -> Iterator[Block]:
         """Yield a block for each tile of the selection, from number `first` on."""

@@ -114,9 +114,14 @@ class FolderLayout(OutputLayout):
 
 
 def lay_out_folder(
-    checkpoint: Checkpoint, request: Request, plan: list[PlannedTensor], metadata: Mapping[str, str], journal: Journal
+    checkpoints: Sequence[Checkpoint],
+    request: Request,
+    plan: list[PlannedTensor],
+    metadata: Mapping[str, str],
+    journal: Journal,
 ) -> FolderLayout:
-    """Return the layout of the folder, which is the same in every run of the job."""
+    """Return the layout of the folder, which is the same in every run of the job. The last checkpoint decides it."""
+    checkpoint = checkpoints[-1]
     catalog = checkpoint.catalog()
     destination = request.destination
     if catalog.quantization == "mlx" and not request.keeps_old_plan:
@@ -131,7 +136,7 @@ def lay_out_folder(
     layout = FolderLayout(destination, tensors, metadata, indexes, side_files)
 
     removed = side_files.list_removed(destination.path)
-    inputs = [*checkpoint.iter_files(), *layout.original_side_files]
+    inputs = [file for each in checkpoints for file in each.iter_files()] + layout.original_side_files
     _refuse_losing_inputs(destination, [*layout.file_sizes, *removed], inputs)
     lost = [name for name in removed if name not in layout.file_sizes and not name.endswith("/")]
     layout.notes = _describe_changes(destination.path, side_files.written, lost)

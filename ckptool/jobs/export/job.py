@@ -4,7 +4,8 @@
 2. The checkpoint is opened. Unless their codes are copied, its quantized weights look like plain float32 tensors from
    then on (`assembly/quantized/`), and are decoded block by block as they are read.
 3. `loadable.py` refuses a part of a checkpoint that would pass for the whole, and takes what a folder implies.
-4. `plan.py` gives each tensor its name, dtype and shape. `model.py` serves `model=True`.
+4. `plan.py` gives each tensor its name, dtype and shape. `model.py` serves `model=True`. For `average`, steps 2
+   to 4 are taken for each checkpoint that `series.py` chooses, and `average.py` makes one plan of theirs.
 5. `layout.py` puts the tensors into a file, with the headers of a format in `writers/`. For a folder, `folder.py` adds
    shards and side files, has `loadable.py` hold the tensors against the config, and lists the old files that `force`
    removes.
@@ -17,14 +18,18 @@ import os
 from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptool import notes
 from ckptool.assembly.derived import DerivedPiece
 from ckptool.discovery.model_options import ModelOptions
+from ckptool.discovery.source import Source
 from ckptool.jobs.export import loadable, old_plans
+from ckptool.jobs.export.average import Averaged, plan_mean
 from ckptool.jobs.export.layout import OutputLayout, check_metadata, plan_metadata
 from ckptool.jobs.export.plan import PlannedTensor, may_copy_codes, plan_codes_or_values
-from ckptool.jobs.export.request import Destination, Request
+from ckptool.jobs.export.request import Destination, Request, check_average
+from ckptool.jobs.export.series import Step, choose_steps, describe_steps
 from ckptool.jobs.renaming import Renames
 from ckptool.jobs.report import Report, Verdict
 from ckptool.jobs.selections import estimate_bytes
@@ -40,6 +45,7 @@ from ckptool.reader.selectors import Selected, Selectors
 from ckptool.reader.shared_checksums import SharedChecksum, choose_shared_checksums, list_table_checksums
 from ckptool.reader.targets import CheckpointLike, Target
 from ckptool.reader.views import Flattened
+from ckptool.storage.read_context import ReadContext
 from ckptool.storage.urls import name_output
 from ckptool.tensors.selection import Shape
 from ckptool.text import format_count, format_size
@@ -58,8 +64,10 @@ class ExportRow(Struct, gc=False):
 
 
 class _Plan(Struct):
-    checkpoint: Checkpoint
-    """The checkpoint with its quantized weights shown as they are written."""
+    checkpoints: list[Checkpoint]
+    """The checkpoint, or each averaged one in order, with its quantized weights shown as they are written."""
+    steps: list[Step]
+    """Empty unless it is a mean."""
     tensors: list[PlannedTensor]
     """The tensors in the order of the report."""
     layout: OutputLayout
@@ -87,6 +95,7 @@ def export(
     dequantize: bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
     adapter_scale: float = 1.0,
+    average: int | str | None = None,
     run: Run | None = None,
 ) -> Report[ExportRow]:
     """Write the selected tensors to `output`, and return a row for each.
@@ -96,6 +105,8 @@ def export(
     what the export writes and what would contradict that. `model` takes the model out of a training checkpoint. Then
     `select`, `rename` and `transpose` apply, in that order. Quantized weights are written as values, unless a folder
     can take their codes as they are. A folder implies `model`, and is written only if its tensors fit its config.
+
+    With `average`, a number or "all", floats are the mean of the last so many checkpoints of a run or a pattern.
     """
     state = run.state if run else None
     destination = Destination.of(name_output(output), max_shard_size, force=force, state=state)
@@ -112,53 +123,80 @@ def export(
         metadata=check_metadata(metadata, destination),
         keeps_metadata=not no_metadata,
         destination=destination,
+        average=check_average(average),
     )
     if dry_run:
         return _make_report(_plan(request, Journal(None)), destination, verb="Would write")
     with start_job(run, request.describe()) as engine:
         old_plans.adapt_request(engine, request)  # Only a job that an earlier version began is changed.
         plan = _plan(request, engine.journal)
-        _write(engine, plan.checkpoint, plan.layout)
+        _write(engine, plan.checkpoints, plan.layout)
         return _make_report(plan, destination, verb="Wrote")
 
 
 def _plan(request: Request, journal: Journal) -> _Plan:
-    """Open the checkpoint, and decide every byte but the values. A resumed job comes to the same plan."""
+    """Open the inputs, and decide every byte but the values. A resumed job comes to the same plan."""
     destination = request.destination
-    if may_copy_codes(request):
-        request.target.default_to_stored()
-    checkpoint = inputs.open_pinned(journal, "input", request.target)
-    destination.require_writable(checkpoint)
-    if not request.keeps_old_plan:
-        destination.require_fitting_suffix()
-        loadable.require_whole(checkpoint, request)
-        checkpoint = loadable.imply_options(checkpoint, request, journal)
-    checkpoint, tensors = plan_codes_or_values(checkpoint, request)
-    warn_of_damage(checkpoint)
+    steps = choose_steps(request.target, request.average, journal) if request.average else []
+    with notes.silenced():  # They would repeat those of the latest step.
+        plans = [
+            _plan_input(replace(request), journal, f"step {number}", step.source)
+            for number, step in enumerate(steps[:-1])
+        ]
+    checkpoint, tensors = _plan_input(request, journal, "input", steps[-1].source if steps else None)
+    checkpoints = [*(earlier for earlier, _ in plans), checkpoint]
+    if plans:
+        plan_mean([*(earlier for _, earlier in plans), tensors], [each.path for each in checkpoints])
     metadata = plan_metadata(checkpoint, request)
     if destination.is_folder:
         from ckptool.jobs.export.folder import lay_out_folder
 
-        return _Plan(checkpoint, tensors, lay_out_folder(checkpoint, request, tensors, metadata, journal))
+        return _Plan(checkpoints, steps, tensors, lay_out_folder(checkpoints, request, tensors, metadata, journal))
     for tensor in tensors:
         tensor.file = os.path.basename(destination.path)
-    return _Plan(checkpoint, tensors, OutputLayout(destination, tensors, metadata))
+    return _Plan(checkpoints, steps, tensors, OutputLayout(destination, tensors, metadata))
 
 
-def _write(engine: Engine, checkpoint: Checkpoint, layout: OutputLayout) -> None:
-    selections = [tensor.selected for tensor in layout.tensors]
+def _plan_input(
+    request: Request, journal: Journal, key: str, source: Source | None
+) -> tuple[Checkpoint, list[PlannedTensor]]:
+    """Open and pin the request's checkpoint, or the step `source`, and plan its tensors."""
+    if may_copy_codes(request):
+        request.target.default_to_stored()
+    checkpoint = inputs.open_pinned(journal, key, request.target, source=source)
+    request.destination.require_writable(checkpoint)
+    if not request.keeps_old_plan:
+        request.destination.require_fitting_suffix()
+        loadable.require_whole(checkpoint, request)
+        checkpoint = loadable.imply_options(checkpoint, request, journal, key)
+    checkpoint, tensors = plan_codes_or_values(checkpoint, request)
+    warn_of_damage(checkpoint)
+    return checkpoint, tensors
+
+
+def _write(engine: Engine, checkpoints: list[Checkpoint], layout: OutputLayout) -> None:
+    averaged = [tensor for tensor in layout.tensors if tensor.earlier]
+    selections_of_step = [
+        [tensor.earlier[step].selected for tensor in averaged] for step in range(len(checkpoints) - 1)
+    ]
+    selections_of_step.append([tensor.selected for tensor in layout.tensors])
+    selections = [selected for of_step in selections_of_step for selected in of_step]
     engine.progress.total_bytes = estimate_bytes(selections)
+    if averaged:  # Each step has bands of its own, and threads may work on both sides of a band's edge.
+        engine.read_context = ReadContext(max_idle_bands=4 * len(checkpoints))
     # The output has a temporary name until this block ends without an error. Only then is anything replaced.
     with layout.open(engine.journal) as output:
         # The output has no checksums, so damage that gets through could never be found.
-        checks = SharedChecks(engine, "checks", _list_shared_checksums(checkpoint, selections))
+        checksums = map(_list_shared_checksums, checkpoints, selections_of_step)
+        checks = SharedChecks(engine, "checks", [shared for of_step in checksums for shared in of_step])
         fold = layout.make_fold(output)
         fold.verify = any(map(_leaves_a_checksum_unchecked, selections))
         units = [_make_unit(tensor, engine.run.block_bytes) for tensor in layout.tensors]
         # This is the long step: it reads, decodes, casts and writes every value.
         results = engine.fold_or_raise("export", fold, units)
         checks.finish_or_raise()
-        inputs.require_local_files_unchanged(checkpoint, layout.original_side_files)
+        for checkpoint in checkpoints:
+            inputs.require_local_files_unchanged(checkpoint, layout.original_side_files)
         position = sum(written.nbytes for written in results)
         for data in layout.iter_ending(results):  # In a folder, these are the indexes and the side files.
             output.write(position, data)
@@ -183,6 +221,8 @@ def _leaves_a_checksum_unchecked(selected: Selected) -> bool:
 
 def _make_unit(planned: PlannedTensor, block_bytes: int) -> WorkUnit:
     name = planned.selected.tensor.name
+    if planned.earlier:
+        return WorkUnit(Averaged(planned), name, planned.selection)
     if not planned.is_packed:
         return WorkUnit(planned.readable, name, planned.selection)
     # Two values share a byte, so every block must hold an even number of them.
@@ -208,5 +248,7 @@ def _make_report(plan: _Plan, destination: Destination, *, verb: str) -> Report[
     text = f"{verb} {format_count(len(report), 'tensor')}, {size}, to {destination.path}"
     if (file_count := len({row.file for row in report})) > 1:
         text += f" in {file_count:,} files"
+    if plan.steps:
+        text += f": {describe_steps(plan.steps)}"
     report.outcome = Verdict.of(text)
     return report

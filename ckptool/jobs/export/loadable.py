@@ -121,23 +121,25 @@ def _is_replica(checkpoint: Checkpoint, other_path: str) -> bool:
 # What a folder implies
 
 
-def imply_options(checkpoint: Checkpoint, request: Request, journal: Journal) -> Checkpoint:
+def imply_options(checkpoint: Checkpoint, request: Request, journal: Journal, key: str) -> Checkpoint:
     """Set `model_only` for a training checkpoint, and return the checkpoint with its own adapter merged, if it has one.
 
-    Both change the tensors and their names, so neither is done under options that count on those.
+    Both change the tensors and their names, so neither is done under options that count on those. `key` is the one
+    under which the checkpoint is pinned.
     """
     if not request.destination.is_folder or request.names_tensors:
         return checkpoint
     if not request.model_only and is_training_checkpoint(checkpoint):
         request.model_only = request.implies_model = True
-    merges = journal.load("merges_own_adapter", bool)
+    choice_key = "merges_own_adapter" if key == "input" else f"{key} merges_own_adapter"
+    merges = journal.load(choice_key, bool)
     if merges is None:
         merges = _can_merge_own_adapter(checkpoint, request)
-        journal.store("merges_own_adapter", merges)
+        journal.store(choice_key, merges)
     if not merges:
         return checkpoint
     options = ModelOptions.of(dequantize=request.dequantize is not False, adapter=checkpoint.path)
-    return inputs.open_pinned(journal, "merged input", Target(checkpoint, options))
+    return inputs.open_pinned(journal, f"merged {key}", Target(checkpoint, options))
 
 
 def _can_merge_own_adapter(checkpoint: Checkpoint, request: Request) -> bool:

@@ -62,6 +62,8 @@ class PlannedTensor(Struct, kw_only=True):
     """The path of its file within the output's folder, once the output is laid out."""
     prefix: str = ""
     """What that file leaves out of its name: the name of the pipeline's part."""
+    earlier: list[PlannedTensor] = []
+    """The same tensor of each earlier step, if it is written as the mean of those and itself."""
 
     def as_written(self) -> OutputTensor:
         return OutputTensor(self.name.removeprefix(self.prefix), self.dtype, self.shape, self.nbytes)
@@ -77,7 +79,7 @@ class _Match(NamedTuple):
 def may_copy_codes(request: Request) -> bool:
     """Return whether the arguments allow copying codes. If so, the checkpoint is first opened as it is stored."""
     changes_values = request.dtype or request.transpose or request.selectors.index or request.target.options.adapter
-    return request.destination.is_folder and not changes_values and not request.renames.rules
+    return request.destination.is_folder and not changes_values and not request.renames.rules and not request.average
 
 
 def plan_codes_or_values(checkpoint: Checkpoint, request: Request) -> tuple[Checkpoint, list[PlannedTensor]]:
@@ -222,6 +224,9 @@ def _choose_written_dtype(value_dtype: str, shape: Shape, writer: type[Writer]) 
 
 
 def _plan_demanded_codes(stored: Checkpoint, values: Catalog, request: Request) -> list[PlannedTensor]:
+    if request.average:
+        cause = "`average=` would average its codes and scales as if they were weights"
+        raise UsageError(cause, path=stored.path, hint="Leave out `dequantize=False`.")
     if request.dtype:
         cause = "`dtype=` would cast its codes and scales as if they were weights"
         raise UsageError(cause, path=stored.path, hint="Leave out `dequantize=False`, or `dtype=`.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -18,6 +19,20 @@ from ckptool.storage.outputs.stream import refuse_overwriting, translate_write_e
 from ckptool.writers.registry import WRITERS, choose_writer, find_promised_suffix
 from ckptool.writers.safetensors import SafetensorsWriter
 from ckptool.writers.writer import Writer
+
+Average: TypeAlias = int | Literal["all"]
+"""How many of a run's last checkpoints are averaged."""
+
+
+def check_average(average: int | str | None) -> Average | None:
+    """Return the keyword `average`, which the command line gives as text, or raise if it is no count."""
+    if average is None:
+        return None
+    if average == "all":
+        return "all"
+    if not str(average).isdecimal() or int(average) < 1:
+        raise UsageError(f'`average=` takes a number of checkpoints or "all", and not {average!r}')
+    return int(average)
 
 
 class Request(Struct, kw_only=True):
@@ -36,6 +51,7 @@ class Request(Struct, kw_only=True):
     metadata: dict[str, str]
     keeps_metadata: bool
     destination: Destination
+    average: Average | None = None
     keeps_old_plan: bool = False
     """Whether an earlier version began the job. `old_plans` says what follows from that."""
     implies_model: bool = False
@@ -61,6 +77,7 @@ class Request(Struct, kw_only=True):
             "transpose": self.transpose,
             "metadata": list(self.metadata.items()),
             "no_metadata": not self.keeps_metadata,
+            "average": self.average,
         }
 
 

@@ -19,7 +19,7 @@ from ckptool.storage import urls
 from ckptool.tables.table import Entry
 from ckptool.tensors.selection import Shape
 
-_NEWER_OPTIONS = ("roles", "rows", "transpose", "match", "folder", "model", "metadata", "no_metadata")
+_NEWER_OPTIONS = ("roles", "rows", "transpose", "match", "folder", "model", "metadata", "no_metadata", "average")
 """The keys that a job's description or its selection has gained since the command was first released."""
 _INPUT_KEYS = ("checkpoint", "checkpoints", "runs")
 _RESULTS_KEY = re.compile(r"(?P<fold>.*)/results/(?P<first>\d+)")
