@@ -44,6 +44,7 @@ _SCHEDULER_INTERNAL = re.compile(r"schedulers?(\.\d+)?\._")
 
 _MAX_SETTINGS_CHARACTERS = 120
 _MAX_TARGETS = 8
+_ADAPTER_KINDS = {"lora": "LoRA", "dora": "DoRA", "loha": "LoHa", "lokr": "LoKr", "diff": "whole differences"}
 
 _LABEL_WIDTH = 12
 _MAX_FILE_LINES = 8
@@ -109,8 +110,10 @@ def list_facts(info: Info) -> list[Fact]:
     facts = []
     if info.model:
         facts.append(Fact("model", _describe_model(info.model)))
-        if info.model.adapter:
-            facts.append(Fact("adapter", _describe_adapter(info.model.adapter)))
+        facts.append(Fact("family", info.model.family or ""))
+        if adapter := info.model.adapter:
+            facts.append(Fact("adapter", _describe_adapter(adapter)))
+            facts.append(Fact("trigger", _describe_trigger(adapter)))
     if info.parameters is not None:
         rounded = f" ({format_short_count(info.parameters)})" if info.parameters >= 1_000_000 else ""
         facts.append(Fact("parameters", f"{info.parameters:,}{rounded}"))
@@ -156,14 +159,26 @@ def _describe_model(model: Model) -> str:
 
 
 def _describe_adapter(adapter: Adapter) -> str:
-    parts = [f"for {adapter.base}"] if adapter.base else []
-    if adapter.rank is not None:
+    kind = _ADAPTER_KINDS.get(adapter.kind or "", adapter.kind or "")
+    title = f"{kind} for {adapter.base}".lstrip() if adapter.base else kind
+    parts = [title] if title else []
+    if adapter.rank_range:
+        parts.append("rank {} to {}".format(*adapter.rank_range))
+    elif adapter.rank is not None:
         parts.append(f"rank {adapter.rank}")
-    if adapter.alpha is not None:
+    if adapter.alpha_range:
+        parts.append("alpha {} to {}".format(*map(format_number, adapter.alpha_range)))
+    elif adapter.alpha is not None:
         parts.append(f"alpha {format_number(adapter.alpha)}")
     if adapter.targets:
         parts.append(f"on {_describe_targets(adapter.targets)}")
     return ", ".join(parts)
+
+
+def _describe_trigger(adapter: Adapter) -> str:
+    if adapter.common_tags and not adapter.trigger_words:
+        return f"not recorded; common tags in training: {', '.join(adapter.common_tags)}"
+    return ", ".join(adapter.trigger_words or ())
 
 
 def _describe_targets(targets: list[str]) -> str:
@@ -341,6 +356,11 @@ def _iter_pipe_lines(info: Info) -> Iterator[str]:
             yield format_pipe_line(["dangerous", name])
     for misfit in info.misfits:
         yield format_pipe_line(["misfit", misfit.kind, misfit.name, misfit.cause, misfit.hint, misfit.command])
+    if info.model and info.model.family:
+        yield format_pipe_line(["family", info.model.family])
+    if info.model and info.model.adapter:
+        for word in info.model.adapter.trigger_words or ():
+            yield format_pipe_line(["trigger", word])
 
 
 def _collect_facts(info: Info) -> dict[str, object]:

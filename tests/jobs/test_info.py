@@ -136,7 +136,7 @@ def test_many_targets_are_shown_by_their_kinds(tmp_path):
 def test_a_lora_without_settings_shows_its_rank_and_targets(tmp_path):
     arrays = {"h.0.q_proj.lora_A.weight": np.ones((4, 8)), "h.0.q_proj.lora_B.weight": np.ones((8, 4))}
     info = ckptool.info(save(tmp_path / "style.safetensors", arrays, {"ss_network_alpha": "2.0"}))
-    assert info.model.adapter == ckptool.Adapter(rank=4, alpha=2, targets=["q_proj"])
+    assert info.model.adapter == ckptool.Adapter(rank=4, alpha=2, targets=["q_proj"], kind="lora")
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections import Counter
 from contextlib import suppress
@@ -11,20 +10,19 @@ from typing import Any
 import msgspec
 
 from ckptool.assembly.catalog import Catalog
-from ckptool.assembly.quantized.step import name_quantization
+from ckptool.assembly.families import find_family
+from ckptool.assembly.quantized.step import as_values, name_quantization
 from ckptool.conventions import (
-    ADAPTER_CONFIG_NAME,
     DECODER_LAYER_KEYS,
     ENCODER_LAYER_KEYS,
     LANGUAGE_MODEL_KEYS,
     LAYER_KEYS,
 )
-from ckptool.jobs.info.results import Adapter, Fields, Model
+from ckptool.jobs.info.adapter import describe_adapter
+from ckptool.jobs.info.results import Fields, Model
 from ckptool.reader.cache import ReaderCache
 from ckptool.reader.checkpoint import Checkpoint
 
-_LORA_DOWN = re.compile(r"(?:^|\.)([^.]+(?:\.\d+)?)\.lora[_.](?:A|down)(?:\.\w+)?\.weight$")
-"""The name of the first factor of a LoRA, whose first axis is the rank. Its group is the adapted module."""
 _GGUF_BLOCK_DTYPE = re.compile(r"[it]?q\d_\w+|mxfp4|nvfp4")
 _GGUF_FILE_TYPES = {
     2: "q4_0", 3: "q4_1", 7: "q8_0", 8: "q5_0", 9: "q5_1", 10: "q2_k", 11: "q3_k_s", 12: "q3_k_m", 13: "q3_k_l",
@@ -33,8 +31,6 @@ _GGUF_FILE_TYPES = {
     30: "iq4_xs", 31: "iq1_m", 36: "tq1_0", 37: "tq2_0", 38: "mxfp4_moe", 39: "nvfp4", 40: "q1_0", 41: "q2_0",
 }  # fmt: skip
 """llama.cpp's quantized values of `general.file_type`. Each names a recipe, which mixes several dtypes."""
-_MAX_TARGETS = 32
-"""Some trainers join a module's whole path into one word. So many different targets would say nothing."""
 
 
 def describe_model(
@@ -46,11 +42,12 @@ def describe_model(
     if model.architecture is None:
         model.architecture = stored.get_text("modelspec.architecture")
     model.quantization = _name_quantization(checkpoint.catalog(), weights, stored)
+    model.family = find_family({name: entry.shape for name, entry in as_values(checkpoint.catalog()).entries.items()})
     if checkpoint.source.adapter:
         merged = ReaderCache.shared().open_source(checkpoint.source.adapter)
-        model.adapter = _describe_adapter(merged, list(merged), Fields(merged.metadata))
+        model.adapter = describe_adapter(merged, list(merged), Fields(merged.metadata))
     else:
-        model.adapter = _describe_adapter(checkpoint, weights, stored)
+        model.adapter = describe_adapter(checkpoint, weights, stored)
     return None if model == Model() else model
 
 
@@ -95,41 +92,6 @@ def _name_quantization(catalog: Catalog, weights: list[str], stored: Fields) -> 
     if not dtypes:  # A file that was dequantized may still have the metadata of its original.
         return None
     return _GGUF_FILE_TYPES.get(stored.get_count("general.file_type") or 0, dtypes[0])
-
-
-def _describe_adapter(checkpoint: Checkpoint, weights: list[str], stored: Fields) -> Adapter | None:
-    """Return the adapter that a checkpoint is or holds. PEFT's settings beside a plain model are not about it."""
-    catalog = checkpoint.catalog()
-    has_lora = any("lora" in name for name in weights)
-    is_adapter = has_lora or os.path.basename(checkpoint.source.shards[0]).startswith("adapter")
-    if is_adapter and (config := Fields.of_side_file(catalog, ADAPTER_CONFIG_NAME)):
-        return Adapter(
-            base=config.get_text("base_model_name_or_path"),
-            rank=config.get_count("r"),
-            alpha=config.get_number("lora_alpha", "alpha"),
-            targets=config.get_names("target_modules"),
-        )
-    if not has_lora:
-        return None
-    # kohya's trainer and llama.cpp keep their settings in the file's own metadata.
-    adapter = _describe_lora_factors(catalog, weights)
-    adapter.base = stored.get_text("ss_sd_model_name", "ss_base_model_version", "general.base_model.0.name")
-    adapter.alpha = stored.get_number("ss_network_alpha", "adapter.lora.alpha")
-    return None if adapter == Adapter() else adapter
-
-
-def _describe_lora_factors(catalog: Catalog, weights: list[str]) -> Adapter:
-    """Return the rank and the targets that a LoRA's tensors show. There is no rank if theirs differ."""
-    ranks: set[int] = set()
-    targets = set()
-    for name in weights:
-        if match := _LORA_DOWN.search(name):
-            ranks.update(catalog.entries[name].shape[:1])
-            targets.add(match[1])
-    return Adapter(
-        rank=ranks.pop() if len(ranks) == 1 else None,
-        targets=sorted(targets) if 0 < len(targets) <= _MAX_TARGETS else None,
-    )
 
 
 def _count_layers(config: Fields) -> int | None:

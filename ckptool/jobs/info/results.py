@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,6 +42,15 @@ class Adapter(Struct):
     alpha: float | None = None
     targets: list[str] | None = None
     """The names of the modules that it adapts, or one pattern that matches them."""
+    kind: str | None = None
+    """`lora`, `dora`, `loha`, `lokr`, `diff` for whole differences alone, or another of PEFT's methods."""
+    rank_range: tuple[int, int] | None = None
+    """The least and the greatest, if its modules differ. `rank` is then None, or PEFT's default for them."""
+    alpha_range: tuple[float, float] | None = None
+    trigger_words: list[str] | None = None
+    """Those that its author has recorded."""
+    common_tags: list[str] | None = None
+    """The commonest tags of its training images. A trigger word is often among them."""
 
 
 class Model(Struct):
@@ -52,6 +62,8 @@ class Model(Struct):
     quantization: str | None = None
     """The method by which its weights are quantized, such as `gptq`."""
     adapter: Adapter | None = None
+    family: str | None = None
+    """The diffusion model whose shapes it has, or that it adapts, such as `Stable Diffusion XL`."""
 
 
 class Training(Struct):
@@ -146,6 +158,14 @@ class Fields:
             value = self.content.get(key)
             self._sections[key] = Fields(value if isinstance(value, dict) else {}, self.path)
         return self._sections[key]
+
+    def get_json(self, key: str) -> Fields:
+        """Return an object that is stored as JSON text, which is empty if there is none."""
+        try:
+            value = json.loads(self.get_text(key) or "{}")
+        except (ValueError, RecursionError):
+            value = None
+        return Fields(value if isinstance(value, dict) else {}, self.path)
 
     def get_text(self, *keys: str) -> str | None:
         """Return a string that is not empty."""
