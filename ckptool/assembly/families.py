@@ -47,9 +47,10 @@ _MARKERS = (
     _Marker("Wan", _WAN_QUERIES, (5120, 5120), 39),
 )
 _OTHER_MODEL = re.compile(
-    r"controlnet|motion_modules|temporal_transformer|time_stack|temp_attentions|encoder_hid_proj|distilled_guidance"
+    r"controlnet|ctrl_to_base|motion_modules|temporal_transformer|time_stack|temp_attentions|encoder_hid_proj"
+    r"|distilled_guidance|time_embed.timestep_embedder"
 )
-"""Parts of models that have a family's markers too: ControlNets, video UNets, Kolors and Chroma."""
+"""Parts of models that have a family's markers too: ControlNets, video UNets, Kolors, Chroma and Bria."""
 _PARTS_WITH_ROWS = ("up", "hada_w1_a", "lokr_w1", "lokr_w1_a", "lokr_w2", "lokr_w2_a")
 _PARTS_WITH_COLUMNS = ("down", "hada_w1_b", "lokr_w1", "lokr_w1_b", "lokr_w2", "lokr_w2_b")
 
@@ -57,18 +58,18 @@ _PARTS_WITH_COLUMNS = ("down", "hada_w1_b", "lokr_w1", "lokr_w1_b", "lokr_w2", "
 def find_family(shapes: Mapping[str, Shape]) -> str | None:
     """Return the family of the model or adapter whose tensors have these shapes, or None unless just one fits."""
     layers = _measure_layers({name: shape for name, shape in shapes.items() if "blocks" in name})
-    families = {marker.family for marker in _MARKERS if _has_marker(layers, marker)}
+    families = set()
+    for marker in _MARKERS:
+        if matches := _match_layers(layers, marker):
+            if marker.last_block is not None and max(float(match[1]) for match in matches) != marker.last_block:
+                return None  # Many models have borrowed a family's block, and differ only in their depth.
+            families.add(marker.family)
     return families.pop() if len(families) == 1 and not any(map(_OTHER_MODEL.search, shapes)) else None
 
 
-def _has_marker(layers: Mapping[str, Shape], marker: _Marker) -> bool:
-    if marker.shape not in layers.values():
-        return False
-    pattern = re.compile(rf"(?<![^._]){marker.module}$")
-    matches = [match for module, shape in layers.items() if shape == marker.shape and (match := pattern.search(module))]
-    if not matches or marker.last_block is None:
-        return bool(matches)
-    return max(float(match[1]) for match in matches) == marker.last_block
+def _match_layers(layers: Mapping[str, Shape], marker: _Marker) -> list[re.Match[str]]:
+    pattern = rf"(?<![^._]){marker.module}$"
+    return [match for name, shape in layers.items() if shape == marker.shape and (match := re.search(pattern, name))]
 
 
 def _measure_layers(shapes: Mapping[str, Shape]) -> dict[str, Shape]:

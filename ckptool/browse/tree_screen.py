@@ -398,7 +398,7 @@ def _list_facts(info: Info) -> list[str]:
             facts.append(f"{format_short_count(info.parameters)} parameters")
         elif fact.label == "adapter":
             adapter.append(f"adapter {escape(fact.text)}")
-        elif fact.label in ("model", "size", "training"):
+        elif fact.label in ("model", "family", "size", "training"):
             facts.append(escape(fact.text))
     return [*facts, info.format, *adapter]
 

@@ -41,7 +41,8 @@ def save_folder(folder, names=("model.layers.0.w", "model.layers.1.w"), file="mo
 def test_a_trainers_folder(tmp_path):
     save_folder(tmp_path, config=CONFIG, trainer_state=TRAINER_STATE)
     [info] = json_lines(command("info", tmp_path, "--json").stdout)
-    assert info["model"] == {"architecture": "LlamaForCausalLM", "layers": 2, "quantization": None, "adapter": None}
+    unknown = dict.fromkeys(["quantization", "adapter", "family"])
+    assert info["model"] == {"architecture": "LlamaForCausalLM", "layers": 2, **unknown}
     assert info["training"] == {"step": 20, "epoch": 0.5, "loss": 2.5, "learning_rate": 0.001}
     assert info["roles"] == {"weight": {"tensors": 2, "elements": 12, "nbytes": 48}}
     assert (info["parameters"], info["pickle"]) == (12, None)
