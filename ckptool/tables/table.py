@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, final
 from msgspec import Struct
 
 from ckptool import limits
-from ckptool.errors import CkptoolError, CorruptError
+from ckptool.errors import CkptoolError, CorruptError, UnsupportedError
 from ckptool.storage.files import File
 from ckptool.storage.store import Extent
 from ckptool.tables.checksums import Checksum, PartialCrc
@@ -144,11 +144,17 @@ class ScaledCodes(Struct, kw_only=True):
     stored_names: Sequence[str]
     """The entries of the table that it takes the place of, the codes first."""
     codes: Entry
+    """The weight takes its role, and its `storage`, which two weights may share only if their scales are equal."""
     scales: Entry
-    """One for each block, in C order and in any shape, as the zero points are."""
+    """One for each block, in C order and in any shape."""
     zero_points: Entry | None = None
+    """One for each scale, or one for all."""
     block: Shape = ()
     """The shape of the boxes of codes that share a scale. Without it, all of them do."""
+    factors: list[Entry] = []
+    """Single numbers by which every scale is multiplied."""
+    is_transposed: bool = False
+    """Whether the values are shown with the last two axes of the codes swapped."""
 
 
 def channel_block(shape: Shape, axis: int) -> Shape:
@@ -193,10 +199,15 @@ class Table(Struct):
     """The method that made the weights, if the file itself says that they are codes."""
     codes_have_real_shapes: bool = False
     """Whether each such weight has one code for each value, so that it can be counted as it is stored."""
-    scaled_codes: Mapping[str, ScaledCodes] = {}
-    """The quantized weights that the file itself declares, by the names under which their values are shown."""
+    scaled_codes: Mapping[str, ScaledCodes | UnsupportedError] = {}
+    """The quantized weights that the file itself declares, by the names under which their values are shown.
+
+    An entry whose codes cannot be decoded has the reason, under its own name.
+    """
     activation_scales: Collection[str] = ()
-    """The entries that only quantize activations, and so are not shown beside those values."""
+    """Further scales and zero points, such as those of activations, which are not shown beside those values."""
+    read_output_axes: Callable[[], Mapping[str, int]] = dict
+    """A function that returns the axis of each linear layer's outputs, by its weight, if the file holds a graph."""
     state_dicts: Sequence[str] = ()
     """The prefixes under each of which the file's structure shows one module's names. One may be ""."""
     read_metadata_under: Callable[[Collection[str]], dict[str, Any]] | None = None

@@ -181,22 +181,6 @@ def test_info_tells_what_goes_in_and_out_and_finds_the_config_above(tmp_path):
     assert info.metadata["operators"]["MatMul"] == 1
 
 
-def test_quantized_codes_are_not_passed_off_as_weights():
-    path = Case("onnx-quantized").path
-    assert ckptool.info(path).model.quantization == "onnx"
-    exported = ckptool.info(Case("onnx-exported").path)
-    assert ckptool.info(ckptool.open(path, dequantize=False)).parameters == exported.parameters
-    with pytest.raises(ckptool.UnsupportedError, match='"onnx" is not supported'):
-        ckptool.open(path)["embed.weight_quantized"][...]
-
-
-def test_codes_that_share_their_bytes_are_not_counted_as_parameters(tmp_path):
-    node = field(1, field(4, b"MatMulNBits") + field(7, b"com.microsoft"))
-    info = ckptool.info(write_model(tmp_path / "m.onnx", tensor("w_Q4", 2, (2, 1, 8), field(9, bytes(16))), graph=node))
-    assert info.parameters is None
-    assert "not counted" in info.notes[0] and "dequantize" not in info.notes[0]
-
-
 @pytest.mark.parametrize("other", ["model.safetensors", "best.safetensors", "run/step-5/model.safetensors"])
 @pytest.mark.parametrize("export", ["model.onnx", "onnx/model.onnx", "run/step-9/model.onnx"])
 def test_an_export_does_not_change_what_a_folder_opens(tmp_path, export, other):

@@ -17,6 +17,7 @@ from ckptool.text import to_json
 from tests.support.adapters import DamagedAdapter
 from tests.support.cases import Case, assert_same
 from tests.support.quantized import DamagedQuantizedCase
+from tests.support.quantized_onnx import DamagedOnnxCase
 from tests.torture.damage_trials import Tally, attempt, print_findings, print_head, print_row, run_trials
 
 MAX_MEMORY_BYTES = 6 * 1024**3  # of address space, most of which goes to tensorstore's threads
@@ -77,6 +78,9 @@ TARGETS = [
     Target("tokens", case_type=DamagedAdapter),
     Target("pickled", "*.bin", sealed="*", case_type=DamagedAdapter),
     Target("bitsandbytes-layers", case_type=DamagedQuantizedCase),
+    Target("text-dynamic-channels", case_type=DamagedOnnxCase),
+    Target("vision-operators-channels", case_type=DamagedOnnxCase),
+    Target("wide-nbits", case_type=DamagedOnnxCase),
     Target("compressed-ragged", case_type=DamagedQuantizedCase),
 ]
 

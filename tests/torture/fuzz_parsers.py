@@ -33,6 +33,7 @@ from tests.support import tensorflow_files
 from tests.support.cases import FIXTURES, Case
 from tests.support.files import save
 from tests.support.pickles import split_paddle_state
+from tests.support.quantized_onnx import OnnxCase
 from tests.torture.damage_trials import attempt
 from tests.torture.fuzz_archives import Gzips, Tars, ZippedFolders
 from tests.torture.fuzz_mutations import NUMBERS, mutate_bytes, mutate_items, mutate_text, mutate_tree
@@ -291,6 +292,8 @@ class Onnx(Parser):
 
     def __init__(self, folder):
         models = [Path(Case(f"onnx-{name}").path) for name in ("typed", "graphs", "functions", "external", "quantized")]
+        for name in ("text-dynamic-channels", "vision-qdq-channels", "vision-operators-channels", "wide-nbits"):
+            models.append(OnnxCase(name).folder / "model.onnx")
         self.seeds = [_decode_message(model.read_bytes()) for model in models]
         self.data = (CHECKPOINTS / "onnx-external/model.onnx_data").read_bytes()
 

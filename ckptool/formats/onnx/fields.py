@@ -64,6 +64,7 @@ class TrainingInfo:
 class Node:
     """Fields of `NodeProto`."""
 
+    INPUT = 1
     OUTPUT = 2
     OP_TYPE = 4
     ATTRIBUTE = 5

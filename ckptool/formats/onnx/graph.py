@@ -5,8 +5,9 @@ It notes where the values of each tensor lie, without reading them.
 
 from __future__ import annotations
 
+import re
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from itertools import islice
 
@@ -82,6 +83,7 @@ _FIRST_VERSION_WITH_OPSETS = 3
 _DEFAULT_DOMAINS = ("", "ai.onnx")
 _CLASSICAL_DOMAIN = "ai.onnx.ml"
 """The domain of trees and linear models, which keep their parameters in the attributes of their nodes."""
+_QUANTIZED_OPERATOR = re.compile(r"Quant|Dequant|Integer|NBits|Bnb4|FpQ4|(^|\.)Q[A-Z]")
 
 
 class StoredTensor(Struct):
@@ -102,6 +104,41 @@ class StoredTensor(Struct):
     is_constant_node: bool = False
 
 
+class Scope(Struct):
+    """A graph or a function, whose nodes see its own values and those of the graphs around it."""
+
+    prefix: str
+    """What the names of its tensors get in front."""
+    outer: Scope | None = None
+    values: dict[str, StoredTensor | Operation] = {}
+    """Its tensors, and the outputs of the nodes that have been read, by the names that nodes know them by."""
+
+
+class Operation(Struct):
+    """A node, with the names of its inputs."""
+
+    operator: str
+    scope: Scope
+    inputs: list[str] = []
+    integers: dict[str, int] = {}
+    """Its attributes that are one integer."""
+    floats: dict[str, Field] = {}
+    """Where its attributes lie that are one float."""
+    has_unknown_attribute: bool = False
+    """Whether the caller of its function supplies one."""
+
+    def has_input(self, position: int) -> bool:
+        """Return whether an optional input is given."""
+        return position < len(self.inputs) and bool(self.inputs[position])
+
+    def find_input(self, position: int) -> StoredTensor | Operation | None:
+        """Return the tensor that an input is, or the node that computes it if that has been read."""
+        scope = self.scope if self.has_input(position) else None
+        while scope and self.inputs[position] not in scope.values:
+            scope = scope.outer
+        return scope.values[self.inputs[position]] if scope else None
+
+
 class ModelContents:
     """What one walk of a model has found. The main graph comes first, so its tensors keep their names in a clash."""
 
@@ -114,10 +151,19 @@ class ModelContents:
         """The first damage. The walk ends there, since a later tensor could take a hidden one's name."""
         self._file = file
         self._reader = FieldReader(file)
-        self._pending_graphs: deque[tuple[Field, str]] = deque()
-        """The graphs still to walk, each with the prefix for the names in it."""
+        self._pending_graphs: deque[tuple[Field, Scope]] = deque()
+        self._nodes: list[tuple[str, Field, Scope]] = []
         self._name_bytes = 0
         self._walk_model()
+
+    def read_operations(self, operators: Container[str]) -> list[Operation]:
+        """Return the nodes of some operators. Only a quantized model needs this second look at them."""
+        operations = []
+        with self._recording_damage():
+            for operator, node, scope in self._nodes:
+                if operator in operators:
+                    operations.append(_read_operation(self._reader, node, Operation(operator, scope)))
+        return operations
 
     @contextmanager
     def _recording_damage(self) -> Iterator[None]:
@@ -135,7 +181,7 @@ class ModelContents:
                 self.damage = self._file.missing_bytes_error(field.stop)
                 if field.number == Model.GRAPH:
                     self.main_graph = field
-                    self._pending_graphs.append((field, ""))
+                    self._pending_graphs.append((field, Scope("")))
                 elif field.number == Model.OPSET_IMPORT:
                     has_opset = True
                 elif field.number == Model.IR_VERSION:
@@ -145,7 +191,7 @@ class ModelContents:
                 elif field.number == Model.TRAINING_INFO:
                     for inner in self._reader.iter_message(field):
                         if inner.number in (TrainingInfo.INITIALIZATION, TrainingInfo.ALGORITHM):
-                            self._pending_graphs.append((inner, "training_info/"))
+                            self._pending_graphs.append((inner, Scope("training_info/")))
         with self._recording_damage():
             self._walk_pending_graphs()
             for function in functions:
@@ -159,23 +205,23 @@ class ModelContents:
         while self._pending_graphs:
             self._walk_graph(*self._pending_graphs.popleft())
 
-    def _walk_graph(self, graph: Field, prefix: str) -> None:
+    def _walk_graph(self, graph: Field, scope: Scope) -> None:
         for field in self._reader.iter_message(graph):
             if field.number == Graph.NODE:
-                self._walk_node(field, prefix)
+                self._walk_node(field, scope)
             elif field.number == Graph.INITIALIZER:
-                self._add(_read_tensor(self._reader, field), prefix)
+                self._add(_read_tensor(self._reader, field), scope)
             elif field.number == Graph.SPARSE_INITIALIZER:
-                self._add(_read_sparse_tensor(self._reader, field), prefix)
+                self._add(_read_sparse_tensor(self._reader, field), scope)
 
     def _walk_function(self, function: Field) -> None:
         """Walk the nodes of a function. The names in it are its own, so they get its name in front."""
-        prefix = f"{self._read_optional_name(self._reader.find(function, Function.NAME))}/"
+        scope = Scope(f"{self._read_optional_name(self._reader.find(function, Function.NAME))}/")
         for field in self._reader.iter_message(function):
             if field.number == Function.NODE:
-                self._walk_node(field, prefix)
+                self._walk_node(field, scope)
 
-    def _walk_node(self, node: Field, prefix: str) -> None:
+    def _walk_node(self, node: Field, scope: Scope) -> None:
         operator = domain = ""
         output = None
         attributes = []
@@ -191,29 +237,31 @@ class ModelContents:
         if domain not in _DEFAULT_DOMAINS:
             operator = f"{domain}.{operator}"
         self.operators[operator] += 1
+        self._nodes.append((operator, node, scope))
         for attribute in attributes:
             if domain == _CLASSICAL_DOMAIN:
                 if parameters := _read_parameters(self._reader, attribute):
-                    self._add(parameters, f"{prefix}{self._read_optional_name(output)}/")
+                    self._add(parameters, Scope(f"{scope.prefix}{self._read_optional_name(output)}/"))
             elif operator != "Constant":
-                self._queue_subgraphs(attribute, prefix)
+                self._queue_subgraphs(attribute, scope)
             elif tensor := _read_constant(self._reader, attribute):
                 tensor.name = self._read_optional_name(output)
                 tensor.is_constant_node = True
-                self._add(tensor, prefix)
+                self._add(tensor, scope)
 
-    def _queue_subgraphs(self, attribute: Field, prefix: str) -> None:
+    def _queue_subgraphs(self, attribute: Field, scope: Scope) -> None:
         for field in self._reader.iter_message(attribute):
             if field.number in (Attribute.GRAPH, Attribute.GRAPHS) and field.size:
-                self._pending_graphs.append((field, prefix))
+                self._pending_graphs.append((field, Scope(scope.prefix, scope)))
             elif field.number in (Attribute.FLOATS, Attribute.INTS) and field.wire_type != LENGTH_PREFIXED:
                 return  # An attribute has one kind of value, and a tree ensemble has millions of these.
 
     def _read_optional_name(self, field: Field | None) -> str:
         return read_name(self._reader, field) if field else ""
 
-    def _add(self, tensor: StoredTensor, prefix: str) -> None:
-        tensor.name = prefix + tensor.name
+    def _add(self, tensor: StoredTensor, scope: Scope) -> None:
+        scope.values[tensor.name] = tensor
+        tensor.name = scope.prefix + tensor.name
         self.tensors.append(tensor)
         self._name_bytes += len(tensor.name)
         limits.require_within(len(self.tensors), limits.MAX_TENSORS, "tensors or more", self._file.path)
@@ -225,6 +273,11 @@ def dtype_name(number: int) -> str:
     return _DTYPES.get(number, f"onnx_dtype_{number}")
 
 
+def is_quantized_operator(operator: str) -> bool:
+    """Return whether an operator, of any domain, is named as one that takes or gives codes."""
+    return bool(_QUANTIZED_OPERATOR.search(operator))
+
+
 def has_varints(dtype: str) -> bool:
     """Return whether the typed field of `dtype` holds varints."""
     return _WIRE_TYPE_OF_TYPED_FIELD[_TYPED_FIELD_OF_DTYPE.get(dtype, Tensor.INT32_DATA)] == VARINT
@@ -233,6 +286,27 @@ def has_varints(dtype: str) -> bool:
 def read_name(reader: FieldReader, field: Field) -> str:
     """Return a string field that names something."""
     return reader.read_text(field, limits.MAX_KEY_BYTES)
+
+
+def _read_operation(reader: FieldReader, node: Field, operation: Operation) -> Operation:
+    """Fill in `operation` from a `NodeProto`, and make its outputs known in its scope."""
+    for field in reader.iter_message(node):
+        if field.number == Node.INPUT:
+            operation.inputs.append(read_name(reader, field))
+        elif field.number == Node.OUTPUT:
+            operation.scope.values[read_name(reader, field)] = operation
+        elif field.number == Node.ATTRIBUTE:
+            parts = {part.number: part for part in reader.iter_message(field)}
+            name = read_name(reader, parts[Attribute.NAME]) if Attribute.NAME in parts else ""
+            if Attribute.INT in parts:
+                operation.integers[name] = reader.read_integer(parts[Attribute.INT])
+            elif Attribute.FLOAT in parts:
+                operation.floats[name] = parts[Attribute.FLOAT]
+            elif Attribute.REFERENCE in parts:
+                operation.has_unknown_attribute = True
+            else:  # Some writers leave out a zero.
+                operation.integers[name] = 0
+    return operation
 
 
 def _read_tensor(reader: FieldReader, message: Field) -> StoredTensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -11,14 +11,16 @@ from itertools import islice
 from math import prod
 from typing import Any
 
+from msgspec.structs import replace
+
 from ckptool import limits
 from ckptool.errors import CorruptError
 from ckptool.formats.onnx.entries import EntryMaker, ExternalData
 from ckptool.formats.onnx.fields import Graph, Model, Pair, ValueInfo
-from ckptool.formats.onnx.graph import ModelContents, StoredTensor, dtype_name, read_name
+from ckptool.formats.onnx.graph import ModelContents, StoredTensor, dtype_name, is_quantized_operator, read_name
 from ckptool.formats.protobuf.wire import Field, FieldReader
 from ckptool.storage.files import File
-from ckptool.tables.table import Table
+from ckptool.tables.table import ScaledCodes, Table
 from ckptool.tensors.names import SavedRole, number_duplicate_names
 
 _TEXT_KEYS = {
@@ -31,15 +33,8 @@ _NUMBER_KEYS = {Model.IR_VERSION: "ir_version", Model.MODEL_VERSION: "model_vers
 
 _GENERATED_NAME = re.compile(r"(^|[/_])const(ant)?s?([/_.]|\d*$)|^(val_|scalar_tensor)|^\d+$", re.IGNORECASE)
 """Exporters make up such names for the numbers that are written in a model's code."""
-_QUANTIZATION_PARAMETER = re.compile(r"(.+)_(scale|scales|zero_point|zero_points|absmax)")
-_CODE_SUFFIXES = ("_quantized", "_Q4", "_Q8", "_Bnb4")
-"""ONNX Runtime's quantizers add these to the name of a weight."""
 _MAX_INDEX_VALUES = 8
 """A list of sizes or axes has a number for each axis of some tensor, or two."""
-
-_QUANTIZED_OPERATOR = re.compile(r"Quant|Dequant|Integer|NBits|Bnb4|(^|\.)Q[A-Z]")
-_PACKING_OPERATOR = re.compile(r"NBits|Bnb4|FpQ4|BlockQuantized|QMoE")
-"""The operators of ONNX Runtime that take bytes with several codes each."""
 
 
 def read_table(file: File) -> Table:
@@ -58,19 +53,34 @@ def read_table(file: File) -> Table:
     for name, entry in entries.items():
         if entry.pieces:
             entry.error = unusable_files.get(entry.pieces[0].file)
-        entry.role = _find_role(tensors[name], tensors)
-    is_quantized = any(map(_QUANTIZED_OPERATOR.search, contents.operators))
-    return Table(
+        entry.role = _find_role(tensors[name])
+    table = Table(
         format="onnx",
         entries=entries,
         files=[file, *external_data.files.values()],
         read_metadata=partial(_read_metadata, file, contents.operators, entries),
-        problems=[contents.damage, *problems] if contents.damage else problems,
-        complete=contents.damage is None,
+        read_output_axes=partial(_read_output_axes, file),
         notes=notes,
-        quantization="onnx" if is_quantized else None,
-        codes_have_real_shapes=is_quantized and not any(map(_PACKING_OPERATOR.search, contents.operators)),
     )
+    if any(map(is_quantized_operator, contents.operators)):
+        from ckptool.formats.onnx.quantized import find_quantized_weights
+
+        table.scaled_codes, table.activation_scales = find_quantized_weights(file, contents, tensors, entries, maker)
+        _set_quantized_roles(table, tensors)
+    table.problems = [contents.damage, *problems] if contents.damage else problems
+    table.complete = contents.damage is None
+    return table
+
+
+def _set_quantized_roles(table: Table, tensors: dict[str, StoredTensor]) -> None:
+    """Make buffers of all scales and zero points, and give codes the role that their values would have."""
+    for name in table.activation_scales:
+        table.entries[name].role = "buffer"
+    for name, weight in table.scaled_codes.items():
+        if isinstance(weight, ScaledCodes):
+            codes = weight.stored_names[0]
+            role = _find_role(replace(tensors[codes], name=name, dtype="float32"))
+            weight.codes.role = table.entries[codes].role = role
 
 
 def _iter_locations(tensors: Iterable[StoredTensor]) -> Iterator[str]:
@@ -81,29 +91,31 @@ def _iter_locations(tensors: Iterable[StoredTensor]) -> Iterator[str]:
                 yield part.external.get("location", "")
 
 
-def _find_role(tensor: StoredTensor, names: Container[str]) -> SavedRole:
-    """Return `buffer`, or `model` to let the name decide. `names` are those of all the model's tensors.
+def _find_role(tensor: StoredTensor) -> SavedRole:
+    """Return `buffer`, or `model` to let the name decide.
 
     ONNX stores weights as it does the shapes, indices and plain numbers that its graph computes with. Some exporters
     make every weight a `Constant` node, and optimizers turn every such node into an initializer, so the kind of message
     alone does not decide.
     """
-    if tensor.dtype in ("int64", "bool", "string") or _is_quantization_parameter(tensor.name, names):
+    if tensor.dtype in ("int64", "bool", "string"):
         return "buffer"
     count = prod(tensor.shape)
-    if tensor.dtype == "int32" and count <= _MAX_INDEX_VALUES and not tensor.name.endswith(_CODE_SUFFIXES):
+    if tensor.dtype == "int32" and count <= _MAX_INDEX_VALUES:
         return "buffer"
     if count <= 1 and ((tensor.is_constant_node and not tensor.shape) or _GENERATED_NAME.search(tensor.name)):
         return "buffer"
     return "model"
 
 
-def _is_quantization_parameter(name: str, names: Container[str]) -> bool:
-    """Return whether a tensor is a zero point, or the scale of codes or of an activation."""
-    match = _QUANTIZATION_PARAMETER.fullmatch(name)
-    if match is None:
-        return False
-    return "zero_point" in match[2] or any(match[1] + suffix in names for suffix in (*_CODE_SUFFIXES, "_zero_point"))
+def _read_output_axes(file: File) -> dict[str, int]:
+    """Return the axis of the outputs in each matrix that the graph multiplies by, unless it does so in both ways."""
+    axes: dict[str, set[int]] = defaultdict(set)
+    for operation in ModelContents(file).read_operations(("Gemm", "MatMul", "MatMulInteger")):
+        weight = operation.find_input(1)
+        if isinstance(weight, StoredTensor) and len(weight.shape) == 2:
+            axes[weight.name.removesuffix("_quantized")].add(0 if operation.integers.get("transB") else 1)
+    return {name: found.pop() for name, found in axes.items() if len(found) == 1}
 
 
 def _read_metadata(file: File, operators: Counter[str], tensor_names: Container[str]) -> dict[str, Any]:

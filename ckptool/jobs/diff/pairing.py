@@ -58,11 +58,32 @@ class PairedNames:
             self.stored_names_a = dict(zip(self.stored_names_b, self.stored_names_a.values(), strict=True))
         self._names = dict.fromkeys(natural_order(self.stored_names_a | self.stored_names_b))
         self.transposed = find_transposed(transposes, self.list_shapes_a() if transposes else {}, a.path)
-        """The names of the tensors of A whose last two axes the user wants swapped."""
+        """The names of the tensors of A whose last two axes are swapped, as the user or the graphs say."""
+        self.transposed |= self._find_transposed_by_quantizer()
         self._matching: Matching | None = None
         self._parts_a: dict[str, Part] = {}
         self._parts_b: dict[str, Part] = {}
         self._aliases: dict[str, list[str]] = {}
+
+    def _find_transposed_by_quantizer(self) -> set[str]:
+        """Return the weights that one side has quantized, and that the two graphs multiply by in different ways.
+
+        Older versions of ONNX Runtime transpose the weight of a `Gemm` under its own name, and leave no sign of that.
+        """
+        tables_a, tables_b = self._catalog_a.tables, self._catalog_b.tables
+        if self.a.format != self.b.format or not any(table.scaled_codes for table in tables_a + tables_b):
+            return set()
+        axes_a, axes_b = (
+            {name: axis for table in tables for name, axis in table.read_output_axes().items()}
+            for tables in (tables_a, tables_b)
+        )
+        found = set()
+        for name in axes_b.keys() & self.stored_names_a.keys() & self._catalog_b.entries.keys():
+            stored = self.stored_names_a[name]
+            is_matrix = stored in self._catalog_a and len(self._catalog_a.entries[stored].shape) == 2
+            if is_matrix and axes_a.get(stored, axes_b[name]) != axes_b[name]:
+                found.add(name)
+        return found
 
     def __contains__(self, name: object) -> bool:
         return name in self._names

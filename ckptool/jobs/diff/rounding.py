@@ -11,17 +11,22 @@ import re
 from functools import cache
 
 import ml_dtypes
+import numpy as np
 
+from ckptool.assembly.quantized.declared import find_steps
 from ckptool.jobs.diff.comparing import find_quantized_side
 from ckptool.jobs.diff.comparison import Comparison
 from ckptool.kernels.comparison import Difference
 from ckptool.kernels.moments import Norms
+from ckptool.reader.views import TensorView
 from ckptool.tensors.dtypes import DTYPES, array_dtype
 
 _GGUF_TYPE = re.compile(r"i?q(\d)_\w+")
-_BITS_IN_NAME = re.compile(r"(?:int|fp|nf)(\d)")
+_BITS_IN_NAME = re.compile(r"(?:int|fp|nf|float)(\d+)")
 _MAX_BITS_WITH_SHARED_SCALE = 5
 """One scale may serve a whole row or tensor, whose outliers then use up the further bits."""
+_MAX_CHANNELS = 2**20
+"""The scales of so many channels are read at once."""
 _MAX_BIAS = 1 / 3
 """The share of its error by which a quantizer may change the norm, as it does by clipping."""
 _ERROR_OF_SCALES = 2**-8
@@ -37,7 +42,9 @@ def is_within_rounding(comparison: Comparison, difference: Difference, *, is_com
     """
     if difference.norms is None or difference.max_abs == math.inf:
         return False
-    if find_quantized_side(comparison):
+    if side := find_quantized_side(comparison):
+        if (is_on_grid := _is_within_steps(comparison, side, difference)) is not None:
+            return is_on_grid
         return _is_quantization(comparison, difference, difference.norms)
     float_count, precision, smallest_step = _find_coarser_grid(comparison.a.dtype, comparison.b.dtype)
     if float_count < (1 if is_computed else 2):
@@ -58,6 +65,32 @@ def _find_coarser_grid(*dtypes: str) -> tuple[int, float, float]:
     all_limits = [ml_dtypes.finfo(array_dtype(dtype)) for dtype in floats]
     precision = max((float(limits.eps) for limits in all_limits), default=0.0)
     return len(floats), precision, max((float(limits.smallest_subnormal) for limits in all_limits), default=0.0)
+
+
+def _is_within_steps(comparison: Comparison, side: str, difference: Difference) -> bool | None:
+    """Return whether the error is within half a step overall and a whole step everywhere, if the steps are known.
+
+    They are if the file declares a scale for a tensor or for each channel, and the other side is not quantized. An
+    outlier anywhere sets such a step, so the values nearby would not tell it.
+    """
+    quantized, source = (comparison.a, comparison.b) if side == "a" else (comparison.b, comparison.a)
+    scales = find_steps(quantized.entry)
+    if scales is None or source.dtype not in DTYPES or difference.norms is None:
+        return None
+    if math.prod(scales.shape) > _MAX_CHANNELS or sum(size > 1 for size in scales.shape) > 1:
+        return None
+    steps = np.abs(scales.read().astype(np.float64))
+    largest = float(steps.max())
+    is_whole = comparison.is_whole and not isinstance(quantized, TensorView)
+    typical = math.sqrt(np.mean(steps**2)) if is_whole else largest
+    source_norm = difference.norms.b if side == "a" else difference.norms.a
+    # Only a bias, whose step is the product of two other scales, may be lost in it.
+    if not quantized.dtype.endswith(("int32", "int64")) and difference.distance >= source_norm:
+        return None
+    precision = max(_find_coarser_grid(source.dtype, scales.dtype)[1], _ERROR_OF_ARITHMETIC)
+    has_no_outlier = difference.max_abs <= largest + precision * difference.magnitude
+    allowed = typical / 2 * math.sqrt(comparison.selection_b.size) + precision * source_norm
+    return has_no_outlier and difference.distance <= allowed
 
 
 def _is_quantization(comparison: Comparison, difference: Difference, norms: Norms) -> bool:
