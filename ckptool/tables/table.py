@@ -197,8 +197,6 @@ class Table(Struct):
     """Whether the table is that of several ranks, each of which may have saved its own copy of a tensor."""
     quantization: str | None = None
     """The method that made the weights, if the file itself says that they are codes."""
-    codes_have_real_shapes: bool = False
-    """Whether each such weight has one code for each value, so that it can be counted as it is stored."""
     scaled_codes: Mapping[str, ScaledCodes | UnsupportedError] = {}
     """The quantized weights that the file itself declares, by the names under which their values are shown.
 

@@ -68,7 +68,7 @@ def test_values_that_cannot_be_decoded_are_refused_by_name(case):
 
 @every_case
 def test_info_is_strict_json_with_the_right_totals(case):
-    info = json.loads(to_json(ckptool.info(case.path)))
+    info = json.loads(to_json(ckptool.info(case.path, dequantize=False)))
     assert info["tensors"] == len(case.listing)
     assert info["elements"] == sum(math.prod(shape) for _, shape in case.listing.values())
     assert all(map(os.path.exists, info["files"]))

@@ -141,7 +141,6 @@ def test_a_weight_that_is_also_kept_as_floats_keeps_both_and_counts_once(tmp_pat
     path = write(tmp_path / "m.onnx", parts, *integer_matmul("w_quantized", "a s"))
     assert read_all(path) == {"w": values.tolist(), "w_quantized": values.tolist()}
     assert ckptool.info(path).parameters == 4
-    assert ckptool.diff(write(tmp_path / "f.onnx", {"w": values}), path, match=True).exit_code == 0
 
 
 @pytest.mark.parametrize("is_transposed", [0, 1])

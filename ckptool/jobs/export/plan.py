@@ -258,7 +258,8 @@ def _explain_misfit(catalog: Catalog, plan: Sequence[PlannedTensor], request: Re
         return None
     method = catalog.quantization
     tables = [table for table in catalog.tables if table.format == "safetensors"]
-    if method in ("gguf", "onnx") or (method == "torchao" and not tables):
+    is_declared = any(table.scaled_codes for table in catalog.tables)
+    if is_declared or method == "gguf" or (method == "torchao" and not tables):
         return "the settings of its codes are part of its file"
     keys = [key for table in tables for key in table.read_metadata()]
     if not request.keeps_metadata and (method == "torchao" or any("quantization" in key for key in keys)):

@@ -32,6 +32,7 @@ _HEAD_BIAS = re.compile(r"(.*(?:predictions|lm_head)\.)decoder\.bias")
 _ADAPTER_FACTOR = re.compile(r"(.+?)[._](?:lora[._]?(?:down|up|[AB]\b)|hada_w|lokr_w|oft_|[ab][12]\.weight$)")
 """A factor of a LoRA, or of its kin in LyCORIS. The group is the adapted module."""
 _ADAPTER_ALPHA = re.compile(r"(.+?)(?:[._]lora)?[._](?:network_)?alpha")
+_QUANTIZED_COPY = re.compile(r"(.+?)(?:_[Tt]ransposed|_quantized|(?:_DQ)?_Q\d)+")
 
 
 def count_parameters(checkpoint: Checkpoint, config: Fields) -> tuple[int | None, list[str]]:
@@ -51,6 +52,8 @@ def count_parameters(checkpoint: Checkpoint, config: Fields) -> tuple[int | None
         notes.append(f"An adapter's alpha is a setting, so the count leaves out {format_count(len(alphas), 'tensor')}.")
         weights = _without(weights, alphas)
     tied = _find_shared(weights)
+    if catalog.quantization == "onnx":
+        tied += _find_quantized_copies(_without(weights, tied))
     distinct = _without(weights, tied)
     for label, copy in find_model_copies(distinct).items():
         notes.append(f"{label} is a copy of the model, so its {count_elements(copy):,} values are not counted.")
@@ -77,7 +80,7 @@ def _note_unused_heads(weights: _Weights, count: int, config: Fields) -> list[st
 
 def _find_undecoded(catalog: Catalog, weights: _Weights) -> CkptoolError | None:
     """Return the error of a quantized weight whose size may not be the listed one, if there is such a weight."""
-    if not catalog.quantization or all(table.codes_have_real_shapes for table in catalog.tables):
+    if not catalog.quantization:
         return None
     errors = [error for name, error in catalog.lost.items() if catalog.role_of(name) == "weight"]
     errors += [entry.error for entry in weights.values() if entry.error]
@@ -120,6 +123,16 @@ def _find_shared(weights: _Weights) -> list[str]:
                 shared.append(name)
             seen.add(place)
     return shared
+
+
+def _find_quantized_copies(weights: _Weights) -> list[str]:
+    """Return the weights that a quantizer has stored a second time, since two nodes need them in different forms."""
+    copies = []
+    for name, entry in weights.items():
+        match = _QUANTIZED_COPY.fullmatch(name)
+        if match and match[1] in weights and sorted(weights[match[1]].shape) == sorted(entry.shape):
+            copies.append(name)
+    return copies
 
 
 def _without(weights: _Weights, names: Iterable[str]) -> _Weights:
