@@ -7,6 +7,7 @@ from functools import partial
 
 from ckptool import notes
 from ckptool.conventions import PIPELINE_INDEX_NAME
+from ckptool.discovery.contents import open_first_readable
 from ckptool.discovery.file_names import is_auxiliary, is_step_name, is_unfinished
 from ckptool.discovery.finder import SourceFinder, sniff_file
 from ckptool.discovery.rank_names import describe_ranks
@@ -14,6 +15,7 @@ from ckptool.discovery.source import Source, distinct_sources
 from ckptool.discovery.step_names import parse_save_name, series_key, sort_latest_first
 from ckptool.discovery.walk import Kind, Reach, Save, list_entries, merge_ranks, rank_siblings, select_leaders, walk
 from ckptool.errors import (
+    CkptoolError,
     NotFoundError,
     UsageError,
     join_abridged,
@@ -37,7 +39,7 @@ def choose_in_folder(finder: SourceFinder, folder: str) -> Source | None:
     [saves] = walk(finder, [folder], Reach.MODEL)
     leaders = _find_leaders(finder, saves)
     if len(leaders) > 1:
-        raise _ambiguous_folder_error(folder, [save.source for save in leaders])
+        raise _ambiguous_folder_error(finder.store, folder, [save.source for save in leaders])
     if leaders:
         if leaders[0].error:
             raise leaders[0].error
@@ -118,7 +120,7 @@ def choose_among_matches(
         if is_archive_name(pattern) and not is_unfinished(path) and not any(save.source.format for save in leaders):
             leaders = [Save(inside)] if (inside := look_into_archive(path)) else leaders
         if len(leaders) > 1 and not allow_several:
-            raise _ambiguous_folder_error(path, [save.source for save in leaders])
+            raise _ambiguous_folder_error(store, path, [save.source for save in leaders])
         if len(leaders) == 1 and store.is_folder(path):
             if leaders[0].error and len(matches) == 1:
                 raise leaders[0].error
@@ -235,7 +237,7 @@ def _listing_error(path: str, cause: str, sources: Sequence[Source], hint: str =
     return UsageError(f"{cause}: {join_abridged([source.name for source in sources])}", path=path, hint=hint)
 
 
-def _ambiguous_folder_error(folder: str, sources: Sequence[Source]) -> UsageError:
+def _ambiguous_folder_error(store: Store, folder: str, sources: Sequence[Source]) -> CkptoolError:
     """Return the error for equally good checkpoints. It names the innermost folder that holds them all."""
     sources = distinct_sources(sources)
     common_folder = os.path.dirname(sources[0].name)
@@ -244,6 +246,11 @@ def _ambiguous_folder_error(folder: str, sources: Sequence[Source]) -> UsageErro
     folder = max(folder, common_folder, key=len)
     unjoined = [source for source in sources if not source.has_ranks]
     if ranks := describe_ranks([os.path.relpath(source.name, folder).split(os.sep)[0] for source in unjoined]):
+        from ckptool.tables.rank_shares import MegatronRank
+
+        table = open_first_readable(store, unjoined)
+        if table and isinstance(share := table.rank_share, MegatronRank) and share.unjoined:
+            return share.make_refusal(folder)
         description, hint = ranks
         cause = f"this folder holds {description}, each with a share of one checkpoint"
         return _listing_error(folder, cause, sources, hint)

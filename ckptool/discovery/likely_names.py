@@ -29,7 +29,7 @@ _ZERO_NAMES = [
 """Any of these files says how many ranks there are, which gives the names of the others."""
 _LIKELY_PATTERNS = [
     "consolidated.??.pth",
-    "mp_rank_??/model_optim_rng.pt",
+    *(f"mp_rank_??{others}/model_optim_rng.pt" for others in ("", "_000", "_000_000")),
     *(f"model_world_size_{world_size}_rank_*.pt" for world_size in (2, 4, 8, 16, 32, 64)),
 ]
 

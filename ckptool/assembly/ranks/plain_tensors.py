@@ -79,11 +79,7 @@ class PlainTensorJoiner:
         error = next((part.error for part in parts.values() if part.error and part.dtype == "unknown"), None)
         if error:
             return replace(first, pieces=(), error=error)
-        ndim = len(first.shape)
-        if not -ndim <= rule.axis < ndim:
-            cause = f'the rule "{rule.glob}" of `join=` gives it axis {rule.axis}, but its shape is {list(first.shape)}'
-            raise UsageError(cause, path=self._source.name, tensor=name, hint="Narrow the glob, or correct the axis.")
-        axis = rule.axis % ndim
+        axis = resolve_axis(self._source.name, name, rule, first.shape)
         error = find_disagreement(parts, free_axis=axis)
         if len(parts) < len(self._files):
             absent = next(file for file in self._files if file not in parts)
@@ -92,6 +88,14 @@ class PlainTensorJoiner:
             return replace(first, pieces=(), error=error, storage=None)
         joined = concatenate([Operand(name, part) for part in parts.values()], axis)
         return replace(joined.entry, storage=identify_storage(list(parts.values())))
+
+
+def resolve_axis(path: str, name: str, rule: JoinRule, shape: Shape) -> int:
+    """Return a rule's axis counted from the front. Raise if the tensor called `name` has no such axis."""
+    if not -len(shape) <= rule.axis < len(shape):
+        cause = f'the rule "{rule.glob}" of `join=` gives it axis {rule.axis}, but its shape is {list(shape)}'
+        raise UsageError(cause, path=path, tensor=name, hint="Narrow the glob, or correct the axis.")
+    return rule.axis % len(shape)
 
 
 def join_copies(parts: Mapping[str, Entry], *, hint: str) -> Entry:

@@ -89,7 +89,7 @@ def require_one_step(path: str, shards: Sequence[Shard]) -> None:
         if entry.shape or not (name in STEP_KEYS or _OPTIMIZER_STEP.fullmatch(name)):
             continue
         for file, table in tables.items():
-            if name in table.entries and _are_known_to_differ([entry, table.entries[name]]):
+            if name in table.entries and are_known_to_differ([entry, table.entries[name]]):
                 files = f"{short_path(first_file)} and {short_path(file)}"
                 raise mixed_saves_error(path, f'its ranks are from different steps: "{name}" differs between {files}')
 
@@ -135,7 +135,7 @@ def settle_copies(catalog: Catalog, *, maybe_split: Container[str] = ()) -> Cata
     )
 
 
-def _are_known_to_differ(copies: Sequence[Entry]) -> bool:
+def are_known_to_differ(copies: Sequence[Entry]) -> bool:
     """Return whether the shapes or the stored CRCs of some copies show that they differ. This reads nothing."""
     if any((copy.dtype, copy.shape) != (copies[0].dtype, copies[0].shape) for copy in copies):
         return True

@@ -4,6 +4,7 @@ import os
 
 from ckptool.formats.dcp import folders
 from ckptool.formats.detection import Format
+from ckptool.formats.recorded_steps import read_step_from_metadata
 from ckptool.storage.files import File
 from ckptool.tables.table import Table
 
@@ -24,5 +25,6 @@ FORMAT = Format(
     suffixes=(".distcp",),
     find_entry_file=folders.find_entry_file,
     display_name=folders.get_display_name,
+    read_step=read_step_from_metadata,
     likely_names=((), (".metadata",), ("__0.metadata",)),
 )

@@ -9,7 +9,7 @@ import operator
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from itertools import chain
 from math import prod
@@ -24,6 +24,7 @@ from ckptool.formats.dcp.chunks import ByteRange, Chunk, RangeOpener
 from ckptool.formats.dcp.folders import DATA_FILE, METADATA, RANK_METADATA, list_rank_files
 from ckptool.formats.replicas import MIXED_SAVES_HINT, CopiesDifferError, replicate
 from ckptool.formats.torch.listing import CLASSES_KEY, merge_metadata
+from ckptool.formats.torch.opening import read_any_table
 from ckptool.formats.torch.pieces import get_decoded_dtype
 from ckptool.formats.torch.storages import make_unsupported_entry, parse_dtype, parse_shape
 from ckptool.formats.torch.walk import walk_pickle
@@ -43,6 +44,9 @@ from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.selection import Shape
 
 _MAX_TRANSFORMS = 8
+_COMMON_FILE = "common.pt"
+_COMMON_ITEM = "common_state/shard_0_1"
+"""Megatron saves the step and its `args` in that file or, in later releases, as a list of one dict in this item."""
 
 _USUAL_ARCHIVE_BYTES = range(700, 1750)
 """The archive around the values of a plain tensor takes this much, depending on the release of torch."""
@@ -172,6 +176,7 @@ class _TableBuilder:
             complete=not self._rank_errors,
             has_replicas=len(self._metadata_files) > 1,
             pickle_globals=self._found_globals,
+            read_metadata_under=self._read_common_state,
         )
 
     def _require_one_step(self) -> None:
@@ -265,6 +270,18 @@ class _TableBuilder:
                     needed_bytes[byte_range.file] = max(known_end, start + byte_range.length)
         errors = [file.missing_bytes_error(size) for file, size in needed_bytes.items()]
         return [error for error in errors if error]
+
+    def _read_common_state(self, top_keys: Collection[str]) -> dict[str, Any]:
+        """Return the plain values under `top_keys` that Megatron has saved for all the ranks. Other saves have none."""
+        with suppress(CorruptError, MissingError, UnsupportedError):  # `verify` reports these.
+            if item := self._items.get(_COMMON_ITEM):
+                container = self._opener.open_container(item, PickleGlobals(), limits.MAX_PICKLE_BYTES)
+                leaves = walk_pickle(container, with_tensors=False, with_values=True).iter_leaves()
+                return {path.removeprefix(".0."): value for path, value in leaves}
+            file = File(self._store, posixpath.join(os.path.dirname(self._path), _COMMON_FILE))
+            if file.is_regular and (read_values := read_any_table(file).read_metadata_under):
+                return read_values(top_keys)
+        return {}
 
     def _read_metadata(self) -> dict[str, Any]:
         """Read the items that are no tensors, and return their values after the facts about the folder."""

@@ -13,6 +13,7 @@ from ckptool import limits
 from ckptool.errors import CkptoolError, UnsupportedError
 from ckptool.formats.torch.containers import Container
 from ckptool.formats.torch.deepspeed import flag_zero_placeholders, read_zero_share
+from ckptool.formats.torch.megatron import read_megatron_share
 from ckptool.formats.torch.tensors import JOIN_RANKS_HINT, get_known_entry, is_tensor
 from ckptool.formats.torch.unzipped import name_after_folder
 from ckptool.formats.torch.walk import WalkResult, unwrap_collection, walk_pickle
@@ -77,7 +78,7 @@ def read_table(file: File, container: Container) -> Table:
         checksums=[container.deferred_pickle_checksum] if container.deferred_pickle_checksum else [],
         is_lone_array="" in walk.paths,
         pickle_globals=container.unpickler.found_globals,
-        rank_share=rank_share,
+        rank_share=rank_share or read_megatron_share(container.root),
         state_dicts=state_dicts,
         read_metadata_under=partial(read_metadata_under, container, stem),
     )
