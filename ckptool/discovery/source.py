@@ -56,6 +56,8 @@ class Source(Struct, frozen=True):
     """Whether the files are those of a distributed save's ranks, in rank order, which assembly joins."""
     parts: tuple[Part, ...] = ()
     """The models of a pipeline, among which its shards and indexes are divided."""
+    is_megatron: bool = False
+    """Whether the ranks are those that Megatron's `args` give. Ranks that only their names make a set are not."""
     adapter_scale: float = 1.0
     """The number by which the adapter's update is multiplied."""
 
@@ -92,7 +94,7 @@ class Source(Struct, frozen=True):
         """A value that is equal for all the ways of naming the same tensors."""
         files = (self.shards, self.indexes, tuple(part.name for part in self.parts))
         input_keys = [(name, source.key) for name, source in self.inputs.items()]
-        return *files, self.has_ranks, self.join, self.dequantize, tuple(input_keys), self.adapter_scale
+        return *files, self.has_ranks, self.is_megatron, self.join, self.dequantize, tuple(input_keys), self.adapter_scale
 
     def list_zero_ranks(self) -> dict[str, ZeroName]:
         """Return the kind and the rank of each file, if this is a save of DeepSpeed's ZeRO, and otherwise nothing."""
