@@ -77,6 +77,11 @@ def split_words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", name.lower())
 
 
+def match_megatron_file(path: str) -> re.Match[str] | None:
+    """Match the path of one of Megatron's ranks. The groups are what precedes its folder, and the file's name."""
+    return re.fullmatch(r"(|.*/)mp_rank_\d+(?:_\d+){0,2}/(model_(?:optim_)?rng\.pt)", path)
+
+
 def is_trainer_state(path: str) -> bool:
     """Return whether a file or folder is named as a trainer's own state, as `optimizer.pt` is."""
     if base_name(path).startswith("custom_checkpoint_"):  # Accelerate so names any object that a user registers.

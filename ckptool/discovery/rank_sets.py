@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from ckptool.discovery.contents import open_first_readable
 from ckptool.discovery.finder import SourceFinder
+from ckptool.discovery.megatron import find_megatron_saves
 from ckptool.discovery.rank_names import (
     NumberedName,
     ZeroName,
@@ -55,8 +56,10 @@ def find_rank_sets(
     With `trusts_names`, the files need not say that they are ranks. With `allow_several`, ZeRO's files stay
     checkpoints of their own unless they make up a model together.
     """
+    whole_of_path = find_megatron_saves(finder, paths)
+    paths = [path for path in paths if path not in whole_of_path]
     if trusts_names and (are_pipeline_stages(paths) or has_unjoined_zero_files(paths)):
-        return {}  # Neither the ranks of one stage nor ZeRO's flat buffers make up the model along an axis.
+        return whole_of_path  # Neither the ranks of one stage nor ZeRO's flat buffers make up the model along an axis.
     groups: dict[_Group, list[str]] = {}
     is_zero_folder = cache(lambda folder: not are_unjoined_deepspeed_names(finder.list_folder(folder).names))
     for path in paths:
@@ -66,7 +69,6 @@ def find_rank_sets(
         elif numbered := _split_at_rank(path) or _split_at_last_number(path):
             groups.setdefault(_NumberedGroup(numbered.prefix, numbered.suffix), []).append(path)
 
-    whole_of_path: dict[str, Source] = {}
     for group, members in groups.items():
         if isinstance(group, _ZeroGroup):
             whole = _find_zero_save(finder, members, needs_both_kinds=allow_several)

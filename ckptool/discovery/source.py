@@ -94,7 +94,15 @@ class Source(Struct, frozen=True):
         """A value that is equal for all the ways of naming the same tensors."""
         files = (self.shards, self.indexes, tuple(part.name for part in self.parts))
         input_keys = [(name, source.key) for name, source in self.inputs.items()]
-        return *files, self.has_ranks, self.is_megatron, self.join, self.dequantize, tuple(input_keys), self.adapter_scale
+        return (
+            *files,
+            self.has_ranks,
+            self.is_megatron,
+            self.join,
+            self.dequantize,
+            tuple(input_keys),
+            self.adapter_scale,
+        )
 
     def list_zero_ranks(self) -> dict[str, ZeroName]:
         """Return the kind and the rank of each file, if this is a save of DeepSpeed's ZeRO, and otherwise nothing."""

@@ -460,7 +460,9 @@ class _Walk:
                 saves += select_leaders(self._visit(folder, Reach.MODEL))
 
         ranked = [save for save in saves if save.kind == Kind.LAST_RESORT]
-        merged = merge_ranks(self._finder, [save for save in saves if save.kind != Kind.LAST_RESORT])
+        merged = [save for save in saves if save.kind != Kind.LAST_RESORT]
+        if not any(map(file_names.match_megatron_file, files)):  # Its other ranks are found from the folder above.
+            merged = merge_ranks(self._finder, merged)
         models = [save.source for save in merged if save.kind == Kind.MODEL]
         auxiliary = [save for save in merged if save.kind == Kind.AUXILIARY]
         if models:

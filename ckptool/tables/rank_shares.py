@@ -6,11 +6,12 @@ A format puts one of these records into its table. `assembly/ranks/` joins the r
 from __future__ import annotations
 
 from collections.abc import Hashable
+from itertools import product
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from ckptool.errors import CkptoolError
+from ckptool.errors import CkptoolError, UnsupportedError
 from ckptool.tables.table import Entry, RankShare
 from ckptool.tensors.selection import Shape
 
@@ -50,6 +51,43 @@ class ZeroPartition(RankShare):
     """The sizes of the flat buffers with any padding that was cut off, which are the same on every rank."""
     parameter_paddings: list[Shape] | None
     """The number of unused values after each parameter of each group."""
+
+
+class MegatronPlace(NamedTuple):
+    """The numbers of one of Megatron's ranks."""
+
+    stage: int
+    expert: int
+    tensor: int
+
+
+class MegatronRank(RankShare):
+    """A file of Megatron's, whose `args` describe all the ranks. Only the name of its folder says which one it is."""
+
+    tensor_size: int
+    stage_count: int
+    expert_size: int
+    layer_count: int | None
+    experts_per_rank: int
+    is_head_tied: bool
+    unjoined: str | None
+    """What the save has that keeps its ranks from being joined, if anything."""
+
+    def list_places(self) -> list[MegatronPlace]:
+        """Return all the ranks, in the order in which a source has their files."""
+        sizes = (self.stage_count, self.expert_size, self.tensor_size)
+        return [MegatronPlace(*numbers) for numbers in product(*map(range, sizes))]
+
+    def name_folder(self, place: MegatronPlace) -> str:
+        """Return the name of a rank's folder, which has no number for a kind of parallelism that was not used."""
+        stage = f"_{place.stage:03}" if self.stage_count > 1 else ""
+        expert = f"_{place.expert:03}" if self.expert_size > 1 else ""
+        return f"mp_rank_{place.tensor:02}{stage}{expert}"
+
+    def make_refusal(self, path: str) -> UnsupportedError:
+        """Return the error for a save that is `unjoined`."""
+        cause = f"it is a Megatron save with {self.unjoined}, whose ranks are not joined"
+        return UnsupportedError(cause, path=path, hint="Name one rank's folder, or convert it with Megatron's tools.")
 
 
 class Split(NamedTuple):

@@ -155,7 +155,9 @@ def _find_layer_shifts(path: str, share: MegatronRank, ranks: Sequence[_Rank]) -
             counts[stack] = max(own) + shifts[stage][stack] + 1
     if share.stage_count > 1 and share.layer_count and share.layer_count not in counts.values():
         found = max(counts.values(), default=0)
-        raise CorruptError(f'its stages hold {found} layers, but its "args.num_layers" is {share.layer_count}', path=path)
+        raise CorruptError(
+            f'its stages hold {found} layers, but its "args.num_layers" is {share.layer_count}', path=path
+        )
     return shifts
 
 
@@ -247,7 +249,9 @@ class _ModelJoiner:
             if tensor_rank in holders:
                 parts.append(join_copies(holders[tensor_rank], hint=MIXED_SAVES_HINT))
             else:  # Megatron's parts are all of one size.
-                piece = make_broken_piece(self._explain_absence(holders, tensor_rank), (0,) * len(first.shape), first.shape)
+                piece = make_broken_piece(
+                    self._explain_absence(holders, tensor_rank), (0,) * len(first.shape), first.shape
+                )
                 parts.append(replace(first, pieces=[piece], storage=None))
         return replace(join_parts(name, parts, axis, is_gated=is_gated), storage=identify_storage(parts))
 

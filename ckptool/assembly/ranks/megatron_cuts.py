@@ -18,7 +18,7 @@ _PARAMETER = re.compile(r"(?P<module>.*)\.(?P<kind>weight|bias)(?P<expert>\d*)")
 """Transformer Engine's grouped layers have a `weight0`, a `weight1` and so on for their experts."""
 _COLUMN_PARALLEL = re.compile(
     r"""(^|\.)(linear_qkv | linear_q | linear_kv | linear_q_proj | linear_(q|kv)_up_proj | eh_proj
-      | word_embeddings(_for_head)? | output_layer
+      | word_embeddings(_for_head)? | output_layer | final_linear
       | (self_|inter_)?attention\.(query_key_value|query|key_value))$
     """,
     re.VERBOSE,
@@ -30,6 +30,7 @@ _NEXT_IN_MLP = {"linear_fc1": "linear_fc2", "dense_h_to_4h": "dense_4h_to_h"}
 _UNCUT = re.compile(
     r"""(^|\.)((\w*layernorm | (input|post_attention|final|pre_mlp)_norm | [eh]norm | router
       | (position|tokentype)_embeddings)\.(weight|bias) | layer_norm_(weight|bias) | router\.expert_bias)$
+    | (^|\d\.)norm\.(weight|bias)$  # That of a layer. The one inside Mamba's mixer is cut.
     """,
     re.VERBOSE,
 )
@@ -80,4 +81,5 @@ def join_parts(name: str, parts: Sequence[Entry], axis: int, *, is_gated: bool) 
 
 
 def _is_vocabulary(rows: int, shapes: Mapping[str, Shape]) -> bool:
-    return any(name.endswith("word_embeddings.weight") and shape[:1] == (rows,) for name, shape in shapes.items())
+    embeddings = [shape[:1] for name, shape in shapes.items() if name.endswith("word_embeddings.weight")]
+    return (rows,) in embeddings if embeddings else rows > 1
