@@ -28,14 +28,14 @@ class _ForeignFormat(NamedTuple):
 
 _FORMATS = (
     _ForeignFormat("an OpenVINO model", rb"(<\?xml[^>]*>)?\s*<net\s", hint=_CONVERTED),
-    _ForeignFormat("a TensorFlow Lite (LiteRT) model", rb".{4}TFL3|LITERTLM", (".tflite", ".litertlm"), _CONVERTED),
+    _ForeignFormat("a LiteRT-LM bundle", rb"LITERTLM", (".litertlm",), _CONVERTED),
     _ForeignFormat("an ExecuTorch program", rb".{4}(ET|FT)\d\d", (".pte", ".ptd"), _CONVERTED),
     _ForeignFormat("an ONNX Runtime model (.ort)", rb".{4}ORTM", (".ort",), _CONVERTED),
     _ForeignFormat("an ONNX model as text", rb"ir_version: \d|<\s+ir_version: \d", (".onnxtxt",)),
     _ForeignFormat("a Core ML model", None, (".mlmodel", ".mlpackage", ".mlmodelc"), _CONVERTED),
     _ForeignFormat("a Core ML model's weights", rb".{4}\x02\0{59}\xef\xbe\xad\xde", hint=_CONVERTED),
     _ForeignFormat("a TensorRT engine", rb"[pf]trt.\0\0\0", (".engine", ".plan", ".trt"), _CONVERTED),
-    _ForeignFormat("a protobuf message, such as a frozen TensorFlow graph", None, (".pb",), _CONVERTED),
+    _ForeignFormat("a protobuf message other than a TensorFlow graph or an ONNX model", None, (".pb",)),
     _ForeignFormat("a GGML model from before GGUF", rb"(lm|fm|tj|al)gg", (".ggml",), "Convert it to GGUF."),
     _ForeignFormat("an MXNet parameter file", rb"\x12\x01\0{14}", (".params",)),
     _ForeignFormat("a Caffe model", None, (".caffemodel", ".solverstate")),

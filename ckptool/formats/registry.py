@@ -31,6 +31,8 @@ _MODULES = {
     "zarr": "zarr",
     "onnx": "onnx",
     "flax": "flax",
+    "tflite": "tflite",
+    "graphdef": "tensorflow.graphdef",
 }
 
 _open_functions: dict[str, OpenFunction] = {}

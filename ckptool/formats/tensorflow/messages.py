@@ -43,6 +43,21 @@ _DTYPE_NAMES = (
 _DTYPES = dict(enumerate(_DTYPE_NAMES.split())) | dict(enumerate(_DTYPE_NAMES.split(), start=100))
 _OUR_VERSION = 1
 
+VALUE_FIELDS = {
+    "float32": 5,
+    "float64": 6,
+    **dict.fromkeys(["int8", "int16", "int32", "uint8", "uint16", "qint8", "quint8", "quint16", "qint32"], 7),
+    "string": 8,
+    "complex64": 9,
+    "int64": 10,
+    "bool": 11,
+    "complex128": 12,
+    "float16": 13,
+    "uint32": 16,
+    "uint64": 17,
+}
+"""The number of the field of TensorProto that holds the values of each dtype that V1 files can have."""
+
 
 def _build_messages() -> dict[str, Any]:
     field_proto = descriptor_pb2.FieldDescriptorProto

@@ -22,20 +22,6 @@ from ckptool.tensors.selection import Region
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
 
-# The number of the field of TensorProto that holds each dtype's values.
-_VALUE_FIELDS = {
-    "float32": 5,
-    "float64": 6,
-    **dict.fromkeys(["int8", "int16", "int32", "uint8", "uint16", "qint8", "quint8", "quint16", "qint32"], 7),
-    "string": 8,
-    "complex64": 9,
-    "int64": 10,
-    "bool": 11,
-    "complex128": 12,
-    "float16": 13,
-    "uint32": 16,
-    "uint64": 17,
-}
 _SHARED_INTEGER_FIELD = 7
 """Only the listing tells this field's dtypes apart. Any other flaw in a listing makes the search for values fail."""
 _MAX_CHECKED_LISTING_BYTES = 16 * 1024
@@ -109,7 +95,7 @@ def _make_entry(sstable: SSTable, tensor: Any, listing_checksum: Checksum | None
         _StoredSlice(path, start, box, sstable=sstable, key=key, dtype=dtype, listing_checksum=listing_checksum)
         for start, box, key in slices
     ]
-    if dtype not in _VALUE_FIELDS:
+    if dtype not in messages.VALUE_FIELDS:
         error = UnsupportedError(f"V1 files have no encoding for values of dtype {dtype}", path=path)
         return Entry(dtype, shape, [Piece(path, piece.start, piece.shape) for piece in pieces], error=error)
     count = sum(prod(piece.shape) for piece in pieces)
@@ -138,7 +124,7 @@ class _StoredSlice(Piece):
         self._locate_values().check(spans)
         if (
             self.listing_checksum
-            and _VALUE_FIELDS[self.dtype] == _SHARED_INTEGER_FIELD
+            and messages.VALUE_FIELDS[self.dtype] == _SHARED_INTEGER_FIELD
             and not self.listing_checksum.matches()
         ):
             raise _damaged_listing_error(self.file)
@@ -164,7 +150,7 @@ class _StoredSlice(Piece):
             block, record = self.sstable.find(self.key)
             try:
                 self.values = locate_values(
-                    self, dtype=self.dtype, field=_VALUE_FIELDS[self.dtype], block=block, record=record
+                    self, dtype=self.dtype, field=messages.VALUE_FIELDS[self.dtype], block=block, record=record
                 )
             except CorruptError:
                 block.checksum.check()  # A failed checksum is the likelier cause, and the clearer message.
