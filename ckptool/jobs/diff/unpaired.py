@@ -47,7 +47,9 @@ def excuse_unpaired(engine: Engine, names: PairedNames, rows: Sequence[DiffRow])
             row.excused = "padding" if row.role == "buffer" else None
         elif row.role in ("optimizer", "trainer"):
             row.excused = "training"
-        elif (row.role == "buffer" and not _LEARNED_BUFFER.search(row.name)) or _is_folded_constant(names, row):
+        elif row.role == "buffer" and not _LEARNED_BUFFER.search(row.name):
+            row.excused = "buffer"
+        elif _is_folded_constant(names, row) or _is_bias_of_zeros(names, row):
             row.excused = "buffer"
         elif _POOLER.search(row.name) and _leaves_pooler_out(names, row):
             row.excused = "pooler"
@@ -64,6 +66,15 @@ def _is_folded_constant(names: PairedNames, row: DiffRow) -> bool:
     """Return whether a tensor is a mask or a table of positions that ONNX's exporter has computed for a batch."""
     checkpoint, shape = (names.a, row.shape_a) if row.status == "only_a" else (names.b, row.shape_b)
     return checkpoint.format == "onnx" and len(shape or ()) > 2 and bool(_NAME_OF_OPERATION.fullmatch(str(row.name)))
+
+
+def _is_bias_of_zeros(names: PairedNames, row: DiffRow) -> bool:
+    """Return whether a tensor is such a bias as TFLite's converter gives a convolution, or takes from a dense layer."""
+    if "tflite" in (names.a.format, names.b.format):
+        tensor = names.look_up(str(row.name))[row.status == "only_b"]
+        with suppress(CkptoolError):
+            return isinstance(tensor, Tensor) and tensor.ndim == 1 and not tensor.read().any()
+    return False
 
 
 def _leaves_pooler_out(names: PairedNames, row: DiffRow) -> bool:
@@ -142,8 +153,8 @@ def _excuse_copies(engine: Engine, names: PairedNames, rows: list[DiffRow]) -> N
         if tensor.ndim == 2:
             candidates = twins if _is_token_table(tensor) else tables[side, tensor.size]
             trials += [(row, comparison) for comparison in _iter_token_tables(tensor, candidates)]
-        # Elsewhere two equal norms are two weights. ONNX's exporters store them once.
-        if (names.b, names.a)[side].format == "onnx":
+        # Elsewhere two equal norms are two weights. The converters to ONNX and TFLite store them once.
+        if (names.b, names.a)[side].format in ("onnx", "tflite"):
             alike = (twin for twin, _ in twins if twin.shape == tensor.shape and corners.are_equal(tensor, twin))
             trials += [(row, Comparison(twin, tensor, SAME, select_all(tensor.shape))) for twin in alike]
     results = compare_all(

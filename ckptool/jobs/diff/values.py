@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from copy import copy
 from functools import lru_cache
+from math import prod
 
 from msgspec import UNSET
 
@@ -113,7 +114,8 @@ def _compare(
             continue
         _fill_in_figures(pair.row, pair.comparison, difference)
         if match and difference.changed:
-            is_computed = pair.row.update is not UNSET or (is_redone and pair.row.shape_a == pair.row.shape_b)
+            is_whole = prod(pair.row.shape_a or ()) == prod(pair.row.shape_b or ())
+            is_computed = pair.row.update is not UNSET or (is_redone and is_whole)
             pair.row.within_rounding = is_within_rounding(pair.comparison, difference, is_computed=is_computed)
         rows.append(pair.row)
     if not match:
