@@ -7,11 +7,11 @@ import ckptool
 OPENVINO = b'<?xml version="1.0"?>\n<net name="Model0" version="11">\n</net>'
 FILES = [
     ("model.xml", OPENVINO, "OpenVINO"),
-    ("download", b"\x1c\0\0\0TFL3" + bytes(40), "TensorFlow Lite"),
+    ("download", b"LITERTLM" + bytes(40), "LiteRT-LM"),
     ("model.pte", b"\x38\0\0\0ET12eh00" + bytes(40), "ExecuTorch"),
     ("model.mlmodel", b"\x08\x04\x12\x03\x0a\x01x\xa2\x1f\0", "Core ML"),
     ("model.engine", b"ftrt\0\0\0\0" + bytes(40), "TensorRT"),
-    ("frozen.pb", b"\x0a\x0a\x0a\x01x\x12\x05Const", "frozen TensorFlow graph"),
+    ("input_0.pb", b"\x08\x02\x10\x01\x42\x01x", "protobuf message"),
     ("ggml-base.bin", b"lmgg\x98\xca\0\0" + bytes(40), "GGML"),
     ("net-0000.params", b"\x12\x01" + bytes(40), "MXNet"),
     ("net.caffemodel", b"\x0a\x07AlexNet", "Caffe"),

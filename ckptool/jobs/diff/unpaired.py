@@ -47,9 +47,11 @@ def excuse_unpaired(engine: Engine, names: PairedNames, rows: Sequence[DiffRow])
             row.excused = "padding" if row.role == "buffer" else None
         elif row.role in ("optimizer", "trainer"):
             row.excused = "training"
-        elif row.role == "buffer" and not _LEARNED_BUFFER.search(row.name):
-            row.excused = "buffer"
-        elif _is_folded_constant(names, row) or _is_bias_of_zeros(names, row):
+        elif (
+            (row.role == "buffer" and not _LEARNED_BUFFER.search(row.name))
+            or _is_folded_constant(names, row)
+            or _is_bias_of_zeros(names, row)
+        ):
             row.excused = "buffer"
         elif _POOLER.search(row.name) and _leaves_pooler_out(names, row):
             row.excused = "pooler"
