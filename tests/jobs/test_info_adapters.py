@@ -167,3 +167,21 @@ def test_tags_are_not_passed_off_as_trigger_words(tmp_path, metadata, words, tag
     adapter = ckptool.info(path).model.adapter
     assert (adapter.trigger_words, adapter.common_tags) == (words, tags)
     assert ("trigger     not recorded" in on_terminal("info", path)) == bool(tags)
+
+
+@pytest.mark.parametrize(
+    ("name", "side_files", "exported"),
+    [
+        ("adapters", ["adapter_config.json"], "adapters"),
+        ("0000100_adapters", ["adapter_config.json"], "adapters"),
+        ("pytorch_lora_weights", [], "pytorch_lora_weights"),
+    ],
+)
+def test_an_exported_adapter_is_one_that_its_library_finds(tmp_path, name, side_files, exported):
+    path = save(tmp_path / f"in/{name}.safetensors", {"q.lora_a": np.ones((8, 2)), "q.lora_b": np.ones((2, 8))})
+    for side_file in side_files:
+        (tmp_path / "in" / side_file).write_text('{"lora_parameters": {"scale": 20.0}}')
+    report = ckptool.export(path, f"{tmp_path}/out/")
+    assert {file.name for file in (tmp_path / "out").iterdir()} == {f"{exported}.safetensors", *side_files}
+    assert ckptool.info(tmp_path / "out").model == ckptool.info(path).model
+    assert not any("transformers" in note for note in report.notes)

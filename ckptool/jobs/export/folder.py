@@ -23,12 +23,12 @@ from ckptool.jobs.export.layout import OutputLayout
 from ckptool.jobs.export.plan import PlannedTensor, list_value_shapes
 from ckptool.jobs.export.request import Destination, Request
 from ckptool.jobs.export.side_file_search import (
-    ADAPTER_STEM,
+    ADAPTER_STEMS,
     SideFiles,
+    find_adapter_stem,
     find_kind,
     find_model_files,
     find_pipeline_files,
-    is_adapter,
     read_content,
 )
 from ckptool.jobs.export.side_files import (
@@ -139,7 +139,7 @@ def lay_out_folder(
     inputs = [file for each in checkpoints for file in each.iter_files()] + layout.original_side_files
     _refuse_losing_inputs(destination, [*layout.file_sizes, *removed], inputs)
     lost = [name for name in removed if name not in layout.file_sizes and not name.endswith("/")]
-    layout.notes = _describe_changes(destination.path, side_files.written, lost)
+    layout.notes = _describe_changes(destination.path, side_files, lost)
     return layout
 
 
@@ -210,7 +210,7 @@ def _plan_side_files(
         renames = {}
         for folder, model in models.items():
             config = read_future_config(root, folder, prepared, replacement)
-            if config and not is_adapter(model.catalog):
+            if config and not find_adapter_stem(model.catalog):
                 shapes = list_value_shapes(catalog, model.tensors)
                 renames[folder] = loadable.require_fit(shapes, config, model.tensors, catalog, request)
         pinned = _PinnedFolder(fingerprints, written_names, replacement, renames)
@@ -232,13 +232,13 @@ def _choose_stem(folder: str, model: _Model, side_files: _SideFilePlan, request:
     config = side_files.found.get(posixpath.join(folder, CONFIG_NAME))
     stem = None
     if posixpath.join(folder, ADAPTER_CONFIG_NAME) in side_files.found:
-        stem = ADAPTER_STEM
+        stem = find_adapter_stem(model.catalog)
     elif side_files.replacement.keeps_diffusers_config or (config and "_diffusers_version" in read_content(config)):
         stem = _DIFFUSERS_STEM
     if request.keeps_old_plan:
         return old_plans.name_stem(stem, request.destination.max_shard_size)
-    if is_adapter(model.catalog):
-        return ADAPTER_STEM
+    if adapter_stem := find_adapter_stem(model.catalog):
+        return adapter_stem
     is_named_so = os.path.basename(model.catalog.shards[0].file.path).startswith(_DIFFUSERS_STEM)
     return stem or (_DIFFUSERS_STEM if is_named_so and not model.catalog.parts else "model")
 
@@ -248,10 +248,10 @@ def _assign_files(folder: str, model: _Model, stem: str, request: Request) -> di
     max_shard_size = request.destination.max_shard_size
     shards = _split_into_shards(model.tensors, max_shard_size or DEFAULT_MAX_SHARD_BYTES)
     is_sharded = len(shards) > 1 or max_shard_size is not None
-    if stem == ADAPTER_STEM and not request.keeps_old_plan:
+    if stem in ADAPTER_STEMS and not request.keeps_old_plan:
         if len(shards) > 1 and max_shard_size:
             hint = "Leave out `max_shard_size=`, and end the name with /."
-            raise UsageError("PEFT cannot load an adapter from shards", path=request.destination.path, hint=hint)
+            raise UsageError("no library loads an adapter from shards", path=request.destination.path, hint=hint)
         is_sharded = False
     whole_name, index_name = safetensors_writer.entry_names(stem)
     file_of_tensor = {}
@@ -298,15 +298,17 @@ def _refuse_losing_inputs(destination: Destination, names: Sequence[str], inputs
             raise UsageError(cause, path=destination.path, hint="Name another folder.")
 
 
-def _describe_changes(root: str, written: Sequence[PlannedSideFile], removed: Sequence[str]) -> list[str]:
+def _describe_changes(root: str, side_files: _SideFilePlan, removed: Sequence[str]) -> list[str]:
     """Return notes on what the folder gets besides the weights, what is changed in that, and what it loses."""
     notes = []
+    written = side_files.written
     copied = [file for file in written if file.original]
     names = sorted((file.name for file in copied), key=lambda name: "/" in name)
     if names:
         changes = "".join(f". In {file.name}, {', '.join(file.changes)}" for file in copied if file.changes)
         notes.append(f"{root} also gets {join_abridged(names, _MAX_NAMES_IN_NOTE)}{changes}")
-    if not any(posixpath.basename(name) in (CONFIG_NAME, ADAPTER_CONFIG_NAME) for name in names):
+    has_config = any(posixpath.basename(name) in (CONFIG_NAME, ADAPTER_CONFIG_NAME) for name in names)
+    if not has_config and not side_files.replacement.is_of_adapter:
         if CONFIG_NAME in removed or not LOCAL.is_file(posixpath.join(root, CONFIG_NAME)):
             notes.append(f"the source has no {CONFIG_NAME} beside it, which transformers needs to load {root}")
         else:

@@ -29,7 +29,9 @@ from ckptool.storage.store import ALLOW_OUTSIDE, Store, is_within
 Kind: TypeAlias = Literal["weights", "model", "tokenizer", "processor", "quantization", "adapter", "pipeline"]
 """The files of one kind fit only each other, so they come from one place and go together."""
 
-ADAPTER_STEM = "adapter_model"
+ADAPTER_STEMS = ("adapter_model", "adapters", "pytorch_lora_weights")
+"""Those of PEFT, mlx-lm and diffusers."""
+_ADAPTER_FILE = re.compile(r"(adapter_model|pytorch_lora_weights)|(?:\d+_)?(adapters)\.safetensors")
 ROUTER_NAME = "router_config.json"
 """sentence-transformers lists a model's modules in `MODULES_NAME`, and those of a module that branches here."""
 TEMPLATES_FOLDER = "additional_chat_templates"
@@ -194,9 +196,10 @@ def find_kind(path: str) -> Kind | None:
     return next((kind for kind, pattern in _PATTERNS.items() if pattern.fullmatch(name)), None)
 
 
-def is_adapter(catalog: Catalog) -> bool:
-    """Return whether a checkpoint is named as PEFT names an adapter's weights."""
-    return os.path.basename(catalog.shards[0].file.path).startswith(ADAPTER_STEM)
+def find_adapter_stem(catalog: Catalog) -> str | None:
+    """Return the stem by which a library finds an adapter's weights, if the checkpoint is named so."""
+    match = _ADAPTER_FILE.match(os.path.basename(catalog.shards[0].file.path))
+    return match[1] or match[2] if match else None
 
 
 def list_named_folders(name: str, content: Any) -> list[str]:
@@ -236,7 +239,7 @@ def _find_beside_weights(store: Store, folder: str, catalog: Catalog) -> SideFil
     kinds: set[Kind] = {"model", "tokenizer", "processor"}
     if not catalog.quantization:
         kinds.add("quantization")
-    if is_adapter(catalog):
+    if find_adapter_stem(catalog):
         kinds.add("adapter")
     names = _list_names(store, folder)
     files: SideFiles = {}

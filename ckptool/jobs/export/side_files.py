@@ -30,8 +30,8 @@ from ckptool.jobs.export.side_file_search import (
     VOCABULARY_NAMES,
     Kind,
     SideFiles,
+    find_adapter_stem,
     find_kind,
-    is_adapter,
     list_named_folders,
     read_content,
 )
@@ -234,7 +234,7 @@ def plan_replacement(
     catalog: Catalog,
 ) -> Replacement:
     """Return what to do to the folder `root`. What the export lacks stays, unless it is that of another model."""
-    if is_adapter(catalog):
+    if find_adapter_stem(catalog):
         return Replacement(is_of_adapter=True)
     contents = {file.name: file.original for file in side_files if file.original}
     folders = {*map(posixpath.dirname, contents), *model_folders} - {""}
