@@ -330,7 +330,7 @@ def test_the_modules_of_sentence_transformers_keep_their_places(tmp_path, out, f
 
 def test_an_adapter_is_never_sharded(out):
     case = AdapterCase("plain")
-    with pytest.raises(ckptool.UsageError, match="PEFT cannot load"):
+    with pytest.raises(ckptool.UsageError, match="adapter from shards"):
         ckptool.export(case.adapter, out, max_shard_size=1)
     ckptool.export(case.adapter, out, max_shard_size=10**9)
     assert sorted(os.listdir(out)) == ["adapter_config.json", "adapter_model.safetensors"]
