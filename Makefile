@@ -57,6 +57,7 @@ fixtures: .venv-frameworks/installed
 	.venv-frameworks/bin/python fixtures/writers/download.py
 	.venv-frameworks/bin/python fixtures/writers/families.py
 	.venv-frameworks/bin/python fixtures/writers/quantized.py
+	.venv-frameworks/bin/python fixtures/writers/quantized_onnx.py
 	.venv-frameworks/bin/python fixtures/writers/runs.py
 
 BENCH ?= .bench

@@ -143,6 +143,17 @@ def test_a_weight_that_is_also_kept_as_floats_keeps_both_and_counts_once(tmp_pat
     assert ckptool.info(path).parameters == 4
 
 
+@pytest.mark.parametrize(
+    ("name", "codes"), [("w_quantized", CODES), ("w_Transposed_quantized", CODES.T), ("w1", CODES)]
+)
+@pytest.mark.parametrize("exit_code", [0, 1])
+def test_a_second_copy_of_a_weight_passes_only_if_it_is_one(tmp_path, name, codes, exit_code):
+    source = {"w": CODES * np.float32(0.49999)}
+    parts = source | {name: codes, "s": SCALES[exit_code]}
+    path = write(tmp_path / "m.onnx", parts, *integer_matmul(name, "a s"))
+    assert ckptool.diff(write(tmp_path / "f.onnx", source), path, match=True).exit_code == exit_code
+
+
 @pytest.mark.parametrize("is_transposed", [0, 1])
 def test_a_gemm_that_an_older_quantizer_transposed_under_its_own_name_is_lined_up(tmp_path, is_transposed):
     values = CODES * SCALES

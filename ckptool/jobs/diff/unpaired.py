@@ -18,7 +18,7 @@ from ckptool.jobs.diff.row import DiffRow
 from ckptool.kernels.comparison import Difference
 from ckptool.pipeline.engine import Engine
 from ckptool.reader.tensor import Tensor
-from ckptool.tensors.dtypes import Array
+from ckptool.tensors.dtypes import DTYPES, Array
 from ckptool.tensors.layouts import SAME, swap_last_axes
 from ckptool.tensors.selection import select_all
 
@@ -155,6 +155,10 @@ def _excuse_copies(engine: Engine, names: PairedNames, rows: list[DiffRow]) -> N
         if tensor.ndim == 2:
             candidates = twins if _is_token_table(tensor) else tables[side, tensor.size]
             trials += [(row, comparison) for comparison in _iter_token_tables(tensor, candidates)]
+        # A quantizer stores a weight again, under a longer name, for each node that needs it in another form.
+        if tensor.dtype not in DTYPES and (names.a, names.b)[side].format == "onnx":
+            originals = [partner for twin, partner in twins if tensor.name.startswith(twin.name)]
+            trials += [(row, comparison) for original in originals for comparison in _iter_layouts(original, tensor)]
         # Elsewhere two equal norms are two weights. The converters to ONNX and TFLite store them once.
         if (names.b, names.a)[side].format in ("onnx", "tflite"):
             alike = (twin for twin, _ in twins if twin.shape == tensor.shape and corners.are_equal(tensor, twin))
@@ -165,6 +169,14 @@ def _excuse_copies(engine: Engine, names: PairedNames, rows: list[DiffRow]) -> N
     for (row, comparison), result in zip(trials, results, strict=True):
         if isinstance(result, Difference) and (not result.changed or is_within_rounding(comparison, result)):
             row.excused = "tied"
+
+
+def _iter_layouts(original: Tensor, copy: Tensor) -> Iterator[Comparison]:
+    """Yield a comparison for each way in which `copy` may hold `original`: as it is, or transposed."""
+    if original.shape == copy.shape:
+        yield Comparison(original, copy, SAME, select_all(copy.shape))
+    if copy.ndim == 2 and original.shape == copy.shape[::-1]:
+        yield Comparison(original, copy, swap_last_axes(original.shape), select_all(copy.shape))
 
 
 def _iter_token_tables(tensor: Tensor, twins: list[tuple[Tensor, Tensor]]) -> Iterator[Comparison]:
