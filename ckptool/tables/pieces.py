@@ -15,7 +15,7 @@ from ckptool.storage.read_context import report_read
 from ckptool.storage.sources import ByteSource, SubSource
 from ckptool.storage.store import Extent
 from ckptool.tables.checksums import Checksum, PartialCrc
-from ckptool.tables.table import Piece
+from ckptool.tables.table import Entry, Piece
 from ckptool.tensors.dtypes import DTYPES, array_dtype, string_array
 from ckptool.tensors.selection import Region, Shape, region_shape
 from ckptool.tensors.tiling import divide_rounding_up
@@ -411,3 +411,18 @@ def _read_bytes(source: ByteSource, offset: int, size: int) -> Array:
 def _swap_bytes(values: Array) -> Array:
     """Reverse the bytes of each value. It views them as integers, since some ml_dtypes releases do not swap theirs."""
     return values.view(f"u{values.dtype.itemsize}").byteswap().view(values.dtype)
+
+
+class SubclassPiece(Piece):
+    """The place of a subclass of torch's tensor that has no storage. The tensors in it are entries of their own."""
+
+    name: str
+    """The name of the class, with its module."""
+    attributes: dict[str, Any]
+    """Those that are no tensors. An object is given as the name of its class."""
+
+
+def get_subclass(entry: Entry) -> SubclassPiece | None:
+    """Return the subclass that an entry stands for, if it does."""
+    piece = entry.pieces[0] if entry.error and entry.pieces else None
+    return piece if isinstance(piece, SubclassPiece) else None

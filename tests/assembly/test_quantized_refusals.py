@@ -11,9 +11,12 @@ from ckptool import CorruptError, MissingError, UnsupportedError
 from tests.support.cases import Case, assert_same
 from tests.support.files import save
 from tests.support.jobs import command
-from tests.support.quantized import QUANTIZED_CASES, QuantizedCase, save_model
+from tests.support.quantized import CASES_OF_PLAIN_TENSORS, QUANTIZED_CASES, QuantizedCase, save_model
 
-AMBIGUOUS = {"gptq-overrides": ("int2.g_idx", "int3.g_idx", "int4.qweight", "int4.scales", "int8.qweight")}
+AMBIGUOUS = {
+    "gptq-overrides": ("int2.g_idx", "int3.g_idx", "int4.qweight", "int4.scales", "int8.qweight"),
+    "comfyui-layers": ("mxfp8.weight",),
+}
 """Without these parts, or with half of them, a layer fits the settings of another."""
 NORM = {"norm.weight": np.ones(4, np.float32)}
 CODES = np.ones((4, 32), ml_dtypes.float8_e4m3fn)
@@ -36,7 +39,7 @@ def assert_refused(folder, name, error, words):
     assert checkpoint["norm.weight"][...].size
 
 
-@pytest.mark.parametrize("case", QUANTIZED_CASES, ids=repr)
+@pytest.mark.parametrize("case", CASES_OF_PLAIN_TENSORS, ids=repr)
 def test_no_part_can_be_missing_or_cut_short_and_leave_wrong_values(case, tmp_path):
     stored = case.read_stored()
     case = case.copy_to(tmp_path)
@@ -137,7 +140,7 @@ def test_floats_that_may_be_cast_codes_are_refused(tmp_path, scale, settings):
     assert_refused(tmp_path, "a.weight", UnsupportedError, "scale has been applied|bitnet")
 
 
-@pytest.mark.parametrize("case", QUANTIZED_CASES, ids=repr)
+@pytest.mark.parametrize("case", [case for case in QUANTIZED_CASES if any(case.folder.glob("*.json"))], ids=repr)
 def test_every_method_refuses_an_unknown_key_only_if_it_is_set(case, tmp_path):
     case = case.copy_to(tmp_path)
     path = sorted(case.folder.glob("*config.json"))[-1]
@@ -205,11 +208,12 @@ def test_state_dicts_that_are_not_decoded_are_known_without_settings(tmp_path, m
     ("settings", "refusal"),
     [
         ({"format": "float8_e4m3fn", "full_precision_matrix_mult": True}, None),
-        ({"format": "mxfp8"}, "mxfp8"),
+        ({"format": "awq_w4a16"}, "awq_w4a16"),
+        ({"format": "int8_tensorwise", "params": {"convrot": True}}, "rotated"),
         ({"format": "float8_e4m3fn", "convrot": True}, "convrot"),
     ],
 )
-def test_comfyui_weights_decode_only_if_they_are_plain_fp8(tmp_path, in_metadata, settings, refusal):
+def test_comfyui_weights_decode_only_if_their_settings_are_known(tmp_path, in_metadata, settings, refusal):
     tensors = {"model.a.weight": CODES, "model.a.weight_scale": SCALE} | NORM
     metadata = {"_quantization_metadata": json.dumps({"layers": {"a": settings} if in_metadata else {}})}
     if not in_metadata:

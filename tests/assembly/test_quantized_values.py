@@ -17,7 +17,7 @@ from tests.formats.test_contract import random_index
 from tests.support.cases import assert_same
 from tests.support.files import save
 from tests.support.jobs import read_bytes
-from tests.support.quantized import QUANTIZED_CASES, QuantizedCase, save_model
+from tests.support.quantized import CASES_OF_PLAIN_TENSORS, QUANTIZED_CASES, QuantizedCase, save_model
 
 every_case = pytest.mark.parametrize("case", QUANTIZED_CASES, ids=repr)
 RNG = np.random.default_rng(0)
@@ -73,7 +73,7 @@ def test_a_listing_names_the_scheme_and_has_the_stored_size(fixture, dtypes):
     assert {row.role for row in rows} == {"weight"}
 
 
-@every_case
+@pytest.mark.parametrize("case", CASES_OF_PLAIN_TENSORS, ids=repr)
 def test_each_part_may_be_in_a_shard_of_its_own(case, tmp_path):
     case = case.copy_to(tmp_path)
     stored = case.read_stored()

@@ -20,7 +20,7 @@ from tests.support.jobs import command, read_bytes
 
 VALUES = np.random.default_rng(0).standard_normal((16, 1024)).astype(np.float32)
 SPLIT = Case("gguf-split")
-TYPES_IN_PACKAGE = {number: kind for number, kind in TENSOR_TYPES.items() if kind.dtype != "q2_0"}
+TYPES_IN_PACKAGE = {number: kind for number, kind in TENSOR_TYPES.items() if number < 42}
 QUANTIZED = [Type(number) for number, kind in TYPES_IN_PACKAGE.items() if kind.block_values > 1 and kind.decodable]
 QUANTIZED.remove(Type.Q1_0)  # The package cannot decode it.
 

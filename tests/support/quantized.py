@@ -59,6 +59,8 @@ class DamagedQuantizedCase(QuantizedCase):
 
 
 QUANTIZED_CASES = [QuantizedCase(path.stem) for path in sorted((FIXTURES / "quantized").glob("*.npz"))]
+CASES_OF_PLAIN_TENSORS = [case for case in QUANTIZED_CASES if not case.name.startswith("torchao")]
+"""Those whose tensors can be saved again, without a pickle or metadata that describes them."""
 
 
 def save_model(folder, tensors, settings=None, **config):

@@ -44,10 +44,10 @@ def unpack_integers(words: Operand, bits: int, *, count: int | None = None, offs
     return _unpack([words], bits, count, offset=offset)
 
 
-def unpack_floats(words: Operand, dtype: str) -> Operand:
-    """Return the floats of 4, 6 or 8 bits along the last axis of `words` as float32. The first is the lowest."""
+def unpack_floats(words: Operand, dtype: str, *, high_first: bool = False) -> Operand:
+    """Return the floats of 4, 6 or 8 bits along the last axis of `words` as float32, by default the lowest first."""
     bits = int(dtype.removeprefix("float")[0])
-    return _unpack([words], bits, None, float_dtype=dtype)
+    return _unpack([words], bits, None, float_dtype=dtype, high_first=high_first)
 
 
 def unpack_with_codebook(words: Operand, codebook: Operand, bits: int, *, count: int) -> Operand:
@@ -220,6 +220,14 @@ def apply_scalar(values: Operand, operation: _Operation, scalar: Operand) -> Ope
     block = tuple(size // count for size, count in zip(values.shape, grid, strict=True))
     operands = [values, reshape(scalar, grid)]
     return derive(_ScaledPiece, operands, values.shape, "float32", block=block, operations=(operation,))
+
+
+def scale_columns(values: Operand, input_scales: Operand | None) -> Operand:
+    """Return `values` with any scales by which AWQ or SmoothQuant multiply a layer's inputs, and thus its columns."""
+    if input_scales is None:
+        return values
+    leading = values.shape[:-1]
+    return scale_blocks(values, reshape(input_scales, (1,) * len(leading) + values.shape[-1:]), (*leading, 1))
 
 
 class _ScaledPiece(DerivedPiece):

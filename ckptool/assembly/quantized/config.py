@@ -204,6 +204,12 @@ _AUTO_ROUND = {
         static_kv_dtype static_kv_granularity static_attention_dtype static_attention_granularity
     """),
 }
+AUTO_ROUND_METHODS = ("auto-round", "auto_round", "intel/auto-round")
+AUTO_ROUND_FLOAT_SETTINGS: AllowList = {
+    **_AUTO_ROUND,
+    **_allow("bits group_size sym data_type backend"),
+    "extra_config": {"*": _LAYER},
+}
 
 INTEGER_SETTINGS: AllowList = {
     **_TRANSFORMERS_GPTQ,
@@ -243,11 +249,22 @@ FP8_SETTINGS: AllowList = {
     "extra_config": {"*": _LAYER},
 }
 
+_COMFYUI_LAYER = _allow("full_precision_matrix_mult orig_dtype orig_shape num_experts per_row convrot_groupsize")
+"""The size of a rotation means nothing without `convrot`."""
 COMFYUI_SETTINGS: AllowList = {
-    "format": (*_FP8_FORMATS, "fp8_per_channel_per_token"),
-    **_allow("full_precision_matrix_mult orig_dtype orig_shape"),
+    **_COMFYUI_LAYER,
+    "format": (*_FP8_FORMATS, "fp8_per_channel_per_token", "int8_tensorwise", "int8_rowwise", "mxfp8", "nvfp4"),
+    "group_size": ("16", "32"),
+    "params": _allow("convrot_groupsize"),
 }
 """The settings of one layer. ModelOpt gives the name of its algorithm as the format."""
+
+TORCHAO_SETTINGS = _allow("quant_type quant_type_kwargs include_input_output_embeddings untie_embedding_weights")
+"""These say only how the weights were made. Each weight has its own class and attributes."""
+TORCHAO_ATTRIBUTES = _allow("""
+    block_size dtype reduce_range act_quant_kwargs mm_config kernel_preference hp_value_lb hp_value_ub
+    quant_min quant_max zero_point_domain _layout input_quant_func quant_kwargs _is_param _is_hf_initialized
+""")
 
 BITSANDBYTES_SETTINGS: AllowList = _allow("""
     load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit

@@ -8,18 +8,14 @@ from __future__ import annotations
 
 import os
 import re
-from functools import lru_cache
 from math import prod
-from typing import Any
 
-import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.derived import Operand
 from ckptool.assembly.quantized import mlx
-from ckptool.assembly.quantized.config import COMFYUI_SETTINGS, QuantizationConfig, find_unknown_setting, read_config
+from ckptool.assembly.quantized.config import QuantizationConfig, read_config
 from ckptool.assembly.quantized.groups import (
     Group,
     find_candidates,
@@ -29,9 +25,10 @@ from ckptool.assembly.quantized.groups import (
     guess_method,
 )
 from ckptool.assembly.quantized.registry import is_unknown_method
-from ckptool.assembly.quantized.scheme import STORED_VIEW_HINT, Layer, read_descriptor
+from ckptool.assembly.quantized.scheme import STORED_VIEW_HINT, Layer
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, join_abridged
 from ckptool.formats.shards import ShardName
+from ckptool.tables.pieces import get_subclass
 from ckptool.tables.table import Entry, Piece
 
 _ACTIVATION_SCALE = re.compile(
@@ -105,6 +102,8 @@ def _decode_group(catalog: Catalog, group: Group, config: QuantizationConfig) ->
         return UnsupportedError(
             f"quantized weights cannot be decoded without this file: {config.error.cause}", path=config.error.path
         )
+    if group.error:
+        return group.error
     if is_unknown_method(config.method):
         return UnsupportedError(f'the quantization method "{config.method}" is not supported')
     parts = {part: Operand(name, catalog.entries[name]) for part, name in group.stored_names.items()}
@@ -116,7 +115,6 @@ def _decode_group(catalog: Catalog, group: Group, config: QuantizationConfig) ->
         for operand in parts.values():
             if not operand.entry.pieces and (damage := operand.damage()):
                 raise damage
-        _require_plain_comfyui_layout(layer)
         scheme = find_scheme(catalog, group, config.method)
         if scheme is None or group.is_stray or group.is_cast:
             raise _explain_unknown_layout(group, parts[group.codes], config.method)
@@ -169,7 +167,8 @@ def _refuse(entry: Entry, error: UnsupportedError, path: str) -> Entry:
 
 def _count_bytes(catalog: Catalog, group: Group) -> int | None:
     """Return the stored size of all the parts of a weight, if that of each is known."""
-    sizes = [catalog.entries[name].nbytes for name in group.stored_names.values()]
+    entries = [catalog.entries[name] for name in group.stored_names.values()]
+    sizes = [entry.nbytes for entry in entries if not get_subclass(entry)]
     return None if None in sizes else sum(size or 0 for size in sizes)
 
 
@@ -193,39 +192,3 @@ def _find_activation_scales(catalog: Catalog, groups: list[Group]) -> set[str]:
         if is_activation_scale:
             found.add(name)
     return found
-
-
-class _ComfyuiMetadata(Struct):
-    layers: dict[str, dict[str, Any]] = {}
-
-
-def _require_plain_comfyui_layout(layer: Layer) -> None:
-    """Refuse a weight of which ComfyUI's settings say more than that it is FP8.
-
-    Its FP8 weights are ordinary. Its other formats have tiled scales or rotated inputs, which the shapes do not show.
-    """
-    try:
-        place, settings = _find_comfyui_settings(layer)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise UnsupportedError(f"its ComfyUI settings cannot be read ({error})") from error
-    if setting := find_unknown_setting(settings, COMFYUI_SETTINGS):
-        raise UnsupportedError(f"the setting {setting} in its {place} is not supported")
-
-
-def _find_comfyui_settings(layer: Layer) -> tuple[str, dict[str, Any]]:
-    """Return where the settings of a layer are, and the settings, which are empty if it has none.
-
-    They are JSON in a tensor called `comfy_quant`, or in the file's metadata.
-    """
-    if marker := layer.find("comfy_quant", ("uint8",)):
-        return "comfy_quant", msgspec.json.decode(bytes(read_descriptor(marker)), type=dict[str, Any])
-    layers = _parse_comfyui_metadata(str(layer.config.metadata.get("_quantization_metadata", "{}"))).layers
-    module = layer.name.removesuffix(".weight")
-    while layers and module and module not in layers:  # The metadata may leave out a prefix such as `model.`.
-        module = module.partition(".")[2]
-    return "file's _quantization_metadata", layers.get(module, {})
-
-
-@lru_cache(maxsize=1)
-def _parse_comfyui_metadata(text: str) -> _ComfyuiMetadata:
-    return msgspec.json.decode(text, type=_ComfyuiMetadata)

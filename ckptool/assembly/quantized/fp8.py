@@ -1,7 +1,7 @@
 """Decodes FP8 weights with a scale for the tensor, for each channel or for each block.
 
-DeepSeek, transformers, FBGEMM, AutoFP8, Mistral and ComfyUI differ only in what they call the scale. Whatever its name,
-it multiplies the codes. Only GPTQModel divides by it, and its settings say so.
+DeepSeek, transformers, FBGEMM, AutoFP8, Mistral and older ComfyUI differ only in what they call the scale.
+Whatever its name, it multiplies the codes. Only GPTQModel divides by it, and its settings say so.
 """
 
 from __future__ import annotations
@@ -94,6 +94,12 @@ def scale_by_shape(codes: Operand, scales: Operand, code_name: str, *, divides: 
         return Weight(f"{code_name}_tensor", apply_scalar(codes, "divide" if divides else "multiply", scales))
     if len(shape) == 2 and scales.shape == shape[:1]:
         scales = reshape(scales, (shape[0], 1))
+    if len(shape) == 2 and len(scales.shape) == 3 and scales.shape[::2] == (shape[0], 1):
+        count = scales.shape[1]  # musubi-tuner scales a view of [rows, blocks, columns of a block].
+        if count > 1 and shape[1] % count == 0:
+            grid = reshape(scales, (shape[0], count))
+            return Weight(f"{code_name}_block", scale_blocks(codes, grid, (shape[1] // count,), divides=divides))
+        scales = reshape(scales, (shape[0], 1)) if count == 1 else scales
     block = _infer_block(shape, scales.shape)
     if block is None:
         cause = f'"{scales.name}" of shape {list(scales.shape)} does not fit its codes of shape {list(shape)}'
@@ -118,7 +124,7 @@ SCHEME = Scheme(
     methods=("fp8", "fbgemm_fp8", "mxfp8"),
     self_describing_dtypes=FLOAT8 | {"float4_e2m1fn"},
     codes=("weight",),
-    parts=(*_SCALE_PARTS, "comfy_quant"),
+    parts=_SCALE_PARTS,
     settings=FP8_SETTINGS,
     decode=_decode,
 )

@@ -18,7 +18,7 @@ from ckptool.assembly.quantized.codes import (
     unpack_integers,
     word_bits,
 )
-from ckptool.assembly.quantized.config import INTEGER_SETTINGS
+from ckptool.assembly.quantized.config import AUTO_ROUND_METHODS, INTEGER_SETTINGS
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight
 from ckptool.assembly.views import transpose
 from ckptool.errors import CorruptError, UnsupportedError
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
 
 _WORDS = ("int32", "int16", "int8")
-_AUTO_ROUND_METHODS = ("auto-round", "auto_round", "intel/auto-round")
 _FORMAT_OF_AUTO_ROUND_PACKING = {
     "auto_round:auto_gptq": "gptq",
     "auto_round:gptq": "gptq",
@@ -95,7 +94,7 @@ def _decode_packed(layer: Layer, settings: _GptqSettings, *, stores_zeros_less_o
     outputs = words.shape[1]
     require_shape(scales, (group_count, outputs))
     bits = _choose_bits(zero_words, outputs, settings.widths)
-    is_auto_round = bool(settings.autoround_version) or layer.config.method in _AUTO_ROUND_METHODS
+    is_auto_round = bool(settings.autoround_version) or layer.config.method in AUTO_ROUND_METHODS
     # Libraries disagree on how the other widths are packed.
     if bits not in (2, 3, 4, 8) and not (is_auto_round and bits in (5, 6, 7)):
         raise UnsupportedError(f"GPTQ with {bits} bits is not supported")
@@ -123,7 +122,7 @@ def _find_format(layer: Layer, settings: _GptqSettings) -> str:
     """Return `gptq` if zero points are stored less one, `gptq_v2` if they are not, or the name of another layout."""
     if settings.is_marlin_format or "B" in layer.parts:
         return "marlin"
-    if layer.config.method in _AUTO_ROUND_METHODS:
+    if layer.config.method in AUTO_ROUND_METHODS:
         packing = settings.packing_format or str(layer.config.settings.get("backend", "auto_round:auto_gptq"))
         return _FORMAT_OF_AUTO_ROUND_PACKING.get(packing, packing)
     if layer.config.method != "gptq":
@@ -166,7 +165,7 @@ class _SumPiece(DerivedPiece):
 
 SCHEME = Scheme(
     name="gptq",
-    methods=("gptq", "marlin", "bitblas", *_AUTO_ROUND_METHODS),
+    methods=("gptq", "marlin", "bitblas", *AUTO_ROUND_METHODS),
     codes=("qweight", "B"),
     parts=("qzeros", "scales", "g_idx", "s", "zeros", "workspace"),
     settings=INTEGER_SETTINGS,

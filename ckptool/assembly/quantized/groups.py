@@ -6,12 +6,14 @@ import re
 from collections.abc import Collection, Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog
-from ckptool.assembly.quantized import awq, compressed_tensors
+from ckptool.assembly.quantized import awq, comfyui, compressed_tensors, torchao
 from ckptool.assembly.quantized.config import QuantizationConfig
 from ckptool.assembly.quantized.registry import SCHEMES, is_unknown_method
 from ckptool.assembly.quantized.scheme import Scheme, stored_name
+from ckptool.errors import UnsupportedError
 from ckptool.tensors.dtypes import BYTE_CODES, CODE_DTYPES, FLOAT8
 
 CODE_PARTS = sorted({part for scheme in SCHEMES for part in scheme.codes})
@@ -22,7 +24,6 @@ _DISTINCTIVE_PARTS = (
     "bitmask",
     "SCB",
     "W_q",
-    "_weight_qdata",
     "comfy_quant",
     "weight_packed",
     "weight_scale",
@@ -62,6 +63,10 @@ class Group(Struct):
     """Whether there are wide floats where the codes should be."""
     is_stray: bool = False
     """Whether it is a lone tensor, which only the model's settings show to be codes."""
+    scheme: Scheme | None = None
+    """Its scheme, if the weights' own file tells, whatever the settings beside it are."""
+    error: UnsupportedError | None = None
+    """Why its scheme cannot be told."""
 
     @property
     def codes_name(self) -> str:
@@ -76,10 +81,18 @@ def find_candidates(catalog: Catalog) -> list[Group]:
     if catalog.tables[0].format == "onnx":  # Its graph says which tensors belong together, and not their names.
         return []
     names = catalog.entries.keys() | catalog.lost.keys()
+    torchao_groups = [
+        Group(weight, stored_names, "qdata" if "qdata" in stored_names else None, scheme=torchao.SCHEME)
+        for weight, stored_names in dict(torchao.iter_weights(catalog.entries, names)).items()
+    ]
+    taken = {name for group in torchao_groups for name in group.stored_names.values()}
+    names -= taken
     parts = _list_possible_parts(names)
     other_scales = _find_other_scales(catalog)
     groups = []
     for weight in dict.fromkeys(_iter_possible_weights(catalog, parts)):
+        if weight in taken:
+            continue
         stored_names = {}
         for part in parts:
             is_possible = part.startswith("weight") or _has_leaf(weight, "weight")
@@ -97,13 +110,16 @@ def find_candidates(catalog: Catalog) -> list[Group]:
             groups.append(group)
     # A scale of one byte looks like the codes of another weight, but it can only be in one group.
     scales = {name for group in groups for name in group.stored_names.values() if name != group.name}
-    return [group for group in groups if group.name not in scales]
+    return sorted(torchao_groups, key=lambda group: group.name) + [
+        group for group in groups if group.name not in scales
+    ]
 
 
 def find_groups(catalog: Catalog, candidates: list[Group], config: QuantizationConfig) -> list[Group]:
     """Return those of the `candidates` that are quantized weights. A plain model may use the same names."""
+    candidates = _mark_comfyui_groups(catalog, candidates, config)
     if config.method is None:
-        return [group for group in candidates if _is_quantized_without_settings(group, catalog)]
+        return [group for group in candidates if group.scheme or _is_quantized_without_settings(group, catalog)]
     if is_unknown_method(config.method):  # Its codes may have any name, so none can be said to be missing.
         return [group for group in candidates if group.codes]
     return [group for group in candidates if not group.is_cast or _should_hold_codes(group, catalog, config)]
@@ -111,6 +127,8 @@ def find_groups(catalog: Catalog, candidates: list[Group], config: QuantizationC
 
 def find_scheme(catalog: Catalog, group: Group, method: str | None) -> Scheme | None:
     """Return the scheme that knows all the parts of `group`, and applies under `method` or without any settings."""
+    if group.scheme:
+        return group.scheme
     codes = catalog.entries.get(group.stored_names[group.codes]) if group.codes else None
     for scheme in SCHEMES:
         if method is None:
@@ -132,7 +150,7 @@ def guess_method(catalog: Catalog, groups: list[Group]) -> str:
 
 def find_stray_codes(catalog: Catalog, groups: list[Group], method: str | None) -> list[Group]:
     """Return a group for each tensor that is in none of `groups`, but looks like codes in a model that has settings."""
-    if method in (None, "gguf"):
+    if method in (None, "gguf", "torchao"):
         return []
     used = {name for group in groups for name in group.stored_names.values()}
     is_unknown = is_unknown_method(method)
@@ -145,6 +163,26 @@ def find_stray_codes(catalog: Catalog, groups: list[Group], method: str | None) 
         if is_unknown or (len(entry.shape) > 1 and (is_named_so or entry.dtype in FLOAT8)):
             stray.append(Group(name, {"weight": name}, "weight", is_stray=True))
     return stray
+
+
+def _mark_comfyui_groups(catalog: Catalog, groups: list[Group], config: QuantizationConfig) -> list[Group]:
+    """Return `groups` with the scheme of those that ComfyUI's settings describe, and any such weight that is alone."""
+    # ModelOpt writes ComfyUI's metadata too, but has its own layouts.
+    is_modelopt = config.method == "modelopt" and "quantization_config" in config.metadata
+    try:
+        weights = (name for name in catalog.entries if name.endswith(".weight") and not is_modelopt)
+        described = dict.fromkeys(name for name in weights if comfyui.is_in_metadata(name, config))
+    except UnsupportedError as error:
+        return [replace(group, error=error) for group in groups]
+    grouped = {group.name for group in groups}
+    alone = [name for name in described if name not in grouped and catalog.entries[name].dtype in CODE_DTYPES]
+    groups = groups + [Group(name, {"weight": name}, "weight") for name in alone]
+    return [
+        replace(group, scheme=comfyui.SCHEME)
+        if "comfy_quant" in group.stored_names or group.name in described
+        else group
+        for group in groups
+    ]
 
 
 def _find_other_scales(catalog: Catalog) -> dict[str, dict[str, str]]:
@@ -172,13 +210,18 @@ def _find_activation_divisor(weight: str, names: Collection[str]) -> dict[str, s
 
 
 def _find_scaled_gguf_weights(catalog: Catalog) -> list[Group]:
-    """Return the weights that are NVFP4 or were made from it, with their scales. Others may have a learned `scale`."""
+    """Return the weights that are NVFP4 or FP8, or were made from those. Others may have a learned `scale`."""
     names = catalog.entries.keys() | catalog.lost.keys()
     groups = []
     for name, entry in catalog.entries.items():
         scale = stored_name(name, "scale")
-        is_scaled = entry.dtype == "nvfp4" or stored_name(name, "input_scale") in names
-        if name.endswith(".weight") and is_scaled and scale in names:
+        if not name.endswith(".weight") or scale not in names:
+            continue
+        is_scaled = entry.dtype in ("nvfp4", "float8_e4m3fn") or stored_name(name, "input_scale") in names
+        # llama-quantize keeps the scales. A learned one is a vector, and among experts only `ffn_down_exps` has one.
+        is_single = scale in catalog.entries and catalog.entries[scale].shape == (1,) and len(entry.shape) == 2
+        is_of_experts = "_exps." in name and scale.replace("ffn_down_exps", "ffn_up_exps") in names
+        if is_scaled or is_single or is_of_experts:
             groups.append(Group(name, {"weight": name, "scale": scale}, "weight"))
     return groups
 

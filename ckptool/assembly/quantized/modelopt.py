@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from ckptool.assembly.quantized.codes import apply_scalar, count_blocks, decode_exponents, scale_blocks, unpack_floats
+from ckptool.assembly.quantized.codes import (
+    apply_scalar,
+    count_blocks,
+    decode_exponents,
+    scale_blocks,
+    scale_columns,
+    unpack_floats,
+)
 from ckptool.assembly.quantized.config import MODELOPT_SETTINGS
 from ckptool.assembly.quantized.fp8 import scale_by_shape
 from ckptool.assembly.quantized.scheme import FLOATS, SCALES, Layer, Scheme, Weight
@@ -34,11 +41,16 @@ class _ModelOptSettings(Struct):
 def _decode(layer: Layer) -> Weight:
     settings = layer.config.parse(_ModelOptSettings).of_module(layer.name)
     weight = _decode_algorithm(layer, settings)
-    # AWQ and SmoothQuant scale the inputs before the layer sees them, which is the same as scaling its columns.
-    if input_scales := layer.find("pre_quant_scale", FLOATS):
-        rows, columns = weight.values.shape
-        return Weight(weight.dtype, scale_blocks(weight.values, reshape(input_scales, (1, columns)), (rows, 1)))
-    return weight
+    return Weight(weight.dtype, scale_columns(weight.values, layer.find("pre_quant_scale", FLOATS)))
+
+
+def refuse_comfyui_export(layer: Layer) -> None:
+    """Refuse a file whose weights ModelOpt may have padded, and whose scales it may have tiled. It records neither.
+
+    Only that export copies the settings into the metadata. Tiled scales mostly have the shape of plain ones.
+    """
+    if "quantization_config" in layer.config.metadata:
+        raise UnsupportedError("ModelOpt exported it for ComfyUI, and does not record whether its scales are tiled")
 
 
 def _decode_algorithm(layer: Layer, settings: _ModelOptSettings) -> Weight:
@@ -53,9 +65,7 @@ def _decode_algorithm(layer: Layer, settings: _ModelOptSettings) -> Weight:
         codes = unpack_floats(layer.require("weight", ("uint8",), axis_counts=(2,)), "float4_e2m1fn")
         if algorithm in _MXFP4:
             return Weight("mxfp4", scale_blocks(codes, scales, (group_size or 32,)))
-        # Only the export that may pad the weights and tile their scales copies the settings there. It records neither.
-        if "quantization_config" in layer.config.metadata:
-            raise UnsupportedError("ModelOpt exported it for ComfyUI, and its padded or tiled scales are not supported")
+        refuse_comfyui_export(layer)
         # This global scale multiplies, whereas that of compressed-tensors divides.
         scales = apply_scalar(
             layer.require("weight_scale", FLOATS), "multiply", layer.require("weight_scale_2", FLOATS)

@@ -1,8 +1,10 @@
 """Lists the quantization schemes. A new one is a module that defines `SCHEME`, and a line here."""
 
 from ckptool.assembly.quantized import (
+    auto_round,
     awq,
     bitsandbytes,
+    comfyui,
     compressed_tensors,
     fp8,
     gguf,
@@ -10,6 +12,7 @@ from ckptool.assembly.quantized import (
     mlx,
     modelopt,
     mxfp4,
+    torchao,
     undecoded,
 )
 
@@ -19,13 +22,15 @@ SCHEMES = (
     modelopt.SCHEME,
     compressed_tensors.SCHEME,
     gptq.SCHEME,
+    auto_round.SCHEME,
     awq.SCHEME,
     bitsandbytes.SCHEME,
     mlx.SCHEME,
     gguf.SCHEME,
+    comfyui.SCHEME,
+    torchao.SCHEME,
     undecoded.QUANTO,
     undecoded.HQQ,
-    undecoded.TORCHAO,
 )
 
 

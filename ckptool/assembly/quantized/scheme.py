@@ -45,7 +45,7 @@ class Layer(Struct):
     def require(self, part: str, dtypes: Collection[str], *, axis_counts: Collection[int] | None = None) -> Operand:
         """Return a part, or raise if it is absent, empty, or has another dtype or number of axes."""
         if part not in self.parts:
-            raise MissingError(f'"{stored_name(self.name, part)}" is missing, so it cannot be dequantized')
+            raise self.missing_error(stored_name(self.name, part))
         operand = self.parts[part]
         if operand.dtype not in dtypes or 0 in operand.shape or (axis_counts and len(operand.shape) not in axis_counts):
             described = f"{operand.entry.dtype} {list(operand.shape)}"
@@ -55,6 +55,10 @@ class Layer(Struct):
     def find(self, part: str, dtypes: Collection[str], *, axis_counts: Collection[int] | None = None) -> Operand | None:
         """Return what `require` does, or None if the part is absent."""
         return self.require(part, dtypes, axis_counts=axis_counts) if part in self.parts else None
+
+    def missing_error(self, name: str) -> MissingError:
+        """Return the error for the absence of one of the weight's stored tensors."""
+        return MissingError(f'"{name}" is missing, so it cannot be dequantized')
 
     def orient(self, linear_weight: Operand) -> Operand:
         """Return a weight of the shape [outputs, inputs] as the unquantized model has it.

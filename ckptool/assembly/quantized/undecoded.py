@@ -1,4 +1,4 @@
-"""Knows the state dicts of quanto, HQQ and torchao by their names, so that their codes are not taken for weights."""
+"""Knows the state dicts of quanto and HQQ by their names, so that their codes are not taken for weights."""
 
 from __future__ import annotations
 
@@ -27,13 +27,5 @@ HQQ = _make_scheme(
         scale zero shape nbits group_size axis packing unpack_view_dtype view_as_float quant_scale quant_zero
         compute_dtype offload_meta encoded_state_dict stores_quant_config channel_wise optimize round_zero
         meta.scale meta.zero
-    """,
-)
-TORCHAO = _make_scheme(
-    "torchao",
-    codes="_weight_qdata",
-    parts="""
-        _weight_scale _weight_zero_point _weight_scale_and_zero _weight_per_tensor_scale
-        _weight_act_pre_scale _weight_act_per_tensor_scale _weight_act_quant_scale _weight_act_quant_zero_point
     """,
 )

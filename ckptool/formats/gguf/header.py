@@ -84,6 +84,7 @@ TENSOR_TYPES = {
     40: TensorType("nvfp4", 64, 36, scale_offsets=()),
     41: TensorType("q1_0", 128, 18),
     Q2_0_ID: TensorType("q2_0", 64, 18),
+    43: TensorType("float8_e4m3fn", 1, 1),
 }
 """ggml's types by their numbers. The `gguf` package has such a table too, but importing it imports NumPy."""
 

@@ -28,9 +28,10 @@ from ckptool.formats.unpickling.pickle_objects import (
     open_pickled_bytes,
     parse_state,
 )
+from ckptool.limits import MAX_RANK
 from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.sources import ByteSource
-from ckptool.tables.pieces import PaddedStrings, StridedPiece, c_strides, fortran_strides
+from ckptool.tables.pieces import PaddedStrings, StridedPiece, SubclassPiece, c_strides, fortran_strides
 from ckptool.tables.table import Entry, Piece, count_values
 from ckptool.tensors.dtypes import DTYPES, NUMPY_KINDS, STRUCT_CODES
 from ckptool.tensors.selection import Shape
@@ -207,7 +208,21 @@ def _describe_subclass(container: Container, tensor: PickledObject) -> Entry:
     if function.name == _REBUILD_WRAPPER and subclass.name.endswith(".ShardedTensor"):
         cause = "it is a ShardedTensor, of which this file holds only one rank's part"
         return make_unsupported_entry(container.path, entry.dtype, entry.shape, cause=cause, hint=JOIN_RANKS_HINT)
+    if function.name == _REBUILD_WRAPPER:
+        attributes = get_subclass_attributes(tensor)
+        settings = {key: _simplify(value) for key, value in attributes.items() if not is_tensor(value)}
+        entry.pieces = (SubclassPiece(container.path, (0,) * len(entry.shape), entry.shape, subclass.name, settings),)
     return entry
+
+
+def _simplify(attribute: Any) -> Any:
+    """Return a flag, a number or a shape as it is, and anything else as the name of its class."""
+    if attribute is None or type(attribute) in (bool, int, float):
+        return attribute
+    is_short = type(attribute) in (list, tuple) and len(attribute) <= MAX_RANK
+    if is_short and all(type(size) is int for size in attribute):
+        return list(attribute)
+    return get_kind(attribute) or type(attribute).__name__
 
 
 def _describe_dtensor(container: Container, tensor: PickledObject, whole: Entry) -> Entry:
