@@ -158,6 +158,8 @@ def plan_metadata(checkpoint: Checkpoint, request: Request) -> dict[str, str]:
         return {}
     if checkpoint.catalog().quantization:
         kept = {key: value for key, value in kept.items() if key not in _QUANTIZATION_KEYS}
+        if "tensor_names" in kept:  # torchao lists its tensors there, and describes each under its own name.
+            kept = {key: value for key, value in kept.items() if key != "tensor_names" and '"_type"' not in value}
         if kept.get("format") == "mlx":  # Dequantized weights have the names and layouts of transformers.
             del kept["format"]
     if destination.is_folder and kept.get("format") not in _FORMATS_OF_TRANSFORMERS:
