@@ -147,6 +147,13 @@ def test_torchao_descriptions_go_with_codes_and_not_with_values(tmp_path):
     assert ckptool.diff(FLATTENED.path, tmp_path / "codes").exit_code == 0
 
 
+def test_pickled_torchao_weights_go_into_a_folder_as_values(tmp_path):
+    ckptool.export(PICKLED.path, f"{tmp_path}/out/")
+    exported = ckptool.open(tmp_path / "out", dequantize=False)
+    for name, values in PICKLED.arrays.items():
+        PICKLED.assert_close(exported[name][...], values)
+
+
 def test_gguf_scales_multiply_fp8_and_what_llama_quantize_makes_of_it(tmp_path):
     values = CODES.astype(np.float32)
     writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")

@@ -19,10 +19,10 @@ class Named(str):
 
 
 class Stored:
-    """Pickles as the persistent id of a storage of float32 values."""
+    """Pickles as the persistent id of a storage of int8 values, or else of float32."""
 
     def __init__(self, values):
-        self.values = np.asarray(values, "<f4")
+        self.values = np.asarray(values, np.int8 if getattr(values, "dtype", None) == np.int8 else "<f4")
 
 
 def tensor(values, shape=None, offset=0):
@@ -50,7 +50,8 @@ class _Pickler(pickle._Pickler):
             return None
         if value not in self.storages:
             self.storages.append(value)
-        return "storage", Named("torch.FloatStorage"), str(self.storages.index(value)), "cpu", value.values.size
+        kind = Named("torch.CharStorage" if value.values.dtype == np.int8 else "torch.FloatStorage")
+        return "storage", kind, str(self.storages.index(value)), "cpu", value.values.size
 
     def save(self, value, save_persistent_id=True):
         if isinstance(value, Named):

@@ -82,6 +82,9 @@ TARGETS = [
     Target("vision-operators-channels", case_type=DamagedOnnxCase),
     Target("wide-nbits", case_type=DamagedOnnxCase),
     Target("compressed-ragged", case_type=DamagedQuantizedCase),
+    Target("comfyui-layers", case_type=DamagedQuantizedCase),
+    Target("torchao-flattened", case_type=DamagedQuantizedCase),
+    Target("torchao-pickled", case_type=DamagedQuantizedCase),
 ]
 
 

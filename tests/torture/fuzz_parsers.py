@@ -156,18 +156,10 @@ class Pickles(Parser):
 
     def __init__(self, folder):
         self.seeds = []
-        for name in [
-            "views",
-            "quantized",
-            "dtensor",
-            "big-endian",
-            "numpy",
-            "numpy-buffers",
-            "module",
-            "script",
-            "sparse",
-        ]:
-            archive = ZipArchive(open_file(Case(f"torch-{name}").path))
+        names = ["views", "quantized", "dtensor", "big-endian", "numpy", "numpy-buffers", "module", "script", "sparse"]
+        paths = [Case(f"torch-{name}").path for name in names]
+        for path in [*paths, str(FIXTURES / "quantized/torchao-pickled/pytorch_model.bin")]:
+            archive = ZipArchive(open_file(path))
             members = {key: archive.read(each) for key, each in archive.members.items() if ".debug_pkl" not in key}
             key = next(each for each in members if each.endswith("/data.pkl"))
             self.seeds.append((_split_operations(members[key]), self._in_zip(members, key)))
