@@ -176,4 +176,4 @@ def test_gguf_scales_multiply_fp8_and_what_llama_quantize_makes_of_it(tmp_path):
     assert_same(checkpoint["attn_k.weight"][...], values / 4)
     assert_same(checkpoint["blk.0.ffn_down_exps.weight"][1], values * 4)
     assert_same(ckptool.open(checkpoint.path, dequantize=False)["attn_q.weight"][...], CODES)
-    assert ckptool.info(checkpoint.path).model.quantization == "float8_e4m3fn"
+    assert ckptool.info(checkpoint.path).model.quantization == "fp8_tensor"

@@ -19,7 +19,7 @@ from ckptool import notes
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.quantized.config import read_config
 from ckptool.assembly.quantized.step import as_values, find_quantized_tensors
-from ckptool.errors import NotFoundError, SelectionError, UsageError, join_abridged
+from ckptool.errors import NotFoundError, SelectionError, UnsupportedError, UsageError, join_abridged
 from ckptool.jobs.export import old_plans
 from ckptool.jobs.export.model import ModelNames, drop_torch_wrappers, find_model
 from ckptool.jobs.export.request import Request
@@ -241,6 +241,8 @@ def _plan_codes_if_they_fit(stored: Checkpoint, values: Catalog, request: Reques
     try:
         plan = _plan_tensors(stored, request)
     except (NotFoundError, UsageError):  # The selection may name weights that are stored under other names.
+        return None
+    except UnsupportedError:  # A pickled subclass of torch's tensor can be written only as its values.
         return None
     fits = not _explain_misfit(values, plan, request) and _takes_the_selected_weights(values, plan, request)
     return plan if fits else None

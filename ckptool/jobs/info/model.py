@@ -23,12 +23,13 @@ from ckptool.jobs.info.results import Fields, Model
 from ckptool.reader.cache import ReaderCache
 from ckptool.reader.checkpoint import Checkpoint
 
-_GGUF_BLOCK_DTYPE = re.compile(r"[it]?q\d_\w+|mxfp4|nvfp4")
+_GGUF_BLOCK_DTYPE = re.compile(r"[it]?q\d_\w+|mxfp4|nvfp4|fp8_tensor")
 _GGUF_FILE_TYPES = {
     2: "q4_0", 3: "q4_1", 7: "q8_0", 8: "q5_0", 9: "q5_1", 10: "q2_k", 11: "q3_k_s", 12: "q3_k_m", 13: "q3_k_l",
     14: "q4_k_s", 15: "q4_k_m", 16: "q5_k_s", 17: "q5_k_m", 18: "q6_k", 19: "iq2_xxs", 20: "iq2_xs", 21: "q2_k_s",
     22: "iq3_xs", 23: "iq3_xxs", 24: "iq1_s", 25: "iq4_nl", 26: "iq3_s", 27: "iq3_m", 28: "iq2_s", 29: "iq2_m",
     30: "iq4_xs", 31: "iq1_m", 36: "tq1_0", 37: "tq2_0", 38: "mxfp4_moe", 39: "nvfp4", 40: "q1_0", 41: "q2_0",
+    42: "f8_e4m3",
 }  # fmt: skip
 """llama.cpp's quantized values of `general.file_type`. Each names a recipe, which mixes several dtypes."""
 
@@ -85,8 +86,9 @@ def _name_quantization(catalog: Catalog, weights: list[str], stored: Fields) -> 
     if (method := name_quantization(catalog)) not in (None, "gguf"):
         return method
     nbytes_of_dtype: Counter[str] = Counter()
+    values = as_values(catalog).entries  # FP8 is quantized only if it has a scale.
     for name in weights:
-        entry = catalog.entries[name]
+        entry = values.get(name) or catalog.entries[name]
         nbytes_of_dtype[entry.dtype] += entry.nbytes or 0
     dtypes = [dtype for dtype, _ in nbytes_of_dtype.most_common() if _GGUF_BLOCK_DTYPE.fullmatch(dtype)]
     if not dtypes:  # A file that was dequantized may still have the metadata of its original.

@@ -17,6 +17,7 @@ from ckptool.errors import CkptoolError
 from ckptool.jobs.info.results import Fields
 from ckptool.jobs.model_copies import count_elements, find_model_copies
 from ckptool.reader.checkpoint import Checkpoint
+from ckptool.tables.pieces import get_subclass
 from ckptool.tables.table import Entry
 from ckptool.text import format_count
 
@@ -83,7 +84,7 @@ def _find_undecoded(catalog: Catalog, weights: _Weights) -> CkptoolError | None:
     if not catalog.quantization:
         return None
     errors = [error for name, error in catalog.lost.items() if catalog.role_of(name) == "weight"]
-    errors += [entry.error for entry in weights.values() if entry.error]
+    errors += [entry.error for entry in weights.values() if entry.error and not get_subclass(entry)]
     return errors[0].for_tensor(errors[0].tensor) if errors else None
 
 
