@@ -47,6 +47,8 @@ class Catalog(Struct, kw_only=True, dict=True):
     """The tensors that should exist but that no shard gave, each with the reason."""
     listing_error: CkptoolError | None = None
     """Damage that may have hidden tensors whose names are not known."""
+    untraceable: str | None = None
+    """What could have been lost without a sign, such as "a frozen layer", where nothing lists the files of a save."""
     boxes: dict[str, BoxIndex[Piece]] = {}
     """An index of the pieces of each tensor that is not one whole piece."""
     gaps: Sequence[CkptoolError] = ()

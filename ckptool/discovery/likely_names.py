@@ -11,7 +11,7 @@ from itertools import zip_longest
 from ckptool import limits
 from ckptool.conventions import PIPELINE_INDEX_NAME
 from ckptool.discovery.pointers import read_short_text
-from ckptool.discovery.rank_names import ZeroName, is_rank_name
+from ckptool.discovery.rank_names import LayerName, ZeroName, is_rank_name
 from ckptool.formats import registry
 from ckptool.formats.shards import INDEX_EXTENSION, ShardName, any_set_pattern, glob_shards, index_name_for
 from ckptool.storage import urls
@@ -20,6 +20,9 @@ from ckptool.storage.store import Store
 _WILDCARD = re.compile(r"\*|\?+")
 _RANKS_PER_ROUND = 8
 """The search ends once this many ranks in a row are absent, so that one missing rank does not hide the rest."""
+_LAYERS_PER_ROUND = 4
+_MAX_EMPTY_ROUNDS = 8
+"""A pipeline's functions have no files, so the search for layers goes on through this many rounds without one."""
 _ZERO_NAMES = [
     str(ZeroName(is_model=True, rank=None)),
     *(str(ZeroName(is_model=True, rank=rank)) for rank in (0, 1)),
@@ -91,7 +94,10 @@ def _probe_rank_folder(store: Store, folder: str) -> bool:
     found = store.find_existing(folder, ["latest", *_ZERO_NAMES])
     step = read_short_text(store, posixpath.join(folder, "latest")) if "latest" in found else ""
     if re.fullmatch(r"\w[\w.=-]*", step):
-        found += store.find_existing(posixpath.join(folder, step), _ZERO_NAMES)
+        folder = posixpath.join(folder, step)
+        found += store.find_existing(folder, _ZERO_NAMES)
+    if _ZERO_NAMES[0] in found:
+        _probe_layers(store, folder)
     if found:
         return True
     patterns = [posixpath.join(folder, pattern) for pattern in _LIKELY_PATTERNS]
@@ -100,6 +106,22 @@ def _probe_rank_folder(store: Store, folder: str) -> bool:
         if is_there:
             _probe_rank_pattern(store, pattern)
     return any(has_first_rank)
+
+
+def _probe_layers(store: Store, folder: str) -> None:
+    """Ask for the files of a DeepSpeed pipeline's layers, if one of the first few is there."""
+    ranks: list[int | None] = [None, 0]
+    numbers = range(_LAYERS_PER_ROUND)
+    rounds_left = 1
+    while rounds_left and numbers.stop < limits.MAX_SHARDS:
+        found = store.find_existing(folder, [str(LayerName(number, rank)) for number in numbers for rank in ranks])
+        if numbers.start == 0 and found and (first := LayerName.parse(found[0])):
+            ranks = [first.rank]
+            while first.rank == 0 and store.find_existing(folder, [str(first._replace(rank=len(ranks)))]):
+                ranks.append(len(ranks))
+            store.find_existing(folder, [str(LayerName(number, rank)) for number in numbers for rank in ranks])
+        rounds_left = _MAX_EMPTY_ROUNDS if found else rounds_left - 1
+        numbers = range(numbers.stop, numbers.stop + _LAYERS_PER_ROUND)
 
 
 def _is_rank_pattern(url: str) -> bool:

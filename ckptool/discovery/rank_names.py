@@ -18,13 +18,14 @@ PIPELINE_HINT = (
     "Name one file, or merge them with the tool that wrote them."
 )
 _DEEPSPEED_HINT = (
-    "Only a save that is partitioned by ZeRO alone is joined, and others are never joined by guessing. "
+    "Only ZeRO alone and pipelines of layers are joined, and other saves are never joined by guessing. "
     "Name one file, or merge them with DeepSpeed's own tools."
 )
+_LAYERS_HINT = "They are joined in a folder that holds the files of that save alone. Name such a folder, or one file."
 
 _RANK_LAYOUTS = {
     r"expp_rank_\d+|expert_\d+_mp_rank": ("DeepSpeed's files of an expert-parallel run", _DEEPSPEED_HINT),
-    r"layer_\d+(-model_\d+)?.model_states": ("DeepSpeed's files of a pipeline-parallel run", _DEEPSPEED_HINT),
+    r"layer_\d+(-model_\d+)?.model_states": ("DeepSpeed's files of a pipeline-parallel run", _LAYERS_HINT),
     r"zero_pp_rank_\d+_mp_rank_0*[1-9]": ("DeepSpeed ZeRO's files of a tensor-parallel run", _DEEPSPEED_HINT),
     r"zero_pp_rank_\d+": ("DeepSpeed ZeRO's per-rank files", _JOIN_HINT),
     r"mp_rank_\d+.model_states": ("DeepSpeed's files of a tensor-parallel run", _JOIN_HINT),
@@ -44,12 +45,12 @@ _UNJOINED_DEEPSPEED_NAME = r"(layer_\d|expert_\d|expp_rank_\d|mp_rank_0*[1-9]).*
 _RANK_NUMBER = r"(?i)(?:(?<![a-z])(?<!pp_)rank[-_=.]?|consolidated\.|model(?=[0-9]+-mp[0-9]))([0-9]{1,5})(?![0-9])"
 """DeepSeek calls the file of rank 3 of 8 `model3-mp8.safetensors`."""
 _PARALLEL_NUMBER = r"(?i)(?<![a-z])[mt]p[-_=.]?([0-9]{1,5})(?![0-9])"
-_SIGN_OF_RANKS = r"rank|consolidated|[mt]p[-_=.]?[0-9]|(?<![0-9])0+[^0-9/]*$"
+_SIGN_OF_RANKS = r"rank|-model_states|consolidated|[mt]p[-_=.]?[0-9]|(?<![0-9])0+[^0-9/]*$"
 _LAST_NUMBER = r"(?<![0-9])([0-9]{1,5})[^0-9]*$"
 _WORLD_SIZE = r"(?:world_size[-_=]?|[0-9][-_]of[-_]|model[0-9]+-mp)([0-9]{1,5})(?![0-9])"
 _MEGATRON_STAGE = r"(^|/)mp_rank_\d+(_\d+)+/"
 _STAGE_NUMBER = r"(?i)(?<![a-z])(?<!zero_)pp(?:_rank)?[-_=.]?([0-9]+)"
-_DEEPSPEED_LAYER = r"layer_([0-9]+)(?:-model_[0-9]+)?-model_states\.pt$"
+_LAYER_NAME = r"layer_([0-9]{2}|[1-9][0-9]{2,4})(?:-model_([0-9]{2}|[1-9][0-9]{2}))?-model_states\.pt"
 
 
 class NumberedName(NamedTuple):
@@ -82,6 +83,23 @@ class ZeroName(NamedTuple):
         return f"{self.precision_prefix}{rank_prefix}mp_rank_{self.mp_rank:02}_{kind}_states.pt"
 
 
+class LayerName(NamedTuple):
+    """The name of the file of one layer of a DeepSpeed pipeline."""
+
+    number: int
+    rank: int | None
+    """The rank under tensor parallelism. It is None if the run's topology has no such axis."""
+
+    @classmethod
+    def parse(cls, path: str) -> LayerName | None:
+        """Return the numbers in the last part of `path`, or None if that is not a layer's name."""
+        match = re.fullmatch(_LAYER_NAME, os.path.basename(path))
+        return cls(int(match[1]), int(match[2]) if match[2] else None) if match else None
+
+    def __str__(self) -> str:
+        return f"layer_{self.number:02}{'' if self.rank is None else f'-model_{self.rank:02}'}-model_states.pt"
+
+
 def is_rank_name(name: str) -> bool:
     """Return whether a file or folder is named as one rank's share."""
     return re.search(_ANY_RANK_NAME, name) is not None
@@ -94,15 +112,20 @@ def may_be_in_rank_set(path: str) -> bool:
 
 def parse_zero_name(name: str) -> ZeroName | None:
     """Return the kind and the rank of a file of ZeRO, and None for any other name."""
+    return None if re.fullmatch(_UNJOINED_DEEPSPEED_NAME, name) else parse_engine_name(name)
+
+
+def parse_engine_name(name: str) -> ZeroName | None:
+    """Return the kind and the ranks of any model file or optimizer file of DeepSpeed, such as that of a later stage."""
     match = re.fullmatch(_ZERO_NAME, name)
-    if match is None or re.fullmatch(_UNJOINED_DEEPSPEED_NAME, name):
+    if match is None:
         return None
     rank = int(match[2]) if match[2] else None
     return ZeroName(match[4] == "model", rank, precision_prefix=match[1] or "", mp_rank=int(match[3]))
 
 
 def are_unjoined_deepspeed_names(names: Sequence[str]) -> bool:
-    """Return whether DeepSpeed writes such files only under tensor, pipeline or expert parallelism."""
+    """Return whether such files are not ZeRO's alone, but those of tensor, pipeline or expert parallelism."""
     # Each tensor-parallel rank has ZeRO ranks of its own, which count from 0. Ulysses numbers all the ranks through.
     zero_names = [parsed for name in names if (parsed := parse_zero_name(name))]
     if any(name.mp_rank > (name.rank or 0) for name in zero_names):
@@ -131,7 +154,7 @@ def parse_world_size(name: str) -> int | None:
 def are_pipeline_stages(paths: Sequence[str]) -> bool:
     """Return whether the paths of some ranks' files show them to belong to a pipeline."""
     stages = {tuple(re.findall(_STAGE_NUMBER, path)) for path in paths}
-    layers = {layer for path in paths for layer in re.findall(_DEEPSPEED_LAYER, path)}
+    layers = {layer.number for path in paths if (layer := LayerName.parse(path))}
     return len(stages) > 1 or len(layers) > 1 or any(re.search(_MEGATRON_STAGE, path) for path in paths)
 
 
@@ -185,7 +208,10 @@ class RankPath(NamedTuple):
     def hint(self) -> str:
         """How the ranks are joined."""
         hints = (hint for pattern, (_, hint) in _RANK_LAYOUTS.items() if re.search(pattern, self.name))
-        if next(hints, None) == _JOIN_HINT:
+        hint = next(hints, None)
+        if hint == _LAYERS_HINT:
+            return "Name the folder of all the layers, which joins them."
+        if hint == _JOIN_HINT:
             return "Name the folder of all the ranks, and give the axis of each tensor that is split with `join=`."
         return "Merge the ranks with the tool that wrote them."
 

@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from ckptool.discovery.contents import open_first_readable
 from ckptool.discovery.finder import SourceFinder
+from ckptool.discovery.layer_sets import find_layer_sets
 from ckptool.discovery.megatron import find_megatron_saves
 from ckptool.discovery.rank_names import (
     NumberedName,
@@ -28,7 +29,7 @@ from ckptool.discovery.rank_names import (
 from ckptool.discovery.source import Source
 from ckptool.discovery.step_names import Meaning, parse_numbers
 from ckptool.formats.shards import ShardName
-from ckptool.tables.rank_shares import DistributedTensors, RefusedShare, ZeroModel, ZeroPartition
+from ckptool.tables.rank_shares import DistributedTensors, PipelineStage, RefusedShare, ZeroModel, ZeroPartition
 
 _SHARED_MODEL_FILE = ZeroName(is_model=True, rank=None)
 """Below stage 3, all the ranks share this one model file."""
@@ -57,6 +58,7 @@ def find_rank_sets(
     checkpoints of their own unless they make up a model together.
     """
     whole_of_path = find_megatron_saves(finder, paths)
+    whole_of_path |= find_layer_sets(finder, paths, needs_stages=allow_several and not trusts_names)
     paths = [path for path in paths if path not in whole_of_path]
     if trusts_names and (are_pipeline_stages(paths) or has_unjoined_zero_files(paths)):
         return whole_of_path  # Neither the ranks of one stage nor ZeRO's flat buffers make up the model along an axis.
@@ -165,7 +167,7 @@ def _find_zero_save(finder: SourceFinder, paths: Sequence[str], *, needs_both_ki
     if table is None:
         return None
     share = table.rank_share
-    if not isinstance(share, ZeroModel | ZeroPartition | RefusedShare):
+    if not isinstance(share, ZeroModel | ZeroPartition | PipelineStage | RefusedShare):
         # Under stage 0 the bfloat16 optimizer writes rank files too, but the model file lists no parameters in them.
         other_table = open_first_readable(finder.store, reversed(readable))
         is_stage_0 = other_table is not None and isinstance(other_table.rank_share, ZeroPartition)

@@ -90,6 +90,24 @@ class MegatronRank(RankShare):
         return UnsupportedError(cause, path=path, hint="Name one rank's folder, or convert it with Megatron's tools.")
 
 
+class PipelineStage(RankShare):
+    """The model file of one stage of a DeepSpeed pipeline, whose weights are in a file for each layer.
+
+    `world_size` is the number of such files: one for each tensor-parallel rank of each stage.
+    """
+
+    step: int | None
+    tensor_parallel_size: int | None
+    data_parallel_size: int
+    parameter_shapes: dict[str, Shape] | None
+    """The trained parameters, which ZeRO names as `3.weight`, or as `tied_modules.KEY.weight`."""
+    buffer_names: list[str]
+    trained: list[Entry]
+    """Without ZeRO, a tensor of the optimizer for each trained parameter, of the same shape but with no name."""
+    is_flat: bool
+    """Whether each of those is a whole group of parameters, laid end to end."""
+
+
 class Split(NamedTuple):
     """How one axis of a device mesh cuts one axis of a tensor into chunks, as `torch.chunk` does."""
 

@@ -118,9 +118,8 @@ def test_the_stages_of_a_pipeline_are_refused(layout, typed):
 def test_the_layers_of_a_deepspeed_pipeline_are_no_ranks():
     for layer in range(2):
         save_split(f"m/layer_0{layer}-model_{{:02}}-model_states.pt")
-    for typed in ("m", "m/*", "m/layer_*-model_00-model_states.pt"):
-        with pytest.raises(ckptool.CkptoolError, match="pipeline-parallel"):
-            ckptool.open(typed, join=RULES)
+    with pytest.raises(ckptool.CkptoolError, match="pipeline-parallel"):
+        ckptool.open("m/layer_*-model_00-model_states.pt", join=RULES)
     assert_whole(ckptool.open("m/layer_01-*", join=RULES))
 
 

@@ -119,7 +119,7 @@ def test_buffers_that_differ_between_ranks_get_a_note_and_pass_verify():
     ("items", "words"),
     [
         ({"mp_world_size": 2}, "tensor parallelism"),
-        ({"module": None}, "pipeline parallelism"),
+        ({"checkpoint_parallel_dimensions": {"pp_degree": 2}}, "pipeline parallelism"),
         ({"num_experts": [4]}, "expert parallelism"),
         ({"ds_config": {"zero_optimization": {"mics_shard_size": 2}}}, "MiCS"),
         ({"ds_config": {"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}}, "NVMe"),

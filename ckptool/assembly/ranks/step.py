@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog, Shard
 from ckptool.assembly.ranks.distributed import join_distributed_tensors
+from ckptool.assembly.ranks.layers import join_layers
 from ckptool.assembly.ranks.megatron import join_megatron
 from ckptool.assembly.ranks.plain_tensors import PlainTensorJoiner
 from ckptool.assembly.ranks.rank_files import lost_rank_error, make_catalog, require_one_step, settle_copies
@@ -27,7 +28,7 @@ def join_ranks(source: Source, shards: Sequence[Shard]) -> Catalog | None:
     if not any(shard.table for shard in shards):
         return None  # The first shard's own error says the most.
     # Each returns the joined catalog, or None if the shards are not in its layout.
-    for join in (join_zero, join_megatron, join_distributed_tensors, _join_by_rule):
+    for join in (join_layers, join_zero, join_megatron, join_distributed_tensors, _join_by_rule):
         if (catalog := join(source, shards)) is not None:
             return catalog
     if source.has_ranks:

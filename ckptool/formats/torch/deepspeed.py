@@ -1,7 +1,8 @@
 """Reads what the files of DeepSpeed's ZeRO say about the model, whose weights are not their tensors.
 
 Each rank's optimizer file holds its share of the master weights in flat buffers, and the model file lists the
-parameters in them. Under stage 3 a parameter's own tensor in the model file is empty.
+parameters in them. Under stage 3 a parameter's own tensor in the model file is empty. The model file of a
+pipeline's stage has no weights at all, but says something of those that the stage's layers must have.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from ckptool.formats.torch.storages import parse_shape
 from ckptool.formats.torch.tensors import describe_tensor, is_tensor
 from ckptool.formats.unpickling.pickle_objects import PickledObject, get_named_items
 from ckptool.storage.os_errors import translate_parser_errors
-from ckptool.tables.rank_shares import RefusedShare, ZeroModel, ZeroPartition
+from ckptool.tables.rank_shares import PipelineStage, RefusedShare, ZeroModel, ZeroPartition
 from ckptool.tables.table import Entry, RankShare, count_values
 from ckptool.tensors.selection import Shape
 
@@ -27,6 +28,9 @@ _MODEL_FILE_KEYS = {"ds_version", "ds_config", "param_shapes", "dp_world_size"}
 """DeepSpeed's model file has at least one of these keys beside `module`."""
 _PARTITIONS_KEY = "single_partition_of_fp32_groups"
 """Stages 1 and 2 and the bfloat16 optimizer keep their flat buffers under this key."""
+_MOMENT_KEYS = ("exp_avg", "momentum_buffer", "square_avg", "sum")
+"""torch's optimizers keep a tensor of the parameter's shape under one of these."""
+_PIPELINE_HINT = "Name its folder to get the model's weights, which are in the layer_*-model_states.pt files."
 _ZERO_HINT = "Name its folder to get the model's weights, joined from the ranks' *_optim_states.pt files."
 
 
@@ -34,10 +38,13 @@ def read_zero_share(container: Container, entries: dict[str, Entry]) -> RankShar
     """Return what a file of ZeRO says about its place, or None for any other file, such as that of stage 0."""
     top_level = get_named_items(container.root)
     is_optimizer_file = _is_optimizer_file(top_level)
-    if not is_optimizer_file and not (_is_model_file(top_level) and top_level.get("param_shapes") is not None):
+    is_stage = _is_model_file(top_level) and top_level["module"] is None
+    if not (is_optimizer_file or is_stage or (_is_model_file(top_level) and top_level.get("param_shapes") is not None)):
         return None
     try:
         with translate_parser_errors(container.path, "DeepSpeed ZeRO state", TypeError, AttributeError):
+            if is_stage:
+                return _read_stage(container, top_level)
             if layout := _find_unjoined_layout(top_level):
                 cause = f"it is part of a DeepSpeed save with {layout}, whose ranks are not joined"
                 raise UnsupportedError(cause, path=container.path, hint="Merge it with DeepSpeed's own tools.")
@@ -67,7 +74,7 @@ def _find_unjoined_layout(top_level: dict[str, Any]) -> str | None:
     state = get_named_items(top_level.get("optimizer_state_dict"))
     degrees = get_named_items(top_level.get("checkpoint_parallel_dimensions"))
     counts = state.get("partition_count")
-    if degrees.get("pp_degree", 1) > 1 or ("module" in top_level and top_level["module"] is None):
+    if degrees.get("pp_degree", 1) > 1:
         return "pipeline parallelism"
     if degrees.get("tp_degree", 1) > 1 or top_level.get("mp_world_size", 1) > 1:
         return "tensor parallelism"
@@ -81,17 +88,53 @@ def _find_unjoined_layout(top_level: dict[str, Any]) -> str | None:
     return None
 
 
-def _read_model(container: Container, top_level: dict[str, Any], entries: dict[str, Entry]) -> ZeroModel:
+def _read_stage(container: Container, top_level: dict[str, Any]) -> PipelineStage:
+    shapes = None
+    if top_level.get("param_shapes") is not None:
+        shapes = {name: shape for group in _parse_groups(container, top_level) for name, shape in group.items()}
+    optimizer = get_named_items(top_level.get("optimizer"))
+    flat_groups = optimizer.get("fp32_groups_flat")  # In 16 bits, the optimizer wraps torch's.
+    tensors = flat_groups or _list_moments(get_named_items(optimizer.get("optimizer_state_dict")) or optimizer)
+    degree = get_named_items(top_level.get("checkpoint_parallel_dimensions")).get("tp_degree")
+    step = top_level.get("global_steps")
+    return PipelineStage(
+        world_size=_parse_world_size(top_level.get("mp_world_size", 1)),
+        step=step if type(step) is int else None,
+        tensor_parallel_size=None if degree is None else _parse_world_size(degree),
+        data_parallel_size=_parse_world_size(top_level.get("dp_world_size", 1)),
+        parameter_shapes=shapes,
+        buffer_names=[name for name in top_level.get("buffer_names") or () if type(name) is str],
+        trained=[describe_tensor(container, tensor) for tensor in tensors],
+        is_flat=bool(flat_groups),
+    )
+
+
+def _list_moments(optimizer: dict[str, Any]) -> list[PickledObject]:
+    """Return one tensor for each parameter of which a torch optimizer keeps a moment."""
+    if type(optimizer.get("state")) is not PickledObject:
+        return []
+    moments = []
+    for _, state in optimizer["state"].iter_items():
+        values = map(get_named_items(state).get, _MOMENT_KEYS)
+        moments += [value for value in values if type(value) is PickledObject and is_tensor(value)][:1]
+    return moments
+
+
+def _parse_groups(container: Container, top_level: dict[str, Any]) -> list[dict[str, Shape]]:
     groups = top_level["param_shapes"]
     if type(groups) is not list:  # Early releases have one group, and no list around it.
         groups = [groups]
+    return [_parse_shapes(container, group) for group in groups]
+
+
+def _read_model(container: Container, top_level: dict[str, Any], entries: dict[str, Entry]) -> ZeroModel:
     fragments = get_named_items(top_level.get("frozen_param_fragments"))
     tied_names = get_named_items(top_level.get("shared_params"))
     step = top_level.get("global_steps")
     return ZeroModel(
         world_size=_parse_world_size(top_level["dp_world_size"]),
         step=step if type(step) is int else None,
-        parameter_groups=[_parse_shapes(container, group) for group in groups],
+        parameter_groups=_parse_groups(container, top_level),
         module={name.removeprefix("module."): entry for name, entry in entries.items() if name.startswith("module.")},
         buffer_names=[name for name in top_level.get("buffer_names", ()) if type(name) is str],
         frozen_shapes=_parse_shapes(container, top_level.get("frozen_param_shapes")),
@@ -167,6 +210,8 @@ def flag_zero_placeholders(container: Container, entries: dict[str, Entry], shar
     if _is_optimizer_file(top_level):
         return [f"it holds one rank's flattened share of a DeepSpeed ZeRO run. {_ZERO_HINT}"]
 
+    if isinstance(share, PipelineStage):
+        return [f"it holds the trainer's state for one stage of a DeepSpeed pipeline. {_PIPELINE_HINT}"]
     if _is_model_file(top_level):
         placeholders = _find_placeholders(top_level, entries)
         if not placeholders and isinstance(share, ZeroModel):

@@ -18,6 +18,7 @@ from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.targets import Target
 from ckptool.storage.pathnames import has_wildcards
 from ckptool.storage.registry import open_store
+from ckptool.tables.rank_shares import PipelineStage
 from ckptool.text import format_count
 
 
@@ -132,9 +133,14 @@ def _iter_beside(source: Source) -> Iterator[Checkpoint | CkptoolError]:
 def _measure(checkpoint: Checkpoint) -> tuple[int, int]:
     """Return the bytes of all its tensors, and of those that are optimizer state."""
     catalog = checkpoint.catalog()
-    if ranks := checkpoint.source.list_zero_ranks():  # Joining leaves out the optimizer's moments.
+    has_stages = catalog.is_joined and any(isinstance(table.rank_share, PipelineStage) for table in catalog.tables)
+    if has_stages or checkpoint.source.list_zero_ranks():  # Joining leaves out the optimizer's moments.
         tables = [(shard.file.path, shard.table) for shard in catalog.shards if shard.table]
-        sizes = [(not ranks[path].is_model, each.nbytes) for path, table in tables for each in table.entries.values()]
+        sizes = [
+            (path.endswith("_optim_states.pt") or name.startswith("optimizer."), entry.nbytes)
+            for path, table in tables
+            for name, entry in table.entries.items()
+        ]
     else:
         sizes = [(catalog.role_of(name) == "optimizer", entry.nbytes) for name, entry in catalog.entries.items()]
     return sum(size or 0 for _, size in sizes), sum(size or 0 for is_optimizer, size in sizes if is_optimizer)

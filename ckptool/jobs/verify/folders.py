@@ -38,6 +38,8 @@ class _Contents(Struct):
     used_excludes: list[str] = []
     rank_sets: dict[str, tuple[str, int]] = {}
     """For the first file of each set that only its names show to be ranks, the set's folder and number of files."""
+    untraceable: list[str] = []
+    """What the checkpoints could have lost without a sign."""
 
 
 class Folders:
@@ -108,6 +110,18 @@ class Folders:
         folder, count = self._contents.rank_sets[file.path]
         if error := find_absent_ranks(folder, catalog.tables[0], count):
             yield error
+
+    @property
+    def untraceable(self) -> str | None:
+        """The most that one of the job's checkpoints could have lost without a sign."""
+        return min(self._contents.untraceable, key=len, default=None)
+
+    def remember_untraceable(self, checkpoint: Checkpoint) -> None:
+        """Keep what the checkpoint could have lost without a sign, for the verdict of a job that may be resumed."""
+        what = checkpoint.catalog().untraceable
+        if what and what not in self._contents.untraceable:
+            self._contents.untraceable.append(what)
+            self._journal.store(_KEY, self._contents)
 
     def check_selectors(self, rows: Sequence[_NamedRow]) -> Iterator[CkptoolError]:
         """Yield an error for each selector that has matched nowhere, and warn of each such glob of `exclude`."""
