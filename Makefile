@@ -61,11 +61,12 @@ fixtures: .venv-frameworks/installed
 	.venv-frameworks/bin/python fixtures/writers/runs.py
 
 BENCH ?= .bench
-WORKLOADS := $(addprefix $(BENCH)/,done adapters/done awkward/done quantized/done zero3/done)
+WORKLOADS := $(addprefix $(BENCH)/,done adapters/done awkward/done megatron/done quantized/done zero3/done)
 
 $(BENCH)/done: SCRIPT = workloads
 $(BENCH)/adapters/done: SCRIPT = adapter_workloads
 $(BENCH)/awkward/done: SCRIPT = awkward_workloads
+$(BENCH)/megatron/done: SCRIPT = megatron_workloads
 $(BENCH)/quantized/done: SCRIPT = quantized_workloads
 $(BENCH)/zero3/done: SCRIPT = rank_workloads
 $(WORKLOADS): | .venv-frameworks/installed

@@ -137,6 +137,10 @@ def test_an_unknown_cut_is_not_guessed_and_takes_a_rule():
     with pytest.raises(ckptool.UnsupportedError):
         ckptool.export("run", "out.safetensors")
     assert_model(ckptool.open("run", join={"*.mixer.*": 0}), whole)
+    assert ckptool.verify("run").exit_code == 0
+    path = Path("run/iter_0000005/mp_rank_01/model_optim_rng.pt")
+    flip_bit(path, path.read_bytes().index(whole["model.mixer.A_log"][2:].tobytes()))
+    assert ckptool.verify("run").exit_code == 1
 
 
 def test_a_rule_joins_end_to_end_and_brings_in_the_optimizer(caplog):

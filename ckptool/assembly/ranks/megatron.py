@@ -15,6 +15,7 @@ from ckptool.assembly.ranks.megatron_cuts import Cut, find_cut, join_parts
 from ckptool.assembly.ranks.plain_tensors import (
     PlainTensorJoiner,
     find_disagreement,
+    find_maybe_split,
     identify_storage,
     join_copies,
     make_broken_piece,
@@ -94,7 +95,7 @@ def join_megatron(source: Source, shards: Sequence[Shard]) -> Catalog | None:
             notes.warn(f'{short_path(source.name)}: the rule "{rule.glob}" of `join=` matches no tensor')
 
     catalog = make_catalog(source.name, shards, entries, lost_ranks=list(lost_ranks.values()), notes=[note])
-    catalog = refuse_mixed_saves(settle_copies(catalog))
+    catalog = refuse_mixed_saves(settle_copies(catalog, maybe_split=find_maybe_split(entries, joiner.cut_names)))
     # The tensor-parallel ranks of one stage and one set of experts have the same names.
     listed = {rank.place._replace(tensor=0) for rank in ranks if tables[rank.path].complete}
     is_listed = len(listed) == share.stage_count * share.expert_size
@@ -189,6 +190,7 @@ class _ModelJoiner:
     def __init__(self, source: Source, share: MegatronRank, lost_ranks: dict[MegatronPlace, CkptoolError]) -> None:
         self.lost: dict[str, CkptoolError] = {}
         """The tensors whose shapes are not known, since their cuts are not."""
+        self.cut_names: list[str] = []
         self._source = source
         self._share = share
         self._lost_ranks = lost_ranks
@@ -207,6 +209,7 @@ class _ModelJoiner:
             if cut is None or cut.axis is None or self._share.tensor_size == 1:
                 entries[name] = join_copies(_list_entries(holders[name]), hint=MIXED_SAVES_HINT if cut else _RULE_HINT)
             else:
+                self.cut_names.append(name)
                 entries[name] = self._join_cut(name, holders[name], cut.axis, is_gated=cut.is_gated)
         return entries
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from math import prod
 
 from msgspec.structs import replace
@@ -44,15 +44,12 @@ class PlainTensorJoiner:
     def join(self) -> dict[str, Entry]:
         """Return the joined entries. The ranks' tensors without a rule are copies of one another."""
         entries = self._join_by_rules()
-        split_modules = {name.rpartition(".")[0] for name in (*entries, *self.lost)} - {""}
+        split_names = [*entries, *self.lost]
         for name, parts in self._parts.items():
             if name in entries or name in self.lost:
                 continue
             entries[name] = join_copies(parts, hint=_NO_RULE_HINT)
-            module, _, own_name = name.rpartition(".")
-            # Transformer Engine pickles each rank's own scaling history into `_extra_state`.
-            if module in split_modules and entries[name].shape and own_name != "_extra_state":
-                self.maybe_split.add(name)
+        self.maybe_split = find_maybe_split(entries, split_names)
         return entries
 
     def _join_by_rules(self) -> dict[str, Entry]:
@@ -88,6 +85,18 @@ class PlainTensorJoiner:
             return replace(first, pieces=(), error=error, storage=None)
         joined = concatenate([Operand(name, part) for part in parts.values()], axis)
         return replace(joined.entry, storage=identify_storage(list(parts.values())))
+
+
+def find_maybe_split(entries: Mapping[str, Entry], split_names: Collection[str]) -> set[str]:
+    """Return the other tensors of the modules in which some tensor is split. Their copies may really be parts."""
+    split_modules = {name.rpartition(".")[0] for name in split_names} - {""}
+    names = set()
+    for name in entries.keys() - split_names:
+        module, _, own_name = name.rpartition(".")
+        # Transformer Engine pickles each rank's own scaling history into `_extra_state`.
+        if module in split_modules and entries[name].shape and own_name != "_extra_state":
+            names.add(name)
+    return names
 
 
 def resolve_axis(path: str, name: str, rule: JoinRule, shape: Shape) -> int:

@@ -27,7 +27,9 @@ def read_megatron_share(root: Any) -> MegatronRank | None:
     if not 1 < world_size <= limits.MAX_SHARDS:
         return None
 
-    version = top_level.get("checkpoint_version", 0)
+    # Some converters leave the version out. Only the legacy models have ever had another order of QKV.
+    is_legacy = "language_model" in get_named_items(top_level.get("model"))
+    version = top_level.get("checkpoint_version", 0 if is_legacy else 3)
     expert_count = counts.get("num_experts", 0)
     unjoined = None
     if "model" not in top_level:

@@ -254,9 +254,11 @@ class _Verifier(Examiner[VerifyRow]):
             results = [result_of_name.get(each.tensor.name, "") for each in selections]
         covered_files, file_faults = self._check_files(checkpoint, checks)
         covered_files |= hashed.intact
+        are_unjoined_sound = False
         if self._takes_everything and self.selectors == Selectors():
-            unjoined = SharedChecks(self.engine, f"{key}unjoined", list_unjoined_checksums(checkpoint))
-            file_faults += [error for _, error in unjoined.finish()]
+            checksums = list_unjoined_checksums(checkpoint)
+            file_faults += [error for _, error in SharedChecks(self.engine, f"{key}unjoined", checksums).finish()]
+            are_unjoined_sound = bool(checksums) and not file_faults
             file_faults += self.folders.iter_absent_ranks(checkpoint)
         has_checksums = _has_any_checksum(checkpoint, covered_files)
         unindexed = find_unindexed(checkpoint)
@@ -283,7 +285,10 @@ class _Verifier(Examiner[VerifyRow]):
                 row.status = "extra"
                 error = unindexed[tensor.name]
             rows.append(FailedRow(row, error) if error else row)
-        rows += [self.make_failed_row(label, error, name) for name, error in iter_losses(checkpoint, self.selectors)]
+        for name, error in iter_losses(checkpoint, self.selectors):
+            # Where it is not known how a tensor's parts fit together, their checksums still vouch for them.
+            is_sound = name and are_unjoined_sound and isinstance(error, UnsupportedError) and not self._with_digests
+            rows.append(VerifyRow(label, name, "ok") if is_sound else self.make_failed_row(label, error, name))
         rows += self._iter_rows_of_absent_tensors(label, checkpoint)
         if self._judges_fit:
             _add_misfits(rows, label, checkpoint)
