@@ -195,8 +195,6 @@ class Table(Struct):
     """What a rank's file says about its place. Its `notes` then hold only while it is opened alone."""
     has_replicas: bool = False
     """Whether the table is that of several ranks, each of which may have saved its own copy of a tensor."""
-    quantization: str | None = None
-    """The method that made the weights, if the file itself says that they are codes."""
     scaled_codes: Mapping[str, ScaledCodes | UnsupportedError] = {}
     """The quantized weights that the file itself declares, by the names under which their values are shown.
 

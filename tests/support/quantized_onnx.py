@@ -21,7 +21,11 @@ class OnnxCase(QuantizedCase):
 
 
 class DamagedOnnxCase(OnnxCase, DamagedQuantizedCase):
-    """One for the damage trials."""
+    """One for the damage trials. Where a cut hides a subgraph, the scales that it uses are shown as they are stored."""
+
+    def __init__(self, name, folder=None):
+        super().__init__(name, folder)
+        self.stored_parts = self.read_stored()
 
 
 ONNX_CASES = [OnnxCase(path.stem) for path in sorted(_FOLDER.glob("*.npz"))]

@@ -152,7 +152,8 @@ class Trials:
         finally:
             file.write_bytes(intact)
         expected = self.case.arrays
-        wrong = [name for name in values if name not in expected or not _is_same(values[name], expected[name])]
+        known = getattr(self.case, "stored_parts", {}) | expected
+        wrong = [name for name in values if name not in known or not _is_same(values[name], known[name])]
         lost = [] if is_reported else sorted(expected.keys() - values.keys())
         is_unnoticed = self.target.has_shared_checksum and not is_reported
         if (wrong or lost) and (harm.bit is None or fnmatch(harm.file, self.target.sealed) or is_unnoticed):

@@ -29,7 +29,7 @@ class QuantizationConfig(Struct, kw_only=True):
     """The settings that a library saved beside the weights that it quantized."""
 
     method: str | None = None
-    """The `quant_method` of transformers, or `mlx`, `gguf` or `onnx`. It is None if no file names one."""
+    """The `quant_method` of transformers, or `mlx` or `gguf`. It is None if no file names one."""
     settings_of_file: dict[str, dict[str, Any]] = {}
     settings: dict[str, Any] = {}
     """The settings of all those files together."""
@@ -76,8 +76,8 @@ def read_config(catalog: Catalog) -> QuantizationConfig:
     # These formats describe their own weights. A config.json beside one is that of the model that it was made from.
     if tables[0].format == "gguf":
         return QuantizationConfig(method="gguf")
-    if tables[0].format == "onnx":
-        return QuantizationConfig(method=tables[0].quantization)
+    if tables[0].format in ("onnx", "tflite"):
+        return QuantizationConfig()
     config = QuantizationConfig()
     for table in tables:
         if table.format == "safetensors":

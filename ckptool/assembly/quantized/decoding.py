@@ -45,7 +45,7 @@ def decode_model(catalog: Catalog) -> Catalog:
     even its shape may be unknown.
     """
     candidates = find_candidates(catalog)
-    if not (candidates or catalog.tables[0].quantization or any(name.endswith("weight") for name in catalog.entries)):
+    if not (candidates or any(name.endswith("weight") for name in catalog.entries)):
         return catalog  # The settings beside a file of data or of counters are not about that file.
     config = read_config(catalog)
     groups = find_groups(catalog, candidates, config)
