@@ -68,7 +68,7 @@ def make_entry(file: File, tensor: FlatTable, buffers: Sequence[Vector]) -> Entr
         return entry
     entry.pieces = (piece,)
     entry.nbytes = data.length
-    entry.storage = (file.path, data.start)
+    entry.storage = None if sparsity else (file.path, data.start, entry.dtype)
     return entry
 
 
@@ -158,17 +158,15 @@ def _declare_channels(file: File, quantization: FlatTable, codes: Entry) -> Scal
     if zero_points.length not in (0, 1, scales.shape[0]):
         raise CorruptError(f"it has {zero_points.length} zero points for {scales.shape[0]} scales", path=file.path)
     if zero_points.length:
-        weight.zero_points = _make_vector_entry(file, zero_points, "int64", scales.shape)
+        weight.zero_points = _make_vector_entry(file, zero_points, "int64")
     return weight
 
 
-def _make_vector_entry(file: File, vector: Vector, dtype: str, shape: Shape = ()) -> Entry:
-    """Return the entry of a vector of the flatbuffer. If it has a single value, that is repeated to fill `shape`."""
-    shape = shape or (vector.length,)
+def _make_vector_entry(file: File, vector: Vector, dtype: str) -> Entry:
+    shape = (vector.length,)
     nbytes = vector.length * DTYPES[dtype].item_bytes
     file.require_range(vector.start, nbytes)
-    strides = None if shape == (vector.length,) else (0,)
-    return Entry(dtype, shape, (StridedPiece(file.path, (0,), shape, file, vector.start, dtype, strides),), nbytes)
+    return Entry(dtype, shape, (StridedPiece(file.path, (0,), shape, file, vector.start, dtype),), nbytes)
 
 
 def _declare_blocks(file: File, quantization: FlatTable, codes: Entry, constants: dict[int, Entry]) -> ScaledCodes:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -32,6 +33,7 @@ def read_table(file: File) -> Table:
         buffers = [_locate_buffer(buffer) for buffer in model.read_tables(Model.BUFFERS, lie_among_values=True)]
         entries, notes = number_duplicate_names(_iter_constants(file, model, buffers, weights))
         custom_operators = _list_custom_operators(model)  # They come last, so this also notices a cut.
+    _part_unequal_sharers(file, weights, entries)
     forget_unshared_storages(entries)
     cut = file.missing_bytes_error(max((start + length for start, length in buffers), default=0))
     return Table(
@@ -84,6 +86,23 @@ def _iter_constants(
                 for suffix, part in ((".scale", weight.scales), (".zero_point", weight.zero_points)):
                     if part and part.pieces and id(part) not in identities:
                         yield name + suffix, part
+
+
+def _part_unequal_sharers(file: File, weights: Sequence[ScaledCodes], entries: dict[str, Entry]) -> None:
+    """Let codes that share a buffer count as one weight only if their scales and zero points are the same too."""
+    user_counts = Counter(entry.storage for entry in entries.values())
+    shared = [weight for weight in weights if weight.codes.storage and user_counts[weight.codes.storage] > 1]
+
+    def identify(part: Entry | None) -> Hashable:
+        if part is None or not part.pieces:
+            return None
+        from blake3 import blake3
+
+        return part.storage or blake3(file.read_available(part.pieces[0].position, part.nbytes or 0)).digest()
+
+    identities = file.store.map(lambda weight: (identify(weight.scales), identify(weight.zero_points)), shared)
+    for weight, identity in zip(shared, identities, strict=True):
+        weight.codes.storage = (weight.codes.storage, weight.block, identity)
 
 
 def _name_weights(weights: Sequence[ScaledCodes], entries: dict[str, Entry]) -> dict[str, ScaledCodes]:
