@@ -2,6 +2,7 @@
 
 import shutil
 import struct
+from itertools import product
 from pathlib import Path
 
 import h5py
@@ -95,11 +96,11 @@ def test_info_gives_the_inputs_and_leaves_shapes_out_of_the_parameters():
 @pytest.mark.parametrize("converted", CONVERSIONS, ids=["float32", "int8", "frozen"])
 def test_a_conversion_matches_its_keras_model_and_no_other(converted, tmp_path):
     assert ckptool.diff(WEIGHTS, converted, match=True).exit_code == 0
-    for number, name in enumerate(ckptool.open(WEIGHTS)):
+    for number, (name, factor) in enumerate(product(ckptool.open(WEIGHTS), (1.2, 0))):
         changed = shutil.copy(WEIGHTS, tmp_path / f"{number}.weights.h5")
         with h5py.File(changed, "r+") as file:
-            file[name][...] *= 1.2
-        assert ckptool.diff(changed, converted, match=True).exit_code == 1, name
+            file[name][...] *= factor
+        assert ckptool.diff(changed, converted, match=True).exit_code == 1, (name, factor)
 
 
 def test_a_folder_stands_for_its_checkpoint_and_not_for_the_exports(tmp_path):

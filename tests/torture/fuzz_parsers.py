@@ -297,6 +297,43 @@ class Onnx(Parser):
         return {"model.onnx": data if changes else mutate_bytes(data, rng), "model.onnx_data": self.data}
 
 
+class GraphDef(Parser):
+    """Changes to the tree of messages, with their lengths mended, or to the bytes."""
+
+    format = "graphdef"
+
+    def __init__(self, folder):
+        self.seeds = [_decode_message(Path(Case(f"graphdef-{name}").path).read_bytes()) for name in ("lists", "keras")]
+
+    def make(self, rng):
+        tree, changes = rng.choice(self.seeds), rng.choice([0, 1, 1, 2, 4])
+        for _ in range(changes):
+            tree = mutate_tree(tree, rng)
+        data = _encode_message(tree)
+        return {"frozen.pb": data if changes else mutate_bytes(data, rng)}
+
+
+class Tflite(Parser):
+    """Changes to aligned numbers, which leave the other offsets right, or to the bytes."""
+
+    format = "tflite"
+
+    def __init__(self, folder):
+        self.seeds = [
+            Path(Case(f"tflite-{name}").path).read_bytes() for name in ("dtypes", "int8", "sparse", "subgraphs")
+        ]
+
+    def make(self, rng):
+        data, changes = bytearray(rng.choice(self.seeds)), rng.choice([0, 1, 2, 4, 8])
+        for _ in range(changes):
+            size = rng.choice([1, 2, 4, 4])
+            at = rng.randrange(len(data) // size) * size
+            near = int.from_bytes(data[at : at + size], "little") + rng.choice([-4, -1, 1, 4])
+            number = rng.choice([near, near, 0, 1, -1, 2**31 - 1, rng.randrange(len(data))])
+            data[at : at + size] = (number % 256**size).to_bytes(size, "little")
+        return {"model.tflite": bytes(data) if changes else mutate_bytes(bytes(data), rng)}
+
+
 class Msgpack(Parser):
     """Changes to the tree, with the lengths of extensions mended, or to the bytes."""
 
@@ -454,6 +491,8 @@ PARSERS = {
     "gguf": Gguf,
     "msgpack": Msgpack,
     "onnx": Onnx,
+    "graphdef": GraphDef,
+    "tflite": Tflite,
     "zarr": Zarr,
     "safetensors": Safetensors,
     "npy": Npy,

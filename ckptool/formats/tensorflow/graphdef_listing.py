@@ -29,7 +29,7 @@ _FROZEN_VARIABLE = re.compile(r"ReadVariableOp(_\d+)?(/resource)?$")
 _NOT_LEARNED = re.compile(
     r"""/Initializer/ | _quantized_(min|max)$
     | /FusedBatchNorm(V\d)?/ReadVariableOp(_1)?(/resource)?$
-    | ((?i:batch_?norm)|bn)[^/]*/(batchnorm|Cast|Cast_1)/ReadVariableOp(_1)?(/resource)?$
+    | (?i:batch_?norm|(?<![a-z])bn(?![a-z]))[^/]*/(batchnorm|Cast|Cast_1)/ReadVariableOp(_1)?(/resource)?$
     """,
     re.VERBOSE,
 )

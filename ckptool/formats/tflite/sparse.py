@@ -115,7 +115,7 @@ class _SparsePiece(Piece):
             if level.segments is None or level.indices is None:
                 positions = np.add.outer(positions, np.arange(level.size) * level.stride).reshape(-1)
                 continue
-            counts = np.diff(_read_flat(level.segments).astype(np.int64))
+            counts: Array = np.diff(_read_flat(level.segments).astype(np.int64))
             indices = _read_flat(level.indices).astype(np.int64)
             if (counts < 0).any() or counts.sum() != len(indices) or ((indices < 0) | (indices >= level.size)).any():
                 raise _misfit_error(self.file, self.shape)
