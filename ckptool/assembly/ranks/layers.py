@@ -73,7 +73,7 @@ def join_layers(source: Source, shards: Sequence[Shard]) -> Catalog | None:
     if not (hidden or losses) and any(stage.trained for stage in save.stages):
         absent_count, is_accounted_for = _weigh_against_optimizer(save)
         if absent_count:
-            cause = f"a layer's file is missing: the optimizer has {format_count(absent_count, 'value')} too many"
+            cause = f"a layer's file is missing: {absent_count:,} of the values that its optimizer trains are in none"
             hidden.append(MissingError(cause, path=source.name, hint=_COPY_AGAIN))
 
     remark = f"joined from the files of {format_count(len(save.layers), 'layer')} of a DeepSpeed pipeline"
@@ -276,13 +276,20 @@ def _weigh_against_optimizer(save: _Save) -> tuple[int, bool]:
     This is for optimizers that keep no names. Files hold more if some parameters are frozen.
     """
     rank_count = save.count_ranks()
-    surplus = tied_count = 0
+    absent_count = 0
+    is_exact = True
     for rank in range(rank_count):
         stages, layers = save.stages[rank::rank_count], save.list_parameters(rank)
-        surplus += sum(_count_values(stage.trained) for stage in stages)
-        surplus -= sum(_count_values(layer.values()) for layer in layers)
-        tied_count += _count_tied(stages, layers) if surplus > 0 and layers else 0
-    return max(0, surplus - tied_count), surplus == tied_count
+        trained = [entry for stage in stages for entry in stage.trained]
+        held = [entry for layer in layers for entry in layer.values()]
+        unheld_count = surplus = _count_values(trained) - _count_values(held)
+        if not any(stage.is_flat for stage in stages):  # A frozen tensor then hides only the loss of one of its shape.
+            unheld = Counter(entry.shape for entry in trained) - Counter(entry.shape for entry in held)
+            unheld_count = sum(map(prod, unheld.elements()))
+        tied_count = _count_tied(stages, layers) if unheld_count > 0 and layers else 0
+        absent_count += max(0, unheld_count - tied_count)
+        is_exact &= surplus == tied_count
+    return absent_count, is_exact
 
 
 def _count_values(entries: Iterable[Entry]) -> int:

@@ -115,7 +115,8 @@ def _list_moments(optimizer: dict[str, Any]) -> list[PickledObject]:
         return []
     moments = []
     for _, state in optimizer["state"].iter_items():
-        values = map(get_named_items(state).get, _MOMENT_KEYS)
+        items = get_named_items(state)
+        values = [] if "projector" in items else map(items.get, _MOMENT_KEYS)  # GaLore's moments have a lower rank.
         moments += [value for value in values if type(value) is PickledObject and is_tensor(value)][:1]
     return moments
 
