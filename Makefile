@@ -61,12 +61,13 @@ fixtures: .venv-frameworks/installed
 	.venv-frameworks/bin/python fixtures/writers/runs.py
 
 BENCH ?= .bench
-WORKLOADS := $(addprefix $(BENCH)/,done adapters/done awkward/done megatron/done quantized/done zero3/done)
+WORKLOADS := $(addprefix $(BENCH)/,done adapters/done awkward/done megatron/done pipeline/done quantized/done zero3/done)
 
 $(BENCH)/done: SCRIPT = workloads
 $(BENCH)/adapters/done: SCRIPT = adapter_workloads
 $(BENCH)/awkward/done: SCRIPT = awkward_workloads
 $(BENCH)/megatron/done: SCRIPT = megatron_workloads
+$(BENCH)/pipeline/done: SCRIPT = pipeline_workloads
 $(BENCH)/quantized/done: SCRIPT = quantized_workloads
 $(BENCH)/zero3/done: SCRIPT = rank_workloads
 $(WORKLOADS): | .venv-frameworks/installed

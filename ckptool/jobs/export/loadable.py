@@ -37,7 +37,14 @@ from ckptool.pipeline import inputs
 from ckptool.pipeline.journal import Journal
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.targets import Target
-from ckptool.tables.rank_shares import DistributedTensors, MegatronRank, RefusedShare, ZeroModel, ZeroPartition
+from ckptool.tables.rank_shares import (
+    DistributedTensors,
+    MegatronRank,
+    PipelineStage,
+    RefusedShare,
+    ZeroModel,
+    ZeroPartition,
+)
 from ckptool.tensors.selection import Shape
 from ckptool.text import quote_for_shell
 
@@ -84,6 +91,8 @@ def _explain_joining(checkpoint: Checkpoint) -> str | None:
     share = None if catalog.is_joined else catalog.tables[0].rank_share
     if isinstance(share, RefusedShare) and isinstance(share.error, UnsupportedError):
         return share.error.hint
+    if isinstance(share, PipelineStage):
+        return "Name its folder, which joins the layers."
     if isinstance(share, MegatronRank) and share.unjoined:
         return "Convert it with Megatron's tools."
     if isinstance(share, DistributedTensors | MegatronRank | ZeroPartition) and share.world_size > 1:

@@ -113,7 +113,7 @@ class Folders:
 
     @property
     def untraceable(self) -> str | None:
-        """The most that one of the job's checkpoints could have lost without a sign."""
+        """What one of the job's checkpoints could have lost without a sign. The fewest words cover the most."""
         return min(self._contents.untraceable, key=len, default=None)
 
     def remember_untraceable(self, checkpoint: Checkpoint) -> None:

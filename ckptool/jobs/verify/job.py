@@ -180,7 +180,9 @@ def _judge_verify(rows: Sequence[VerifyRow], folders: Folders, *, has_edits: boo
     elif has_edits:
         finding = "The tensors are intact, but other files have changed since the download"
     else:
-        finding = "Intact"
+        finding = "The files that are there are intact" if folders.untraceable else "Intact"
+    if folders.untraceable and not is_damaged:
+        finding += f". The save would not show the loss of {folders.untraceable}"
     text = f"{finding}. {count_statuses(rows)}{folders.describe()}"
     has_finding = is_damaged or "misfit" in statuses
     return Verdict.of(text, has_error="error" in statuses, has_gap=not rows, has_finding=has_finding)
@@ -260,6 +262,8 @@ class _Verifier(Examiner[VerifyRow]):
             file_faults += [error for _, error in SharedChecks(self.engine, f"{key}unjoined", checksums).finish()]
             are_unjoined_sound = bool(checksums) and not file_faults
             file_faults += self.folders.iter_absent_ranks(checkpoint)
+        if self._expected is None:  # A manifest lists all that should be there.
+            self.folders.remember_untraceable(checkpoint)
         has_checksums = _has_any_checksum(checkpoint, covered_files)
         unindexed = find_unindexed(checkpoint)
         sorted_names = sorted(selected.tensor.name for selected in selections)
