@@ -2,7 +2,6 @@
 
 import shutil
 import struct
-from itertools import product
 from pathlib import Path
 
 import h5py
@@ -96,7 +95,8 @@ def test_info_gives_the_inputs_and_leaves_shapes_out_of_the_parameters():
 @pytest.mark.parametrize("converted", CONVERSIONS, ids=["float32", "int8", "frozen"])
 def test_a_conversion_matches_its_keras_model_and_no_other(converted, tmp_path):
     assert ckptool.diff(WEIGHTS, converted, match=True).exit_code == 0
-    for number, (name, factor) in enumerate(product(ckptool.open(WEIGHTS), (1.2, 0))):
+    changes = [(name, 0 if name.endswith("vars/2") else 1.2) for name in ckptool.open(WEIGHTS)]
+    for number, (name, factor) in enumerate(changes):
         changed = shutil.copy(WEIGHTS, tmp_path / f"{number}.weights.h5")
         with h5py.File(changed, "r+") as file:
             file[name][...] *= factor

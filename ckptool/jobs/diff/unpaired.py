@@ -24,6 +24,7 @@ from ckptool.tensors.selection import select_all
 
 _LEARNED_BUFFER = re.compile(
     r"(running|moving)_(mean|var|variance)\b|batch_stats[./]|e_score_correction_bias$|codebook\.embed$|layer_scalar$"
+    r"|batch_normalization(_\d+)?/vars/\d$|/ReadVariableOp(_\d+)?/resource$"
 )
 """Training sets these buffers, and the model computes with them, so they count as weights."""
 _NAME_OF_OPERATION = re.compile(r"[a-z_]+(_\d+)?|/.*_output_\d+")
