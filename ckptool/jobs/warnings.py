@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from ckptool import notes
-from ckptool.errors import CkptoolError, MissingError, UsageError, group_errors, identify_fault
+from ckptool.errors import CkptoolError, MissingError, UnsupportedError, UsageError, group_errors, identify_fault
 from ckptool.reader.checkpoint import Checkpoint, Namespace
 from ckptool.tensors.names import glob_matcher, is_glob, natural_order
 
@@ -39,7 +39,13 @@ def warn_of_damage(checkpoint: Checkpoint, reported: Iterable[CkptoolError] = ()
 
 def warn_of_unreported(damage: Iterable[CkptoolError], reported: Iterable[CkptoolError]) -> None:
     """Do what `warn_of_damage` does, for a job that has listed the damage already."""
-    warn_of_errors("the checkpoint is damaged", drop_reported(damage, reported))
+    errors = drop_reported(damage, reported)
+    warn_of_errors("the checkpoint is damaged", [error for error in errors if not _is_refusal(error)])
+    warn_of_errors("not every tensor can be read", filter(_is_refusal, errors))
+
+
+def _is_refusal(error: CkptoolError) -> bool:
+    return error.tensor is not None and isinstance(error, UnsupportedError)
 
 
 def warn_of_errors(heading: str, errors: Iterable[CkptoolError]) -> None:

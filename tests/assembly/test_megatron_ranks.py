@@ -248,6 +248,20 @@ def test_info_has_the_step_and_the_parameters(kind):
     assert (info.training.step, info.parameters) == (20, sum(array.size for array in LLAMA.arrays.values()))
 
 
+def test_the_step_of_a_later_torch_dist_save_is_among_its_items():
+    assert ckptool.info(LLAMA.folder / "later_torch_dist").training.step == 20
+
+
+@pytest.mark.parametrize("role", [(), "weight"])
+def test_master_weights_and_moments_take_no_partners_from_the_model(role):
+    checkpoint = ckptool.open(LLAMA.folder / "torch_dist")
+    state = {name: checkpoint[name].read() for name in checkpoint}
+    for slot, factor in (("fp32_param", 1), ("exp_avg", 0.01)):
+        state |= {f"optimizer.state.{slot}.{name}": checkpoint[name].read() * factor for name in checkpoint}
+    save("state.safetensors", state)
+    assert ckptool.diff("state.safetensors", LLAMA.folder / "converted", match=True, role=role).exit_code == 0
+
+
 @pytest.mark.parametrize("kind", ["run", "torch_dist"])
 @pytest.mark.parametrize("swapped", [("", ""), ("k_proj", "v_proj"), ("gate_proj", "up_proj")])
 def test_match_checks_a_conversion(kind, swapped):

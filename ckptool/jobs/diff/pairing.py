@@ -154,6 +154,8 @@ class PairedNames:
 
     def role_of(self, name: str) -> Role:
         """Return the role that the tensor has in B or, if only A has it, in A."""
+        if name not in self.stored_names_a and name not in self.stored_names_b:  # Its parts have taken its place.
+            name = self._aliases[name][0]
         if name in self.stored_names_b:
             return self._catalog_b.role_of(self.stored_names_b[name])
         return self._catalog_a.role_of(self.stored_names_a[name])

@@ -42,6 +42,8 @@ def match_tensors(
 
     If only the `selected` names of either side are wanted, the matches of others may be left out.
     """
+    a, b = _drop_lone_optimizer_state(a, b), _drop_lone_optimizer_state(b, a)
+    selected = [name for name in selected if name in a or name in b]
     known = match_latent_attention(a, b)
     if not known.matches:
         return _search(engine, a, b, selected)
@@ -54,6 +56,17 @@ def match_tensors(
         parts_a=found.parts_a | known.parts_a,
         parts_b=found.parts_b | known.parts_b,
     )
+
+
+def _drop_lone_optimizer_state(own: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """Leave out the optimizer's state if it lies beside a model, and the other side has none.
+
+    Its master weights and moments have the weights' shapes and much of their names, and would take their partners.
+    """
+    roles = {tensor.role for tensor in own.values()}
+    if not roles >= {"optimizer", "weight"} or any(tensor.role == "optimizer" for tensor in other.values()):
+        return own
+    return {name: tensor for name, tensor in own.items() if tensor.role != "optimizer" or name in other}
 
 
 def _search(engine: Engine, a: Mapping[str, Tensor], b: Mapping[str, Tensor], selected: Collection[str]) -> Matching:
