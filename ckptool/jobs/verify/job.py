@@ -256,11 +256,11 @@ class _Verifier(Examiner[VerifyRow]):
             results = [result_of_name.get(each.tensor.name, "") for each in selections]
         covered_files, file_faults = self._check_files(checkpoint, checks)
         covered_files |= hashed.intact
-        are_unjoined_sound = False
+        unjoined_status: Literal["ok", "unchecked"] | None = None
         if self._takes_everything and self.selectors == Selectors():
             checksums = list_unjoined_checksums(checkpoint)
             file_faults += [error for _, error in SharedChecks(self.engine, f"{key}unjoined", checksums).finish()]
-            are_unjoined_sound = bool(checksums) and not file_faults
+            unjoined_status = "ok" if checksums and not file_faults else "unchecked"
             file_faults += self.folders.iter_absent_ranks(checkpoint)
         if self._expected is None:  # A manifest lists all that should be there.
             self.folders.remember_untraceable(checkpoint)
@@ -291,8 +291,11 @@ class _Verifier(Examiner[VerifyRow]):
             rows.append(FailedRow(row, error) if error else row)
         for name, error in iter_losses(checkpoint, self.selectors):
             # Where it is not known how a tensor's parts fit together, their checksums still vouch for them.
-            is_sound = name and are_unjoined_sound and isinstance(error, UnsupportedError) and not self._with_digests
-            rows.append(VerifyRow(label, name, "ok") if is_sound else self.make_failed_row(label, error, name))
+            is_unjoined = name and checkpoint.catalog().is_joined and isinstance(error, UnsupportedError)
+            if is_unjoined and unjoined_status and not self._with_digests:
+                rows.append(VerifyRow(label, name, unjoined_status))
+            else:
+                rows.append(self.make_failed_row(label, error, name))
         rows += self._iter_rows_of_absent_tensors(label, checkpoint)
         if self._judges_fit:
             _add_misfits(rows, label, checkpoint)
