@@ -103,6 +103,25 @@ def test_an_outlier_that_sets_the_step_is_no_fault_of_the_other_rows(tmp_path):
     assert ckptool.diff(write(tmp_path / "f.onnx", {"w": values}), quantized, match=True).exit_code == 0
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_quantized_kernel_with_a_folded_batch_norm_passes(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    kernel = rng.standard_normal((16, 4, 3, 3), np.float32)
+    scale, shift, mean, variance = rng.uniform([[0.1], [-3], [-0.3], [0.02]], [[2], [3], [0.3], [1]], (4, 16))
+    norm = {"weight": scale, "bias": shift, "running_mean": mean, "running_var": variance}
+    save(tmp_path / "a.safetensors", {"conv.weight": kernel} | {f"bn.{k}": v.astype("f") for k, v in norm.items()})
+    factors = scale / np.sqrt(variance + 1e-5)
+    folded = kernel * factors.reshape(-1, 1, 1, 1)
+    steps = {"s": np.float32(np.abs(folded).max() / 127), "t": np.float32(1e-5)}
+    codes = {
+        "w_quantized": np.int8((folded / steps["s"]).round()),
+        "b_quantized": np.int32(((shift - mean * factors) / steps["t"]).round()),
+    }
+    nodes = node("DequantizeLinear", "w_quantized s", "y"), node("DequantizeLinear", "b_quantized t", "z")
+    path = write(tmp_path / "b.onnx", codes | steps, *nodes)
+    assert ckptool.diff(tmp_path / "a.safetensors", path, match=True).exit_code == 0
+
+
 def test_a_step_so_large_that_nothing_is_left_fails(tmp_path):
     parts = {"w_quantized": np.zeros((2, 2), np.int8), "s": np.float32(1000)}
     quantized = write(tmp_path / "q.onnx", parts, node("DequantizeLinear", "w_quantized s", "y"))

@@ -32,6 +32,8 @@ _EPSILONS = (1e-5, 1e-3, 1e-4, 1e-6)
 _MAX_MISFIT = 0.01
 """A candidate this near is taken for the partner. The full comparison decides whether it is right."""
 _MAX_QUANTIZED_MISFIT = 0.2
+_SHARE_OF_QUANTIZED_MISFIT = 1e-3
+"""So much does a quantized kernel count beside its bias in choosing the epsilon."""
 
 _NORM_PARTS = (
     ("weight", "bias", "running_mean", "running_var"),
@@ -207,9 +209,10 @@ def _fold_one(
         return _measure_misfit(shift + (bias_values - mean) * factors, candidate.read_column((0,)))
 
     # A quantized kernel is too coarse to tell the epsilon, but its bias is not.
+    share = 1 if partner.tensor.dtype in DTYPES else _SHARE_OF_QUANTIZED_MISFIT
     factors, bias_partner = min(
         ((factors, candidate) for factors in all_factors for candidate in in_b[shift.shape]),
-        key=lambda trial: measure(trial[0], layer, partner, placement) + measure_bias(*trial),
+        key=lambda trial: share * measure(trial[0], layer, partner, placement) + measure_bias(*trial),
     )
     fits = measure(factors, layer, partner, placement) <= partner.max_misfit
     if fits and measure_bias(factors, bias_partner) <= bias_partner.max_misfit:
