@@ -23,6 +23,17 @@ from tests.torture.damage_trials import Tally, attempt, print_findings, print_he
 MAX_MEMORY_BYTES = 6 * 1024**3  # of address space, most of which goes to tensorstore's threads
 
 
+class StoredCase(Case):
+    """A fixture whose expected values are its codes and scales."""
+
+    def __init__(self, name, folder=None):
+        super().__init__(name, folder)
+        self.model_options = {"dequantize": False}
+
+    def copy_to(self, parent):
+        return StoredCase(self.name, super().copy_to(parent).folder)
+
+
 class Target(NamedTuple):
     fixture: str
     files: str = "*"
@@ -33,6 +44,8 @@ class Target(NamedTuple):
     """This finds the fixture by its name."""
     has_shared_checksum: bool = False
     """Whether a checksum covers each file as a whole. One tensor may then read wrong, but `verify` must notice."""
+    marks_its_end: bool = True
+    """If not, a cut just between two tensors leaves a sound file with fewer."""
 
 
 TARGETS = [
@@ -71,6 +84,10 @@ TARGETS = [
     Target("onnx-typed"),
     Target("onnx-graphs"),
     Target("onnx-external", "*.onnx"),
+    Target("tflite-dtypes", case_type=StoredCase),
+    Target("tflite-int8", case_type=StoredCase),
+    Target("tflite-sparse"),
+    Target("graphdef-lists", marks_its_end=False),
     Target("archive-tar-tiny"),
     Target("archive-tar-gz", sealed="*"),
     Target("archive-gzipped", sealed="*"),
@@ -155,7 +172,8 @@ class Trials:
         expected = self.case.arrays
         known = getattr(self.case, "stored_parts", {}) | expected
         wrong = [name for name in values if name not in known or not _is_same(values[name], known[name])]
-        lost = [] if is_reported else sorted(expected.keys() - values.keys())
+        is_shorter_file = harm.bit is None and not self.target.marks_its_end
+        lost = [] if is_reported or is_shorter_file else sorted(expected.keys() - values.keys())
         is_unnoticed = self.target.has_shared_checksum and not is_reported
         if (wrong or lost) and (harm.bit is None or fnmatch(harm.file, self.target.sealed) or is_unnoticed):
             raise AssertionError(f"wrong values in {wrong}, and no word of losing {lost}")
