@@ -1,4 +1,4 @@
-"""Reads what an adapter holds: the settings in its `adapter_config.json`, and its tensors, sorted by what they do.
+"""Reads what a PEFT adapter holds: the settings in its `adapter_config.json`, and its tensors, sorted by what they do.
 
 A setting or a tensor whose effect on the weights ckptool does not compute is refused. Names here are those of the
 model that PEFT wrapped.
@@ -14,6 +14,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from ckptool.assembly.adapters.patterns import Pattern
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.derived import Operand
 from ckptool.assembly.side_files import SideFile
@@ -67,8 +68,6 @@ _NAMED_TENSOR = re.compile(
     re.DOTALL,
 )
 """In the state dict of a PEFT model, an adapter's tensors have its name in theirs, most often `default`."""
-_KOHYA_TENSOR = re.compile(r"^lora_(unet|te\d?)_|[._]lora[._](down|up)\.weight$|\.(hada_w1_a|lokr_w1)$")
-_DIFFUSERS_TENSOR = re.compile(r"^(unet|transformer|diffusion_model|text_encoder(_\d)?)\..*\.lora_[AB]\.weight$")
 
 
 class _PeftFields(Struct, frozen=True):
@@ -83,11 +82,11 @@ class _PeftFields(Struct, frozen=True):
     lora_bias: bool = False
     fan_in_fan_out: bool = False
     init_lora_weights: bool | str = True
-    target_modules: list[str] | str | None = None
-    exclude_modules: list[str] | str = []
+    target_modules: frozenset[str] | str | None = None
+    exclude_modules: frozenset[str] | str = frozenset()
     layers_to_transform: list[int] | int = []
     layers_pattern: list[str] | str = []
-    target_parameters: list[str] = []
+    target_parameters: frozenset[str] = frozenset()
     modules_to_save: list[str] = []
     trainable_token_indices: list[_Row] | dict[str, list[_Row]] = []
     ensure_weight_tying: bool = False
@@ -100,6 +99,8 @@ class LoraConfig(_PeftFields, frozen=True, kw_only=True):
     """An adapter's settings, and what they say of each module."""
 
     expressions: Expressions
+    ranks: Pattern[int]
+    alphas: Pattern[float]
 
     @property
     def release(self) -> tuple[int, ...]:
@@ -114,11 +115,11 @@ class LoraConfig(_PeftFields, frozen=True, kw_only=True):
 
     def rank_of(self, target: str) -> int:
         """Return the rank of a targeted module or parameter."""
-        return self._look_up_pattern(self.rank_pattern, target, self.r)
+        return self.ranks.look_up(target)
 
     def scale_of(self, target: str) -> float:
         """Return the number by which the product of a target's two factors is multiplied."""
-        alpha = self._look_up_pattern(self.alpha_pattern, target, self.lora_alpha)
+        alpha = self.alphas.look_up(target)
         rank = self.rank_of(target)
         return alpha / math.sqrt(rank) if self.use_rslora else alpha / rank
 
@@ -150,9 +151,7 @@ class LoraConfig(_PeftFields, frozen=True, kw_only=True):
         return next((rows for end, rows in self.trainable_token_indices.items() if module.endswith(end)), [])
 
     def iter_expressions(self) -> Iterator[str]:
-        """Yield the regular expressions that names are matched against."""
-        for key in (*self.rank_pattern, *self.alpha_pattern):
-            yield _pattern_expression(key)
+        """Yield the regular expressions that names are matched against, apart from those of the two patterns."""
         for setting in (self.target_modules, self.exclude_modules):
             if isinstance(setting, str):
                 yield setting
@@ -171,18 +170,12 @@ class LoraConfig(_PeftFields, frozen=True, kw_only=True):
                 return int(match["layer"])
         return None
 
-    def _look_up_pattern(self, patterns: Mapping[str, T], target: str, default: T) -> T:
-        """Return the value of the first key that matches the end of `target`, from a dot on."""
-        for key, value in patterns.items():
-            if self.expressions.match(_pattern_expression(key), target):
-                return value
-        return patterns.get(target, default)
-
-    def _matches(self, setting: list[str] | str, name: str) -> bool:
-        """Return whether `name` matches a regular expression, or ends in one of a list of dotted names."""
+    def _matches(self, setting: str | frozenset[str], name: str) -> bool:
+        """Return whether `name` matches a regular expression, or ends in one of some dotted names."""
         if isinstance(setting, str):
             return self.expressions.fullmatch(setting, name) is not None
-        return any(name == end or name.endswith(f".{end}") for end in setting)
+        parts = name.split(".")
+        return any(".".join(parts[start:]) in setting for start in range(len(parts)))
 
 
 class LoraLayer(Struct):
@@ -247,13 +240,24 @@ def parse_config(side_file: SideFile) -> LoraConfig:
     if not side_file.exists:
         hint = "Name the folder that PEFT's `save_pretrained` wrote."
         raise MissingError("this file is missing, so the adapter's scale is not known", path=path, hint=hint)
-    settings = {key: value for key, value in side_file.content.items() if value is not None}
+    return parse_settings(side_file.content, path)
+
+
+def parse_settings(stored: Mapping[str, Any], path: str) -> LoraConfig:
+    """Return PEFT's settings, wherever they were stored, or raise if the adapter cannot be merged with them."""
+    settings = {key: value for key, value in stored.items() if value is not None}
     _refuse_other_methods(settings, path)
     try:
         checked = msgspec.convert(settings, _PeftFields)
     except (msgspec.ValidationError, OverflowError) as error:
         raise CorruptError(f"a setting is not valid ({error})", path=path) from error
-    config = LoraConfig(**msgspec.structs.asdict(checked), expressions=Expressions(path))
+    expressions = Expressions(path)
+    config = LoraConfig(
+        **msgspec.structs.asdict(checked),
+        expressions=expressions,
+        ranks=Pattern(checked.rank_pattern, checked.r, expressions),
+        alphas=Pattern(checked.alpha_pattern, checked.lora_alpha, expressions),
+    )
     for expression in config.iter_expressions():
         config.expressions.require_valid(expression)
     if not all(math.isfinite(alpha) for alpha in (config.lora_alpha, *config.alpha_pattern.values())):
@@ -288,20 +292,13 @@ def _refuse_changed_base(initialization: bool | str, path: str) -> None:
     raise UnsupportedError(f"{setting}, and ckptool does not know whether that changed the base", path=path)
 
 
-def _pattern_expression(key: str) -> str:
-    return rf"(.*\.)?({key})$"
-
-
 def _as_list(value: list[T] | T) -> list[T]:
     return value if isinstance(value, list) else [value]
 
 
-def refuse_other_layouts(adapter: Catalog, *, has_config: bool) -> None:
-    """Raise if the tensors are named as the LoRA files of image models are."""
-    for name in adapter.entries:
-        if _KOHYA_TENSOR.search(name) or (not has_config and _DIFFUSERS_TENSOR.match(name)):
-            cause = "this is a LoRA in the layout of Kohya, LyCORIS or diffusers, and only PEFT's is merged"
-            raise UnsupportedError(cause, path=adapter.path, tensor=name)
+def has_peft_factors(adapter: Catalog) -> bool:
+    """Return whether an adapter has factors under PEFT's names, which diffusers uses too."""
+    return any(_UNKNOWN_TENSOR.search(name) for name in adapter.entries)
 
 
 def sort_tensors(adapter: Catalog, config: LoraConfig) -> AdapterContents:

@@ -1,4 +1,4 @@
-"""Merges each LoRA layer of an adapter into the tensor that it adapts.
+"""Merges each LoRA layer of a PEFT adapter into the tensor that it adapts.
 
 `merge_module` takes the layers of `target_modules`: linear layers, embeddings, convolutions and torch's attention.
 `merge_parameters` takes those of `target_parameters`, which adapt bare tensors such as stacked experts.
@@ -220,8 +220,8 @@ def merge_parameters(
         if parameter.stored_as is None:
             _merge_separate_experts(model, layer, parameter, update)
         elif is_stack:
-            updates = [model.at_strength(replace(update, expert=expert)) for expert in range(update.experts)]
-            model.apply_update(Place(parameter.stored_as), StackedExpertsPiece, update.operands, updates=updates)
+            updates = [replace(update, expert=expert) for expert in range(update.experts)]
+            model.add_to_stack(Place(parameter.stored_as), updates, update.operands)
         else:
             model.add_update(Place(parameter.stored_as), update)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -13,7 +15,8 @@ from ckptool.assembly.adapters.contents import (
     LoraLayer,
     PeftStateDict,
     parse_config,
-    refuse_other_layouts,
+    has_peft_factors,
+    parse_settings,
     sort_tensors,
 )
 from ckptool.assembly.adapters.layers import Orientations, find_parameters, merge_module, merge_parameters
@@ -21,10 +24,14 @@ from ckptool.assembly.adapters.model import FLOAT_DTYPES, AdaptedModel, Place, l
 from ckptool.assembly.adapters.pieces import TokenRowsPiece, make_factor_cache
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.derived import Operand
-from ckptool.assembly.side_files import read_side_file
+from ckptool.assembly.side_files import SideFile, read_side_file
+from ckptool.assembly.families import find_family
+from ckptool.assembly.adapters.dialects import split_name
+from ckptool.assembly.adapters.modules import METADATA_KEY, merge_modules, name_kinds, read_diffusers_scales, read_mlx_scale, sort_modules
 from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, is_head
-from ckptool.errors import CorruptError, UnsupportedError, join_abridged, short_path
+from ckptool.errors import CorruptError, UnsupportedError, UsageError, join_abridged, short_path
 
+_DIFFUSERS_PREFIX = re.compile(r"(unet|transformer|diffusion_model|text_encoders?(_\d)?)\.|lora_(unet|te\d?)_")
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 
 
@@ -65,22 +72,10 @@ def _merge_state_dict(whole: Catalog, state_dict: PeftStateDict, strength: float
 
 def _merge(base: Catalog, adapter: Catalog, strength: float) -> Catalog:
     config_file = read_side_file(adapter, ADAPTER_CONFIG_NAME)
-    refuse_other_layouts(adapter, has_config=config_file.exists)
-    config = parse_config(config_file)
-    contents = sort_tensors(adapter, config)
-    _require_float_factors(contents, adapter.path)
     model_config_file = read_side_file(base, CONFIG_NAME)
-    model = AdaptedModel(base, model_config_file.content, config, contents, strength)
-
-    # PEFT loads the saved tensors first, and then merges module by module, from the embedding to the head.
-    _load_saved_tensors(model, contents)
-    _load_token_rows(model, contents.token_rows)
-    _merge_layers(model, contents.layers, adapter.path)
-    model.finish()
-
-    changed = {name for name, entry in model.entries.items() if entry is not base.entries.get(name)}
-    notes = [_describe_merge(model, contents, changed, adapter.path), *model.notes]
-    notes += _describe_skipped_layers(model, contents.layers)
+    merge_dialect = _merge_peft if _is_peft(adapter, config_file) else _merge_other_dialect
+    model, notes = merge_dialect(base, model_config_file.content, adapter, config_file, strength)
+    changed = model.list_changed()
     return replace(
         base,
         entries=model.entries,
@@ -96,6 +91,65 @@ def _merge(base: Catalog, adapter: Catalog, strength: float) -> Catalog:
             if name in changed and entry is not model.entries[name] and entry.shape == model.entries[name].shape
         },
     )
+
+
+def _is_peft(adapter: Catalog, config_file: SideFile) -> bool:
+    """Return whether an adapter needs PEFT's config. diffusers' factors have the same names, and need none."""
+    names = adapter.entries
+    splits = [split for name in names if (split := split_name(name))]
+    if not has_peft_factors(adapter):
+        return not splits and config_file.content.get("fine_tune_type") != "full"
+    has_alphas = any(part == "alpha" and f"{module}.lora_A.weight" in names for module, part in splits)
+    if has_alphas or METADATA_KEY in adapter.tables[0].read_metadata():
+        return False
+    file_name = os.path.basename(adapter.shards[0].file.path)
+    is_saved_by_peft = file_name.startswith("adapter_model") or any("base_model.model." in name for name in names)
+    if "peft_type" in config_file.content or is_saved_by_peft:
+        return True
+    is_of_diffusers = file_name.startswith("pytorch_lora_weights") or all(map(_DIFFUSERS_PREFIX.match, names))
+    return not (is_of_diffusers or find_family({name: entry.shape for name, entry in names.items()}))
+
+
+def _merge_other_dialect(
+    base: Catalog, model_config: dict[str, Any], adapter: Catalog, config_file: SideFile, strength: float
+) -> tuple[AdaptedModel, list[str]]:
+    """Return the model with an adapter of kohya, LyCORIS, diffusers, ComfyUI or mlx-lm merged in, and the notes."""
+    no_settings = parse_settings({"peft_type": "LORA"}, adapter.path)
+    model = AdaptedModel(base, model_config, no_settings, AdapterContents(), strength)
+    if config_file.content.get("fine_tune_type") == "full":  # mlx-lm saves the layers that it trained, whole.
+        if strength != 1:
+            raise UsageError("it holds whole weights, and no update for `adapter_scale=`", path=adapter.path)
+        kind = "full"
+        for name, entry in adapter.entries.items():
+            model.replace_with_saved(name, Operand(name, entry))
+    else:
+        modules = sort_modules(adapter)
+        is_mlx = any(module.has("lora_") for module in modules)
+        merge_modules(model, adapter, modules, read_mlx_scale(config_file) if is_mlx else read_diffusers_scales(adapter))
+        kind = name_kinds(modules)
+    model.finish()
+    return model, [_describe_merge(model, f"{kind} adapter", adapter.path), *model.notes]
+
+
+def _merge_peft(
+    base: Catalog, model_config: dict[str, Any], adapter: Catalog, config_file: SideFile, strength: float
+) -> tuple[AdaptedModel, list[str]]:
+    """Return the model with a PEFT adapter merged in, and the notes."""
+    config = parse_config(config_file)
+    contents = sort_tensors(adapter, config)
+    _require_float_factors(contents, adapter.path)
+    model = AdaptedModel(base, model_config, config, contents, strength)
+
+    # PEFT loads the saved tensors first, and then merges module by module, from the embedding to the head.
+    _load_saved_tensors(model, contents)
+    _load_token_rows(model, contents.token_rows)
+    _merge_layers(model, contents.layers, adapter.path)
+    model.finish()
+
+    notes = [_describe_peft_merge(model, contents, adapter.path), *model.notes]
+    if strength != 1 and (contents.saved or contents.copies or contents.token_rows):
+        notes.append("the tensors that the adapter holds whole are not scaled, as in PEFT")
+    return model, notes + _describe_skipped_layers(model, contents.layers)
 
 
 def _is_head(module: str) -> bool:
@@ -183,20 +237,25 @@ def _is_targeted(config: LoraConfig, layers: Sequence[LoraLayer]) -> bool:
     return config.targets_module(target) is not False
 
 
-def _describe_merge(model: AdaptedModel, contents: AdapterContents, changed: set[str], adapter_path: str) -> str:
+def _describe_merge(model: AdaptedModel, adapter: str, adapter_path: str) -> str:
+    changed = model.list_changed()
+    added = sorted(changed - model.base.entries.keys())
+    count = len(changed) - len(added)
+    note = f"{short_path(adapter_path)}: this {adapter} is merged into {count} {'tensor' if count == 1 else 'tensors'}"
+    if model.strength != 1:
+        note += f" at a scale of {model.strength:g}"
+    return f"{note}, and adds {join_abridged(added, 4)}" if added else note
+
+
+def _describe_peft_merge(model: AdaptedModel, contents: AdapterContents, adapter_path: str) -> str:
     config = model.config
     method = "DoRA" if config.use_dora else "LoRA"
     if config.use_rslora:
         method = f"rank-stabilized {method}"
-    added = sorted(changed - model.base.entries.keys())
-    count = len(changed) - len(added)
     settings = f"rank {config.r}, alpha {config.lora_alpha:g}"
     if config.rank_pattern or config.alpha_pattern:
         settings += ", with patterns"
-    noun = "tensor" if count == 1 else "tensors"
-    note = f"{short_path(adapter_path)}: this {method} adapter ({settings}) is merged into {count} {noun}"
-    if added:
-        note += f", and adds {join_abridged(added, 4)}"
+    note = _describe_merge(model, f"{method} adapter ({settings})", adapter_path)
     for layer in contents.layers:
         renamed = model.names.renaming.apply(f"{layer.module}.").removesuffix(".")
         if renamed != layer.module and model.names.list_children(layer.module):

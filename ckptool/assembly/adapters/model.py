@@ -25,6 +25,7 @@ from ckptool.assembly.adapters.pieces import (
     PaddedPiece,
     RowDoraPiece,
     SavedPiece,
+    StackedExpertsPiece,
     Update,
 )
 from ckptool.assembly.catalog import Catalog
@@ -164,7 +165,7 @@ class AdaptedModel:
     def add_update(self, place: Place, update: Update, magnitudes: Magnitudes | None = None) -> None:
         """Add an update to a weight, and scale the sum to DoRA's `magnitudes`."""
         if magnitudes is None:
-            self.apply_update(place, LoraPiece, update.operands, update=self.at_strength(update))
+            self.apply_update(place, LoraPiece, update.operands, update=self._at_strength(update))
             return
         piece_type = ColumnDoraPiece if magnitudes.are_of_columns else RowDoraPiece
         operands = [*update.operands, magnitudes.lengths]
@@ -172,10 +173,22 @@ class AdaptedModel:
 
     def add_difference(self, place: Place, difference: Operand, scaling: Update) -> None:
         """Add to a tensor another of its shape, times the scale of `scaling`."""
-        self.apply_update(place, DifferencePiece, [difference, *scaling.operands], update=self.at_strength(scaling))
+        self.apply_update(place, DifferencePiece, [difference, *scaling.operands], update=self._at_strength(scaling))
 
-    def at_strength(self, update: Update) -> Update:
-        """Return an update times the strength that the user has asked for."""
+    def add_to_stack(self, place: Place, updates: Sequence[Update], operands: Sequence[Operand]) -> None:
+        """Add to each matrix of a stack of experts its own update. `operands` are the tensors behind all of them."""
+        self.apply_update(place, StackedExpertsPiece, operands, updates=[*map(self._at_strength, updates)])
+
+    def widen_float8(self, name: str) -> None:
+        """Show a float8 tensor that has no scale as float32. In 8 bits, most of an update would be rounded away."""
+        entry = self.entries[name]
+        siblings = self.names.list_children(name.rpartition(".")[0])
+        if entry.dtype.startswith("float8") and not any("scale" in sibling for sibling in siblings):
+            widened = replace(_make_saved_entry(Operand(name, entry), "float32"), role=entry.role)
+            for tied_name in self._tied_names[name]:
+                self.entries[tied_name] = self.unadapted[tied_name] = widened
+
+    def _at_strength(self, update: Update) -> Update:
         return replace(update, scale=update.scale * self.strength)
 
     def apply_update(
@@ -245,6 +258,10 @@ class AdaptedModel:
                 del self.entries[name]
         if embedding:
             self._follow_vocabulary(self.base.entries[embedding].shape[0], self.entries[embedding].shape[0])
+
+    def list_changed(self) -> set[str]:
+        """Return the names of the tensors that the adapter has changed or added."""
+        return {name for name, entry in self.entries.items() if entry is not self.base.entries.get(name)}
 
     def _untying_error(self, name: str, others: str) -> CkptoolError:
         cause = f"the adapter changes it apart from {others}, to which the model ties it, so it cannot be merged"
