@@ -287,7 +287,7 @@ def test_a_config_that_disagrees_with_the_tensors_is_refused(tmp_path, name, set
         (adding({f"{ADAPTED_QUERY}.lora_A.weight": zeros(0)}), ckptool.UsageError, r"\[8, 2\] and \[0\]"),
         (adding({f"{ADAPTED_QUERY}.lora_B.weight": zeros()}), ckptool.UsageError, r"\[\] and \[2, 8\]"),
         (adding({f"{ADAPTED_QUERY}.lora_A.weight": np.zeros((2, 8), np.int8)}), ckptool.UnsupportedError, "int8"),
-        (adding({"lora_unet_mid.lora_down.weight": zeros(2, 8)}), ckptool.UnsupportedError, "Kohya"),
+        (adding({"lora_unet_mid.lora_down.weight": zeros(2, 8)}), ckptool.UsageError, "missing from the base"),
     ],
 )
 def test_every_tensor_of_an_adapter_must_be_used(tmp_path, edit, error, words):
@@ -335,13 +335,10 @@ def test_parameters_that_cannot_be_told_apart_are_refused(tmp_path):
         ckptool.open(base, adapter=save_adapter(tmp_path / "a", factors, target_parameters=["w1", "w3"]))
 
 
-def test_a_missing_config_is_named_and_a_diffusers_file_is_recognised(tmp_path):
+def test_a_missing_config_is_named(tmp_path):
     case = AdapterCase("plain", tmp_path)
     (case.adapter / "adapter_config.json").unlink()
     with pytest.raises(ckptool.MissingError, match=r"adapter_config\.json: this file is missing"):
-        case.open()
-    case.edit_adapter(renaming(lambda name: name.replace("base_model.model.", "unet.")))
-    with pytest.raises(ckptool.UnsupportedError, match="diffusers"):
         case.open()
 
 

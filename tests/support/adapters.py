@@ -1,4 +1,4 @@
-"""The adapters that PEFT wrote, with the tensors that its `merge_and_unload` gave."""
+"""The adapters that PEFT and other libraries wrote, with the tensors that their own merges gave."""
 
 import json
 import shutil
@@ -14,6 +14,8 @@ from tests.support.files import save
 
 ADAPTERS = FIXTURES / "adapters"
 ADAPTER_CASES = sorted(path.name for path in (ADAPTERS / "cases").iterdir())
+DIALECTS = FIXTURES / "dialects"
+DIALECT_CASES = sorted(path.stem for path in (DIALECTS / "merged").iterdir())
 
 
 def load(path):
@@ -24,10 +26,13 @@ class AdapterCase:
     """An adapter and its base. With `folder`, they are copies there that a test may change."""
 
     def __init__(self, name, folder=None):
-        merged_path = ADAPTERS / f"merged/{name}.safetensors"
+        """`name` is one of `ADAPTER_CASES`, or of `DIALECT_CASES`, which name their base too."""
+        case, _, base = name.partition("--")
+        root = DIALECTS if base else ADAPTERS
+        merged_path = root / f"merged/{name}.safetensors"
         with safe_open(merged_path, "numpy") as file:
-            self.base = ADAPTERS / "bases" / file.metadata()["base"]
-        self.adapter = ADAPTERS / "cases" / name
+            self.base = root / "bases" / (base or file.metadata()["base"])
+        self.adapter = root / "cases" / case
         self.changed = load(merged_path)
         self.merged = load(self.base) | self.changed
         if folder:
@@ -47,7 +52,7 @@ class AdapterCase:
         save(self.adapter / "adapter_model.safetensors", edit(load(self.adapter)))
 
     def check(self, checkpoint=None, rename=str):
-        """Assert that a checkpoint has PEFT's merged tensors, and the base's own bits in all the others."""
+        """Assert that a checkpoint has the library's merged tensors, and the base's own bits in all the others."""
         checkpoint = self.open() if checkpoint is None else checkpoint
         assert set(checkpoint) == {rename(name) for name in self.merged}
         for name, expected in self.merged.items():

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from ckptool.assembly.adapters.contents import LoraConfig, LoraLayer
 from ckptool.assembly.adapters.model import AdaptedModel, Place
-from ckptool.assembly.adapters.pieces import FactorCache, LowRankUpdate, Magnitudes, StackedExpertsPiece, Update
+from ckptool.assembly.adapters.pieces import FactorCache, LowRankUpdate, Magnitudes, Update
 from ckptool.assembly.derived import Operand
 from ckptool.conventions import CONV1D_MODEL_TYPES, has_conv1d_name
 from ckptool.errors import UnsupportedError

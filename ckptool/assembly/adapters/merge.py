@@ -14,20 +14,27 @@ from ckptool.assembly.adapters.contents import (
     LoraConfig,
     LoraLayer,
     PeftStateDict,
-    parse_config,
     has_peft_factors,
+    parse_config,
     parse_settings,
     sort_tensors,
 )
+from ckptool.assembly.adapters.dialects import split_name
 from ckptool.assembly.adapters.layers import Orientations, find_parameters, merge_module, merge_parameters
 from ckptool.assembly.adapters.model import FLOAT_DTYPES, AdaptedModel, Place, list_config_changes
+from ckptool.assembly.adapters.modules import (
+    METADATA_KEY,
+    merge_modules,
+    name_kinds,
+    read_diffusers_scales,
+    read_mlx_scale,
+    sort_modules,
+)
 from ckptool.assembly.adapters.pieces import TokenRowsPiece, make_factor_cache
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.derived import Operand
-from ckptool.assembly.side_files import SideFile, read_side_file
 from ckptool.assembly.families import find_family
-from ckptool.assembly.adapters.dialects import split_name
-from ckptool.assembly.adapters.modules import METADATA_KEY, merge_modules, name_kinds, read_diffusers_scales, read_mlx_scale, sort_modules
+from ckptool.assembly.side_files import SideFile, read_side_file
 from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, is_head
 from ckptool.errors import CorruptError, UnsupportedError, UsageError, join_abridged, short_path
 
@@ -94,17 +101,21 @@ def _merge(base: Catalog, adapter: Catalog, strength: float) -> Catalog:
 
 
 def _is_peft(adapter: Catalog, config_file: SideFile) -> bool:
-    """Return whether an adapter needs PEFT's config. diffusers' factors have the same names, and need none."""
+    """Return whether an adapter needs PEFT's config. Those of diffusers and LyCORIS may have the same names."""
     names = adapter.entries
     splits = [split for name in names if (split := split_name(name))]
-    if not has_peft_factors(adapter):
-        return not splits and config_file.content.get("fine_tune_type") != "full"
-    has_alphas = any(part == "alpha" and f"{module}.lora_A.weight" in names for module, part in splits)
-    if has_alphas or METADATA_KEY in adapter.tables[0].read_metadata():
+    factored = {module for module, part in splits if part != "alpha"}
+    has_alphas = any(part == "alpha" and module in factored for module, part in splits)
+    is_of_mlx = "lora_parameters" in config_file.content and not has_peft_factors(adapter)
+    if has_alphas or METADATA_KEY in adapter.tables[0].read_metadata() or is_of_mlx:
         return False
     file_name = os.path.basename(adapter.shards[0].file.path)
     is_saved_by_peft = file_name.startswith("adapter_model") or any("base_model.model." in name for name in names)
-    if "peft_type" in config_file.content or is_saved_by_peft:
+    if is_saved_by_peft or not splits:
+        return True
+    if not has_peft_factors(adapter):
+        return False
+    if "peft_type" in config_file.content:
         return True
     is_of_diffusers = file_name.startswith("pytorch_lora_weights") or all(map(_DIFFUSERS_PREFIX.match, names))
     return not (is_of_diffusers or find_family({name: entry.shape for name, entry in names.items()}))
@@ -125,7 +136,9 @@ def _merge_other_dialect(
     else:
         modules = sort_modules(adapter)
         is_mlx = any(module.has("lora_") for module in modules)
-        merge_modules(model, adapter, modules, read_mlx_scale(config_file) if is_mlx else read_diffusers_scales(adapter))
+        merge_modules(
+            model, adapter, modules, read_mlx_scale(config_file) if is_mlx else read_diffusers_scales(adapter)
+        )
         kind = name_kinds(modules)
     model.finish()
     return model, [_describe_merge(model, f"{kind} adapter", adapter.path), *model.notes]

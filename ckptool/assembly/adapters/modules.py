@@ -38,6 +38,8 @@ METADATA_KEY = "lora_adapter_metadata"
 _LYCORIS_EPSILON = 2.0**-23
 _STACKED_EXPERTS = re.compile(r"(.+)\.switch_mlp\.(gate_proj|up_proj|down_proj)")
 _MIXTRAL_MODULES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+_KEYS_OF_BASE = ("ss_base_model_version", "modelspec.architecture")
+_ORIGINAL_TRANSFORMER_BLOCK = re.compile(r"(joint|double|single)_blocks")
 _KIND_OF_PART = {"hada_w1_a": "LoHa", "lokr_w1": "LoKr", "lokr_w1_a": "LoKr", "down": "LoRA", "lora_a": "LoRA"}
 
 
@@ -192,34 +194,38 @@ def _iter_matches(module: Module, index: ModuleIndex) -> Iterator[tuple[Module, 
     yield module, match
 
 
-def _find_families(base: Catalog, adapter: Catalog) -> tuple[str | None, str | None]:
-    return (
-        find_family({name: entry.shape for name, entry in base.entries.items()}),
-        find_family({name: entry.shape for name, entry in adapter.entries.items()}),
+def _describe_families(base: Catalog, adapter: Catalog) -> str:
+    """Return a sentence on what the adapter seems to be for, if its shapes or its metadata tell."""
+    base_family, family = (
+        find_family({name: entry.shape for name, entry in catalog.entries.items()}) for catalog in (base, adapter)
     )
-
-
-def _describe_families(base_family: str | None, family: str | None) -> str:
-    if family is None or family == base_family:
+    if family is None:
+        metadata = adapter.tables[0].read_metadata()
+        family = next((f'"{metadata[key]}"' for key in _KEYS_OF_BASE if metadata.get(key)), None)
+    if family is None:
         return ""
+    if family == base_family:
+        return f". Both seem to be for {family}"
     return f". It seems to be for {family}" + (f", and the base is {base_family}" if base_family else "")
 
 
 def _unmatched_error(base: Catalog, adapter: Catalog, unmatched: Sequence[str], count: int) -> CkptoolError:
     """Return the error for the modules of an adapter that the base lacks, with what can be told of the reason."""
-    base_family, family = _find_families(base, adapter)
     names = join_abridged([f'"{name}"' for name in unmatched], 3)
     cause = f"the adapter does not fit: the base lacks {len(unmatched)} of its {count} modules: {names}"
     hint = "Check that this is the model on which the adapter was trained."
-    components = {split_component(name)[0] for name in unmatched}
-    if all(component.startswith("text_") for component in components) and len(unmatched) < count:
+    if all(split_component(name)[0].startswith("text_") for name in unmatched) and len(unmatched) < count:
         hint = "Those are a text encoder's. Name the whole pipeline, or export the adapter without them (`exclude=`)."
-    elif family and family == base_family and len(unmatched) == count:
-        hint = (
-            f"Both seem to be {family}, which has its authors' naming and that of diffusers. ckptool does not "
-            "translate these names, so merge the adapter into a copy of the model that has its naming."
+    elif _has_original_naming(base) != _has_original_naming(adapter):
+        hint += (
+            " If it is, only one of the two has diffusers' names, which ckptool translates for Stable Diffusion 1, 2 "
+            "and XL, Flux 1 and Wan alone. Take a copy of the model that is named as the adapter is."
         )
-    return UsageError(cause + _describe_families(base_family, family), path=base.path, hint=hint)
+    return UsageError(cause + _describe_families(base, adapter), path=base.path, hint=hint)
+
+
+def _has_original_naming(catalog: Catalog) -> bool:
+    return any(map(_ORIGINAL_TRANSFORMER_BLOCK.search, catalog.entries))
 
 
 class _Merger:
@@ -391,7 +397,7 @@ class _Merger:
         if self._model.holds_codes(name) and not self._model.entries[name].dtype.startswith("float8"):
             return self._model.quantized_error(name)
         reason = f'its "{module.name}" has {module.describe_shapes()}, and the base\'s weight is {list(match.shape)}'
-        return self._model.misfit_error(name, reason + _describe_families(*_find_families(self._model.base, self._adapter)))
+        return self._model.misfit_error(name, reason + _describe_families(self._model.base, self._adapter))
 
 
 def _take_magnitudes(magnitudes: Magnitudes, outputs: range | None) -> Magnitudes:
