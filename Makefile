@@ -54,6 +54,7 @@ fixtures: .venv-frameworks/installed
 	.venv-frameworks/bin/python fixtures/make.py
 	.venv-frameworks/bin/python fixtures/writers/adapters.py
 	.venv-frameworks/bin/python fixtures/writers/architectures.py
+	.venv-frameworks/bin/python fixtures/writers/dialects.py
 	.venv-frameworks/bin/python fixtures/writers/download.py
 	.venv-frameworks/bin/python fixtures/writers/families.py
 	.venv-frameworks/bin/python fixtures/writers/quantized.py

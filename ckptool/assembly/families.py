@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from math import prod
 from typing import NamedTuple
 
-from ckptool.assembly.adapters.dialects import split_name
+from ckptool.assembly.dialects import split_name
 from ckptool.tensors.selection import Shape
 
 

@@ -105,7 +105,7 @@ def merge_module(model: AdaptedModel, layer: LoraLayer, orientations: Orientatio
     model.untie(name)
     outputs = range(layer.b.shape[0])
     update = LowRankUpdate(a=layer.a, b=layer.b, scale=scale, is_transposed=is_transposed, outputs=outputs, cache=cache)
-    model.add_update(Place(name), update, layer.magnitudes and Magnitudes(layer.magnitudes, is_transposed))
+    model.add_update(Place(name), update, Magnitudes(layer.magnitudes, is_transposed) if layer.magnitudes else None)
     if layer.bias:
         _merge_bias(model, layer.module, layer.bias, scale)
 

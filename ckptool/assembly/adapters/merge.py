@@ -19,7 +19,6 @@ from ckptool.assembly.adapters.contents import (
     parse_settings,
     sort_tensors,
 )
-from ckptool.assembly.adapters.dialects import split_name
 from ckptool.assembly.adapters.layers import Orientations, find_parameters, merge_module, merge_parameters
 from ckptool.assembly.adapters.model import FLOAT_DTYPES, AdaptedModel, Place, list_config_changes
 from ckptool.assembly.adapters.modules import (
@@ -33,6 +32,7 @@ from ckptool.assembly.adapters.modules import (
 from ckptool.assembly.adapters.pieces import TokenRowsPiece, make_factor_cache
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.derived import Operand
+from ckptool.assembly.dialects import split_name
 from ckptool.assembly.families import find_family
 from ckptool.assembly.side_files import SideFile, read_side_file
 from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, is_head

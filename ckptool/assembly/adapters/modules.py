@@ -15,12 +15,12 @@ from msgspec.structs import replace
 
 from ckptool.assembly.adapters import products
 from ckptool.assembly.adapters.contents import LoraConfig, parse_settings
-from ckptool.assembly.adapters.dialects import split_name
 from ckptool.assembly.adapters.model import AdaptedModel, Place
 from ckptool.assembly.adapters.namings import Link, Match, ModuleIndex, split_component
 from ckptool.assembly.adapters.pieces import DenseUpdate, LowRankUpdate, Magnitudes, Update, make_factor_cache
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.derived import Operand
+from ckptool.assembly.dialects import split_name
 from ckptool.assembly.families import find_family
 from ckptool.assembly.side_files import SideFile
 from ckptool.assembly.views import reshape, slice_axis, transpose, unstack

@@ -254,7 +254,8 @@ class ColumnDoraPiece(DoraPiece, dict=True):
         for start in range(0, rows, step):
             box = (range(start, min(rows, start + step)), *map(range, self.shape[1:]))
             sums += sum_squares(self._add_update(box, self._sum_dtype), axis=0)
-        return sums.reshape(self.shape[1], -1).sum(axis=1)
+        sums_of_channels: Array = sums.reshape(self.shape[1], -1).sum(axis=1)
+        return sums_of_channels
 
 
 class StackedExpertsPiece(MergedPiece):

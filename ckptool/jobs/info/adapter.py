@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import TypeAlias, TypeVar
 
-from ckptool.assembly.adapters.dialects import split_name
+from ckptool.assembly.dialects import split_name
 from ckptool.conventions import ADAPTER_CONFIG_NAME
 from ckptool.errors import CkptoolError
 from ckptool.jobs.info.results import Adapter, Fields
