@@ -103,6 +103,24 @@ def test_a_conversion_matches_its_keras_model_and_no_other(converted, tmp_path):
         assert ckptool.diff(changed, converted, match=True).exit_code == 1, (name, factor)
 
 
+def test_two_conversions_match_however_the_converter_numbered_them(tmp_path):
+    stem = next(name for name in KERAS.arrays if f"{name}1" in KERAS.arrays).encode()
+    data = bytearray(Path(KERAS.path).read_bytes())
+    first, second = (data.index(struct.pack("<I", len(name)) + name + b"\0") for name in (stem, stem + b"1"))
+    # Each of the two tensors is given the other's name, through the distance that leads to it.
+    places = range(0, len(data) - 4, 4)
+    targets = {at: at + struct.unpack_from("<I", data, at)[0] for at in places}
+    [one], [other] = ([at for at in places if targets[at] == name and at != name] for name in (first, second))
+    for at, name in ((one, stem + b"1"), (other, stem)):
+        data += bytes(-len(data) % 4)
+        struct.pack_into("<I", data, at, len(data) - at)
+        data += struct.pack("<I", len(name)) + name + b"\0"
+    (tmp_path / "model.tflite").write_bytes(data)
+    assert ckptool.diff(KERAS.path, tmp_path / "model.tflite").exit_code == 1
+    for other_conversion in (tmp_path / "model.tflite", CONVERSIONS[1]):
+        assert ckptool.diff(KERAS.path, other_conversion, match=True).exit_code == 0
+
+
 def test_a_folder_stands_for_its_checkpoint_and_not_for_the_exports(tmp_path):
     for path in (WEIGHTS, *CONVERSIONS):
         shutil.copy(path, tmp_path)

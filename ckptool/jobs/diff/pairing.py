@@ -101,12 +101,17 @@ class PairedNames:
         from ckptool.jobs.diff.matching.layout_choice import mark_misordered_queries
         from ckptool.jobs.diff.matching.steps import match_tensors
 
+        if self.a.format == self.b.format == "tflite" and all(new == old for new, old in self.stored_names_a.items()):
+            from ckptool.jobs.diff.matching.counters import renumber
+
+            self.stored_names_b = renumber(self.a, self.b)
+            self._names = dict.fromkeys(natural_order(self.stored_names_a | self.stored_names_b))
         lost_names = {name for name, stored in self.stored_names_a.items() if stored not in self._catalog_a.entries}
         lost_names.update(self.b.lost)
         names = [name for name in self._names if name not in lost_names]
-        stored_a = self.stored_names_a
+        stored_a, stored_b = self.stored_names_a, self.stored_names_b
         tensors_a = {name: Tensor(self.a, stored_a[name], self._catalog_a) for name in names if name in stored_a}
-        tensors_b = {name: Tensor(self.b, name, self._catalog_b) for name in names if name in self.stored_names_b}
+        tensors_b = {name: Tensor(self.b, stored_b[name], self._catalog_b) for name in names if name in stored_b}
         # Roles are left out, since they follow from the pairs.
         selected = Selectors(selectors.include, selectors.exclude).match(self) if selectors.include else []
         self._matching = match_tensors(engine, tensors_a, tensors_b, [name for name, _ in selected])
