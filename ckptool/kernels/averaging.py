@@ -25,11 +25,18 @@ def choose_sum_dtype(dtypes: Collection[str], target: str, count: int) -> str:
 def average_blocks(blocks: Iterable[Array], count: int, dtype: str) -> Array:
     """Return the mean of `count` blocks, in `dtype`. It is not finite where a term is not, or the sum overflows."""
     terms = map(_decode, blocks)
-    total = next(terms).astype(dtype, order="C")
+    first = next(terms)
+    total = first.astype(dtype, order="C")
+    # Nothing is wider than float64, in which a third of three equal values may not be that value.
+    is_frozen = np.ones(first.shape, bool) if first.dtype in (np.float64, np.complex128) else None
     with np.errstate(all="ignore"):
         for term in terms:
             np.add(total, term, out=total, dtype=dtype)
+            if is_frozen is not None:
+                is_frozen &= term == first
         total /= count
+    if is_frozen is not None:
+        np.copyto(total, first, where=is_frozen & np.isfinite(total))
     return total
 
 

@@ -59,6 +59,8 @@ def assert_mean(path, steps, dtype=None):
         if latest.dtype.kind not in "ib":
             wide = np.complex128 if latest.dtype.kind == "c" else np.float64
             expected = np.mean([step[name].astype(wide) for step in steps], axis=0).astype(dtype or latest.dtype)
+        if name == "frozen":
+            expected = latest.astype(expected.dtype)
         assert (got[name].dtype, got[name].shape) == (expected.dtype, expected.shape), name
         assert got[name].tobytes() == expected.tobytes(), name
 

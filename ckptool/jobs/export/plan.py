@@ -109,14 +109,15 @@ def _plan_tensors(checkpoint: Checkpoint, request: Request) -> list[PlannedTenso
     strict = not request.keeps_old_plan
     if request.dtype and request.dtype not in writer.bits:
         raise UsageError(f"{writer.name} cannot hold {request.dtype}")
+    path = checkpoint.path  # It asks the file system, which is too slow to do for each tensor.
     with counting_lost_tensors(checkpoint):
         matches = _match_writable(checkpoint, request)
-        new_names = request.renames.apply([match.name for match in matches], checkpoint.path, strict=strict)
+        new_names = request.renames.apply([match.name for match in matches], path, strict=strict)
         match_of_name = dict(zip(new_names, matches, strict=True))
         shapes = {name: match.tensor.shape for name, match in match_of_name.items()}
-        transposed = find_transposed(request.transpose, shapes, checkpoint.path, strict=strict)
+        transposed = find_transposed(request.transpose, shapes, path, strict=strict)
         plan = [
-            _plan_tensor(name, match, request, checkpoint.path, is_transposed=name in transposed)
+            _plan_tensor(name, match, request, path, is_transposed=name in transposed)
             for name, match in match_of_name.items()
         ]
     _note_widened(plan, writer)
