@@ -92,6 +92,8 @@ class _CommandWithSelectorHints(TyperCommand):
         extra = super().parse_args(ctx, args)
         if extra and "://" in extra[0]:
             ctx.fail(f"The argument {extra[0]} is one too many.")
+        if extra and ctx.params.get("average"):
+            ctx.fail("--average takes one folder or one pattern. Put a pattern in quotes, or the shell expands it.")
         if extra:
             from ckptool.text import quote_for_shell
 

@@ -107,6 +107,7 @@ def test_the_command_takes_a_pattern(run, out):
     done = command("export", save_run(run) / "checkpoint-[12]00", out, "--average", "all")
     assert b"steps 100 and 200" in done.stdout + done.stderr
     assert_mean(out, [make(100), make(200)])
+    assert b"in quotes" in command("export", *run.iterdir(), out, "--average", "all", code=2).stderr
 
 
 def test_other_options_apply_to_each_step(run, out):
