@@ -1,6 +1,8 @@
 """The layouts that describe each weight in its own file: ComfyUI's, torchao's and GGUF's."""
 
 import json
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import gguf
 import ml_dtypes
@@ -9,6 +11,7 @@ import pytest
 
 import ckptool
 from ckptool import MissingError, UnsupportedError
+from ckptool.pipeline.migrations.refusals import require_continuable
 from tests.support import pickles
 from tests.support.cases import assert_same
 from tests.support.files import save
@@ -152,6 +155,15 @@ def test_pickled_torchao_weights_go_into_a_folder_as_values(tmp_path):
     exported = ckptool.open(tmp_path / "out", dequantize=False)
     for name, values in PICKLED.arrays.items():
         PICKLED.assert_close(exported[name][...], values)
+
+
+@pytest.mark.parametrize("name", ["torchao-pickled", "comfyui-layers", "auto-round-floats", "gptq-auto-round"])
+def test_an_earlier_job_goes_on_only_if_it_saw_the_same_weights(name):
+    journal = SimpleNamespace(first_version=3, refusal_error=ValueError, load=lambda *_: None)
+    path = QuantizedCase(name).path
+    require_continuable(journal, ckptool.open(path, dequantize=False))
+    with nullcontext() if name.startswith("gptq") else pytest.raises(ValueError, match="could not decode"):
+        require_continuable(journal, ckptool.open(path))
 
 
 def test_gguf_scales_multiply_fp8_and_what_llama_quantize_makes_of_it(tmp_path):

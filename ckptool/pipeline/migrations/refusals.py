@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.roles import find_roles
 from ckptool.conventions import TIE_KEY
 from ckptool.pipeline.journal import Journal
@@ -43,6 +44,9 @@ def require_continuable(journal: Journal, checkpoint: Checkpoint) -> None:
         return
     if TIE_KEY in checkpoint.open_catalog.config_changes:
         raise journal.refusal_error("an earlier ckptool began this job, and merged adapters into tied weights wrongly")
+    catalog = checkpoint.open_catalog
+    if any(map(_has_newly_decoded_weights, catalog.parts.values() if catalog.parts else [catalog])):
+        raise journal.refusal_error("an earlier ckptool began this job, and could not decode its quantized weights")
     job = journal.load("job", dict[str, Any]) or {}
     selectors = msgspec.convert(job.get("selection", {}), Selectors)
     if not selectors.roles:
@@ -57,6 +61,23 @@ def require_continuable(journal: Journal, checkpoint: Checkpoint) -> None:
     if changed_names:
         cause = f'an earlier ckptool began this job, and chose its tensors by another role for "{changed_names[0]}"'
         raise journal.refusal_error(cause)
+
+
+def _has_newly_decoded_weights(catalog: Catalog) -> bool:
+    """Return whether a model shows weights that were refused, lost or shown as stored before version 4."""
+    stored = {name: entry for table in catalog.tables for name, entry in table.entries.items()}
+    if any(table.format == "gguf" for table in catalog.tables):
+        return bool(catalog.quantization) or any(entry.dtype == "float8_e4m3fn" for entry in stored.values())
+    for name, weight in catalog.stored_parts.items():
+        entry = catalog.entries.get(weight or "")
+        if entry is None or entry.error:
+            continue
+        has_block_axis = name in stored and len(stored[name].shape) == 3 and len(entry.shape) == 2
+        if catalog.quantization in ("torchao", "onnx") or (entry.dtype.startswith("fp8") and has_block_axis):
+            return True
+        if catalog.quantization in ("comfyui", "auto-round") and entry.dtype.startswith(("int8", "mxfp", "nvfp")):
+            return True
+    return False
 
 
 def _find_old_roles(checkpoint: Checkpoint) -> dict[str, Role]:
