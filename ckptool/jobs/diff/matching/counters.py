@@ -34,7 +34,7 @@ def renumber(a: Checkpoint, b: Checkpoint) -> dict[str, str]:
     groups_a, groups_b = (
         group_by(side.values(), lambda tensor: (find_family(tensor.name), tensor.shape)) for side in (a, b)
     )
-    paired = {}
+    paired: dict[str, str] = {}
     for key, tensors in groups_a.items():
         paired.update(_pair_nearest(tensors, groups_b.get(key, [])))
     taken = set(paired.values())
