@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from ckptool.discovery.contents import open_first_readable
 from ckptool.discovery.finder import SourceFinder
-from ckptool.discovery.rank_names import LayerName, ZeroName, parse_engine_name
+from ckptool.discovery.rank_names import LayerName, ZeroName, are_unjoined_deepspeed_names, parse_engine_name
 from ckptool.discovery.source import Source
 from ckptool.limits import MAX_SHARDS
 from ckptool.tables.rank_shares import PipelineStage
@@ -28,10 +28,10 @@ def find_layer_sets(finder: SourceFinder, paths: Sequence[str], *, needs_stages:
         folder, name = os.path.split(path)
         if LayerName.parse(name) or parse_engine_name(name):
             members_of_folder.setdefault(folder, []).append(path)
-    whole_of_path = {}
+    whole_of_path: dict[str, Source] = {}
     for folder, members in members_of_folder.items():
         layers = {layer for path in members if (layer := LayerName.parse(path))}
-        if not layers or len(members) < 2 or (needs_stages and len(layers) == len(members)):
+        if len(layers) == len(members) and (needs_stages or len(members) == 1):
             continue
         if whole := _find_save(finder, folder, layers):
             whole_of_path |= dict.fromkeys(members, whole)
@@ -46,14 +46,16 @@ def _find_save(finder: SourceFinder, folder: str, layers: set[LayerName]) -> Sou
     if any(layer not in layers for name in names if (layer := LayerName.parse(name))):
         return None
     engine_names = {parsed for name in names if (parsed := parse_engine_name(name))}
+    if not layers and any(name.rank is not None for name in engine_names) and not are_unjoined_deepspeed_names(names):
+        return None  # The search for a save of ZeRO opens its model file anyway.
     stage_names = sorted((name for name in engine_names if name.is_model), key=str)
     files = [finder.find_containing(posixpath.join(folder, str(name))) for name in stage_names]
     if table := open_first_readable(finder.store, filter(None, files)):
         if not isinstance(table.rank_share, PipelineStage):
             return None
         engine_names |= _list_expected(table.rank_share, engine_names)
-    elif len({layer.number for layer in layers}) == 1 and not engine_names:
-        return None  # These are the ranks of one layer.
+    elif not layers or (len({layer.number for layer in layers}) == 1 and not engine_names):
+        return None  # The ranks of one layer are no pipeline.
 
     # A stage's file comes first, since it has the step and the settings.
     ordered: list[ZeroName | LayerName] = [*sorted((name for name in engine_names if name.is_model), key=_by_rank)]

@@ -51,6 +51,8 @@ class ZeroPartition(RankShare):
     """The sizes of the flat buffers with any padding that was cut off, which are the same on every rank."""
     parameter_paddings: list[Shape] | None
     """The number of unused values after each parameter of each group."""
+    parameter_names: list[str]
+    """The parameters of which this rank has some values, if it names them."""
 
 
 class MegatronPlace(NamedTuple):
@@ -99,11 +101,13 @@ class PipelineStage(RankShare):
     step: int | None
     tensor_parallel_size: int | None
     data_parallel_size: int
-    parameter_shapes: dict[str, Shape] | None
-    """The trained parameters, which ZeRO names as `3.weight`, or as `tied_modules.KEY.weight`."""
+    parameters: dict[str, Shape | None]
+    """The trained parameters that it names, as `3.weight` or `tied_modules.KEY.weight`, and any shapes."""
+    names_all: bool
+    """Whether those are all. The bfloat16 optimizer names only those in the first data-parallel rank's partition."""
     buffer_names: list[str]
     trained: list[Entry]
-    """Without ZeRO, a tensor of the optimizer for each trained parameter, of the same shape but with no name."""
+    """From an optimizer that keeps no names, a tensor for each trained parameter, of the same shape."""
     is_flat: bool
     """Whether each of those is a whole group of parameters, laid end to end."""
 

@@ -33,7 +33,7 @@ from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, short_path
 from ckptool.formats.replicas import MIXED_SAVES_HINT
 from ckptool.tables.pieces import StridedPiece
-from ckptool.tables.rank_shares import PipelineStage
+from ckptool.tables.rank_shares import PipelineStage, ZeroPartition
 from ckptool.tables.table import Entry
 from ckptool.tensors.names import glob_matcher
 from ckptool.tensors.selection import Shape
@@ -68,7 +68,7 @@ def join_layers(source: Source, shards: Sequence[Shard]) -> Catalog | None:
     entries |= {name: replace(entry, role="buffer") for name, entry in entries.items() if save.is_buffer(name)}
     lost |= _find_lost_names(save)
     hidden = list(save.hiding_errors)
-    is_accounted_for = any(stage.parameter_shapes is not None for stage in save.stages)
+    is_accounted_for = save.names_all
     losses = [error for error in lost.values() if not isinstance(error, UnsupportedError)]
     if not (hidden or losses) and any(stage.trained for stage in save.stages):
         absent_count, is_accounted_for = _weigh_against_optimizer(save)
@@ -101,6 +101,7 @@ class _Save:
         """Those of the errors behind which there may be tensors whose names are not known."""
         self._first_layer: tuple[str, LayerName] | None = None
         stage_of_file: dict[str, PipelineStage] = {}
+        partitions: list[ZeroPartition] = []
         for shard in shards:
             name = parse_engine_name(os.path.basename(shard.file.path))
             error = shard.error
@@ -108,6 +109,8 @@ class _Save:
                 self._add_layer(layer, shard)
             elif shard.table and isinstance(shard.table.rank_share, PipelineStage):
                 stage_of_file[shard.file.path] = shard.table.rank_share
+            elif shard.table and isinstance(shard.table.rank_share, ZeroPartition):
+                partitions.append(shard.table.rank_share)
             elif name and name.is_model:
                 error = _explain_lost_stage(shard)
                 self.hiding_errors.append(error)
@@ -116,6 +119,12 @@ class _Save:
         if self.layers:
             require_one_save(path, "steps", {file: stage.step for file, stage in stage_of_file.items()})
             require_one_save(path, "numbers of stages", {file: each.world_size for file, each in stage_of_file.items()})
+        self.parameters: dict[str, Shape | None] = {name: None for each in partitions for name in each.parameter_names}
+        """The trained parameters that any file names."""
+        for stage in self.stages:
+            self.parameters |= stage.parameters
+        has_all_partitions = len(partitions) == sum(stage.data_parallel_size for stage in self.stages)
+        self.names_all = bool(self.parameters) and (has_all_partitions or all(each.names_all for each in self.stages))
         self._buffer_names = {name for stage in self.stages for name in stage.buffer_names}
         self._tied_buffer_names = {match[1] for name in self._buffer_names if (match := _TIED_NAME.fullmatch(name))}
 
@@ -133,7 +142,7 @@ class _Save:
         """Return the number of tensor-parallel ranks. Each has a stage's file that names the same layers."""
         counts = [max(ranks) + 1 for ranks in self.layers.values()]
         counts += [stage.tensor_parallel_size or 1 for stage in self.stages]
-        names = Counter(name for stage in self.stages for name in stage.parameter_shapes or ())
+        names = Counter(name for stage in self.stages for name in stage.parameters)
         return max(counts + [count for name, count in names.items() if _NUMBERED_NAME.fullmatch(name)])
 
     def explain_absent(self, number: int, rank: int) -> CkptoolError:
@@ -250,11 +259,10 @@ def _join_parts(name: str, parts: dict[str, Entry], cut: Cut | None) -> Entry:
 def _find_lost_names(save: _Save) -> dict[str, CkptoolError]:
     """Return the parameters and buffers that the stages name, and whose layers have no file."""
     opened = {number for number, shards in save.layers.items() if any(shard.table for shard in shards.values())}
-    shapes = {name: shape for stage in save.stages for name, shape in (stage.parameter_shapes or {}).items()}
     lost: dict[str, CkptoolError] = {}
     error_of_layer: dict[int, CkptoolError] = {}
     untied = set()
-    for name in (*shapes, *(name for stage in save.stages for name in stage.buffer_names)):
+    for name in (*save.parameters, *(name for stage in save.stages for name in stage.buffer_names)):
         if match := _NUMBERED_NAME.fullmatch(name):
             untied.add(number := int(match[1]))
             if number not in opened:
@@ -262,9 +270,9 @@ def _find_lost_names(save: _Save) -> dict[str, CkptoolError]:
 
     # A tied layer is named by its key, so its file is one whose number the stages do not name.
     tables = [shard.table for number in opened - untied for shard in save.layers[number].values() if shard.table]
-    held = {(name, entry.shape) for table in tables for name, entry in table.entries.items()}
+    held = {(name, shape) for table in tables for name, entry in table.entries.items() for shape in (entry.shape, None)}
     error = MissingError("the file of a tied layer is missing", path=save.path, hint=_COPY_AGAIN)
-    for name, shape in shapes.items():
+    for name, shape in save.parameters.items():
         if (match := _TIED_NAME.fullmatch(name)) and (match[1], shape) not in held and not save.hiding_errors:
             lost[name] = error
     return lost

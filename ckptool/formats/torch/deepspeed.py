@@ -89,10 +89,12 @@ def _find_unjoined_layout(top_level: dict[str, Any]) -> str | None:
 
 
 def _read_stage(container: Container, top_level: dict[str, Any]) -> PipelineStage:
-    shapes = None
-    if top_level.get("param_shapes") is not None:
-        shapes = {name: shape for group in _parse_groups(container, top_level) for name, shape in group.items()}
     optimizer = get_named_items(top_level.get("optimizer"))
+    parameters: dict[str, Shape | None] = dict.fromkeys(_list_partitioned_names(optimizer))
+    has_shapes = top_level.get("param_shapes") is not None
+    for group in _parse_groups(container, top_level) if has_shapes else ():
+        parameters |= group
+    data_parallel_size = _parse_world_size(top_level.get("dp_world_size", 1))
     flat_groups = optimizer.get("fp32_groups_flat")  # In 16 bits, the optimizer wraps torch's.
     tensors = flat_groups or _list_moments(get_named_items(optimizer.get("optimizer_state_dict")) or optimizer)
     degree = get_named_items(top_level.get("checkpoint_parallel_dimensions")).get("tp_degree")
@@ -101,12 +103,19 @@ def _read_stage(container: Container, top_level: dict[str, Any]) -> PipelineStag
         world_size=_parse_world_size(top_level.get("mp_world_size", 1)),
         step=step if type(step) is int else None,
         tensor_parallel_size=None if degree is None else _parse_world_size(degree),
-        data_parallel_size=_parse_world_size(top_level.get("dp_world_size", 1)),
-        parameter_shapes=shapes,
+        data_parallel_size=data_parallel_size,
+        parameters=parameters,
+        names_all=has_shapes or (bool(parameters) and data_parallel_size == 1),
         buffer_names=[name for name in top_level.get("buffer_names") or () if type(name) is str],
         trained=[describe_tensor(container, tensor) for tensor in tensors],
         is_flat=bool(flat_groups),
     )
+
+
+def _list_partitioned_names(state: dict[str, Any]) -> list[str]:
+    """Return the parameters that lie in one rank's partition. Early releases do not name them."""
+    groups = state.get("param_slice_mappings")
+    return [name for group in groups for name in get_named_items(group)] if type(groups) is list else []
 
 
 def _list_moments(optimizer: dict[str, Any]) -> list[PickledObject]:
@@ -167,6 +176,7 @@ def _read_partition(container: Container, state: dict[str, Any]) -> ZeroPartitio
         flat_buffers=flat_buffers,
         padded_sizes=sizes,
         parameter_paddings=None if paddings is None else [_parse_counts(group) for group in paddings],
+        parameter_names=_list_partitioned_names(state),
     )
 
 
