@@ -20,9 +20,9 @@ from ckptool.storage.store import Store
 _WILDCARD = re.compile(r"\*|\?+")
 _RANKS_PER_ROUND = 8
 """The search ends once this many ranks in a row are absent, so that one missing rank does not hide the rest."""
-_LAYERS_PER_ROUND = 4
-_MAX_EMPTY_ROUNDS = 8
-"""A pipeline's functions have no files, so the search for layers goes on through this many rounds without one."""
+_FIRST_LAYERS = 4
+_MAX_LAYER_GAP = 100
+"""A pipeline's functions have no files, so the search for layers goes on through this many numbers without one."""
 _ZERO_NAMES = [
     str(ZeroName(is_model=True, rank=None)),
     *(str(ZeroName(is_model=True, rank=rank)) for rank in (0, 1)),
@@ -110,18 +110,19 @@ def _probe_rank_folder(store: Store, folder: str) -> bool:
 
 def _probe_layers(store: Store, folder: str) -> None:
     """Ask for the files of a DeepSpeed pipeline's layers, if one of the first few is there."""
-    ranks: list[int | None] = [None, 0]
-    numbers = range(_LAYERS_PER_ROUND)
-    rounds_left = 1
-    while rounds_left and numbers.stop < limits.MAX_SHARDS:
-        found = store.find_existing(folder, [str(LayerName(number, rank)) for number in numbers for rank in ranks])
-        if numbers.start == 0 and found and (first := LayerName.parse(found[0])):
-            ranks = [first.rank]
-            while first.rank == 0 and store.find_existing(folder, [str(first._replace(rank=len(ranks)))]):
-                ranks.append(len(ranks))
-            store.find_existing(folder, [str(LayerName(number, rank)) for number in numbers for rank in ranks])
-        rounds_left = _MAX_EMPTY_ROUNDS if found else rounds_left - 1
-        numbers = range(numbers.stop, numbers.stop + _LAYERS_PER_ROUND)
+    first_names = [str(LayerName(number, rank)) for number in range(_FIRST_LAYERS) for rank in (None, 0)]
+    first = next(map(LayerName.parse, store.find_existing(folder, first_names)), None)
+    if first is None:
+        return
+    layers: list[LayerName] = []
+    numbers = range(_MAX_LAYER_GAP)
+    while numbers and numbers.stop < limits.MAX_SHARDS:
+        found = store.find_existing(folder, [str(LayerName(number, first.rank)) for number in numbers])
+        layers += filter(None, map(LayerName.parse, found))
+        numbers = range(numbers.stop, max(layer.number for layer in (first, *layers)) + 1 + _MAX_LAYER_GAP)
+    for rank in range(1, limits.MAX_SHARDS) if first.rank == 0 else ():
+        if not store.find_existing(folder, [str(layer._replace(rank=rank)) for layer in layers]):
+            break
 
 
 def _is_rank_pattern(url: str) -> bool:
