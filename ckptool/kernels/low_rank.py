@@ -4,6 +4,8 @@ BLAS sums in an order that depends on the shapes that it is given. So every prod
 the tiles lie on a grid that starts at the weight's corner. A tile is also too small for BLAS to start threads for it.
 """
 
+from __future__ import annotations
+
 from math import isqrt
 
 import numkong
@@ -71,10 +73,24 @@ def add_product(weight: Array, left: Array, right: Array, *, scale: float, corne
             step_start = first_tile * height - top
             start, stop = max(0, step_start), min(len(weight), step_start + len(tiles) * height)
             update = product.reshape(len(tiles) * height, -1)[start - step_start : stop - step_start, columns]
-            if weight.dtype == np.float64:
-                update = update.astype(np.float64)
-            update += _widen_float16(weight[start:stop])
-            out[start:stop] = _narrow_float16(update, out.dtype)
+            _store_sum(weight[start:stop], update, out[start:stop])
+
+
+def add_matrix(weight: Array, matrix: Array, *, scale: float, out: Array) -> None:
+    """Store `weight + scale * matrix` in `out`, summed as `add_product` does. The matrix is float32."""
+    rows_per_step = max(1, _VALUES_PER_STEP // weight.shape[1])
+    with np.errstate(all="ignore"):
+        for start in range(0, len(weight), rows_per_step):
+            rows = slice(start, start + rows_per_step)
+            _store_sum(weight[rows], matrix[rows] * np.float32(scale), out[rows])
+
+
+def _store_sum(weight: Array, update: Array, out: Array) -> None:
+    """Store `weight + update` in `out`. This may overwrite `update`."""
+    if weight.dtype == np.float64:
+        update = update.astype(np.float64)
+    update += _widen_float16(weight)
+    out[...] = _narrow_float16(update, out.dtype)
 
 
 def _widen_float16(values: Array) -> Array:
@@ -104,10 +120,10 @@ def as_float32(values: Array) -> Array:
         return _widen_float16(values).astype(np.float32, copy=False)
 
 
-def multiply(first: Array, second: Array) -> Array:
+def multiply(first: Array, second: Array, out: Array | None = None) -> Array:
     """Return the products of the values, as float32. The arrays broadcast."""
     with np.errstate(all="ignore"):
-        product: Array = as_float32(first) * as_float32(second)
+        product: Array = np.multiply(as_float32(first), as_float32(second), out=out)
     return product
 
 

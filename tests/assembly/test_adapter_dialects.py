@@ -109,6 +109,25 @@ def test_one_part_takes_its_own_tensors_and_no_others(tmp_path, part, prefix):
         assert_close(tensor[()], case.merged[f"{part}.{name}"])
 
 
+def test_an_adapter_keeps_its_scale_when_its_text_encoders_are_left_out(tmp_path):
+    case = AdapterCase("diffusers-metadata--pipeline")
+    ckptool.export(case.adapter, tmp_path / "unet.safetensors", exclude="text_encoder*")
+    for name, tensor in ckptool.open(case.base / "unet", adapter=tmp_path / "unet.safetensors").items():
+        assert_close(tensor[()], case.merged[f"unet.{name}"])
+
+
+def test_a_tokenizer_beside_a_lone_file_is_not_the_adapters(tmp_path):
+    case = AdapterCase("loha--layers", tmp_path)
+    (case.adapter / "tokenizer.json").write_text("{}")
+    ckptool.export(case.base, f"{tmp_path}/merged/", adapter=case.adapter)
+    assert [path.name for path in (tmp_path / "merged").iterdir()] == ["model.safetensors"]
+
+
+def test_a_model_is_no_adapter(merge):
+    with pytest.raises(ckptool.UsageError, match="none of its tensors is named as those of a LoRA"):
+        merge({"q.weight": random(3, 4)}, {"q.weight": random(3, 4)})
+
+
 def test_whole_differences_are_added_without_alpha(merge):
     base = {"model.diffusion_model.q.weight": random(3, 4), "model.diffusion_model.q.bias": random(3)}
     base |= {"model.diffusion_model.norm.weight": random(4), "model.diffusion_model.table": random(1, 2, 3)}

@@ -95,6 +95,8 @@ TARGETS = [
     Target("torch-unzipped"),
     Target("tokens", case_type=DamagedAdapter),
     Target("pickled", "*.bin", sealed="*", case_type=DamagedAdapter),
+    Target("lokr-tucker--layers", case_type=DamagedAdapter),
+    Target("mlx-dora--llama", "a*", case_type=DamagedAdapter),
     Target("bitsandbytes-layers", case_type=DamagedQuantizedCase),
     Target("text-dynamic-channels", case_type=DamagedOnnxCase),
     Target("vision-operators-channels", case_type=DamagedOnnxCase),

@@ -111,7 +111,7 @@ def _is_peft(adapter: Catalog, config_file: SideFile) -> bool:
         return False
     file_name = os.path.basename(adapter.shards[0].file.path)
     is_saved_by_peft = file_name.startswith("adapter_model") or any("base_model.model." in name for name in names)
-    if is_saved_by_peft or not splits:
+    if is_saved_by_peft or (not splits and config_file.exists):
         return True
     if not has_peft_factors(adapter):
         return False

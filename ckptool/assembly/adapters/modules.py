@@ -104,6 +104,9 @@ def sort_modules(adapter: Catalog) -> list[Module]:
             raise UnsupportedError(f"an adapter of dtype {tensor.dtype} is not merged", path=adapter.path, tensor=name)
         if part == "alpha" and math.prod(tensor.shape) != 1:
             raise CorruptError(f"an alpha is one number, and not {list(tensor.shape)}", path=adapter.path, tensor=name)
+    if not parts_by_module:
+        cause = "none of its tensors is named as those of a LoRA, LoHa or LoKr in a layout that ckptool knows"
+        raise UsageError(cause, path=adapter.path)
     if unknown:
         cause = f"no LoRA, LoHa or LoKr has such tensors, so they cannot be merged: {join_abridged(unknown, 3)}"
         hint = "To merge the others alone, export the adapter without these (`exclude=`)."

@@ -76,9 +76,9 @@ class DenseUpdate(Update, eq=False, kw_only=True):
         return replace(self, matrix=slice_axis(self.matrix, 0, outputs.start, outputs.stop))
 
     def add_to(self, weight: Array, rows: range, columns: range, out: Array) -> None:
-        from ckptool.kernels.low_rank import add_scaled
+        from ckptool.kernels.low_rank import add_matrix
 
-        out[...] = add_scaled(weight.astype(out.dtype, copy=False), self.matrix.read((rows, columns)), self.whole_scale)
+        add_matrix(weight, self.matrix.read((rows, columns)), scale=self.whole_scale, out=out)
 
 
 class LowRankUpdate(Update, eq=False, kw_only=True):

@@ -52,7 +52,8 @@ class _HadamardPiece(DerivedPiece):
     def compute(self, box: Region) -> Array:
         from ckptool.kernels.low_rank import multiply
 
-        return multiply(self.operands[0].read(box), self.operands[1].read(box))
+        first, second = (operand.read(box) for operand in self.operands)
+        return multiply(first, second, out=first)  # A product is computed anew for each read.
 
 
 class _KroneckerPiece(DerivedPiece):
@@ -76,7 +77,7 @@ class _KroneckerPiece(DerivedPiece):
             top = row * height
             start, stop = max(rows.start, top), min(rows.stop, top + height)
             values = read_inner(range(start - top, stop - top))
-            product[start - rows.start : stop - rows.start] = multiply(row_multiples[:, None], values[:, None, :])
+            multiply(row_multiples[:, None], values[:, None, :], out=product[start - rows.start : stop - rows.start])
         return product.reshape(region_shape(box))
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, TypeAlias
 
 from ckptool.assembly.catalog import Catalog
-from ckptool.assembly.side_files import SideFile, list_side_folders
+from ckptool.assembly.side_files import SideFile, list_side_folders, read_side_file
 from ckptool.conventions import (
     ADAPTER_CONFIG_NAME,
     CONFIG_NAME,
@@ -158,7 +158,8 @@ def find_model_files(checkpoint: Checkpoint, catalog: Catalog, given_path: str) 
         for found in places:
             files = {name: file for name, file in found.items() if not _is_of_tokenizer(name)} | files
         adapter = checkpoint.inputs.get("adapter")
-        if adapter is not None:  # An adapter that adds tokens is saved with the tokenizer that has them.
+        # An adapter that adds tokens is saved with the tokenizer that has them. A lone file may lie among any others.
+        if adapter is not None and read_side_file(adapter.catalog(), ADAPTER_CONFIG_NAME).exists:
             first = adapter.catalog().shards[0].file
             places.insert(0, _find_beside_weights(first.store, first.store.parent(first.path), catalog))
         files |= _choose_tokenizer(places)
