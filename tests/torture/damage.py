@@ -65,6 +65,7 @@ TARGETS = [
     Target("pickle-joblib"),
     Target("pickle-joblib-compressed", "zlib.joblib", sealed="*"),
     Target("ranks-zero3", "global_step2/*rank_1_*", sealed="*"),
+    Target("stages-fp16-tied", "global_step2/mp_rank_01_*", sealed="*"),
     Target("ranks-fsdp-tp", "model_*_rank_1.pt", sealed="*"),
     Target("ranks-megatron", "run/*/mp_rank_00_000/*.pt", sealed="*"),
     Target("hdf5-tiny"),
