@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -22,7 +21,7 @@ from ckptool.discovery.file_names import is_auxiliary, is_model_name, is_step_na
 from ckptool.discovery.finder import SourceFinder
 from ckptool.discovery.likely_names import probe_likely_names
 from ckptool.discovery.locate import locate_archive_match
-from ckptool.discovery.rank_names import RankPath, split_at_rank
+from ckptool.discovery.rank_names import RankPath, could_count_ranks, split_at_rank
 from ckptool.discovery.source import Source, single_file_source
 from ckptool.discovery.step_names import group_by_series, read_counts, sort_latest_first
 from ckptool.discovery.walk import Kind, Reach, Save, list_entries, merge_ranks, walk
@@ -127,8 +126,8 @@ def count_ranks(sources: Iterable[Source], top: str) -> dict[str, tuple[str, int
     for source in sources:
         rank = RankPath.parse(source.shards[0]) if source.is_one_file else None
         if rank and rank.is_sure and is_within(f"{rank.folder}/", top):
-            files_of_set[rank.folder, re.sub(r"\d+", "0", rank.name), rank.rest].append(source.shards[0])
-    return {min(files): (folder, len(files)) for (folder, _, _), files in files_of_set.items()}
+            files_of_set[rank.set_key].append(source.shards[0])
+    return {min(files): (folder, len(files)) for (folder, *_), files in files_of_set.items()}
 
 
 def _drop_unused_indexes(store: Store, sources: Sequence[Source]) -> list[Source]:
@@ -262,7 +261,7 @@ def _iter_absent_ranks(sources: Sequence[Source]) -> Iterator[CkptoolError]:
                 texts_of_set[posixpath.join(folder, numbered.prefix), numbered.suffix].add(numbered.number_text)
     for (prefix, suffix), texts in texts_of_set.items():
         numbers = set(map(int, texts))
-        if 0 in numbers and max(numbers) < 2 * len(numbers):  # The rank of a LoRA is no process.
+        if could_count_ranks(numbers):
             for number in sorted(set(range(max(numbers))) - numbers):
                 path = f"{prefix}{number:0{min(map(len, texts))}}{suffix}"
                 yield MissingError("this rank is missing, though a later one is there", path=path, hint=_COPY_AGAIN)

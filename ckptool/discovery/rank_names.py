@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 _NOT_GUESSED = "They do not say how they fit together, and ranks are never joined by guessing. "
@@ -145,6 +145,11 @@ def split_at_last_number(name: str) -> NumberedName | None:
     return NumberedName.around(match) if match else None
 
 
+def could_count_ranks(numbers: Collection[int]) -> bool:
+    """Return whether some numbers start at 0 and lie close together, as the rank of a LoRA does not."""
+    return 0 in numbers and max(numbers) < 2 * len(numbers)
+
+
 def parse_world_size(name: str) -> int | None:
     """Return the number of ranks that a name gives, as `model_world_size_8_rank_0.pt` and `rank_0_of_8.pt` do."""
     match = re.search(_WORLD_SIZE, name)
@@ -215,17 +220,21 @@ class RankPath(NamedTuple):
             return "Name the folder of all the ranks, and give the axis of each tensor that is split with `join=`."
         return "Merge the ranks with the tool that wrote them."
 
+    @property
+    def set_key(self) -> tuple[str, ...]:
+        """What is equal for the ranks of one save. A known trainer's name may have a number for each parallelism."""
+        if re.search(_TRAINERS_RANK_NAME, self.name):
+            return self.folder, re.sub(r"\d+", "0", self.name), self.rest
+        return self.folder, self._numbered.prefix, self._numbered.suffix, self.rest
+
     def find_set(self, names: Sequence[str]) -> list[str]:
         """Return the paths of the ranks of its save, given the `names` in `folder`. The first is the lowest rank's."""
-        if re.search(_TRAINERS_RANK_NAME, self.name):
-            ranks = [name for name in names if re.sub(r"\d+", "0", name) == re.sub(r"\d+", "0", self.name)]
-        else:
-            prefix, _, suffix = self._numbered
-            pattern = f"{re.escape(prefix)}([0-9]+){re.escape(suffix)}"
-            name_of_number = {int(match[1]): name for name in names if (match := re.fullmatch(pattern, name))}
-            counts_from_0 = 0 in name_of_number and max(name_of_number) < 2 * len(name_of_number)
-            ranks = [name for _, name in sorted(name_of_number.items())] if counts_from_0 or self.is_sure else []
-        return [posixpath.join(self.folder, name) + self.rest for name in ranks]
+        others = (self._replace(name=name) for name in names if RankPath.parse(name))
+        ranks = [other for other in others if other.set_key == self.set_key]
+        if not re.search(_TRAINERS_RANK_NAME, self.name):
+            ranks.sort(key=lambda rank: rank._number)
+            ranks = ranks if self.is_sure or could_count_ranks({rank._number for rank in ranks}) else []
+        return [posixpath.join(self.folder, rank.name) + self.rest for rank in ranks]
 
     def guess_first_names(self) -> list[str]:
         """Return the names of the ranks 0 and 1, for a folder that cannot be listed."""
@@ -237,6 +246,10 @@ class RankPath(NamedTuple):
         match = re.search(_STAGE_NUMBER, self.name) or re.search("([0-9]+)", self.name)
         assert match is not None
         return split_at_rank(self.name) or NumberedName.around(match)
+
+    @property
+    def _number(self) -> int:
+        return int(self._numbered.number_text)
 
     @property
     def _world_size(self) -> int:

@@ -20,6 +20,7 @@ from ckptool.discovery.rank_names import (
     ZeroName,
     are_pipeline_stages,
     are_unjoined_deepspeed_names,
+    could_count_ranks,
     has_unjoined_zero_files,
     parse_world_size,
     parse_zero_name,
@@ -141,7 +142,7 @@ def _find_numbered_set(
 
 def _could_number_ranks(path_of_number: dict[int, str]) -> bool:
     """Return whether numbers that no name calls ranks start at 0, lie close together, and count nothing else."""
-    if len(path_of_number) < 2 or 0 not in path_of_number or max(path_of_number) >= 2 * len(path_of_number):
+    if len(path_of_number) < 2 or not could_count_ranks(path_of_number):
         return False
     meaning = parse_numbers(os.path.basename(path_of_number[0]))[-1].meaning
     return meaning in (Meaning.UNLABELLED, Meaning.SHARD, Meaning.OTHER)

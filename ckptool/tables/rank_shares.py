@@ -70,7 +70,7 @@ class MegatronRank(RankShare):
     stage_count: int
     expert_size: int
     layer_count: int | None
-    experts_per_rank: int
+    swiglu: bool | None
     is_head_tied: bool
     unjoined: str | None
     """What the save has that keeps its ranks from being joined, if anything."""

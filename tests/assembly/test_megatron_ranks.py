@@ -1,12 +1,15 @@
 """The `mp_rank_*` folders of Megatron open as one model. The contract tests compare the fixtures' values."""
 
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import ckptool
+from ckptool.pipeline.migrations.refusals import require_continuable
 from tests.support import pickles
 from tests.support.cases import Case, assert_same, cut, flip_bit
 from tests.support.files import save
@@ -143,12 +146,43 @@ def test_an_unknown_cut_is_not_guessed_and_takes_a_rule():
     assert ckptool.verify("run").exit_code == 1
 
 
-def test_a_rule_joins_end_to_end_and_brings_in_the_optimizer(caplog):
-    whole = {FC1: values(8, 2), FC2: values(2, 4), "optimizer.state.0.exp_avg": values(8, 2, seed=1)}
-    save_halves(whole, {FC1: 0, FC2: 1, "optimizer.state.0.exp_avg": 0})
-    assert_model(ckptool.open("run", join={"*fc1.weight": 0, "*.exp_avg": 0}), whole)
-    [warning] = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
-    assert "all the gates come first" in warning
+def gates_first(stored):
+    return np.concatenate([stored[0:2], stored[4:6], stored[2:4], stored[6:8]])
+
+
+@pytest.mark.parametrize("items", [{}, {"checkpoint_version": 1.0}], ids=["joined anyway", "joined by rule alone"])
+@pytest.mark.parametrize("axis", [0, -2])
+def test_a_rule_keeps_the_gates_first_and_brings_in_the_optimizer(caplog, items, axis):
+    stored = {FC1: values(8, 2), FC2: values(2, 4), "optimizer.state.0.exp_avg": values(8, 2, seed=1)}
+    save_halves(stored, {FC1: 0, FC2: 1, "optimizer.state.0.exp_avg": 0}, **items)
+    checkpoint = ckptool.open("run", join={"*fc1.weight": axis, "*fc2.weight": 1, "*.exp_avg": 0})
+    assert_model(checkpoint, stored | {FC1: gates_first(stored[FC1])})
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+@pytest.mark.parametrize("swiglu", [False, True])
+def test_args_say_what_is_gated_where_shapes_do_not(swiglu):
+    stored = values(8, 2)
+    save_halves({FC1: stored}, {FC1: 0}, {"swiglu": swiglu})
+    assert_model(ckptool.open("run"), {FC1: gates_first(stored) if swiglu else stored})
+
+
+@pytest.mark.parametrize(("rows", "include", "is_refused"), [(8, [], True), (8, [FC2], False), (4, [], False)])
+def test_an_earlier_job_goes_on_only_if_its_rules_joined_no_gated_weight(rows, include, is_refused):
+    save_halves({FC1: values(rows, 2), FC2: values(2, 4)}, {FC1: 0, FC2: 1})
+    job = {"selection": {"include": include}}
+    journal = SimpleNamespace(first_version=3, refusal_error=ValueError, load=lambda *_: job)
+    with pytest.raises(ValueError, match="gates and the ups") if is_refused else nullcontext():
+        require_continuable(journal, ckptool.open("run", join={FC1: 0, FC2: 1}))
+
+
+def test_args_need_only_the_sizes_that_are_not_one():
+    name = "model.decoder.layers.0.mlp.experts.local_experts.{}.linear_fc2.weight".format
+    whole = {name(number): values(2, 4, seed=number) for number in range(4)}
+    for rank in range(2):
+        model = {name(number): whole[name(2 * rank + number)] for number in range(2)}
+        save_rank(f"00_{rank:03}", model, {"tensor_model_parallel_size": None, "expert_model_parallel_size": 2})
+    assert_model(ckptool.open("run"), whole)
 
 
 # What is refused
@@ -170,6 +204,12 @@ def test_what_is_not_joined_is_named_and_can_be_verified_or_joined_by_rule(key, 
         ckptool.open("run")
     assert ckptool.verify("run").exit_code == 0
     assert_model(ckptool.open("run", join={"*": 0}), whole)
+
+
+def test_a_save_that_is_not_joined_misses_its_last_stage():
+    save_rank("00_000", {"model0.a": values(2)}, {"pipeline_model_parallel_size": 3})
+    save_rank("00_001", {"model0.a": values(2)}, {"pipeline_model_parallel_size": 3})
+    assert "files of 2 ranks" in command("verify", "run", code=1).stdout.decode()
 
 
 @pytest.mark.parametrize("case", ["ranks-megatron", "ranks-megatron-experts"])

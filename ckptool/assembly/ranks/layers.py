@@ -17,10 +17,14 @@ from typing import TypeAlias
 
 from msgspec.structs import replace
 
-from ckptool import notes
 from ckptool.assembly.catalog import Catalog, Shard
-from ckptool.assembly.ranks.megatron_cuts import Cut, find_cut, join_parts
-from ckptool.assembly.ranks.plain_tensors import find_disagreement, identify_storage, join_copies, resolve_axis
+from ckptool.assembly.ranks.megatron_cuts import Cut, join_parts
+from ckptool.assembly.ranks.plain_tensors import (
+    find_cuts,
+    find_disagreement,
+    identify_storage,
+    join_copies,
+)
 from ckptool.assembly.ranks.rank_files import (
     are_known_to_differ,
     make_catalog,
@@ -35,7 +39,6 @@ from ckptool.formats.replicas import MIXED_SAVES_HINT
 from ckptool.tables.pieces import StridedPiece
 from ckptool.tables.rank_shares import PipelineStage, ZeroPartition
 from ckptool.tables.table import Entry
-from ckptool.tensors.names import glob_matcher
 from ckptool.tensors.selection import Shape
 from ckptool.text import format_count
 
@@ -197,28 +200,15 @@ def _join_ranks(source: Source, save: _Save) -> tuple[dict[str, Entry], dict[str
                     absences[name] = error
 
     shapes = {name: next(iter(parts.values())).shape for name, parts in parts_of_name.items()}
-    ruled_cuts = _apply_rules(source, shapes)
+    cuts = find_cuts(source, shapes)
     if rank_count == 1:
         return {name: entry for name, parts in parts_of_name.items() for entry in parts.values()}, {}
-    cuts = {name: ruled_cuts.get(name) or find_cut(name, shapes) for name in shapes}
     lost = _refuse_unknown_cuts(source.name, parts_of_name, cuts)
     for name, parts in parts_of_name.items():
         if len(parts) < rank_count:
             lost[name] = absences.get(name) or MissingError("a rank's file lacks it", path=source.name, tensor=name)
     entries = {name: _join_parts(name, parts, cuts[name]) for name, parts in parts_of_name.items() if name not in lost}
     return entries, lost
-
-
-def _apply_rules(source: Source, shapes: dict[str, Shape]) -> dict[str, Cut]:
-    cuts: dict[str, Cut] = {}
-    for rule in source.join:
-        matches = glob_matcher(rule.glob)
-        if not (names := [name for name in shapes if name == rule.glob or matches(name)]):
-            notes.warn(f'{short_path(source.name)}: the rule "{rule.glob}" of `join=` matches no tensor')
-        for name in names:
-            if name not in cuts:
-                cuts[name] = Cut(resolve_axis(source.name, name, rule, shapes[name]))
-    return cuts
 
 
 def _refuse_unknown_cuts(

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from msgspec.structs import astuple, replace
 
-from ckptool import notes
 from ckptool.assembly.catalog import Catalog, Shard
-from ckptool.assembly.ranks.megatron_cuts import Cut, find_cut, join_parts
+from ckptool.assembly.ranks.megatron_cuts import join_parts
 from ckptool.assembly.ranks.plain_tensors import (
     PlainTensorJoiner,
+    find_cuts,
     find_disagreement,
     find_maybe_split,
     identify_storage,
     join_copies,
     make_broken_piece,
-    resolve_axis,
+    select_by_rule,
 )
 from ckptool.assembly.ranks.rank_files import (
     are_known_to_differ,
@@ -32,13 +32,11 @@ from ckptool.assembly.ranks.rank_files import (
     settle_copies,
 )
 from ckptool.assembly.roles import guess_role
-from ckptool.discovery.source import JoinRule, Source
-from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, short_path
+from ckptool.discovery.source import Source
+from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError
 from ckptool.formats.replicas import MIXED_SAVES_HINT
 from ckptool.tables.rank_shares import MegatronPlace, MegatronRank
 from ckptool.tables.table import Entry
-from ckptool.tensors.names import glob_matcher
-from ckptool.tensors.selection import Shape
 
 _MODEL = "model."
 _LAYER = re.compile(r"(?P<stack>.*?\.layers\.)(?P<number>\d{1,9})(?P<rest>\..*)")
@@ -79,20 +77,24 @@ def join_megatron(source: Source, shards: Sequence[Shard]) -> Catalog | None:
     if share.unjoined:
         raise next(iter(lost_ranks.values()), share.make_refusal(source.name))
 
-    joiner = _ModelJoiner(source, share, lost_ranks)
-    entries = joiner.join(_gather_parts(source.name, share, ranks))
-    note = f"joined from {len(shards)} ranks"
+    holders = _gather_parts(source.name, share, ranks)
     other_tables = {rank.path: _select(rank.entries, in_model=False) for rank in ranks}
-    if source.join and share.world_size == share.tensor_size:  # Only then does a name mean the same on every rank.
-        rules = tuple(rule for rule in source.join if _match(rule, other_tables[ranks[0].path]))
-        others = PlainTensorJoiner(replace(source, join=rules), other_tables, next(iter(lost_ranks.values()), None))
+    # Only under tensor parallelism alone does a name outside the model mean the same on every rank.
+    joins_others = bool(source.join) and share.world_size == share.tensor_size
+    other_names = other_tables[ranks[0].path] if joins_others else {}
+    other_rules = tuple(rule for rule in source.join if select_by_rule(rule, other_names))
+    model_rules = tuple(rule for rule in source.join if rule not in other_rules or select_by_rule(rule, holders))
+
+    joiner = _ModelJoiner(replace(source, join=model_rules), share, lost_ranks)
+    entries = joiner.join(holders)
+    note = f"joined from {len(shards)} ranks"
+    if joins_others:
+        lost_rank = next(iter(lost_ranks.values()), None)
+        others = PlainTensorJoiner(replace(source, join=other_rules), other_tables, lost_rank)
         entries |= others.join()
         joiner.lost |= others.lost
     elif any(other_tables.values()):
         note += ", without the optimizer and random state that each keeps for itself"
-    for rule in source.join:
-        if not _match(rule, [*entries, *joiner.lost]):
-            notes.warn(f'{short_path(source.name)}: the rule "{rule.glob}" of `join=` matches no tensor')
 
     catalog = make_catalog(source.name, shards, entries, lost_ranks=list(lost_ranks.values()), notes=[note])
     catalog = refuse_mixed_saves(settle_copies(catalog, maybe_split=find_maybe_split(entries, joiner.cut_names)))
@@ -106,17 +108,14 @@ def _select(entries: dict[str, Entry], *, in_model: bool) -> dict[str, Entry]:
     return {name: entry for name, entry in entries.items() if name.startswith(_MODEL) == in_model}
 
 
-def _match(rule: JoinRule, names: Iterable[str]) -> list[str]:
-    matches = glob_matcher(rule.glob)
-    return [name for name in names if name == rule.glob or matches(name)]
-
-
 # The names in the whole model
 
 
 def _gather_parts(path: str, share: MegatronRank, ranks: Sequence[_Rank]) -> dict[str, _Holders]:
     """Return the holders of each tensor of the model, under a name with the global numbers of its layer and expert."""
     shifts = _find_layer_shifts(path, share, ranks)
+    experts = (_EXPERT.search(name) for rank in ranks for name in _select(rank.entries, in_model=True))
+    experts_per_rank = max((int(expert[2]) + 1 for expert in experts if expert), default=0)
     holders: dict[str, _Holders] = defaultdict(lambda: defaultdict(dict))
     for rank in ranks:
         for name, entry in _select(rank.entries, in_model=True).items():
@@ -126,7 +125,7 @@ def _gather_parts(path: str, share: MegatronRank, ranks: Sequence[_Rank]) -> dic
                 number = int(layer["number"]) + shifts[rank.place.stage][layer["stack"]]
                 name = f"{layer['stack']}{number}{layer['rest']}"
             if rank.place.expert and (expert := _EXPERT.search(name)):
-                number = int(expert[2]) + rank.place.expert * share.experts_per_rank
+                number = int(expert[2]) + rank.place.expert * experts_per_rank
                 name = f"{name[: expert.start(2)]}{number}{name[expert.end(2) :]}"
             holders[name][rank.place.tensor][rank.path] = entry
     if share.stage_count > 1:
@@ -199,7 +198,7 @@ class _ModelJoiner:
     def join(self, holders: dict[str, _Holders]) -> dict[str, Entry]:
         """Return the entries of all the tensors that can be joined."""
         shapes = {name: _get_first(held).shape for name, held in holders.items()}
-        cuts = self._apply_rules({name: find_cut(name, shapes) for name in holders}, shapes)
+        cuts = find_cuts(self._source, shapes, swiglu=self._share.swiglu)
         unknown = [name for name, cut in cuts.items() if cut is None and guess_role(name) == "weight"]
         self._refuse_unknown_cuts({name: holders[name] for name in unknown})
         entries = {}
@@ -212,19 +211,6 @@ class _ModelJoiner:
                 self.cut_names.append(name)
                 entries[name] = self._join_cut(name, holders[name], cut.axis, is_gated=cut.is_gated)
         return entries
-
-    def _apply_rules(self, cuts: dict[str, Cut | None], shapes: dict[str, Shape]) -> dict[str, Cut | None]:
-        """Return the cuts with the user's rules in the place of the known ones."""
-        ruled: dict[str, Cut | None] = {}
-        for rule in self._source.join:
-            names = [name for name in _match(rule, cuts) if name not in ruled]
-            ruled |= {name: Cut(resolve_axis(self._source.name, name, rule, shapes[name])) for name in names}
-            if self._share.tensor_size > 1 and any((cut := cuts[name]) and cut.is_gated for name in names):
-                notes.warn(
-                    f'{short_path(self._source.name)}: the rule "{rule.glob}" of `join=` leaves the gates and the ups '
-                    "of a gated weight in turns. Without it, all the gates come first."
-                )
-        return cuts | ruled
 
     def _refuse_unknown_cuts(self, unknown: dict[str, _Holders]) -> None:
         """Give up on the tensors of each module in which an unknown one differs. The rest are taken as copies.

@@ -45,8 +45,18 @@ class Cut(NamedTuple):
     """Whether each rank's part is its share of the gate, and then its share of the up projection."""
 
 
-def find_cut(name: str, shapes: Mapping[str, Shape]) -> Cut | None:
-    """Return how a tensor is cut, or None if that is not known. `shapes` are those of one rank's parts."""
+def find_cut(
+    name: str, shapes: Mapping[str, Shape], *, rule_axis: int | None = None, swiglu: bool | None = None
+) -> Cut | None:
+    """Return how a tensor is cut, or None if that is not known. `shapes` are those of one rank's parts.
+
+    A user's rule gives only an axis, so a gated weight stays gated under one that agrees. `swiglu` is from `args`.
+    """
+    known = _find_known_cut(name, shapes, swiglu)
+    return known if rule_axis is None or (known and known.axis == rule_axis) else Cut(rule_axis)
+
+
+def _find_known_cut(name: str, shapes: Mapping[str, Shape], swiglu: bool | None) -> Cut | None:
     ndim = len(shapes[name])
     if _UNCUT.search(name):
         return Cut(None)
@@ -60,8 +70,9 @@ def find_cut(name: str, shapes: Mapping[str, Shape]) -> Cut | None:
         # The shapes show any gated activation, also where `args.swiglu` holds for only one of several towers.
         next_shape = shapes.get(f"{parent}{dot}{_NEXT_IN_MLP[module]}.weight{match['expert']}", ())
         rows = shapes[name][0]
-        fits = len(next_shape) == 2 and rows in (next_shape[1], 2 * next_shape[1])
-        return Cut(0, is_gated=rows != next_shape[1]) if fits else None
+        if len(next_shape) == 2 and rows in (next_shape[1], 2 * next_shape[1]):
+            return Cut(0, is_gated=rows != next_shape[1])
+        return None if swiglu is None or (swiglu and rows % 2) else Cut(0, is_gated=swiglu)
     if module == "output_layer" and not _is_vocabulary(shapes[name][0], shapes):
         return None  # A reward model has a plain layer in the place of its head.
     if _COLUMN_PARALLEL.search(match["module"]):
@@ -72,11 +83,12 @@ def find_cut(name: str, shapes: Mapping[str, Shape]) -> Cut | None:
 
 
 def join_parts(name: str, parts: Sequence[Entry], axis: int, *, is_gated: bool) -> Entry:
-    """Return the tensor of which `parts` are the equal parts, in rank order. A gated one has all its gates first."""
+    """Return the tensor of which `parts` are the parts, in rank order. A gated one has all its gates first."""
     operands = [Operand(name, part) for part in parts]
     if is_gated:
-        half = parts[0].shape[axis] // 2
-        operands = [slice_axis(operand, axis, start, start + half) for start in (0, half) for operand in operands]
+        halves = [(operand, operand.shape[axis] // 2) for operand in operands]
+        operands = [slice_axis(operand, axis, 0, half) for operand, half in halves]
+        operands += [slice_axis(operand, axis, half, operand.shape[axis]) for operand, half in halves]
     return concatenate(operands, axis).entry
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from math import prod
 
 from msgspec.structs import replace
 
 from ckptool import notes
-from ckptool.assembly.derived import Operand
-from ckptool.assembly.views import concatenate, with_axis
+from ckptool.assembly.ranks.megatron_cuts import Cut, find_cut, join_parts
+from ckptool.assembly.views import with_axis
 from ckptool.discovery.source import JoinRule, Source
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, UsageError, short_path
 from ckptool.formats.replicas import CopiesDifferError, replicate
@@ -43,7 +43,13 @@ class PlainTensorJoiner:
 
     def join(self) -> dict[str, Entry]:
         """Return the joined entries. The ranks' tensors without a rule are copies of one another."""
-        entries = self._join_by_rules()
+        entries = {}
+        shapes = {name: next(iter(parts.values())).shape for name, parts in self._parts.items()}
+        for name, rule in match_rules(self._source, self._parts).items():
+            if self._lost_rank:
+                self.lost[name] = self._lost_rank
+            else:
+                entries[name] = self._concatenate(name, rule, shapes)
         split_names = [*entries, *self.lost]
         for name, parts in self._parts.items():
             if name in entries or name in self.lost:
@@ -52,26 +58,9 @@ class PlainTensorJoiner:
         self.maybe_split = find_maybe_split(entries, split_names)
         return entries
 
-    def _join_by_rules(self) -> dict[str, Entry]:
-        """Return the entries of the tensors that a rule matches, and warn of each rule that joins none."""
-        entries = {}
-        unmatched = dict(self._parts)
-        for rule in self._source.join:
-            matches = glob_matcher(rule.glob)
-            names = [name for name in unmatched if name == rule.glob or matches(name)]
-            if not names:
-                reason = "only tensors that an earlier rule joins" if any(map(matches, self._parts)) else "no tensor"
-                notes.warn(f'{short_path(self._source.name)}: the rule "{rule.glob}" of `join=` matches {reason}')
-            for name in names:
-                parts = unmatched.pop(name)
-                if self._lost_rank:
-                    self.lost[name] = self._lost_rank
-                else:
-                    entries[name] = self._concatenate(name, parts, rule)
-        return entries
-
-    def _concatenate(self, name: str, parts: dict[str, Entry], rule: JoinRule) -> Entry:
-        """Return the entry whose parts lie end to end, in rank order, along the rule's axis."""
+    def _concatenate(self, name: str, rule: JoinRule, shapes: Mapping[str, Shape]) -> Entry:
+        """Return the entry whose parts lie in rank order along the rule's axis. `shapes` are those of one rank."""
+        parts = self._parts[name]
         first = next(iter(parts.values()))
         error = next((part.error for part in parts.values() if part.error and part.dtype == "unknown"), None)
         if error:
@@ -83,8 +72,34 @@ class PlainTensorJoiner:
             error = MissingError("it is missing from this rank's file", path=absent)
         if error:
             return replace(first, pieces=(), error=error, storage=None)
-        joined = concatenate([Operand(name, part) for part in parts.values()], axis)
-        return replace(joined.entry, storage=identify_storage(list(parts.values())))
+        cut = find_cut(name, shapes, rule_axis=axis)
+        joined = join_parts(name, list(parts.values()), axis, is_gated=bool(cut and cut.is_gated))
+        return replace(joined, storage=identify_storage(list(parts.values())))
+
+
+def match_rules(source: Source, names: Collection[str]) -> dict[str, JoinRule]:
+    """Return the first rule that matches each name, if any does, and warn of each rule that gets no name."""
+    rules: dict[str, JoinRule] = {}
+    for rule in source.join:
+        matched = select_by_rule(rule, names)
+        if not (own := [name for name in matched if name not in rules]):
+            reason = "only tensors that an earlier rule joins" if matched else "no tensor"
+            notes.warn(f'{short_path(source.name)}: the rule "{rule.glob}" of `join=` matches {reason}')
+        rules |= dict.fromkeys(own, rule)
+    return rules
+
+
+def select_by_rule(rule: JoinRule, names: Iterable[str]) -> list[str]:
+    """Return the names that a rule matches, as a glob or as it is."""
+    matches = glob_matcher(rule.glob)
+    return [name for name in names if name == rule.glob or matches(name)]
+
+
+def find_cuts(source: Source, shapes: Mapping[str, Shape], *, swiglu: bool | None = None) -> dict[str, Cut | None]:
+    """Return how Megatron or a fork of it has cut each tensor, by the user's rules and else by the known names."""
+    rules = match_rules(source, shapes)
+    axes = {name: resolve_axis(source.name, name, rule, shapes[name]) for name, rule in rules.items()}
+    return {name: find_cut(name, shapes, rule_axis=axes.get(name), swiglu=swiglu) for name in shapes}
 
 
 def find_maybe_split(entries: Mapping[str, Entry], split_names: Collection[str]) -> set[str]:

@@ -17,6 +17,7 @@ from ckptool.discovery.rank_names import PIPELINE_HINT, are_pipeline_stages
 from ckptool.discovery.source import Source
 from ckptool.errors import CorruptError, MissingError, UnsupportedError, UsageError
 from ckptool.formats import registry
+from ckptool.tables.rank_shares import MegatronRank
 from ckptool.tables.table import Table
 
 _RANK_COUNT_KEYS = ("args.tensor_model_parallel_size", "mp_world_size")
@@ -74,9 +75,11 @@ def find_absent_ranks(path: str, table: Table, file_count: int) -> MissingError 
     """Return an error if one rank's file records more ranks than there are files. No gap shows the last ones."""
     top_keys = [key.partition(".")[0] for key in _RANK_COUNT_KEYS]
     metadata = table.read_metadata_under(top_keys) if table.read_metadata_under else {}
-    for key in _RANK_COUNT_KEYS:
-        count = metadata.get(key)
+    counts = {f'its "{key}" is': metadata.get(key) for key in _RANK_COUNT_KEYS}
+    if isinstance(table.rank_share, MegatronRank):
+        counts["with its stages and expert ranks, its args give"] = table.rank_share.world_size
+    for words, count in counts.items():
         if type(count) is int and count > file_count:
             files = "the file of 1 rank" if file_count == 1 else f"the files of {file_count} ranks"
-            return MissingError(f'it has {files}, but its "{key}" is {count}', path=path)
+            return MissingError(f"it has {files}, but {words} {count}", path=path)
     return None

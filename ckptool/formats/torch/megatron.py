@@ -18,9 +18,7 @@ def read_megatron_share(root: Any) -> MegatronRank | None:
         return None
     args = get_attributes(top_level["args"]) or get_named_items(top_level["args"])
     counts = {key: value for key, value in args.items() if type(value) is int and value > 0}
-    tensor_size = counts.get("tensor_model_parallel_size", counts.get("model_parallel_size"))
-    if tensor_size is None:
-        return None
+    tensor_size = counts.get("tensor_model_parallel_size", counts.get("model_parallel_size", 1))
     stage_count = counts.get("pipeline_model_parallel_size", 1)
     expert_size = counts.get("expert_model_parallel_size", 1)
     world_size = tensor_size * stage_count * expert_size
@@ -30,7 +28,7 @@ def read_megatron_share(root: Any) -> MegatronRank | None:
     # Some converters leave the version out. Only the legacy models have ever had another order of QKV.
     is_legacy = "language_model" in get_named_items(top_level.get("model"))
     version = top_level.get("checkpoint_version", 0 if is_legacy else 3)
-    expert_count = counts.get("num_experts", 0)
+    has_experts = "num_experts" in counts or expert_size > 1
     unjoined = None
     if "model" not in top_level:
         unjoined = "virtual pipeline stages"
@@ -38,17 +36,15 @@ def read_megatron_share(root: Any) -> MegatronRank | None:
         unjoined = "an old order of query, key and value (its checkpoint_version is not 2.0 or later)"
     elif not counts.keys().isdisjoint(_ENCODER_SETTINGS):
         unjoined = "pipeline stages of their own for an encoder"
-    elif expert_count and counts.get("expert_tensor_parallel_size", tensor_size) != tensor_size:
+    elif has_experts and counts.get("expert_tensor_parallel_size", tensor_size) != tensor_size:
         unjoined = "an expert_tensor_parallel_size other than its tensor_model_parallel_size"
-    elif expert_size > 1 and (not expert_count or expert_count % expert_size):
-        unjoined = "expert ranks that do not divide its num_experts"
     return MegatronRank(
         world_size,
         tensor_size=tensor_size,
         stage_count=stage_count,
         expert_size=expert_size,
         layer_count=counts.get("num_layers"),
-        experts_per_rank=expert_count // expert_size,
+        swiglu=args["swiglu"] if type(args.get("swiglu")) is bool else None,
         is_head_tied=args.get("untie_embeddings_and_output_weights") is False,
         unjoined=unjoined,
     )

@@ -49,6 +49,11 @@ def require_continuable(journal: Journal, checkpoint: Checkpoint) -> None:
         raise journal.refusal_error("an earlier ckptool began this job, and could not decode its quantized weights")
     job = journal.load("job", dict[str, Any]) or {}
     selectors = msgspec.convert(job.get("selection", {}), Selectors)
+    sees_other_names = any(job.get(key) for key in ("rename", "match", "model"))
+    gated_names = _list_gated_weights(checkpoint)
+    if gated_names and (sees_other_names or replace(selectors, roles=()).would_match(checkpoint, gated_names)):
+        cause = f'an earlier ckptool began this job, and joined the gates and the ups of "{gated_names[0]}" wrongly'
+        raise journal.refusal_error(cause)
     if not selectors.roles:
         return
     changed_names = [
@@ -56,11 +61,26 @@ def require_continuable(journal: Journal, checkpoint: Checkpoint) -> None:
         for name, old_role in _find_old_roles(checkpoint).items()
         if (old_role in selectors.roles) != (checkpoint.role_of(name) in selectors.roles)
     ]
-    if not any(job.get(key) for key in ("rename", "match", "model")):  # With these, selectors see other names.
+    if not sees_other_names:
         changed_names = replace(selectors, roles=()).would_match(checkpoint, changed_names)
     if changed_names:
         cause = f'an earlier ckptool began this job, and chose its tensors by another role for "{changed_names[0]}"'
         raise journal.refusal_error(cause)
+
+
+def _list_gated_weights(checkpoint: Checkpoint) -> list[str]:
+    """Return the gated weights of Megatron's that a rule joins. Before version 4 their parts lay end to end."""
+    if not checkpoint.source.join or not checkpoint.open_catalog.is_joined:
+        return []
+    from ckptool.assembly.ranks.megatron_cuts import find_cut
+    from ckptool.assembly.ranks.plain_tensors import select_by_rule
+    from ckptool.tables.rank_shares import MegatronRank
+
+    table = checkpoint.open_catalog.tables[0]
+    swiglu = table.rank_share.swiglu if isinstance(table.rank_share, MegatronRank) else None
+    shapes = {name: entry.shape for name, entry in table.entries.items()}
+    ruled = [name for rule in checkpoint.source.join for name in select_by_rule(rule, shapes)]
+    return [name for name in ruled if (cut := find_cut(name, shapes, swiglu=swiglu)) and cut.is_gated]
 
 
 def _has_newly_decoded_weights(catalog: Catalog) -> bool:
