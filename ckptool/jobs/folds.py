@@ -161,7 +161,8 @@ def fold_with_bundles(
     old_plan = find_old_bundles(engine.journal, key, sides, max_bytes)
     bundles_key, bundles = old_plan or (f"{key}.bundled", plan_bundles(sides, max_bytes, layouts))
     results: list[Any] = [None] * len(sides[0])
-    bundle_results = engine.fold(bundles_key, bundle_fold, [WorkUnit(bundle) for _, bundle in bundles])
+    units = [WorkUnit(bundle, other_names=bundle.names) for _, bundle in bundles]
+    bundle_results = engine.fold(bundles_key, bundle_fold, units)
     for (positions, _), member_results in zip(bundles, bundle_results, strict=True):
         if not isinstance(member_results, CkptoolError):
             for position, result in zip(positions, member_results, strict=True):

@@ -195,7 +195,7 @@ class Engine:
         """Return a result or an error for each unit. `key` names this fold within the job, the same in every run."""
         reader = self._make_reader(fold, units)
         state = FoldState(key, reader, self.journal)
-        state.restore(fold, len(units))
+        state.restore(fold, units)
         fold.resume(state.results, state.snapshot.partial)
         self._has_begun_folding = True
         with reader:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -12,7 +12,7 @@ from ckptool.pipeline import encoding
 from ckptool.pipeline.encoding import SavedError
 from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.record_reader import Position, RecordReader
-from ckptool.pipeline.records import Fold
+from ckptool.pipeline.records import Fold, WorkUnit, fingerprint_units
 
 
 class Snapshot(Struct, frozen=True, gc=False):
@@ -30,6 +30,8 @@ class _SavedSnapshot(Struct):
     reader: str
     partial: Any
     done_bytes: encoding.Count
+    units: int | None = None
+    """The fingerprint of the fold's work units, since results are saved by position. Versions 1 to 3 have none."""
 
 
 class FoldState:
@@ -43,18 +45,23 @@ class FoldState:
         """A result or an error for each work unit. Only as many count as the snapshot has units completed."""
         self.snapshot = Snapshot(Position(), None, 0)
         self._saved_snapshot = self.snapshot
+        self._fingerprint: int | None = None
 
-    def restore(self, fold: Fold[Any, Any], unit_count: int) -> None:
+    def restore(self, fold: Fold[Any, Any], units: Sequence[WorkUnit]) -> None:
         """Take up the fold where earlier runs left it, move the reader there, and join the journal's saves."""
         saved = self._journal.load(f"{self._key}/mark", _SavedSnapshot)
+        if self._journal.file:
+            self._fingerprint = fingerprint_units(units)
         if saved:
+            if saved.units not in (None, self._fingerprint):
+                raise self._journal.refusal_error("the ckptool that began this job saw other tensors in its input")
             try:
                 self._reader.restore_state(saved.reader.encode(errors="replace"))
                 partial = encoding.decode(encoding.encode(saved.partial), fold.partial_type | None)
             except StateError as error:
                 raise self._journal.refusal_error(error.cause) from error
             self._load_results(fold)
-            if len(self.results) + (partial is not None) > unit_count:
+            if len(self.results) + (partial is not None) > len(units):
                 raise self._journal.damage_error("its counts do not match its job")
             self.snapshot = Snapshot(self._reader.position, partial, saved.done_bytes)
             self._saved_snapshot = self.snapshot
@@ -88,7 +95,9 @@ class FoldState:
         changes: dict[str, Any] = {}
         if snapshot is not self._saved_snapshot:
             reader_state = self._reader.serialize_state(snapshot.position).decode()
-            changes[f"{self._key}/mark"] = _SavedSnapshot(reader_state, snapshot.partial, snapshot.done_bytes)
+            changes[f"{self._key}/mark"] = _SavedSnapshot(
+                reader_state, snapshot.partial, snapshot.done_bytes, self._fingerprint
+            )
         first = self._saved_snapshot.position.work_units_completed
         chunk = self.results[first : snapshot.position.work_units_completed]
         errors = [SavedError.from_error(result) for result in chunk if isinstance(result, CkptoolError)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from math import prod
@@ -28,11 +29,21 @@ class WorkUnit(Struct):
     """The tensor's name, where there is one tensor."""
     selection: Selection = select_all(())
     """The part to read. The default suits what has no parts, such as a bundle of small tensors."""
+    other_names: Sequence[str] = ()
+    """The other tensors that its result is about: the partner in a pair, or the members of a bundle."""
 
     def describe(self) -> str:
         """Return the text by which a saved state knows this unit again."""
         axes = [(axis.start, axis.step, len(axis)) for axis in self.selection.region]
         return f"{self.name}{axes}"
+
+
+def fingerprint_units(units: Sequence[WorkUnit]) -> int:
+    """Return a CRC-32 of what the units read, in their order."""
+    crc = 0
+    for unit in units:
+        crc = zlib.crc32(f"{unit.describe()}{list(unit.other_names)!a}".encode(errors="backslashreplace"), crc)
+    return crc
 
 
 class Record(Struct, gc=False):

@@ -58,6 +58,10 @@ class Bundle:
         return Bundle, ([side.tensors for side in self._sides], self._layouts)
 
     @property
+    def names(self) -> list[str]:
+        return [tensor.name for side in self._sides for tensor in side.tensors]
+
+    @property
     def stores(self) -> Sequence[Store]:
         return [store for side in self._sides for store in side.tensors[0].stores]
 

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ckptool
+from ckptool.pipeline.engine import Engine
 from ckptool.pipeline.journal import StateFile
 from tests.support.cases import Case, cut, flip_bit
 from tests.support.files import save
@@ -237,3 +238,22 @@ def test_a_checksum_is_not_forgotten_between_runs(tmp_path, state):
     flip_bit(piece.file, piece.position)
     with pytest.raises(ckptool.CorruptError, match="checksum"):
         in_steps(lambda run: read_bytes(case.path, "floats[::-1]", run=run), state, block_bytes=BLOCK)
+
+
+@pytest.mark.parametrize("count", [3, 200], ids=["alone", "in bundles"])
+@pytest.mark.parametrize("command", ["scan", "verify", "diff"])
+def test_saved_results_never_go_to_other_tensors(tmp_path, state, monkeypatch, command, count):
+    path = save(tmp_path / "m.safetensors", {f"t{number:03}": VALUES[0] + number for number in range(count)})
+    other = save(tmp_path / "n.safetensors", {f"t{number:03}": VALUES[1] for number in range(count)})
+
+    def job():
+        ckptool.ReaderCache.shared().clear()
+        getattr(ckptool, command)(
+            *([path, other] if command == "diff" else [path]), run=ckptool.Run(state, max_bytes=1)
+        )
+
+    with pytest.raises(ckptool.StoppedError):
+        job()
+    fold = Engine.fold
+    monkeypatch.setattr(Engine, "fold", lambda engine, key, what, units: fold(engine, key, what, units[::-1]))
+    assert_refused(job, state, "saw other tensors")

@@ -43,10 +43,11 @@ class Comparison(Struct):
 
     def make_work_unit(self) -> WorkUnit:
         """Return the unit that reads both sides in step. The C order of its selection is that of B's."""
+        partner = (self.a.name,)
         if self.layout.factors and self.selection_b.size:
             keeps_axes = self.layout.keeps_axes(self.b.shape)
             selection = self.selection_b if keeps_axes else select_all(self.layout.reordered_factors)
-            return WorkUnit(ReorderedPair(self.a, self.b, self.layout), self.b.name, selection)
+            return WorkUnit(ReorderedPair(self.a, self.b, self.layout), self.b.name, selection, partner)
         if self.layout.kind != "same":
-            return WorkUnit(ReshapedPair(self.a, self.b), self.b.name, select_all((self.selection_b.size,)))
-        return WorkUnit(Paired(self.a, self.b), self.b.name, self.selection_b)
+            return WorkUnit(ReshapedPair(self.a, self.b), self.b.name, select_all((self.selection_b.size,)), partner)
+        return WorkUnit(Paired(self.a, self.b), self.b.name, self.selection_b, partner)
