@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptool.discovery.source import Source
 from ckptool.errors import short_path
@@ -12,6 +13,7 @@ from ckptool.formats.shards import WantedNames
 from ckptool.pipeline.encoding import Count
 from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.migrations.refusals import require_continuable
+from ckptool.pipeline.migrations.values import was_shown_as_stored
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.targets import Target
 from ckptool.storage.files import File
@@ -73,6 +75,8 @@ def reopen_pinned(
     with store.caching():
         try:
             checkpoint = target.open_source(store, pinned.source, wanted_names)
+            if was_shown_as_stored(journal, checkpoint.open_catalog):
+                checkpoint = target.open_source(store, replace(pinned.source, dequantize=False), wanted_names)
         finally:
             # This comes after the opening, so that no other version can slip in between the two.
             require_pinned_files(journal, store, pinned)

@@ -12,14 +12,15 @@ from tests.support.tensorflow_files import field
 VALUES = np.arange(6, dtype=np.float32)
 
 
-def node(name, operator, **attributes):
+def node(name, operator, *inputs, **attributes):
     entries = b"".join(field(5, field(1, key.encode()) + field(2, value)) for key, value in attributes.items())
-    return field(1, field(1, name.encode()) + field(2, operator.encode()) + entries)
+    sources = b"".join(field(3, source.encode()) for source in inputs)
+    return field(1, field(1, name.encode()) + field(2, operator.encode()) + sources + entries)
 
 
-def constant(name, shape, values):
+def constant(name, shape, values, dtype=1):
     dims = b"".join(field(2, field(1, size)) for size in shape)
-    return node(name, "Const", dtype=field(6, 1), value=field(8, field(1, 1) + field(2, dims) + values))
+    return node(name, "Const", dtype=field(6, dtype), value=field(8, field(1, dtype) + field(2, dims) + values))
 
 
 def write(tmp_path, data, name="model.pb"):
@@ -73,3 +74,42 @@ def test_a_cut_keeps_the_constants_before_it(tmp_path):
     cut(case.path, Path(case.path).stat().st_size // 2)
     assert_same(ckptool.open(case.path)["float16"][...], case.arrays["float16"])
     assert "cut short" in str(ckptool.open(case.path).problems[0])
+
+
+def test_a_cut_between_two_nodes_is_seen_by_what_is_left(tmp_path):
+    x, w = node("x", "Placeholder"), constant("w", (6,), field(4, VALUES.tobytes()))
+    v, y = constant("v", (6,), b""), node("y", "Mul", "x:0", "w", "^v")
+    for whole in (x + w + v + y, y + x + w + v, x + w + field(4, b"")):
+        assert not ckptool.open(write(tmp_path, whole, f"{hash(whole)}.pb")).problems
+    assert 'lacks the node "v"' in str(ckptool.open(write(tmp_path, y + x + w, "a.pb")).problems[0])
+    assert 'ends with "w"' in str(ckptool.open(write(tmp_path, x + w, "b.pb")).problems[0])
+
+
+def quantized(last_node, dtype=12):
+    codes = constant("codes", (3,), field(4, bytes([0, 100, 255])), dtype)
+    low, high = (constant(name, (), field(4, np.float32(value).tobytes())) for name, value in (("lo", -1), ("hi", 3)))
+    return codes + low + high + last_node
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mode", "values"),  # The values are those of TensorFlow's `Dequantize`.
+    [
+        (12, b"MIN_COMBINED", [-1.0, 0.5686276, 3.0]),
+        (12, b"MIN_FIRST", [-1.0039216, 0.56470597, 2.9960785]),
+        (12, b"SCALED", [0.0, 1.1764706, 3.0]),
+        (11, b"MIN_COMBINED", [1.0078433, 2.5764709, 0.992157]),
+        (11, b"MIN_FIRST", [1.0039216, 2.5725493, 0.98823535]),
+        (11, b"SCALED", [0.0, 2.3622048, -0.023622047]),
+    ],
+)
+def test_codes_read_as_their_values(tmp_path, dtype, mode, values):
+    path = write(tmp_path, quantized(node("w", "Dequantize", "codes", "lo", "hi", mode=field(2, mode)), dtype))
+    assert list(ckptool.open(path)) == ["w"]
+    np.testing.assert_allclose(ckptool.open(path)["w"][...], values, atol=1e-6)
+    assert ckptool.open(path, dequantize=False)["codes"][1] == 100
+
+
+def test_codes_of_an_unknown_operator_are_refused(tmp_path):
+    path = write(tmp_path, quantized(node("y", "QuantizedMul", "codes", "codes", "lo", "hi", "lo", "hi")))
+    with pytest.raises(ckptool.UnsupportedError, match="by QuantizedMul"):
+        ckptool.open(path)["codes"][...]

@@ -240,7 +240,7 @@ def test_a_checksum_is_not_forgotten_between_runs(tmp_path, state):
         in_steps(lambda run: read_bytes(case.path, "floats[::-1]", run=run), state, block_bytes=BLOCK)
 
 
-@pytest.mark.parametrize("count", [3, 200], ids=["alone", "in bundles"])
+@pytest.mark.parametrize("count", [3, 300], ids=["alone", "in bundles"])
 @pytest.mark.parametrize("command", ["scan", "verify", "diff"])
 def test_saved_results_never_go_to_other_tensors(tmp_path, state, monkeypatch, command, count):
     path = save(tmp_path / "m.safetensors", {f"t{number:03}": VALUES[0] + number for number in range(count)})

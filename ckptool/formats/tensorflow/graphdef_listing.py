@@ -10,7 +10,8 @@ from ckptool import limits
 from ckptool.errors import CorruptError, UnsupportedError
 from ckptool.formats.protobuf.wire import FieldReader
 from ckptool.formats.tensorflow import messages
-from ckptool.formats.tensorflow.graphdef_nodes import Node, iter_nodes
+from ckptool.formats.tensorflow.graphdef_nodes import Node, iter_nodes, require_whole
+from ckptool.formats.tensorflow.graphdef_quantized import find_scaled_codes
 from ckptool.formats.tensorflow.graphdef_values import make_entry, read_shape
 from ckptool.storage.files import File
 from ckptool.storage.os_errors import translate_parser_errors
@@ -39,6 +40,7 @@ _NOT_LEARNED = re.compile(
 def read_table(file: File) -> Table:
     """List the constants of the graph in `file`. Damage hides only what comes after it."""
     reader = FieldReader(file)
+    nodes = []
     constants = []
     inputs = {}
     operators: Counter[str] = Counter()
@@ -47,6 +49,7 @@ def read_table(file: File) -> Table:
     try:
         with translate_parser_errors(file.path, "graph"):
             for node in iter_nodes(reader):
+                nodes.append(node)
                 operators[node.operator] += 1
                 name_bytes += len(node.name)
                 limits.require_within(name_bytes, limits.MAX_NAME_BYTES, "bytes of names or more", file.path)
@@ -55,6 +58,7 @@ def read_table(file: File) -> Table:
                 elif node.operator in ("Const", "HostConst"):
                     constants.append((node.name, _read_constant(reader, node)))
                     limits.require_within(len(constants), limits.MAX_TENSORS, "tensors or more", file.path)
+            require_whole(reader, nodes)
     except CorruptError as error:
         if not constants:
             raise
@@ -66,10 +70,15 @@ def read_table(file: File) -> Table:
             hint = "Name the checkpoint that was saved with it."
             raise UnsupportedError(f"this TensorFlow graph is not frozen: {cause}", path=file.path, hint=hint)
         notes.append(f"the graph is not wholly frozen: {cause}")
+    scaled_codes = {}
+    if any(entry.dtype.startswith("q") for entry in entries.values()):
+        with translate_parser_errors(file.path, "graph"):
+            scaled_codes = find_scaled_codes(reader, nodes, entries)
     return Table(
         format="graphdef",
         entries=entries,
         files=[file],
+        scaled_codes=scaled_codes,
         read_metadata=lambda: {"inputs": inputs, "operators": dict(operators.most_common())},
         problems=[damage] if damage else [],
         complete=damage is None,

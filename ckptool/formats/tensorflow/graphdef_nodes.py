@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from msgspec import Struct
 
 from ckptool import limits
+from ckptool.errors import CorruptError
 from ckptool.formats.protobuf.wire import LENGTH_PREFIXED, Field, FieldReader
 from ckptool.storage.files import File
 
@@ -20,6 +21,7 @@ _FUNCTION_SIGNATURE = 1
 _FUNCTION_NODE = 3
 _NAME = 1
 _NODE_OPERATOR = 2
+_NODE_INPUT = 3
 _NODE_ATTRIBUTE = 5
 _ATTRIBUTE_VALUE = 2
 
@@ -28,10 +30,18 @@ _MAX_SNIFFED_FIELDS = 64
 
 
 class Node(Struct):
+    message: Field
+    prefix: str
+    """`FUNCTION/`, if it is in one."""
     name: str = ""
     operator: str = ""
     attributes: dict[str, Field] = {}
-    """The `AttrValue` messages. Only constants and placeholders have theirs read."""
+    """The `AttrValue` messages. Only constants, placeholders and `Dequantize` have theirs read."""
+
+    def read_inputs(self, reader: FieldReader) -> list[str]:
+        """Return the names of the nodes that it takes its inputs from, or waits for."""
+        fields = (field for field in reader.iter_message(self.message) if field.number == _NODE_INPUT)
+        return [self.prefix + _read_name(reader, field).removeprefix("^").partition(":")[0] for field in fields]
 
 
 def starts_with_nodes(file: File) -> bool:
@@ -75,8 +85,26 @@ def iter_nodes(reader: FieldReader) -> Iterator[Node]:
                     yield from (_read_node(reader, node, prefix) for node in nodes)
 
 
+def require_whole(reader: FieldReader, nodes: Sequence[Node]) -> None:
+    """Raise if a graph that ends with a node was cut there.
+
+    TensorFlow writes the library and the versions last, but some tools that rewrite graphs leave both out.
+    """
+    file = reader.source
+    if not nodes or nodes[-1].prefix or nodes[-1].message.stop != file.size:
+        return
+    used = {name for node in nodes if not node.prefix for name in node.read_inputs(reader)}
+    if absent := used - {node.name for node in nodes}:
+        raise CorruptError(f'the graph is cut short: it lacks the node "{min(absent)}"', path=file.path)
+    has_input = any(node.operator == "Placeholder" for node in nodes)
+    if has_input and nodes[-1].operator == "Const" and nodes[-1].name not in used:
+        raise CorruptError(
+            f'the graph is cut short: it ends with "{nodes[-1].name}", which nothing uses', path=file.path
+        )
+
+
 def _read_node(reader: FieldReader, message: Field, prefix: str) -> Node:
-    node = Node()
+    node = Node(message, prefix)
     attributes = []
     for field in reader.iter_message(message):
         if field.number == _NAME:
@@ -87,7 +115,7 @@ def _read_node(reader: FieldReader, message: Field, prefix: str) -> Node:
             attributes.append(field)
     if not (node.name and node.operator):
         raise ValueError(f"a node without a name or an operator at byte {message.start}")
-    if node.operator in ("Const", "HostConst", "Placeholder"):
+    if node.operator in ("Const", "HostConst", "Placeholder", "Dequantize"):
         for attribute in attributes:
             if value := reader.find(attribute, _ATTRIBUTE_VALUE):
                 node.attributes[_read_name(reader, reader.find(attribute, _NAME))] = value

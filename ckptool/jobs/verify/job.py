@@ -10,6 +10,7 @@ from math import prod
 from typing import Literal, TypeAlias, get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
@@ -49,7 +50,7 @@ from ckptool.kernels import digests
 from ckptool.kernels.digests import Digest
 from ckptool.pipeline.engine import Engine, Run, start_job
 from ckptool.pipeline.migrations import FIRST_VERSION_WITH_VALUES
-from ckptool.pipeline.migrations.values import is_tensor_in_manifest
+from ckptool.pipeline.migrations.values import is_manifest_of_stored_view, is_tensor_in_manifest
 from ckptool.pipeline.output import refuse_existing_output
 from ckptool.pipeline.records import Fold, Record, WorkUnit
 from ckptool.pipeline.shared_checks import SharedChecks
@@ -152,6 +153,9 @@ def verify(
         with_digests = save is not None or expected is not None
         if expected is not None:
             expected = {name: entry for name, entry in expected.items() if is_tensor_in_manifest(entry.dtype)}
+            if dequantize and is_manifest_of_stored_view({name: entry.digest for name, entry in expected.items()}):
+                for target in targets:
+                    target.options = replace(target.options, dequantize=False)
         verifier = _Verifier(engine, selectors, expected=expected, with_digests=with_digests)
         report = verifier.add_faults_of_downloads(Driver(verifier, targets).examine_all(), targets)
         for error in verifier.folders.check_selectors(report):

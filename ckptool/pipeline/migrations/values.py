@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from ckptool import notes
+from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.roles import find_roles
 from ckptool.errors import StateError
 from ckptool.kernels.moments import derive_l2_norm
@@ -21,6 +22,7 @@ from ckptool.tensors.selection import Shape
 
 _NEWER_OPTIONS = ("roles", "rows", "transpose", "match", "folder", "model", "metadata", "no_metadata", "average")
 """The keys that a job's description or its selection has gained since the command was first released."""
+_TORCHAO_CODES = (".qdata", ".int_data", ".float8_data")
 _INPUT_KEYS = ("checkpoint", "checkpoints", "runs")
 _RESULTS_KEY = re.compile(r"(?P<fold>.*)/results/(?P<first>\d+)")
 _WRITTEN_KEY = re.compile(r"(read|export)/(mark|results/\d+)")
@@ -65,6 +67,23 @@ def _forget_old_matching(journal: Journal) -> None:
 def is_tensor_in_manifest(dtype: str) -> bool:
     """Return False for the Python objects of an npz file, which the manifests of ckptool 0.2 and before list."""
     return dtype != "object"
+
+
+def is_manifest_of_stored_view(digests: Mapping[str, str | None]) -> bool:
+    """Return whether a manifest lists the codes of pickled torchao weights, as 0.2 did despite `dequantize=True`."""
+    return any(name.endswith(_TORCHAO_CODES) and digests.get(name.rpartition(".")[0], "") is None for name in digests)
+
+
+def was_shown_as_stored(journal: Journal, catalog: Catalog) -> bool:
+    """Return True for torchao's pickled weights in a job of an earlier version, whose `dequantize=True` passed them by.
+
+    It refused them only if a `config.json` named their method.
+    """
+    if journal.first_version >= FIRST_VERSION_WITH_VALUES or catalog.quantization != "torchao":
+        return False
+    from ckptool.assembly.quantized.config import read_config
+
+    return any(name.endswith(_TORCHAO_CODES) for name in catalog.stored_parts) and read_config(catalog).method is None
 
 
 def _migrate(values: Mapping[str, bytes], version: int) -> dict[str, bytes]:
