@@ -11,6 +11,8 @@ import ckptool
 from ckptool.pipeline.journal import StateFile
 from ckptool.reader.checkpoint import Checkpoint
 from tests.support.files import save
+from tests.support.jobs import spell_out
+from tests.support.quantized import QuantizedCase
 
 RANDOM = np.random.default_rng(0)
 JOBS = {
@@ -21,9 +23,9 @@ JOBS = {
 }
 
 
-def stop_as_version_3(job, state, edit=lambda values: None):
+def stop_as_version_3(job, state, edit=lambda values: None, max_bytes=8000):
     with pytest.raises(ckptool.StoppedError):
-        job(ckptool.Run(state, max_bytes=8000, block_bytes=4000))
+        job(ckptool.Run(state, max_bytes=max_bytes, block_bytes=4000))
     with closing(StateFile(str(state))) as file:
         values = {key: json.loads(data) for key, data in file.values.items()}
         edit(values)
@@ -98,3 +100,25 @@ def test_a_step_that_had_another_place_is_not_repeated(tmp_path):
 
     stop_as_version_3(trend, tmp_path / "state", lambda values: values["steps/0"].update(position=[7], step=7))
     assert trend(ckptool.Run(tmp_path / "state", block_bytes=4000)) == trend(None)
+
+
+@pytest.mark.parametrize("job", ["scan", "verify", "diff"])
+def test_pickled_torchao_weights_stay_stored_although_the_job_asked_for_values(tmp_path, job):
+    path, state = QuantizedCase("torchao-pickled").path, tmp_path / "state"
+
+    def call(run):
+        return JOBS[job](path, run, dequantize=True)
+
+    with mock.patch("ckptool.assembly.quantized.step.may_be_quantized", return_value=False):  # As in version 3.
+        stop_as_version_3(call, state, max_bytes=500)
+    ckptool.ReaderCache.shared().clear()
+    stored = JOBS[job](path, ckptool.Run(block_bytes=4000), dequantize=False)
+    assert spell_out(call(ckptool.Run(state, block_bytes=4000))) == spell_out(stored)
+
+
+def test_a_manifest_of_pickled_torchao_codes_holds_although_values_are_asked_for(tmp_path):
+    path, manifest = QuantizedCase("torchao-pickled").path, tmp_path / "manifest"
+    ckptool.verify(path, save=manifest)
+    report = ckptool.verify(path, against=manifest, dequantize=True)
+    assert report.exit_code == 0
+    assert any(row.name.endswith(".qdata") and row.status == "ok" for row in report)
