@@ -14,7 +14,14 @@ from typing import NamedTuple
 from ckptool.discovery.archives import enter_run_archive, find_top_folder
 from ckptool.discovery.choosing import find_matches, list_archives
 from ckptool.discovery.contents import read_recorded_step
-from ckptool.discovery.file_names import as_finished, base_name, is_step_name, is_trainer_state, without_format_suffix
+from ckptool.discovery.file_names import (
+    as_finished,
+    base_name,
+    is_auxiliary,
+    is_step_name,
+    is_trainer_state,
+    without_format_suffix,
+)
 from ckptool.discovery.finder import SourceFinder
 from ckptool.discovery.locate import locate_archive_match, locate_each
 from ckptool.discovery.siblings import has_preferred_format
@@ -93,7 +100,7 @@ def list_run_steps(store: Store, names: Sequence[str], *, has_join_rules: bool =
     with store.caching():
         finder = SourceFinder(enter_run_archive(store, names), has_join_rules=has_join_rules)
         listing = RunListing(steps=[], left_out=[], unfinished=[], unmatched=[])
-        kinds = (Kind.MODEL, Kind.AUXILIARY) if all(map(is_trainer_state, names)) else (Kind.MODEL,)
+        kinds = (Kind.MODEL, Kind.AUXILIARY) if all(_names_no_model(store, name) for name in names) else (Kind.MODEL,)
         saves = []
         for name in names:
             found = _find_saves(finder, name, is_only_name=len(names) == 1)
@@ -125,6 +132,13 @@ def identify_paths(paths: Sequence[str]) -> tuple[tuple[str, Identity | None], .
     return tuple(zip(paths, store.map(store.identity, paths), strict=True))
 
 
+def _names_no_model(store: Store, name: str) -> bool:
+    """Return whether an argument asks for what is no model, as `optimizer.pt` and `step-*/latents.pt` do."""
+    return is_trainer_state(name) or (
+        is_auxiliary(name) and bool(os.path.splitext(name)[1]) and not store.is_folder(name)
+    )
+
+
 def _find_saves(finder: SourceFinder, name: str, *, is_only_name: bool) -> list[Save]:
     """Return the saves that one argument means, which may be none."""
     store = finder.store
@@ -145,7 +159,8 @@ def _find_saves(finder: SourceFinder, name: str, *, is_only_name: bool) -> list[
     else:
         archives = list_archives(finder, name) if not (saves or is_pattern) else []
     for path in archives:
-        if read_counts(path) and (inside := locate_archive_match(finder, path)):
+        is_in_step = is_archive_name(name) and read_counts(os.path.dirname(path))
+        if (read_counts(path) or is_in_step) and (inside := locate_archive_match(finder, path)):
             saves.append(Save(inside, step_folder=path))
     for save in saves:
         if save.error and save.is_current and not (save.step_folder or is_pattern):

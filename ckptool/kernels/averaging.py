@@ -10,33 +10,38 @@ import numpy as np
 from ckptool.kernels.casting import cast_floats
 from ckptool.tensors.dtypes import DTYPES, Array
 
-_MAX_TERMS_IN_FLOAT32 = 2**13
+_MAX_NARROW_TERMS = 2**13
 """float32 has 13 more bits than float16, so it holds the sum of this many equal values exactly."""
+_MAX_FLOAT32_TERMS = 16
+"""The rounding errors of a sum grow with its terms. More than these are worth float64, which takes twice as long."""
 
 
 def choose_sum_dtype(dtypes: Collection[str], target: str, count: int) -> str:
-    """Return a dtype so much wider than the terms' `dtypes` that the mean of a frozen weight is that weight."""
+    """Return the dtype in which to sum `count` terms of these `dtypes`, for a mean that is written as `target`."""
     if DTYPES[target].kind == "complex":
         return "complex128"
-    are_narrow = all(DTYPES[dtype].item_bytes <= 2 for dtype in dtypes)
-    return "float32" if are_narrow and target != "float64" and count <= _MAX_TERMS_IN_FLOAT32 else "float64"
+    if "float64" in (*dtypes, target):
+        return "float64"
+    return "float32" if count <= (_MAX_FLOAT32_TERMS if "float32" in dtypes else _MAX_NARROW_TERMS) else "float64"
 
 
 def average_blocks(blocks: Iterable[Array], count: int, dtype: str) -> Array:
     """Return the mean of `count` blocks, in `dtype`. It is not finite where a term is not, or the sum overflows."""
-    terms = map(_decode, blocks)
+    terms = iter(blocks)
     first = next(terms)
-    total = first.astype(dtype, order="C")
-    # Nothing is wider than float64, in which a third of three equal values may not be that value.
-    is_frozen = np.ones(first.shape, bool) if first.dtype in (np.float64, np.complex128) else None
+    total = _decode(first).astype(dtype, order="C")
+    # In a sum that is no wider than its terms, a third of three equal values may not be that value.
+    may_be_frozen = first.dtype == total.dtype
+    is_frozen: Array | np.bool_ | None = None
     with np.errstate(all="ignore"):
-        for term in terms:
+        for term in map(_decode, terms):
             np.add(total, term, out=total, dtype=dtype)
-            if is_frozen is not None:
-                is_frozen &= term == first
+            if may_be_frozen:
+                is_frozen = term == first if is_frozen is None else is_frozen & (term == first)
+                may_be_frozen = bool(is_frozen.any())
         total /= count
-    if is_frozen is not None:
-        np.copyto(total, first, where=is_frozen & np.isfinite(total))
+    if may_be_frozen and is_frozen is not None:
+        np.copyto(total, first, where=is_frozen)
     return total
 
 

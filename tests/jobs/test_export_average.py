@@ -1,5 +1,6 @@
 """`export --average`: which steps it takes, the values of their mean, and what it refuses."""
 
+import gzip
 import json
 import os
 import shutil
@@ -58,6 +59,8 @@ def assert_mean(path, steps, dtype=None):
         expected = latest
         if latest.dtype.kind not in "ib":
             wide = np.complex128 if latest.dtype.kind == "c" else np.float64
+            if latest.dtype == np.float32 and dtype != "float64" and len(steps) <= 16:
+                wide = np.float32
             expected = np.mean([step[name].astype(wide) for step in steps], axis=0).astype(dtype or latest.dtype)
         if name == "frozen":
             expected = latest.astype(expected.dtype)
@@ -282,7 +285,83 @@ def test_no_step_is_overwritten(run):
 
 
 @pytest.mark.parametrize("name", ["base_model.model.q.lora_A.weight", "lora_unet_q.lora_down.weight"])
-def test_the_factors_of_an_adapter_are_refused_unless_frozen(run, out, name):
-    ckptool.export(save_run(run, **{name: make(0)["a.weight"]}), out, average=2)
-    save_run(run, [300], **{name: make(1)["a.weight"]})
-    assert_refused(run, out, "factor of an adapter", force=True)
+def test_the_factors_of_an_adapter_are_averaged_only_within_a_run(run, out, name):
+    steps = [{name: make(step)["a.weight"]} for step in (1, 2)]
+    for step, soup, arrays in zip((1, 2), "ab", steps, strict=True):
+        save(run / f"step-{step}" / "adapter_model.safetensors", arrays)
+        save(run.parent / "soup" / f"{soup}.safetensors", arrays)
+    assert_refused(run.parent / "soup/*", out, "factor of an adapter")
+    assert "approximates the mean update" in ckptool.export(run, out, average=2).verdict
+    assert_mean(out, steps)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [
+        ("*.safetensors", "alpha beta gamma"),
+        ("*.safetensors", "seed1 seed2 seed10"),
+        ("*.safetensors", "data math wiki"),
+        ("*.safetensors", "best final model"),
+        ("*.safetensors", "other model_9 model_10"),
+        ("*.safetensors", "best step_9 step_10"),
+        ("*.safetensors", "ft_1_5 ft_2_5 ft_3_4"),
+        ("*/best.safetensors", "a/best b/best c/best"),
+        ("*/step-*", "a/step-5/model b/step-5/model b/step-6/model"),
+    ],
+)
+def test_all_takes_every_match_of_a_pattern(run, out, pattern, names):
+    for step, name in enumerate(names.split(), 1):
+        save(run / f"{name}.safetensors", make(step))
+    ckptool.export(run / pattern, out, average="all")
+    assert_mean(out, [make(1), make(2), make(3)])
+
+
+def test_a_pattern_over_a_run_takes_no_copy_and_no_optimizer(run, out):
+    save(save_run(run, (1, 2, 3)) / "best" / "model.safetensors", make(2))
+    save(run / "optimizer.safetensors", {"exp_avg": np.ones(3)})
+    (run / "last").symlink_to("checkpoint-3")
+    assert ckptool.export(run / "*", out, average="all").verdict.endswith("steps 1, 2 and 3")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors.gz", "latents.safetensors"])
+def test_a_pattern_names_any_file_of_each_step(run, out, name):
+    for step in (8, 9, 10):
+        save(run / f"step-{step}" / "model.safetensors", make(step))
+        data = (run / f"step-{step}" / "model.safetensors").read_bytes()
+        (run / f"step-{step}" / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+    assert ckptool.export(run / "step-*" / name, out, average=2).verdict.endswith("steps 9 and 10")
+    assert_mean(out, [make(9), make(10)])
+    assert {row.step for row in ckptool.trend(run / "step-*" / name)} == {8, 9, 10}
+
+
+def test_a_long_series_of_float32_is_summed_in_float64(run, out):
+    ckptool.export(save_run(run, range(1, 18)), out, average="all")
+    assert_mean(out, [make(step) for step in range(1, 18)])
+
+
+@pytest.mark.parametrize("name", ["mean.safetensors", "mean/"])
+@pytest.mark.parametrize("pattern", ["", "*"])
+def test_a_job_resumes_with_its_output_in_the_run(run, tmp_path, name, pattern):
+    save_run(run, (1, 2, 3))
+
+    def job(options):
+        return ckptool.export(run / pattern, f"{run}/{name}", average="all", run=options)
+
+    assert in_steps(job, tmp_path / "state", **SMALL_BLOCKS)[1] > 2
+    assert_mean(run / name, [make(1), make(2), make(3)])
+
+
+def test_a_step_that_was_deleted_after_the_stop_is_refused(run, out, tmp_path):
+    with pytest.raises(ckptool.StoppedError):
+        ckptool.export(save_run(run), out, average=3, run=ckptool.Run(tmp_path / "state", max_bytes=1))
+    shutil.rmtree(run / "checkpoint-200")
+    assert_refused(run, out, "checkpoint-200", 3, ckptool.CkptoolError, run=ckptool.Run(tmp_path / "state"))
+
+
+def test_steps_may_differ_in_dtype(run, out):
+    steps = [make(1, BF16), make(2, np.float16), make(3)]
+    for number, arrays in enumerate(steps):
+        del arrays["frozen"]
+        save(run / f"step_{number}.safetensors", arrays | {"flag": np.array([number == 2])})
+    ckptool.export(run, out, average=3)
+    assert_mean(out, [arrays | {"flag": np.array([True])} for arrays in steps])

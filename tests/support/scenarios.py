@@ -37,6 +37,7 @@ JOBS = (
     "export shards",
     "export shards --force",
     "export npz",
+    "export --average",
     "export folder",
     "export folder --force",
 )
@@ -161,6 +162,8 @@ class Scenario:
                 return ckptool.export(
                     a, self.out / "model.safetensors", select, force=force, run=run, **self.model_options
                 )
+            case "export --average":
+                return ckptool.export(self.root / "in", self.out / "mean.safetensors", select, average=2, run=run)
             case "export npz":
                 return ckptool.export(a, self.out / "model.npz", select, run=run, **self.model_options)
             case "export folder" | "export folder --force":

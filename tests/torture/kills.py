@@ -146,6 +146,8 @@ class Command(Scenario):
                 return [command, self.a, self.out / "model.safetensors", "--json", *force]
             case "export shards" | "export shards --force":
                 return [command, self.a, self.out / "model", "--max-shard-size", "1MB", "--json", *force]
+            case "export --average":
+                return [command, self.root / "in", self.out / "mean.safetensors", "--average", "2", "--json"]
             case "export npz":
                 return [command, self.a, self.out / "model.npz", "--json"]
             case "export folder" | "export folder --force":

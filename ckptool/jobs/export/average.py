@@ -30,7 +30,7 @@ _MAX_READ_AHEAD_BYTES = 16 * 1024 * 1024
 _ADAPTER_FACTOR = re.compile(r"(^|[._/])(lora[._](embedding_)?(a|b|down|up)|hada_w[12]_[ab]|lokr_w[12])([._/]|$)", re.I)
 
 
-def plan_mean(plans: Sequence[Sequence[PlannedTensor]], paths: Sequence[str]) -> None:
+def plan_mean(plans: Sequence[Sequence[PlannedTensor]], paths: Sequence[str], *, is_one_run: bool) -> None:
     """Have the last of the plans write the mean of all, or raise if they do not agree. Each is of one of `paths`."""
     latest = {tensor.name: tensor for tensor in plans[-1]}
     for plan, path in zip(plans[:-1], paths, strict=False):
@@ -43,9 +43,15 @@ def plan_mean(plans: Sequence[Sequence[PlannedTensor]], paths: Sequence[str]) ->
                 latest[name].earlier.append(earlier[name])
     for planned in latest.values():
         if planned.earlier:
-            _require_meaningful_mean(planned, paths[-1])
+            _require_meaningful_mean(planned, paths[-1], is_one_run=is_one_run)
             if _get_kind(planned) == "float":
                 planned.cast_to = planned.cast_to or planned.readable.value_dtype
+
+
+def is_mean_of_factors(planned: PlannedTensor) -> bool:
+    """Return whether it is written as the mean of one of the matrices whose product is an adapter's update."""
+    is_float_mean = bool(planned.earlier) and _get_kind(planned) == "float"
+    return is_float_mean and _ADAPTER_FACTOR.search(planned.selected.tensor.name) is not None
 
 
 def _get_kind(planned: PlannedTensor) -> str:
@@ -70,21 +76,23 @@ def _advise(tensor: Tensor) -> str:
     return "Leave it out with `exclude=`, or give a pattern that matches other steps."
 
 
-def _require_meaningful_mean(planned: PlannedTensor, path: str) -> None:
+def _require_meaningful_mean(planned: PlannedTensor, path: str, *, is_one_run: bool) -> None:
     if planned.is_packed:
         cause = f"{planned.dtype} is too coarse to hold a mean"
         raise UsageError(cause, path=path, tensor=planned.name, hint="Give a wider `dtype=`.")
     tensor = planned.selected.tensor
-    if not _ADAPTER_FACTOR.search(tensor.name) or _get_kind(planned) != "float":
+    # The product of the factors' means differs from the mean of the updates by the factors' covariance. That is small
+    # for the steps of one run, which lie close together, and as large as the updates for runs that began apart.
+    if is_one_run or not is_mean_of_factors(planned):
         return
     if not all(have_same_values(tensor, other.selected.tensor) for other in planned.earlier):
-        cause = "it is a factor of an adapter, and the product of the factors' means is not the mean of the updates"
-        hint = "Export the base with `adapter=` for each step, as merged/step-N/, and average merged/."
+        cause = "it is a factor of an adapter, and the mean of several runs' factors does not give their mean update"
+        hint = "Export the base with `adapter=` for each, as merged/NAME/, and average 'merged/*'."
         raise UsageError(cause, path=path, tensor=tensor.name, hint=hint)
 
 
 class Averaged(Paired):
-    """One tensor of several steps, read as their mean. That is in a wide dtype, and the export's cast rounds it."""
+    """One tensor of several steps, read as their mean. That has the sum's dtype until the export casts it."""
 
     def __init__(self, planned: PlannedTensor) -> None:
         super().__init__(*(each.readable for each in (*planned.earlier, planned)))

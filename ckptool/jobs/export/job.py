@@ -25,7 +25,7 @@ from ckptool.assembly.derived import DerivedPiece
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.discovery.source import Source
 from ckptool.jobs.export import loadable, old_plans
-from ckptool.jobs.export.average import Averaged, plan_mean
+from ckptool.jobs.export.average import Averaged, is_mean_of_factors, plan_mean
 from ckptool.jobs.export.layout import OutputLayout, check_metadata, plan_metadata
 from ckptool.jobs.export.plan import PlannedTensor, may_copy_codes, plan_codes_or_values
 from ckptool.jobs.export.request import Destination, Request, check_average
@@ -146,7 +146,8 @@ def _plan(request: Request, journal: Journal) -> _Plan:
     checkpoint, tensors = _plan_input(request, journal, "input", steps[-1].source if steps else None)
     checkpoints = [*(earlier for earlier, _ in plans), checkpoint]
     if plans:
-        plan_mean([*(earlier for _, earlier in plans), tensors], [each.path for each in checkpoints])
+        paths, is_one_run = [each.path for each in checkpoints], len({step.series for step in steps}) == 1
+        plan_mean([*(earlier for _, earlier in plans), tensors], paths, is_one_run=is_one_run)
     metadata = plan_metadata(checkpoint, request)
     if destination.is_folder:
         from ckptool.jobs.export.folder import lay_out_folder
@@ -250,5 +251,7 @@ def _make_report(plan: _Plan, destination: Destination, *, verb: str) -> Report[
         text += f" in {file_count:,} files"
     if plan.steps:
         text += f": {describe_steps(plan.steps)}"
+        if any(map(is_mean_of_factors, plan.tensors)):
+            text += ". The adapter's factors are averaged one by one, which only approximates the mean update"
     report.outcome = Verdict.of(text)
     return report

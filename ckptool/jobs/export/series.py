@@ -1,4 +1,4 @@
-"""Chooses the checkpoints that `export --average` takes: the last steps of one run, each of them once."""
+"""Chooses the checkpoints that `export --average` takes: the last steps of one run, or what a pattern matches."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from contextlib import suppress
 from msgspec import Struct
 
 from ckptool import notes
-from ckptool.discovery.file_names import as_finished
+from ckptool.discovery.file_names import as_finished, is_auxiliary, is_trainer_state
 from ckptool.discovery.locate import locate_each
 from ckptool.discovery.run_steps import RunListing, RunStep, list_run_steps
 from ckptool.discovery.source import Source
@@ -24,12 +24,15 @@ from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.targets import Target
 from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import Paired
+from ckptool.storage.pathnames import has_wildcards
+from ckptool.storage.store import Store
 from ckptool.tensors.dtypes import DTYPES, Array
 from ckptool.text import format_count
 
 _SAMPLE_VALUES = 1024
 _MAX_NAMES_IN_MESSAGE = 4
 _PATTERN_HINT = "Give a pattern, in quotes, that matches the checkpoints to average."
+_SOUP_HINT = "Give a pattern, in quotes, for one run. With `average=` of all, a pattern may match any checkpoints."
 
 
 class Step(Struct):
@@ -38,13 +41,18 @@ class Step(Struct):
     label: str
     """The number of its step, or else its name."""
     source: Source
+    series: str
+    """A text that is equal for the steps of one run."""
 
 
 def choose_steps(target: Target, average: Average, journal: Journal) -> list[Step]:
     """Return the steps to average, the latest last. A resumed job gets those of its first run."""
     steps = journal.load("steps", list[Step])
     if steps is None:
-        steps = [Step(_label(step), target.options.apply_to(step.source)) for step in _take_last_steps(target, average)]
+        steps = [
+            Step(_label(step, target.name), target.options.apply_to(step.source), step.series)
+            for step in _take_last_steps(target, average)
+        ]
         journal.store("steps", steps)
     if not steps:
         raise journal.damage_error("it has no steps to average")
@@ -62,8 +70,12 @@ def describe_steps(steps: Sequence[Step]) -> str:
     return f"the mean of {word}s {', '.join(labels[:-1])} and {labels[-1]}"
 
 
-def _label(step: RunStep) -> str:
-    return os.path.basename(step.path.rstrip("/")) if step.step is None else str(step.step)
+def _label(step: RunStep, name: str) -> str:
+    if step.step is not None:
+        return str(step.step)
+    path = step.path.rstrip("/")
+    folder = os.path.dirname(os.path.commonprefix([name.rstrip("/") + "/", path]))  # noqa: RUF071 (It may be a URL.)
+    return path.removeprefix(folder).lstrip("/")
 
 
 def _take_last_steps(target: Target, average: Average) -> list[RunStep]:
@@ -71,6 +83,9 @@ def _take_last_steps(target: Target, average: Average) -> list[RunStep]:
         raise UsageError("`average=` takes the name of a run, and not one open checkpoint", path=target.name)
     store = target.new_store()
     has_join_rules = bool(target.options.join)
+    is_whole_pattern = average == "all" and has_wildcards(target.name) and not store.exists(target.name)
+    if is_whole_pattern and len(matches := _take_matches(target, store)) > 1:
+        return matches
     listing = list_run_steps(store, [target.name], has_join_rules=has_join_rules)
     if not listing.steps:
         locate_each(store, target.name, has_join_rules=has_join_rules)  # It raises as any other job would.
@@ -84,6 +99,32 @@ def _take_last_steps(target: Target, average: Average) -> list[RunStep]:
     return taken
 
 
+def _take_matches(target: Target, store: Store) -> list[RunStep]:
+    """Return all that a pattern matches: what has no place in one run in the order of names, and then the steps."""
+    has_join_rules = bool(target.options.join)
+    listing = RunListing(steps=[], left_out=[], unfinished=[], unmatched=[])
+    with notes.silenced(), suppress(UsageError):  # The matches need not be of one run.
+        listing = list_run_steps(store, [target.name], has_join_rules=has_join_rules)
+    _require_finished(listing, None)
+    series = [step for step in listing.steps if step.position]
+    if len({step.series for step in series}) > 1:
+        series = []
+    placed = {shard for step in series for shard in step.source.shards} | {step.source.key for step in series}
+    series = _drop_copies(target, series)
+    others = []
+    for source in locate_each(store, target.name, has_join_rules=has_join_rules):
+        if source.key in placed or not placed.isdisjoint(source.shards):
+            continue
+        match = RunStep(source.name, source, source.name, None, ())
+        if is_trainer_state(match.path) or (len(series) > 1 and is_auxiliary(match.path)):
+            notes.note(f"leaving out {match.path}, which is no model")
+        elif len(series) > 1 and (original := _find_original(target, _open(target, match), series)):
+            notes.note(f"{match.path} is a copy of {original.path}, which counts once")
+        else:
+            others.append(match)
+    return others + series
+
+
 def _find_sole_series(listing: RunListing, name: str) -> list[RunStep]:
     """Return the steps of the one run. A save with no place in it, such as `best` or an earlier mean, is left out."""
     steps = [step for step in listing.steps if step.position] or listing.steps
@@ -92,7 +133,7 @@ def _find_sole_series(listing: RunListing, name: str) -> list[RunStep]:
     ends = list({step.series: step.path for step in steps}.values())
     if len(ends) > 1:
         cause = f"its checkpoints are not the steps of one run, but {len(ends):,} series"
-        raise UsageError(f"{cause}: {join_abridged(ends, _MAX_NAMES_IN_MESSAGE)}", path=name, hint=_PATTERN_HINT)
+        raise UsageError(f"{cause}: {join_abridged(ends, _MAX_NAMES_IN_MESSAGE)}", path=name, hint=_SOUP_HINT)
     return steps
 
 
