@@ -166,6 +166,17 @@ def test_an_earlier_job_goes_on_only_if_it_saw_the_same_weights(name):
         require_continuable(journal, ckptool.open(path))
 
 
+def test_an_earlier_job_goes_on_if_it_selected_no_quantized_weight(tmp_path):
+    tensors = {"fc.weight": np.ones((4, 32), np.int8), "fc.weight_scale": np.ones((), np.float32)}
+    tensors |= {"fc.comfy_quant": marker(format="int8_tensorwise"), "fc.bias": np.ones(4, np.float32)}
+    checkpoint = ckptool.open(save(tmp_path / "model.safetensors", tensors))
+    for glob in ("*.bias", "*.weight", "*_scale"):
+        job = {"selection": {"include": [glob]}}
+        journal = SimpleNamespace(first_version=3, refusal_error=ValueError, load=lambda *_, job=job: job)
+        with nullcontext() if glob == "*.bias" else pytest.raises(ValueError, match="could not decode"):
+            require_continuable(journal, checkpoint)
+
+
 def test_gguf_scales_multiply_fp8_and_what_llama_quantize_makes_of_it(tmp_path):
     values = CODES.astype(np.float32)
     writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")

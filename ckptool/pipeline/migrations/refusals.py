@@ -44,14 +44,17 @@ def require_continuable(journal: Journal, checkpoint: Checkpoint) -> None:
         return
     if TIE_KEY in checkpoint.open_catalog.config_changes:
         raise journal.refusal_error("an earlier ckptool began this job, and merged adapters into tied weights wrongly")
-    catalog = checkpoint.open_catalog
-    if any(map(_has_newly_decoded_weights, catalog.parts.values() if catalog.parts else [catalog])):
-        raise journal.refusal_error("an earlier ckptool began this job, and could not decode its quantized weights")
     job = journal.load("job", dict[str, Any]) or {}
     selectors = msgspec.convert(job.get("selection", {}), Selectors)
     sees_other_names = any(job.get(key) for key in ("rename", "match", "model"))
+
+    def may_select(names: list[str]) -> bool:
+        return bool(names if sees_other_names else replace(selectors, roles=()).would_match(checkpoint, names))
+
+    if may_select(_list_newly_decoded(checkpoint.open_catalog)):
+        raise journal.refusal_error("an earlier ckptool began this job, and could not decode its quantized weights")
     gated_names = _list_gated_weights(checkpoint)
-    if gated_names and (sees_other_names or replace(selectors, roles=()).would_match(checkpoint, gated_names)):
+    if may_select(gated_names):
         cause = f'an earlier ckptool began this job, and joined the gates and the ups of "{gated_names[0]}" wrongly'
         raise journal.refusal_error(cause)
     if not selectors.roles:
@@ -81,6 +84,14 @@ def _list_gated_weights(checkpoint: Checkpoint) -> list[str]:
     shapes = {name: entry.shape for name, entry in table.entries.items()}
     ruled = [name for rule in checkpoint.source.join for name in select_by_rule(rule, shapes)]
     return [name for name in ruled if (cut := find_cut(name, shapes, swiglu=swiglu)) and cut.is_gated]
+
+
+def _list_newly_decoded(catalog: Catalog) -> list[str]:
+    """Return the quantized weights and their stored parts, if an earlier version could not decode some of them."""
+    if not any(map(_has_newly_decoded_weights, catalog.parts.values() if catalog.parts else [catalog])):
+        return []
+    weights = [name for name, entry in catalog.entries.items() if entry.reads_as or entry.dtype == "float8_e4m3fn"]
+    return [*weights, *catalog.stored_parts, *filter(None, catalog.stored_parts.values())]
 
 
 def _has_newly_decoded_weights(catalog: Catalog) -> bool:
