@@ -311,3 +311,34 @@ def test_match_checks_a_conversion(kind, swapped):
     save("converted/model.safetensors", {names[name]: converted[name].read() for name in converted})
     shutil.copy(LLAMA.folder / "converted/config.json", "converted")
     assert ckptool.diff(LLAMA.folder / kind, "converted", match=True).exit_code == (1 if first else 0)
+
+
+def join_ranks_end_to_end(gate, up):
+    halves = zip(np.split(gate, 2), np.split(up, 2), strict=True)
+    return [np.concatenate(rank) for rank in halves]
+
+
+def ignore_query_groups(query, key, value):
+    fused = np.concatenate([array.reshape(2, -1, 16) for array in (query, key, value)], axis=1).reshape(-1, 16)
+    return np.split(fused, [16, 24])
+
+
+@pytest.mark.parametrize("kind", ["run", "torch_dist"])
+@pytest.mark.parametrize(
+    ("modules", "mistake"),
+    [
+        (["mlp.gate_proj", "mlp.up_proj"], join_ranks_end_to_end),
+        (["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"], ignore_query_groups),
+        (["input_layernorm", "post_attention_layernorm"], lambda first, second: (second, first)),
+    ],
+)
+def test_match_finds_a_mistake_that_every_layer_has(kind, modules, mistake):
+    converted = ckptool.open(LLAMA.folder / "converted")
+    state = {name: converted[name].read() for name in converted}
+    for name in [name for name in state if modules[0] in name]:
+        names = [name.replace(modules[0], module) for module in modules]
+        state.update(zip(names, mistake(*(state[each] for each in names)), strict=True))
+    save("converted/model.safetensors", state)
+    shutil.copy(LLAMA.folder / "converted/config.json", "converted")
+    for sides in ((LLAMA.folder / kind, "converted"), ("converted", LLAMA.folder / kind)):
+        assert any("out of order" in (row.odd_layout or "") for row in ckptool.diff(*sides, match=True))

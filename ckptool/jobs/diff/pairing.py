@@ -99,6 +99,7 @@ class PairedNames:
     def match(self, engine: Engine, selectors: Selectors) -> None:
         """Pair the tensors that their names do not. A tensor of B then goes by the name of its partner."""
         from ckptool.jobs.diff.matching.layout_choice import mark_misordered_queries
+        from ckptool.jobs.diff.matching.megatron import mark_megatron_mistakes
         from ckptool.jobs.diff.matching.steps import match_tensors
 
         if self.a.format == self.b.format == "tflite" and all(new == old for new, old in self.stored_names_a.items()):
@@ -116,6 +117,7 @@ class PairedNames:
         selected = Selectors(selectors.include, selectors.exclude).match(self) if selectors.include else []
         self._matching = match_tensors(engine, tensors_a, tensors_b, [name for name, _ in selected])
         mark_misordered_queries(self._matching.matches, self.a, self.b)
+        mark_megatron_mistakes(self._matching, self.a, self.b)
         self._take_pairs(self._matching)
 
     def _take_pairs(self, matching: Matching) -> None:

@@ -147,6 +147,12 @@ def compare_settings(a: Checkpoint, b: Checkpoint, *, is_conversion: bool) -> tu
     return [*differing], remarks
 
 
+def read_setting(checkpoint: Checkpoint, name: str) -> object:
+    """Return one setting from the checkpoint's config or GGUF keys, or None if it has none."""
+    settings = _read_settings(checkpoint)
+    return settings.values[name].value if settings and name in settings.values else None
+
+
 def format_setting(value: object) -> str:
     """Return a setting's value, or the start of a long list."""
     return f"[{join_abridged([str(item) for item in value], 8)}]" if isinstance(value, list) else str(value)
