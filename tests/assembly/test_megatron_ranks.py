@@ -206,6 +206,14 @@ def test_what_is_not_joined_is_named_and_can_be_verified_or_joined_by_rule(key, 
     assert_model(ckptool.open("run", join={"*": 0}), whole)
 
 
+def test_virtual_stages_are_known_by_the_args_too():
+    args = {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2}
+    for stage in range(2):
+        save_rank(f"00_{stage:03}", {FC2: values(2, 2)}, args)
+    with pytest.raises(ckptool.UnsupportedError, match="virtual pipeline stages"):
+        ckptool.open("run")
+
+
 def test_a_save_that_is_not_joined_misses_its_last_stage():
     save_rank("00_000", {"model0.a": values(2)}, {"pipeline_model_parallel_size": 3})
     save_rank("00_001", {"model0.a": values(2)}, {"pipeline_model_parallel_size": 3})

@@ -20,13 +20,14 @@ from msgspec.structs import replace
 from ckptool.assembly.catalog import Catalog, Shard
 from ckptool.assembly.ranks.megatron_cuts import Cut, join_parts
 from ckptool.assembly.ranks.plain_tensors import (
+    RULE_HINT,
     find_cuts,
     find_disagreement,
     identify_storage,
     join_copies,
+    refuse_unknown_cuts,
 )
 from ckptool.assembly.ranks.rank_files import (
-    are_known_to_differ,
     make_catalog,
     mixed_saves_error,
     require_one_save,
@@ -47,7 +48,6 @@ _NUMBERED_NAME = re.compile(r"([0-9]{1,5})\..+")
 _COMPARED_VALUES = 4
 _NEOX_BIASES = ("attention.dense.bias", "mlp.dense_4h_to_h.bias")
 """GPT-NeoX's own converter adds up the ranks' copies of these, where Megatron's takes one."""
-_RULE_HINT = "If the ranks' parts lie end to end, give its axis with `join=`. One rank's file can be read alone."
 _COPY_AGAIN = "Copy the save again, or name one layer's file."
 
 _State: TypeAlias = dict[str, Entry]
@@ -214,15 +214,8 @@ def _join_ranks(source: Source, save: _Save) -> tuple[dict[str, Entry], dict[str
 def _refuse_unknown_cuts(
     path: str, parts_of_name: dict[str, dict[str, Entry]], cuts: dict[str, Cut | None]
 ) -> dict[str, CkptoolError]:
-    """Return an error for each tensor that cannot be joined. The others without a known cut are taken as copies.
-
-    The parts of a bias may all be equal still, so it goes with the rest of its module.
-    """
-    unknown = [name for name, cut in cuts.items() if cut is None]
-    differing = [name for name in unknown if are_known_to_differ(list(parts_of_name[name].values()))]
-    cut_modules = {name.rpartition(".")[0] for name in differing}
-    error = UnsupportedError("it is not known how the ranks cut it", path=path, hint=_RULE_HINT)
-    refused: dict[str, CkptoolError] = {name: error for name in unknown if name.rpartition(".")[0] in cut_modules}
+    """Return an error for each tensor that cannot be joined."""
+    refused = refuse_unknown_cuts(path, {name: parts_of_name[name] for name, cut in cuts.items() if cut is None})
     hint = "Merge the ranks with GPT-NeoX's own tools, or leave it out with `exclude=`."
     error = UnsupportedError("GPT-NeoX adds up the ranks' values of it, which is not done here", path=path, hint=hint)
     for name in cuts:
@@ -235,7 +228,7 @@ def _refuse_unknown_cuts(
 def _join_parts(name: str, parts: dict[str, Entry], cut: Cut | None) -> Entry:
     """Return the tensor of which each rank has one of `parts`."""
     if cut is None or cut.axis is None:
-        return join_copies(parts, hint=MIXED_SAVES_HINT if cut else _RULE_HINT)
+        return join_copies(parts, hint=MIXED_SAVES_HINT if cut else RULE_HINT)
     entries = list(parts.values())
     error = next((entry.error for entry in entries if entry.dtype == "unknown"), None)
     if error := error or find_disagreement(parts, free_axis=None if cut.is_gated else cut.axis):

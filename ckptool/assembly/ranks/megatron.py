@@ -12,6 +12,7 @@ from msgspec.structs import astuple, replace
 from ckptool.assembly.catalog import Catalog, Shard
 from ckptool.assembly.ranks.megatron_cuts import join_parts
 from ckptool.assembly.ranks.plain_tensors import (
+    RULE_HINT,
     PlainTensorJoiner,
     find_cuts,
     find_disagreement,
@@ -19,10 +20,10 @@ from ckptool.assembly.ranks.plain_tensors import (
     identify_storage,
     join_copies,
     make_broken_piece,
+    refuse_unknown_cuts,
     select_by_rule,
 )
 from ckptool.assembly.ranks.rank_files import (
-    are_known_to_differ,
     lost_rank_error,
     make_catalog,
     mixed_saves_error,
@@ -33,7 +34,7 @@ from ckptool.assembly.ranks.rank_files import (
 )
 from ckptool.assembly.roles import guess_role
 from ckptool.discovery.source import Source
-from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError
+from ckptool.errors import CkptoolError, CorruptError, MissingError
 from ckptool.formats.replicas import MIXED_SAVES_HINT
 from ckptool.tables.rank_shares import MegatronPlace, MegatronRank
 from ckptool.tables.table import Entry
@@ -42,7 +43,6 @@ _MODEL = "model."
 _LAYER = re.compile(r"(?P<stack>.*?\.layers\.)(?P<number>\d{1,9})(?P<rest>\..*)")
 _EXPERT = re.compile(r"(\.local_experts\.|\.experts\.linear_fc[12]\.(?:weight|bias))(\d{1,9})(?=\.|$)")
 _TIED_HEAD = re.compile(r".*\.(output_layer|word_embeddings_for_head)\.weight")
-_RULE_HINT = "If the ranks' parts lie end to end, give its axis with `join=`. One rank's file can be read alone."
 
 _Holders: TypeAlias = dict[int, dict[str, Entry]]
 """For each tensor-parallel rank, its part of one tensor in each file that has a copy of it."""
@@ -206,26 +206,19 @@ class _ModelJoiner:
             if name in self.lost:
                 continue
             if cut is None or cut.axis is None or self._share.tensor_size == 1:
-                entries[name] = join_copies(_list_entries(holders[name]), hint=MIXED_SAVES_HINT if cut else _RULE_HINT)
+                entries[name] = join_copies(_list_entries(holders[name]), hint=MIXED_SAVES_HINT if cut else RULE_HINT)
             else:
                 self.cut_names.append(name)
                 entries[name] = self._join_cut(name, holders[name], cut.axis, is_gated=cut.is_gated)
         return entries
 
     def _refuse_unknown_cuts(self, unknown: dict[str, _Holders]) -> None:
-        """Give up on the tensors of each module in which an unknown one differs. The rest are taken as copies.
-
-        The parts of a bias or a norm may all be equal still, so those alone would not show that they are parts.
-        """
-        cut_modules = set()
+        """Give up on the tensors with no known cut, unless all the ranks show them to be copies."""
+        held = {name: _list_entries(holders) for name, holders in unknown.items()}
+        self.lost |= refuse_unknown_cuts(self._source.name, held)
         for name, holders in unknown.items():
             if len(holders) < self._share.tensor_size:
                 self.lost[name] = self._explain_absence(holders, min(set(range(len(holders) + 1)) - set(holders)))
-            elif are_known_to_differ(list(_list_entries(holders).values())):
-                cut_modules.add(f"{name.rpartition('.')[0]}.")
-        error = UnsupportedError("it is not known how the ranks cut it", path=self._source.name, hint=_RULE_HINT)
-        prefixes = tuple(cut_modules)
-        self.lost |= {name: error for name in unknown if name.startswith(prefixes)}
 
     def _join_cut(self, name: str, holders: _Holders, axis: int, *, is_gated: bool) -> Entry:
         first = _get_first(holders)

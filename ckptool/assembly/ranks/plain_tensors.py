@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ckptool import notes
 from ckptool.assembly.ranks.megatron_cuts import Cut, find_cut, join_parts
+from ckptool.assembly.ranks.rank_files import are_known_to_differ
 from ckptool.assembly.views import with_axis
 from ckptool.discovery.source import JoinRule, Source
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, UsageError, short_path
@@ -20,6 +21,7 @@ from ckptool.tensors.names import glob_matcher
 from ckptool.tensors.selection import Shape, region_shape, select_all
 from ckptool.tensors.tiling import iter_flat_parts
 
+RULE_HINT = "If the ranks' parts lie end to end, give its axis with `join=`. One rank's file can be read alone."
 _NO_RULE_HINT = "If the ranks each hold a part of it, give its axis with `join=`. If not, they are not of one step."
 
 
@@ -100,6 +102,17 @@ def find_cuts(source: Source, shapes: Mapping[str, Shape], *, swiglu: bool | Non
     rules = match_rules(source, shapes)
     axes = {name: resolve_axis(source.name, name, rule, shapes[name]) for name, rule in rules.items()}
     return {name: find_cut(name, shapes, rule_axis=axes.get(name), swiglu=swiglu) for name in shapes}
+
+
+def refuse_unknown_cuts(path: str, unknown: Mapping[str, Mapping[str, Entry]]) -> dict[str, CkptoolError]:
+    """Return an error for the tensors of each module in which one with no known cut differs between the files.
+
+    The rest are copies. The parts of a bias or a norm may all be equal still, so alone they would pass for copies too.
+    """
+    differing = [name for name, parts in unknown.items() if are_known_to_differ(list(parts.values()))]
+    modules = tuple({f"{name.rpartition('.')[0]}." for name in differing})
+    error = UnsupportedError("it is not known how the ranks cut it", path=path, hint=RULE_HINT)
+    return {name: error for name in unknown if name.startswith(modules)}
 
 
 def find_maybe_split(entries: Mapping[str, Entry], split_names: Collection[str]) -> set[str]:

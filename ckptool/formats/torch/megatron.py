@@ -30,7 +30,7 @@ def read_megatron_share(root: Any) -> MegatronRank | None:
     version = top_level.get("checkpoint_version", 0 if is_legacy else 3)
     has_experts = "num_experts" in counts or expert_size > 1
     unjoined = None
-    if "model" not in top_level:
+    if "model" not in top_level or (stage_count > 1 and counts.get("virtual_pipeline_model_parallel_size", 1) > 1):
         unjoined = "virtual pipeline stages"
     elif type(version) not in (int, float) or version < 2:
         unjoined = "an old order of query, key and value (its checkpoint_version is not 2.0 or later)"

@@ -14,8 +14,8 @@ from itertools import filterfalse, islice
 from ckptool.conventions import has_conv1d_name, is_derived_buffer, is_embedding, is_head
 from ckptool.errors import MissingError, group_errors, join_abridged, redact
 from ckptool.jobs.command_lines import format_command
-from ckptool.jobs.diff.pairing import Pair, PairedNames, RowOrFailure, fail_row, line_up, make_row_without_tensor
-from ckptool.jobs.diff.row import DiffRow, could_match_much, judge_keys
+from ckptool.jobs.diff.pairing import Pair, PairedNames, fail_row, line_up
+from ckptool.jobs.diff.row import DiffRow, RowOrFailure, could_match_much, judge_keys, make_row_without_tensor
 from ckptool.jobs.diff.rule_search import RuleSearch, is_resized, is_transposed
 from ckptool.jobs.model_copies import find_model_copies, is_named_as_copy
 from ckptool.jobs.renaming import Renames

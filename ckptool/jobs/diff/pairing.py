@@ -12,7 +12,7 @@ from ckptool.errors import CkptoolError, SelectionError
 from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.diff.matching.match import Match, Matching
 from ckptool.jobs.diff.matching.parts import Part
-from ckptool.jobs.diff.row import DiffRow
+from ckptool.jobs.diff.row import DiffRow, RowOrFailure
 from ckptool.jobs.renaming import Renames, find_transposed
 from ckptool.jobs.report import FailedRow
 from ckptool.reader.checkpoint import Checkpoint
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 
 _Found: TypeAlias = Tensor | CkptoolError | None
 """What one checkpoint has under a name: a tensor, the damage that took or may have taken it, or nothing."""
-
-RowOrFailure: TypeAlias = DiffRow | FailedRow[DiffRow]
 
 
 class Pair(Struct):
@@ -254,11 +252,6 @@ def line_up(names: PairedNames, name: str, index: str | None) -> Pair | RowOrFai
             row.layout = layout.kind
         return Pair(row, Comparison(a, b, layout, selection_b))
     return row
-
-
-def make_row_without_tensor(error: CkptoolError) -> FailedRow[DiffRow]:
-    """Return the row for damage that concerns no one tensor."""
-    return FailedRow(DiffRow(None, "error", dtype_a=None, dtype_b=None, shape_a=None, shape_b=None), error)
 
 
 def fail_row(row: DiffRow, error: CkptoolError) -> FailedRow[DiffRow]:

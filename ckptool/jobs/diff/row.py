@@ -10,7 +10,8 @@ from typing import Literal, TypeAlias
 
 from msgspec import UNSET, Struct, UnsetType
 
-from ckptool.jobs.report import Verdict, abridge_result
+from ckptool.errors import CkptoolError
+from ckptool.jobs.report import FailedRow, Verdict, abridge_result
 from ckptool.tensors.layouts import LayoutKind
 from ckptool.tensors.names import Role
 from ckptool.tensors.selection import Shape
@@ -97,6 +98,14 @@ class DiffRow(Struct, omit_defaults=True, gc=False):
     def lacks_update(self) -> bool:
         """Whether B clearly does not hold the adapter's update once."""
         return self.update in ("missing", "scaled")
+
+
+RowOrFailure: TypeAlias = DiffRow | FailedRow[DiffRow]
+
+
+def make_row_without_tensor(error: CkptoolError) -> FailedRow[DiffRow]:
+    """Return the row for damage that concerns no one tensor."""
+    return FailedRow(DiffRow(None, "error", dtype_a=None, dtype_b=None, shape_a=None, shape_b=None), error)
 
 
 def divide_by_norm(distance: float, norm: float) -> float:

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from ckptool.assembly.side_files import read_side_file
 from ckptool.conventions import CONFIG_NAME, LAYER_KEYS, WIDTH_KEYS, list_sections
 from ckptool.errors import CkptoolError, join_abridged
-from ckptool.jobs.diff.pairing import RowOrFailure, make_row_without_tensor
-from ckptool.jobs.diff.row import DiffRow
+from ckptool.jobs.diff.row import DiffRow, RowOrFailure, make_row_without_tensor
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.text import format_count
 

@@ -14,9 +14,9 @@ from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.diff.conversion import describe_odd_layouts, judge_conversion
 from ckptool.jobs.diff.experts import mark_unchanged_experts
 from ckptool.jobs.diff.keys import add_hints
-from ckptool.jobs.diff.pairing import Pair, PairedNames, RowOrFailure, fail_row, line_up_parts, make_row_without_tensor
+from ckptool.jobs.diff.pairing import Pair, PairedNames, fail_row, line_up_parts
 from ckptool.jobs.diff.rounding import is_within_rounding
-from ckptool.jobs.diff.row import DiffRow, divide_by_norm, judge_diff
+from ckptool.jobs.diff.row import DiffRow, RowOrFailure, divide_by_norm, judge_diff, make_row_without_tensor
 from ckptool.jobs.diff.settings import NOT_COMPARED, compare_settings
 from ckptool.jobs.diff.update import check_update, mark_adapted
 from ckptool.jobs.report import FailedRow, Report, list_errors
