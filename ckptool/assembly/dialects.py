@@ -2,6 +2,8 @@
 
 import re
 
+KIND_OF_PART = {"hada_w1_a": "LoHa", "lokr_w1": "LoKr", "lokr_w1_a": "LoKr", "down": "LoRA", "lora_a": "LoRA"}
+"""The parts that show what kind of update a module has."""
 _SPELLINGS_OF_PART = {
     # kohya and ComfyUI, then PEFT and today's diffusers, then earlier releases of diffusers.
     "down": r"lora_down\.weight|lora_A(\.default)?\.weight|lora(_linear_layer)?\.down\.weight",

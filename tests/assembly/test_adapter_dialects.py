@@ -217,6 +217,40 @@ def test_every_tensor_is_used_or_the_adapter_is_refused(merge, more, words):
         merge(base, lora("lora_unet_q", 3, 4)[0] | more)
 
 
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+def test_only_an_adapters_dots_decide_between_names_that_flatten_alike(merge, prefix):
+    base = {f"{prefix}a.b.weight": random(3, 4), f"{prefix}a_b.weight": random(3, 4)}
+    with pytest.raises(ckptool.UsageError, match="could mean either"):
+        merge(base, lora("lora_unet_a_b", 3, 4)[0])
+    for module in ("a.b", "a_b"):
+        adapter, update = lora(f"unet.{module}", 3, 4)
+        name = f"{prefix}{module}.weight"
+        np.testing.assert_allclose(
+            merge(base, adapter, f"{module}.safetensors")[name][()], base[name] + update, atol=1e-5
+        )
+
+
+def test_a_denoiser_and_a_text_encoder_may_both_lack_a_prefix(merge):
+    base = {"mid.q.weight": random(3, 4), "text_model.fc.weight": random(3, 4)}
+    (unet, first), (text, second) = lora("lora_unet_mid_q", 3, 4), lora("lora_te_text_model_fc", 3, 4)
+    merged = merge(base, unet | text)
+    for name, update in zip(base, (first, second), strict=True):
+        np.testing.assert_allclose(merged[name][()], base[name] + update, atol=1e-5)
+
+
+@pytest.mark.parametrize("spelling", [("lora_unet_q", 3, 4), ("diffusion_model.q", 3, 4, "lora_A", "lora_B")])
+def test_a_converted_adapter_may_keep_pefts_file_name(merge, spelling):
+    base, (adapter, update) = {"q.weight": random(3, 4)}, lora(*spelling)
+    merged = merge(base, adapter, "adapter_model.safetensors")
+    np.testing.assert_allclose(merged["q.weight"][()], base["q.weight"] + update, atol=1e-5)
+
+
+def test_a_stray_key_is_refused_with_the_family(merge):
+    adapter = lora("lora_unet_double_blocks_7_img_attn_proj", 3072, 3072)[0] | {"stray": random(2)}
+    with pytest.raises(ckptool.UnsupportedError, match=r'"stray". It seems to be for Flux'):
+        merge({"q.weight": random(3, 4)}, adapter)
+
+
 def test_a_naming_that_is_not_translated_is_named_as_the_cause(merge):
     with pytest.raises(ckptool.UsageError, match="only one of the two has diffusers' names"):
         merge({"transformer_blocks.0.attn.to_q.weight": random(3, 4)}, lora("lora_unet_joint_blocks_0_qkv", 9, 4)[0])

@@ -68,7 +68,7 @@ def test_a_model_and_its_adapters_are_named_rightly_or_not_at_all(model):
     ("module", "blocks", "shape", "family"),
     [
         ("output_blocks.{}.1.transformer_blocks.0.attn2.to_k", 6, (1280, 768), "Stable Diffusion 1"),
-        ("input_blocks.{}.1.transformer_blocks.0.attn2.to_k", 9, (1280, 768), None),  # A ControlNet
+        ("input_blocks.{}.1.transformer_blocks.0.attn2.to_k", 9, (1280, 768), None),  # Attention in every block
         ("joint_blocks.{}.x_block.attn.qkv", 24, (4608, 1536), "Stable Diffusion 3"),
         ("double_blocks.{}.img_attn.qkv", 19, (9216, 3072), "Flux"),
         ("double_blocks.{}.img_attn_qkv", 20, (9216, 3072), None),  # HunyuanVideo
@@ -80,6 +80,47 @@ def test_the_original_namings(module, blocks, shape, family):
     shapes = {f"{module.format(number)}.weight": shape for number in range(blocks)}
     assert find_family({f"model.diffusion_model.{name}": size for name, size in shapes.items()}) == family
     assert find_family(adapter_shapes(shapes, "kohya")) == family
+
+
+@pytest.mark.parametrize("model", FAMILIES)
+@pytest.mark.parametrize("blocks", ["0", "[0-2]", "[17]"])
+def test_a_few_blocks_have_the_family(model, blocks):
+    pattern = rf"(down_blocks\.1.*transformer_|single_transformer_|transformer_|)blocks\.{blocks}\."
+    pattern = r"down_blocks\.1" if model in ("sd1", "sd2") else pattern
+    shapes = {name: tuple(shape) for name, shape in MODELS[model].items() if re.match(pattern, name)}
+    assert find_family(shapes) == find_family(adapter_shapes(shapes, "kohya")) == FAMILIES[model]
+
+
+FLUX_QKV = {"double_blocks.0.img_attn.qkv.weight": (9216, 3072)}
+SD1_KEYS = {"input_blocks.2.1.transformer_blocks.0.attn2.to_k.weight": (320, 768)}
+
+
+@pytest.mark.parametrize(
+    ("shapes", "family"),
+    [
+        (SD1_KEYS, "Stable Diffusion 1"),
+        (dict.fromkeys(SD1_KEYS, (320, 1024)), "Stable Diffusion 2"),
+        ({"conditioner.embedders.1.model.transformer.resblocks.9.mlp.c_proj.bias": (1280,)}, "Stable Diffusion XL"),
+        ({"joint_blocks.0.context_block.adaLN_modulation.1.bias": (9216,)}, "Stable Diffusion 3"),
+        ({"joint_blocks.37.x_block.mlp.fc1.weight": (9728, 2432)}, "Stable Diffusion 3"),
+        ({"double_blocks.0.img_attn.norm.key_norm.scale": (128,), "final_layer.linear.weight": (64, 3072)}, "Flux"),
+        ({"head.modulation": (1, 2, 5120)}, "Wan"),
+        ({"blocks.3.self_attn.q.diff": (1536, 1536)}, "Wan"),
+        ({"output_blocks.11.0.skip_connection.weight": (320, 640, 1, 1)}, None),  # Stable Diffusion 1 or 2
+        (SD1_KEYS | {"zero_convs.0.0.weight": (320, 320, 1, 1)}, None),  # A ControlNet
+        (FLUX_QKV | {"single_blocks.0.linear1.weight": (27648, 3072)}, None),  # Flux 2 klein
+        (FLUX_QKV | {"double_blocks.19.img_attn.qkv.weight": (9216, 3072)}, None),
+        (FLUX_QKV | SD1_KEYS, None),
+    ],
+)
+def test_one_marker_is_enough_unless_it_is_contradicted(shapes, family):
+    assert find_family(shapes) == family
+    assert find_family({f"model.diffusion_model.{name}": shape for name, shape in shapes.items()}) == family
+
+
+def test_a_whole_model_of_another_depth_has_no_family():
+    kept = {name: tuple(shape) for name, shape in MODELS["flux"].items() if not re.search(r"blocks\.\d\d", name)}
+    assert find_family(kept) is None
 
 
 def test_a_quantized_gguf_has_the_family_of_its_values(tmp_path):

@@ -39,6 +39,8 @@ from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, is_head
 from ckptool.errors import CorruptError, UnsupportedError, UsageError, join_abridged, short_path
 
 _DIFFUSERS_PREFIX = re.compile(r"(unet|transformer|diffusion_model|text_encoders?(_\d)?)\.|lora_(unet|te\d?)_")
+_CONVERTED_PREFIXES = ("diffusion_model.", "lora_unet_", "lora_te")
+"""ComfyUI's and kohya's, which PEFT never writes. Some trainers keep PEFT's file name for such an adapter."""
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 
 
@@ -110,7 +112,9 @@ def _is_peft(adapter: Catalog, config_file: SideFile) -> bool:
     if has_alphas or METADATA_KEY in adapter.tables[0].read_metadata() or is_of_mlx:
         return False
     file_name = os.path.basename(adapter.shards[0].file.path)
-    is_saved_by_peft = file_name.startswith("adapter_model") or any("base_model.model." in name for name in names)
+    is_converted = not config_file.exists and all(name.startswith(_CONVERTED_PREFIXES) for name in names)
+    has_peft_file_name = file_name.startswith("adapter_model") and not is_converted
+    is_saved_by_peft = has_peft_file_name or any("base_model.model." in name for name in names)
     if is_saved_by_peft or (not splits and config_file.exists):
         return True
     if not has_peft_factors(adapter):
@@ -134,7 +138,7 @@ def _merge_other_dialect(
         for name, entry in adapter.entries.items():
             model.replace_with_saved(name, Operand(name, entry))
     else:
-        modules = sort_modules(adapter)
+        modules = sort_modules(adapter, base)
         is_mlx = any(module.has("lora_") for module in modules)
         merge_modules(
             model, adapter, modules, read_mlx_scale(config_file) if is_mlx else read_diffusers_scales(adapter)

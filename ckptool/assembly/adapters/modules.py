@@ -20,7 +20,7 @@ from ckptool.assembly.adapters.namings import Link, Match, ModuleIndex, split_co
 from ckptool.assembly.adapters.pieces import DenseUpdate, LowRankUpdate, Magnitudes, Update, make_factor_cache
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.derived import Operand
-from ckptool.assembly.dialects import split_name
+from ckptool.assembly.dialects import KIND_OF_PART, split_name
 from ckptool.assembly.families import find_family
 from ckptool.assembly.side_files import SideFile
 from ckptool.assembly.views import reshape, slice_axis, transpose, unstack
@@ -40,7 +40,7 @@ _STACKED_EXPERTS = re.compile(r"(.+)\.switch_mlp\.(gate_proj|up_proj|down_proj)"
 _MIXTRAL_MODULES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 _KEYS_OF_BASE = ("ss_base_model_version", "modelspec.architecture")
 _ORIGINAL_TRANSFORMER_BLOCK = re.compile(r"(joint|double|single)_blocks")
-_KIND_OF_PART = {"hada_w1_a": "LoHa", "lokr_w1": "LoKr", "lokr_w1_a": "LoKr", "down": "LoRA", "lora_a": "LoRA"}
+_MAX_NAMES_SHOWN = 8
 
 
 class Module:
@@ -86,8 +86,8 @@ class Module:
         return CorruptError(cause, path=self.path)
 
 
-def sort_modules(adapter: Catalog) -> list[Module]:
-    """Return the modules of an adapter, or raise if a tensor belongs to none."""
+def sort_modules(adapter: Catalog, base: Catalog) -> list[Module]:
+    """Return the modules of an adapter for `base`, or raise if a tensor belongs to none."""
     parts_by_module: dict[str, dict[str, Operand]] = {}
     unknown = []
     for name in adapter:
@@ -108,9 +108,10 @@ def sort_modules(adapter: Catalog) -> list[Module]:
         cause = "none of its tensors is named as those of a LoRA, LoHa or LoKr in a layout that ckptool knows"
         raise UsageError(cause, path=adapter.path)
     if unknown:
-        cause = f"no LoRA, LoHa or LoKr has such tensors, so they cannot be merged: {join_abridged(unknown, 3)}"
+        names = join_abridged(unknown, _MAX_NAMES_SHOWN)
+        cause = f"no LoRA, LoHa or LoKr has such tensors, so they cannot be merged: {names}"
         hint = "To merge the others alone, export the adapter without these (`exclude=`)."
-        raise UnsupportedError(cause, path=adapter.path, hint=hint)
+        raise UnsupportedError(cause + _describe_families(base, adapter), path=adapter.path, hint=hint)
     return [Module(name, adapter.path, parts) for name, parts in parts_by_module.items()]
 
 
@@ -173,7 +174,7 @@ def merge_modules(model: AdaptedModel, adapter: Catalog, modules: Sequence[Modul
 
 def name_kinds(modules: Sequence[Module]) -> str:
     """Return the kinds of update that an adapter has, such as "LoRA and LoHa"."""
-    kinds = {_KIND_OF_PART[part] for module in modules for part in module.parts if part in _KIND_OF_PART}
+    kinds = {KIND_OF_PART[part] for module in modules for part in module.parts if part in KIND_OF_PART}
     if any(module.has("magnitudes", "dora_scale") for module in modules):
         kinds = {"DoRA" if kind == "LoRA" else f"weight-decomposed {kind}" for kind in kinds}
     return " and ".join(sorted(kinds)) or "whole-difference"
@@ -214,7 +215,7 @@ def _describe_families(base: Catalog, adapter: Catalog) -> str:
 
 def _unmatched_error(base: Catalog, adapter: Catalog, unmatched: Sequence[str], count: int) -> CkptoolError:
     """Return the error for the modules of an adapter that the base lacks, with what can be told of the reason."""
-    names = join_abridged([f'"{name}"' for name in unmatched], 3)
+    names = join_abridged([f'"{name}"' for name in unmatched], _MAX_NAMES_SHOWN)
     cause = f"the adapter does not fit: the base lacks {len(unmatched)} of its {count} modules: {names}"
     hint = "Check that this is the model on which the adapter was trained."
     if all(split_component(name)[0].startswith("text_") for name in unmatched) and len(unmatched) < count:

@@ -180,17 +180,17 @@ class ModuleIndex:
             if not name.endswith("bias") and model.base.role_of(name) in ("weight", "buffer"):
                 for key in _iter_keys(_name_module(name)):
                     self._weights.setdefault(key, []).append(name)
-        # A base that is one component alone has no prefix. It is the one of which it has the most modules.
+        # Text encoders share their names, so one without a prefix is the one of which the base has the most modules.
         keys = [next(_iter_keys(module)) for module in modules]
-        unmatched = [key for key in keys if not self._has(key)]
+        unmatched = [key for key in keys if key.component != "denoiser" and not self._has(key)]
         counts = Counter(key.component for key in unmatched if self._has(_Key(_WHOLE, key.path)))
-        self._sole_component = max(counts, key=counts.__getitem__, default=None)
+        self._unprefixed_components = {"denoiser", max(counts, key=counts.__getitem__, default=None)}
 
     def find(self, module: str) -> Match | None:
         """Return what a module of the adapter changes, or None if the base has no such module."""
         keys = list(_iter_keys(module))
         component, path = keys[0]
-        if component == self._sole_component:
+        if component in self._unprefixed_components:
             keys.append(_Key(_WHOLE, path))
         elif component == _WHOLE:
             keys += [_Key("denoiser", key.path) for key in keys]
@@ -215,9 +215,10 @@ class ModuleIndex:
 
     def _choose(self, module: str, names: list[str]) -> str:
         """Return the one weight that a module means. Only its dots can decide between several."""
-        path = split_component(module)[1]
-        if len(names) > 1:
-            names = [name for name in names if _name_module(name) in (module, path)] or names
+        if len(names) > 1 and "." in module:  # In a flattened name, each `_` may have been a dot.
+            path = split_component(module)[1]
+            exact = [name for name in names if _name_module(name) == module]
+            names = exact or [name for name in names if split_component(_name_module(name))[1] == path] or names
         if len(names) > 1:
             raise self._model.misfit_error(names[0], f'its "{module}" could mean either this tensor or "{names[1]}"')
         return names[0]

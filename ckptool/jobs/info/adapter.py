@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import TypeAlias, TypeVar
 
-from ckptool.assembly.dialects import split_name
+from ckptool.assembly.dialects import KIND_OF_PART, split_name
 from ckptool.conventions import ADAPTER_CONFIG_NAME
 from ckptool.errors import CkptoolError
 from ckptool.jobs.info.results import Adapter, Fields
@@ -20,7 +20,6 @@ _Number = TypeVar("_Number", int, float)
 _Modules: TypeAlias = dict[str, dict[str, str]]
 """The names of an adapter's tensors, by the module that they adapt and then by their part in it."""
 
-_KIND_OF_PART = {"hada_w1_a": "loha", "lokr_w1": "lokr", "lokr_w1_a": "lokr", "down": "lora", "lora_a": "lora"}
 _PARTS_WITH_RANK = ("down", "lora_a", "hada_w1_b", "lokr_w2_b", "lokr_w1_b")
 _ADAPTER_NAME = re.compile(r"(?<=\.lora_[AB])\.\w+(?=\.weight$)")
 """A PEFT model's state dict has each adapter's name in those of its factors."""
@@ -69,9 +68,9 @@ def describe_adapter(checkpoint: Checkpoint, weights: list[str], stored: Fields)
 def _find_kind(modules: _Modules, tensor_count: int) -> str | None:
     """Return the kind of most modules. LyCORIS gives a LoHa or a LoKr some plain LoRA layers too."""
     kinds = Counter(
-        next((kind for part, kind in _KIND_OF_PART.items() if part in parts), None) for parts in modules.values()
+        next((kind for part, kind in KIND_OF_PART.items() if part in parts), None) for parts in modules.values()
     )
-    if factored := [kind for kind, _ in kinds.most_common() if kind]:
+    if factored := [kind.lower() for kind, _ in kinds.most_common() if kind]:
         has_magnitudes = any("magnitudes" in parts or "dora_scale" in parts for parts in modules.values())
         return "dora" if factored[0] == "lora" and has_magnitudes else factored[0]
     # A model may have a tensor of its own that is called `diff`.
