@@ -30,6 +30,7 @@ from ckptool.tables.checksums import CRC32C
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.text import to_json
 from tests.support import tensorflow_files
+from tests.support.adapters import DIALECT_CASES, AdapterCase
 from tests.support.cases import FIXTURES, Case
 from tests.support.files import save
 from tests.support.pickles import split_paddle_state
@@ -40,6 +41,7 @@ from tests.torture.fuzz_mutations import NUMBERS, mutate_bytes, mutate_items, mu
 
 CHECKPOINTS = FIXTURES / "checkpoints"
 MATRIX = np.arange(12, dtype=np.float32).reshape(4, 3)
+ADAPTER_ENDINGS = ("alpha", "diff", "diff_b", "dora_scale", "m", "lora_mid.weight", "lora_a", "hada_t1", "lokr_w2")
 STRINGS = np.array([b"", b"ab", b"\xff"], object)
 
 
@@ -460,6 +462,50 @@ class SelectorTexts:
         return "read"
 
 
+class Adapters:
+    """Changes to the names, shapes and settings of each dialect's adapter, which is then merged and described."""
+
+    NAMES = ("kohya--single", "diffusers-metadata--pipeline", "mlx-experts--mixtral", "mlx-dora--llama")
+
+    def __init__(self, folder):
+        self.folder, self.seeds = folder, []
+        for case in map(AdapterCase, [*self.NAMES, *(name for name in DIALECT_CASES if name.endswith("layers"))]):
+            adapter = ckptool.open(max(case.adapter.glob("*.safetensors")))
+            shapes = {name: tensor.shape for name, tensor in adapter.items()}
+            settings = adapter.metadata.get("lora_adapter_metadata", "{}")
+            config = case.adapter / "adapter_config.json"
+            self.seeds.append((case.base, shapes, json.loads(config.read_text() if config.exists() else settings)))
+
+    def make(self, rng):
+        self.base, shapes, settings = rng.choice(self.seeds)
+        shapes, at = dict(shapes), rng.randrange(len(shapes))
+        name = list(shapes)[at]
+        shape, text = shapes.pop(name), json.dumps(settings)
+        match rng.randrange(5):
+            case 0:
+                shapes[mutate_text(name, rng, list(shapes)).encode(errors="replace").decode()] = shape
+            case 1:
+                shapes[f"{name.rsplit('.', rng.choice([1, 2]))[0]}.{rng.choice(ADAPTER_ENDINGS)}"] = shape
+            case 2:
+                shapes[name] = [rng.choice([0, 1, 2, 3, *shape]) for _ in range(rng.randrange(5))]
+            case 3:
+                shapes[name], text = shape, _mutate_json(settings, rng).decode(errors="replace")
+        is_mlx = "lora_parameters" in settings
+        arrays = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+        path = save(self.folder / "seed", arrays, {"lora_adapter_metadata": text} if settings and not is_mlx else None)
+        files = {"adapters.safetensors": Path(path).read_bytes()}
+        return files | ({"adapter_config.json": text.encode()} if is_mlx else {})
+
+    def use(self, path, rng):
+        ckptool.ReaderCache.shared().clear()
+        to_json(ckptool.info(path))
+        merged = ckptool.open(self.base, adapter=path)
+        changed = list(merged.catalog().unadapted)
+        for name in rng.sample(changed, min(8, len(changed))):
+            merged[name].read(())
+        return "read"
+
+
 class Manifests:
     def __init__(self, folder):
         self.path = save(folder / "seed", {"w": MATRIX, "step": np.int64(3)})
@@ -497,5 +543,6 @@ PARSERS = {
     "safetensors": Safetensors,
     "npy": Npy,
     "selectors": SelectorTexts,
+    "adapter": Adapters,
     "manifest": Manifests,
 }
