@@ -359,6 +359,8 @@ def _iter_pipe_lines(info: Info) -> Iterator[str]:
     if info.model and info.model.family:
         yield format_pipe_line(["family", info.model.family])
     if info.model and info.model.adapter:
+        if info.model.adapter.kind:
+            yield format_pipe_line(["adapter_kind", info.model.adapter.kind])
         for word in info.model.adapter.trigger_words or ():
             yield format_pipe_line(["trigger", word])
 

@@ -3,6 +3,8 @@
 import json
 import lzma
 import re
+import subprocess
+import sys
 
 import gguf
 import numpy as np
@@ -173,6 +175,12 @@ def test_mlx_has_transposed_factors_and_a_scale(tmp_path):
     config = {"model": "base", "fine_tune_type": "lora", "lora_parameters": {"rank": 2, "scale": 20.0}}
     (tmp_path / "adapter_config.json").write_text(json.dumps(config))
     assert ckptool.info(tmp_path).model.adapter == ckptool.Adapter("base", 2, 40, ["q_proj"], "lora")
+
+
+def test_a_pipe_has_the_kind_and_the_trigger_words(tmp_path):
+    path = save(tmp_path / "a.safetensors", lora("m", 2, 1), {"modelspec.trigger_phrase": "ohwx"})
+    result = subprocess.run([sys.executable, "-m", "ckptool", "info", path], capture_output=True, text=True, check=True)
+    assert result.stdout.endswith("adapter_kind\tlora\ntrigger\tohwx\n")
 
 
 def test_the_kinds_of_peft():
