@@ -350,3 +350,18 @@ def test_match_finds_a_mistake_that_every_layer_has(kind, modules, mistake):
     shutil.copy(LLAMA.folder / "converted/config.json", "converted")
     for sides in ((LLAMA.folder / kind, "converted"), ("converted", LLAMA.folder / kind)):
         assert any("out of order" in (row.odd_layout or "") for row in ckptool.diff(*sides, match=True))
+
+
+def test_match_cuts_a_qkv_and_a_gated_weight_of_one_shape_each_in_its_own_way():
+    original, converted = {}, {}
+    for layer in range(4):
+        qkv, fc1 = values(48, 16, seed=layer), values(48, 16, seed=10 + layer)
+        original[f"decoder.layers.{layer}.self_attention.linear_qkv.weight"] = qkv
+        original[f"decoder.layers.{layer}.mlp.linear_fc1.weight"] = fc1
+        for name, part in zip("qkv", np.split(qkv.reshape(4, 12, 16), 3, axis=1), strict=True):
+            converted[f"model.layers.{layer}.self_attn.{name}_proj.weight"] = part.reshape(16, 16)
+        for name, part in zip(("gate", "up"), np.split(fc1, 2), strict=True):
+            converted[f"model.layers.{layer}.mlp.{name}_proj.weight"] = part
+    save("a.safetensors", original)
+    save("b.safetensors", converted)
+    assert ckptool.diff("a.safetensors", "b.safetensors", match=True).exit_code == 0

@@ -148,7 +148,10 @@ class _Search:
         ends = self._read("ends", [(lines, range(0, lines.length, lines.length - 1)) for lines in all_lines])
         guests = dict(self._iter_guests(ends))
         hosts = [host for host, guest in guests.items() if self._may_hold(host, guest)]
-        alike_hosts = group_by(hosts, lambda host: (host.key[0], self._tensors[host.key].shape, host.axis)).values()
+        # A QKV may have the shape of a gate and an up, and is cut in another way.
+        alike_hosts = group_by(
+            hosts, lambda host: (host.key[0], self._tensors[host.key].shape, host.axis, list_contents(host.key[1]))
+        ).values()
         searched = [_spread(alike) for alike in alike_hosts]
         wanted = [host for some in searched for host in some]
         wanted += [guests[host] for host in wanted if guests[host].length == host.length]
