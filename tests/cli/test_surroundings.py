@@ -21,7 +21,7 @@ RUN = Case("tf2-run")
 @pytest.mark.parametrize("case", ONE_OF_EACH_LAYOUT, ids=repr)
 def test_a_folder_with_spaces_accents_and_brackets_reads_the_same(tmp_path, case):
     copy = Case(case.name, shutil.copytree(case.folder, tmp_path / ODD_NAME))
-    checkpoint = ckptool.open(copy.path)
+    checkpoint = ckptool.open(copy.path, dequantize=False)
     assert (checkpoint.keys(), checkpoint.problems) == (case.listing.keys(), [])
     for name, values in case.arrays.items():
         assert_same(checkpoint[name][...], values)

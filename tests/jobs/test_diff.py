@@ -48,7 +48,8 @@ def assert_as_in_float64(row, a, b, atol=0.0, rtol=0.0):
 def test_every_fixture_equals_its_source_arrays(case, tmp_path):
     names = [n for n, v in case.numbers.items() if v.dtype.name in ("float32", "bfloat16", "int64") and n.isprintable()]
     copy = save(tmp_path / "copy", {name: case.arrays[name] for name in names})
-    found = {row.name: row.status for row in ckptool.diff(case.path, copy, run=ckptool.Run(block_bytes=10_000))}
+    rows = ckptool.diff(case.path, copy, dequantize=False, run=ckptool.Run(block_bytes=10_000))
+    found = {row.name: row.status for row in rows}
     assert found == dict.fromkeys(case.listing, "only_a") | dict.fromkeys(names, "same")
 
 

@@ -66,7 +66,7 @@ def test_every_case_lists_and_reads_over_http(over_http):
     contract.test_values_that_cannot_be_decoded_are_refused_by_name(over_http)
     expected = b"".join(values.tobytes() for values in over_http.numbers.values())
     assert contract.read_bytes(over_http.path, list(over_http.numbers), dequantize=False) == expected
-    assert ckptool.info(over_http.path).tensors == len(over_http.listing)
+    assert ckptool.info(over_http.path, dequantize=False).tensors == len(over_http.listing)
 
 
 @pytest.mark.parametrize("case", [*contract.LARGE, Case("hdf5-links"), Case("orbax-plain-zarr3")], ids=repr)
