@@ -280,9 +280,17 @@ def derive(piece_type: type[DerivedPiece], operands: list[Operand], shape: Shape
     return Operand(main.name, Entry(dtype, shape, [piece]))
 
 
+def map_values(function: Callable[..., Array], operand: Operand, dtype: str, *arrays: Array) -> Operand:
+    """Return the operand of `dtype` that `function` makes of `operand`, value by value.
+
+    It is given a box of the values, which it must not overwrite, and that box of each of `arrays`, which broadcast.
+    """
+    return derive(_MappedPiece, [operand], operand.shape, dtype, function=function, arrays=arrays)
+
+
 def as_derived(view: Operand) -> Operand:
     """Return a view of a derived tensor as one derived piece, whose blocks are in C order as those of any other are."""
-    return derive(_CopiedPiece, [view], view.shape, view.dtype)
+    return map_values(_keep, view, view.dtype)
 
 
 def require_shape(operand: Operand, shape: Shape) -> Operand:
@@ -297,9 +305,20 @@ def misfit_error(operand: Operand, expected: Shape) -> CorruptError:
     return CorruptError(f'"{operand.name}" does not fit: its shape is {list(operand.shape)}, not {list(expected)}')
 
 
-class _CopiedPiece(DerivedPiece):
+class _MappedPiece(DerivedPiece):
+    function: Callable[..., Array]
+    arrays: tuple[Array, ...]
+
     def compute(self, box: Region) -> Array:
-        return self.operands[0].read(box)
+        import numpy as np
+
+        index = tuple(slice(axis.start, axis.stop) for axis in box)
+        parts = [np.broadcast_to(array, self.shape)[index] for array in self.arrays]
+        return self.function(self.operands[0].read(box), *parts)
+
+
+def _keep(values: Array) -> Array:
+    return values
 
 
 def _unwrap(piece: Piece) -> Piece:

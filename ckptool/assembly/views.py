@@ -8,13 +8,14 @@ rearrange the pieces of their inputs, which keep their checksums and their order
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from math import lcm, prod
 from operator import mul
 from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
-from ckptool.assembly.derived import DerivedPiece, Operand, derive, misfit_error, require_shape
+from ckptool.assembly.derived import DerivedPiece, Operand, derive, map_values, misfit_error, require_shape
 from ckptool.errors import CorruptError
 from ckptool.tables.pieces import RearrangedPiece, StridedPiece, c_strides
 from ckptool.tables.table import Piece
@@ -150,7 +151,7 @@ def reshape(operand: Operand, shape: Shape) -> Operand:
 
 def reinterpret(operand: Operand, dtype: str) -> Operand:
     """Return the bits of `operand` as another dtype of the same size."""
-    return derive(_ReinterpretedPiece, [operand], operand.shape, dtype, dtype_name=dtype)
+    return map_values(partial(_view_as, dtype), operand, dtype)
 
 
 def with_axis(items: tuple[T, ...], axis: int, item: T) -> tuple[T, ...]:
@@ -173,11 +174,8 @@ def _make_view(operand: Operand, shape: Shape, pieces: Sequence[Piece], nbytes: 
     return Operand(operand.name, replace(operand.entry, shape=shape, pieces=pieces, nbytes=nbytes, storage=None))
 
 
-class _ReinterpretedPiece(DerivedPiece):
-    dtype_name: str
-
-    def compute(self, box: Region) -> Array:
-        return self.operands[0].read(box).view(array_dtype(self.dtype_name))
+def _view_as(dtype: str, values: Array) -> Array:
+    return values.view(array_dtype(dtype))
 
 
 class _ReshapedPiece(DerivedPiece):

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
-from ckptool.assembly.derived import DerivedPiece, Operand, derive, require_shape
+from ckptool.assembly.derived import Operand, map_values, require_shape
 from ckptool.assembly.quantized.codes import scale_blocks, unpack_with_codebook
 from ckptool.assembly.quantized.config import BITSANDBYTES_SETTINGS, PositiveInt
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight, read_descriptor
 from ckptool.assembly.views import reshape
 from ckptool.errors import CorruptError, MissingError, UnsupportedError
-from ckptool.tensors.selection import Region
 
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
@@ -86,18 +86,14 @@ def _read_state(layer: Layer) -> _QuantState:
 
 def _adjust(scales: Operand, *, factor: float = 1.0, offset: float = 0.0) -> Operand:
     """Return `scales * factor + offset`."""
-    return derive(_AdjustedPiece, [scales], scales.shape, "float32", factor=factor, offset=offset)
+    return map_values(partial(_multiply_and_add, factor, offset), scales, "float32")
 
 
-class _AdjustedPiece(DerivedPiece):
-    factor: float
-    offset: float
+def _multiply_and_add(factor: float, offset: float, values: Array) -> Array:
+    import numpy as np
 
-    def compute(self, box: Region) -> Array:
-        import numpy as np
-
-        with np.errstate(all="ignore"):
-            return self.operands[0].read(box).astype(np.float32) * self.factor + self.offset
+    with np.errstate(all="ignore"):
+        return values.astype(np.float32) * factor + offset
 
 
 SCHEME = Scheme(

@@ -6,19 +6,20 @@ Whatever its name, it multiplies the codes. Only GPTQModel divides by it, and it
 
 from __future__ import annotations
 
+from functools import partial
 from math import prod
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from ckptool.assembly.derived import DerivedPiece, Operand, derive
+from ckptool.assembly.derived import Operand, map_values
 from ckptool.assembly.quantized.codes import apply_scalar, count_blocks, decode_exponents, scale_blocks, unpack_floats
 from ckptool.assembly.quantized.config import FP8_SETTINGS, PositiveInt
 from ckptool.assembly.quantized.scheme import SCALES, STORED_VIEW_HINT, Layer, Scheme, Weight
 from ckptool.assembly.views import reshape
 from ckptool.errors import CorruptError, UnsupportedError
 from ckptool.tensors.dtypes import FLOAT8
-from ckptool.tensors.selection import Region, Shape
+from ckptool.tensors.selection import Shape
 
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
@@ -61,7 +62,7 @@ def _find_scales(layer: Layer, codes: Operand) -> Operand:
     scales = decode_exponents(layer.require(scale_parts[0] if scale_parts else "weight_scale", SCALES))
     method = layer.config.method
     if method is None and scale_parts == ["weight_scale_inv"]:
-        return derive(_MultipliersPiece, [scales], scales.shape, scales.dtype)
+        return map_values(partial(_require_multipliers, scales.name), scales, scales.dtype)
     # FBGEMM's experts are [experts, inputs, outputs], yet it saves the scales of these as [experts, outputs, 1].
     if layer.name.endswith("down_proj") and len(codes.shape) == 3:
         experts, rows, columns = codes.shape
@@ -73,18 +74,13 @@ def _find_scales(layer: Layer, codes: Operand) -> Operand:
     return scales
 
 
-class _MultipliersPiece(DerivedPiece):
-    """Scales of which no settings say whether they multiply or divide. Their size shows it as they are read."""
-
-    def compute(self, box: Region) -> Array:
-        scales = self.operands[0].read(box)
-        values = scales.astype("float32")
-        if ((values > _MAX_MULTIPLIER) & (values < float("inf"))).any():
-            cause = (
-                f'"{self.operands[0].name}" seems to divide, which cannot be decoded without the model\'s config.json'
-            )
-            raise UnsupportedError(cause, hint=STORED_VIEW_HINT)
-        return scales
+def _require_multipliers(name: str, scales: Array) -> Array:
+    """Return scales of which no settings say whether they multiply, or raise if their size shows that they divide."""
+    values = scales.astype("float32")
+    if ((values > _MAX_MULTIPLIER) & (values < float("inf"))).any():
+        cause = f'"{name}" seems to divide, which cannot be decoded without the model\'s config.json'
+        raise UnsupportedError(cause, hint=STORED_VIEW_HINT)
+    return scales
 
 
 def scale_by_shape(codes: Operand, scales: Operand, code_name: str, *, divides: bool = False) -> Weight:

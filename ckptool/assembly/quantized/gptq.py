@@ -5,11 +5,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from ckptool.assembly.derived import DerivedPiece, Operand, derive, require_shape
+from ckptool.assembly.derived import Operand, map_values, require_shape
 from ckptool.assembly.quantized import awq
 from ckptool.assembly.quantized.codes import (
     choose_group_size,
@@ -22,7 +23,6 @@ from ckptool.assembly.quantized.config import AUTO_ROUND_METHODS, INTEGER_SETTIN
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight
 from ckptool.assembly.views import transpose
 from ckptool.errors import CorruptError, UnsupportedError
-from ckptool.tensors.selection import Region
 from ckptool.tensors.tiling import divide_rounding_up
 
 if TYPE_CHECKING:
@@ -145,22 +145,17 @@ def _add_one_to_zero_points(words: Operand, bits: int, count: int, *, borrows: b
     """Return the zero points of the first format, which stores each less one."""
     if borrows and word_bits(words) % bits == 0:
         ones = sum(1 << shift for shift in range(0, word_bits(words), bits))
-        return unpack_integers(derive(_SumPiece, [words], words.shape, words.dtype, addend=ones), bits, count=count)
+        return unpack_integers(map_values(partial(_add, ones), words, words.dtype), bits, count=count)
     stored = unpack_integers(words, bits, count=count)
-    return derive(_SumPiece, [stored], stored.shape, stored.dtype, addend=1, modulus=2**bits)
+    return map_values(partial(_add, 1, modulus=2**bits), stored, stored.dtype)
 
 
-class _SumPiece(DerivedPiece):
-    """Its operand plus a number. The sum wraps around at `modulus`, or else as the dtype does."""
-
-    addend: int
-    modulus: int | None = None
-
-    def compute(self, box: Region) -> Array:
-        values = self.operands[0].read(box) + self.addend
-        if self.modulus:
-            values[values == self.modulus] = 0
-        return values
+def _add(addend: int, values: Array, *, modulus: int | None = None) -> Array:
+    """Return the sums, which wrap around at `modulus`, or else as the dtype does."""
+    sums = values + addend
+    if modulus:
+        sums[sums == modulus] = 0
+    return sums
 
 
 SCHEME = Scheme(

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptool.assembly.derived import DerivedPiece, Operand, derive
+from ckptool.assembly.derived import Operand, map_values
 from ckptool.errors import CkptoolError
 from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.diff.pairing import Pair, PairedNames
@@ -25,7 +25,7 @@ from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import TensorView
 from ckptool.tensors.dtypes import DTYPES, Array
 from ckptool.tensors.layouts import RESHAPED, SAME, Layout, swap_last_axes
-from ckptool.tensors.selection import Region, Shape, select_all
+from ckptool.tensors.selection import Shape, select_all
 
 _EPSILONS = (1e-5, 1e-3, 1e-4, 1e-6)
 """A checkpoint does not hold a norm's epsilon. These are the usual ones."""
@@ -49,20 +49,13 @@ _NAME = re.compile(
 """The module, the part and TensorFlow's suffix in the name of a variance or a kernel."""
 
 
-class _Folded(DerivedPiece):
-    """A layer's weight or bias, with a factor and an offset for each channel. Both broadcast to its shape."""
-
-    factors: Array
-    offsets: Array
-
-    def compute(self, box: Region) -> Array:
-        index = tuple(slice(axis.start, axis.stop) for axis in box)
-        factors, offsets = (np.broadcast_to(each, self.shape)[index] for each in (self.factors, self.offsets))
-        return np.asarray(self.operands[0].read(box).astype(np.float64) * factors + offsets, np.float32)
-
-
 def _fold(factors: Array, offsets: Array, operand: Operand) -> Operand:
-    return derive(_Folded, [operand], operand.shape, "float32", factors=factors, offsets=offsets)
+    """Return a layer's weight or bias with a factor and an offset for each channel. Both broadcast to its shape."""
+    return map_values(_multiply_and_add, operand, "float32", factors, offsets)
+
+
+def _multiply_and_add(values: Array, factors: Array, offsets: Array) -> Array:
+    return np.asarray(values.astype(np.float64) * factors + offsets, np.float32)
 
 
 class _Placement(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ckptool.assembly.derived import DerivedPiece, Operand, derive
+from ckptool.assembly.derived import Operand, map_values
 from ckptool.assembly.views import slice_axis
 from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.diff.pairing import Pair, PairedNames
@@ -22,7 +22,7 @@ from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import TensorView
 from ckptool.tensors.dtypes import Array
 from ckptool.tensors.layouts import SAME
-from ckptool.tensors.selection import Region, parse_index, select_all
+from ckptool.tensors.selection import parse_index, select_all
 from ckptool.text import format_count
 
 _NORMS_AROUND_ZERO = frozenset(
@@ -33,25 +33,12 @@ _NORM = re.compile(r"(?<!linear_attn\.)norm\.weight$")
 _TOKEN_TABLES = ("token_embd.weight", "output.weight", "output.bias")
 
 
-class _Computed(DerivedPiece):
-    """A function of each value of its operand."""
-
-    function: Callable[[Array], Array]
-
-    def compute(self, box: Region) -> Array:
-        return self.function(self.operands[0].read(box).astype(np.float32))
-
-
-def _compute(function: Callable[[Array], Array], operand: Operand) -> Operand:
-    return derive(_Computed, [operand], operand.shape, "float32", function=function)
-
-
 def _add_one(values: Array) -> Array:
-    return values + 1
+    return values.astype(np.float32) + 1
 
 
 def _negate_exponential(values: Array) -> Array:
-    decays: Array = -np.exp(values)
+    decays: Array = -np.exp(values.astype(np.float32))
     return decays
 
 
@@ -87,7 +74,7 @@ def repeat_llama_cpp(names: PairedNames, rows: Sequence[DiffRow]) -> tuple[list[
                 end = "first" if start else "last"
                 remarks.append(f'The {end} {rest} of "{row.name}", which only one side has, were not compared')
         elif function := _find_function(source, converted, metadata):
-            view = TensorView(partial(_compute, function), source)
+            view = TensorView(partial(map_values, function, dtype="float32"), source)
             match = names.find_match(row.name)
             a, b = (view, b) if is_b_converted else (a, view)
             layout = match.layout if match and match.layout else SAME

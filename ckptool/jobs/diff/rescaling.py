@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptool.assembly.derived import DerivedPiece, Operand, derive
+from ckptool.assembly.derived import Operand, map_values
 from ckptool.errors import CkptoolError
 from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.diff.pairing import Pair, PairedNames
@@ -24,7 +24,7 @@ from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import TensorView
 from ckptool.tensors.dtypes import DTYPES, Array
 from ckptool.tensors.layouts import SAME
-from ckptool.tensors.selection import Region, select_all
+from ckptool.tensors.selection import select_all
 from ckptool.text import format_count
 
 _NEXT_LAYERS = {
@@ -38,20 +38,18 @@ _BLOCK = re.compile(r"(.*\.\d+\.)(.+)")
 _SAMPLED_COLUMNS = 1024
 
 
-class _Scaled(DerivedPiece):
-    """A vector or a matrix, with a factor for each index of some axes."""
-
-    factors: dict[int, Array]
-
-    def compute(self, box: Region) -> Array:
-        values = self.operands[0].read(box).astype(np.float32)
-        for axis, factors in self.factors.items():
-            values *= factors[box[axis].start : box[axis].stop].reshape(-1, *[1] * (len(box) - 1 - axis))
-        return values
+def _scale(factors_of_axis: dict[int, Array], operand: Operand) -> Operand:
+    """Return a vector or a matrix times a factor for each index of some axes."""
+    last = len(operand.shape) - 1
+    along_axes = [factors.reshape(-1, *[1] * (last - axis)) for axis, factors in factors_of_axis.items()]
+    return map_values(_multiply, operand, "float32", *along_axes)
 
 
-def _scale(factors: dict[int, Array], operand: Operand) -> Operand:
-    return derive(_Scaled, [operand], operand.shape, "float32", factors=factors)
+def _multiply(values: Array, *all_factors: Array) -> Array:
+    products = values.astype(np.float32)
+    for factors in all_factors:
+        products *= factors
+    return products
 
 
 class _Weight(NamedTuple):
