@@ -18,13 +18,13 @@ from typing import TypeAlias
 from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog, Shard
-from ckptool.assembly.ranks.megatron_cuts import Cut, join_parts
+from ckptool.assembly.ranks.megatron_cuts import Cut
 from ckptool.assembly.ranks.plain_tensors import (
     RULE_HINT,
     find_cuts,
-    find_disagreement,
-    identify_storage,
+    join_along,
     join_copies,
+    refuse_misfits,
     refuse_unknown_cuts,
 )
 from ckptool.assembly.ranks.rank_files import (
@@ -229,11 +229,9 @@ def _join_parts(name: str, parts: dict[str, Entry], cut: Cut | None) -> Entry:
     """Return the tensor of which each rank has one of `parts`."""
     if cut is None or cut.axis is None:
         return join_copies(parts, hint=MIXED_SAVES_HINT if cut else RULE_HINT)
-    entries = list(parts.values())
-    error = next((entry.error for entry in entries if entry.dtype == "unknown"), None)
-    if error := error or find_disagreement(parts, free_axis=None if cut.is_gated else cut.axis):
-        return replace(entries[0], pieces=(), error=error, storage=None)
-    return replace(join_parts(name, entries, cut.axis, is_gated=cut.is_gated), storage=identify_storage(entries))
+    if refused := refuse_misfits(parts, free_axis=None if cut.is_gated else cut.axis):
+        return refused
+    return join_along(name, list(parts.values()), cut.axis, is_gated=cut.is_gated)
 
 
 # What the stages have trained

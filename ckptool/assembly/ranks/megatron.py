@@ -10,16 +10,15 @@ from typing import NamedTuple, TypeAlias
 from msgspec.structs import astuple, replace
 
 from ckptool.assembly.catalog import Catalog, Shard
-from ckptool.assembly.ranks.megatron_cuts import join_parts
 from ckptool.assembly.ranks.plain_tensors import (
     RULE_HINT,
     PlainTensorJoiner,
     find_cuts,
-    find_disagreement,
     find_maybe_split,
-    identify_storage,
+    join_along,
     join_copies,
     make_broken_piece,
+    refuse_misfits,
     refuse_unknown_cuts,
     select_by_rule,
 )
@@ -221,11 +220,10 @@ class _ModelJoiner:
                 self.lost[name] = self._explain_absence(holders, min(set(range(len(holders) + 1)) - set(holders)))
 
     def _join_cut(self, name: str, holders: _Holders, axis: int, *, is_gated: bool) -> Entry:
+        free_axis = axis if self._source.join and not is_gated else None
+        if refused := refuse_misfits(_list_entries(holders), free_axis=free_axis):
+            return refused
         first = _get_first(holders)
-        stored = _list_entries(holders)
-        error = next((entry.error for entry in stored.values() if entry.dtype == "unknown"), None)
-        if error := error or find_disagreement(stored, free_axis=axis if self._source.join and not is_gated else None):
-            return replace(first, pieces=(), error=error, storage=None)
         parts = []
         for tensor_rank in range(self._share.tensor_size):
             if tensor_rank in holders:
@@ -235,7 +233,7 @@ class _ModelJoiner:
                     self._explain_absence(holders, tensor_rank), (0,) * len(first.shape), first.shape
                 )
                 parts.append(replace(first, pieces=[piece], storage=None))
-        return replace(join_parts(name, parts, axis, is_gated=is_gated), storage=identify_storage(parts))
+        return join_along(name, parts, axis, is_gated=is_gated)
 
     def _explain_absence(self, holders: _Holders, tensor_rank: int) -> CkptoolError:
         """Return why one tensor-parallel rank has no part of a tensor that others have."""

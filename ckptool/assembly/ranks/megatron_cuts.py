@@ -1,4 +1,4 @@
-"""Joins the tensors that Megatron's tensor parallelism has cut. No file records the axes, so they go by the names.
+"""Says how Megatron's tensor parallelism has cut a tensor. No file records the axes, so they go by the names.
 
 The tables have the names of megatron-core, of Transformer Engine and of the legacy models, which its forks share.
 """
@@ -6,12 +6,9 @@ The tables have the names of megatron-core, of Transformer Engine and of the leg
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from ckptool.assembly.derived import Operand
-from ckptool.assembly.views import concatenate, slice_axis
-from ckptool.tables.table import Entry
 from ckptool.tensors.selection import Shape
 
 _PARAMETER = re.compile(r"(?P<module>.*)\.(?P<kind>weight|bias)(?P<expert>\d*)")
@@ -80,16 +77,6 @@ def _find_known_cut(name: str, shapes: Mapping[str, Shape], swiglu: bool | None)
     if _ROW_PARALLEL.search(match["module"]):
         return Cut(1 if ndim == 2 else None)
     return None
-
-
-def join_parts(name: str, parts: Sequence[Entry], axis: int, *, is_gated: bool) -> Entry:
-    """Return the tensor of which `parts` are the parts, in rank order. A gated one has all its gates first."""
-    operands = [Operand(name, part) for part in parts]
-    if is_gated:
-        halves = [(operand, operand.shape[axis] // 2) for operand in operands]
-        operands = [slice_axis(operand, axis, 0, half) for operand, half in halves]
-        operands += [slice_axis(operand, axis, half, operand.shape[axis]) for operand, half in halves]
-    return concatenate(operands, axis).entry
 
 
 def _is_vocabulary(rows: int, shapes: Mapping[str, Shape]) -> bool:

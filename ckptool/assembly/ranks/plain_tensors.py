@@ -8,9 +8,10 @@ from math import prod
 from msgspec.structs import replace
 
 from ckptool import notes
-from ckptool.assembly.ranks.megatron_cuts import Cut, find_cut, join_parts
+from ckptool.assembly.derived import Operand
+from ckptool.assembly.ranks.megatron_cuts import Cut, find_cut
 from ckptool.assembly.ranks.rank_files import are_known_to_differ
-from ckptool.assembly.views import with_axis
+from ckptool.assembly.views import concatenate, slice_axis, with_axis
 from ckptool.discovery.source import JoinRule, Source
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, UsageError, short_path
 from ckptool.formats.replicas import CopiesDifferError, replicate
@@ -75,8 +76,7 @@ class PlainTensorJoiner:
         if error:
             return replace(first, pieces=(), error=error, storage=None)
         cut = find_cut(name, shapes, rule_axis=axis)
-        joined = join_parts(name, list(parts.values()), axis, is_gated=bool(cut and cut.is_gated))
-        return replace(joined, storage=identify_storage(list(parts.values())))
+        return join_along(name, list(parts.values()), axis, is_gated=bool(cut and cut.is_gated))
 
 
 def match_rules(source: Source, names: Collection[str]) -> dict[str, JoinRule]:
@@ -149,6 +149,23 @@ def join_copies(parts: Mapping[str, Entry], *, hint: str) -> Entry:
         return replace(first, error=error)
     same_boxes = zip(*(copy.pieces for copy in copies), strict=True)
     return replace(first, pieces=[replicate(same_box, hint=hint) for same_box in same_boxes])
+
+
+def join_along(name: str, parts: Sequence[Entry], axis: int, *, is_gated: bool) -> Entry:
+    """Return the tensor of which `parts` are the parts, in rank order. A gated one has all its gates first."""
+    operands = [Operand(name, part) for part in parts]
+    if is_gated:
+        halves = [(operand, operand.shape[axis] // 2) for operand in operands]
+        operands = [slice_axis(operand, axis, 0, half) for operand, half in halves]
+        operands += [slice_axis(operand, axis, half, operand.shape[axis]) for operand, half in halves]
+    return replace(concatenate(operands, axis).entry, storage=identify_storage(parts))
+
+
+def refuse_misfits(parts: Mapping[str, Entry], *, free_axis: int | None) -> Entry | None:
+    """Return an entry that has only an error if the parts cannot be joined, or else None."""
+    error = next((part.error for part in parts.values() if part.dtype == "unknown"), None)
+    error = error or find_disagreement(parts, free_axis=free_axis)
+    return replace(next(iter(parts.values())), pieces=(), error=error, storage=None) if error else None
 
 
 def find_disagreement(parts: Mapping[str, Entry], *, free_axis: int | None = None) -> CkptoolError | None:
