@@ -33,6 +33,8 @@ TORCH_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_modu
 """What `torch.compile`, FSDP and activation checkpointing put around any module, however deep in the model."""
 MODULE_WRAPPERS = ("module", "_forward_module")
 """What DistributedDataParallel, DeepSpeed and Lightning put around the whole model."""
+PEFT_PREFIX = "base_model.model."
+"""What PEFT puts before every name of the model that it adapts."""
 STATE_DICT_KEYS = (
     *("state_dict", "model_state_dict", "net_state_dict", "network_state_dict"),
     *("statedict", "model_statedict", "net_statedict", "network_statedict"),

@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias
 
 from ckptool.tables.table import Entry
 from ckptool.tensors.dtypes import DTYPES
-from ckptool.tensors.names import Role
+from ckptool.tensors.names import NO_DIGITS, Role
 
 _Clue: TypeAlias = Literal[
     "optimizer",
@@ -101,14 +101,13 @@ _BACKBONE_NORM = re.compile(
     r"(^|\.)backbone\.+(conv_encoder|model|body)\.(.*\.)?(bn|downsample\.|normalization)\.(weight|bias)$"
 )
 _TENSORFLOW_SUFFIX = re.compile(r"(/\.ATTRIBUTES/VARIABLE_VALUE|:)$")
-_NO_DIGITS = str.maketrans("", "", "0123456789")
 
 
 def find_roles(entries: Mapping[str, Entry]) -> dict[str, Role]:
     """Return the role of each tensor that is not a weight."""
     # A model has many names but few that differ in more than their numbers, so each of those is judged once.
     joined_names = "\n".join([name.replace("\n", " ") for name in entries])
-    stems = joined_names.translate(_NO_DIGITS).split("\n")
+    stems = joined_names.translate(NO_DIGITS).split("\n")
     clues = {stem: _find_clue(stem) for stem in set(stems)}
     roles: dict[str, Role] = {}
     branches: dict[str, list[str]] = {}
@@ -123,14 +122,14 @@ def find_roles(entries: Mapping[str, Entry]) -> dict[str, Role]:
         if branch_role := _judge_branch(branch, names, entries):
             roles |= dict.fromkeys(names, branch_role)
         else:
-            roles |= {name: "buffer" for name in names if _BUFFER.search(name.translate(_NO_DIGITS))}
+            roles |= {name: "buffer" for name in names if _BUFFER.search(name.translate(NO_DIGITS))}
     return roles
 
 
 def guess_role(name: str) -> Role:
     """Return the role of a tensor of which only the name is known, such as one in a lost shard."""
-    clue = _find_clue(name.translate(_NO_DIGITS))
-    if clue == "branch" and _OPTIMIZER_BRANCH.search(name.translate(_NO_DIGITS)) and _OPTIMIZER_WORD.search(name):
+    clue = _find_clue(name.translate(NO_DIGITS))
+    if clue == "branch" and _OPTIMIZER_BRANCH.search(name.translate(NO_DIGITS)) and _OPTIMIZER_WORD.search(name):
         return "optimizer"
     return clue if clue in ("optimizer", "trainer", "buffer") else "weight"
 
@@ -138,7 +137,7 @@ def guess_role(name: str) -> Role:
 def has_ambiguous_name(name: str) -> bool:
     """Return whether a name such as `step` or `scaler.mean` may be the trainer's as well as the model's."""
     is_tensorflows = name.startswith(("global_step", "save_counter"))
-    return not is_tensorflows and _find_clue(name.translate(_NO_DIGITS)) in ("branch", "counter")
+    return not is_tensorflows and _find_clue(name.translate(NO_DIGITS)) in ("branch", "counter")
 
 
 def depends_on_other_tensors(name: str) -> bool:
@@ -147,7 +146,7 @@ def depends_on_other_tensors(name: str) -> bool:
         "backbone" in name or "batch_normalization" in name or "opt" in name.lower() or _TRAINER_BRANCH.match(name)
     ):
         return False
-    return _find_clue(name.translate(_NO_DIGITS)) in ("keras normalization", "backbone norm", "branch")
+    return _find_clue(name.translate(NO_DIGITS)) in ("keras normalization", "backbone norm", "branch")
 
 
 def _find_clue(stem: str) -> _Clue | None:
@@ -196,7 +195,7 @@ def _decide_role(name: str, entries: Mapping[str, Entry], stem: str, clue: _Clue
 
 def _find_branch(name: str) -> str:
     """Return the start of a name, up to the part that may be an optimizer or a part of the trainer."""
-    stem = name.translate(_NO_DIGITS)
+    stem = name.translate(NO_DIGITS)
     match = _OPTIMIZER_BRANCH.search(stem) or _TRAINER_BRANCH.match(stem)
     parts = re.findall(r"[^./]*[./]?", name)
     return "".join(parts[: len(re.findall(r"[./]", stem[: match.end()])) or 1]) if match else name
@@ -204,7 +203,7 @@ def _find_branch(name: str) -> str:
 
 def _judge_branch(branch: str, names: Sequence[str], entries: Mapping[str, Entry]) -> Role | None:
     """Return the role of all the tensors in a branch, or None if it may as well be a module of the model."""
-    if _OPTIMIZER_BRANCH.search(branch.translate(_NO_DIGITS)):
+    if _OPTIMIZER_BRANCH.search(branch.translate(NO_DIGITS)):
         key_start = len(re.sub(r"[^./]*[./]$", "", branch))
         if any(_OPTIMIZER_WORD.search(name[key_start:]) for name in names):
             return "optimizer"

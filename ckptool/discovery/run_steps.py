@@ -44,7 +44,7 @@ from ckptool.storage.archives.signatures import is_archive_name
 from ckptool.storage.pathnames import has_wildcards
 from ckptool.storage.registry import open_store
 from ckptool.storage.store import Identity, Store
-from ckptool.tensors.names import natural_order
+from ckptool.tensors.names import group_by, natural_order
 
 _WILDCARD = re.compile(r"[*?[]")
 _MAX_VARIANT_DIGITS = 3
@@ -218,10 +218,7 @@ class _SeriesSorter:
     def sort(self, *, is_order_given: bool) -> None:
         """Add each save to the listing, as a step or as one that is left out."""
         paths = list(self._save_of_path) if is_order_given else natural_order(self._save_of_path)
-        paths_of_run: dict[str, list[str]] = defaultdict(list)
-        for path in paths:
-            paths_of_run[self._name_series(path)].append(path)
-        paths_of_run = self._split_by_subfolder(paths_of_run)
+        paths_of_run = self._split_by_subfolder(group_by(paths, self._name_series))
         all_series: dict[str, list[RunStep]] = defaultdict(list)
         for key, run_paths in paths_of_run.items():
             for step in self._place_numbered(key, run_paths):

@@ -5,7 +5,6 @@ The patterns that only a name with a number needs are left to `re` to compile on
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from enum import IntEnum, auto
 from functools import lru_cache
@@ -19,6 +18,7 @@ from ckptool.discovery.file_names import (
     split_words,
     without_format_suffix,
 )
+from ckptool.tensors.names import group_by
 
 LAST = 1
 FINAL = 2
@@ -97,10 +97,7 @@ def series_key(name: str) -> tuple[str, ...]:
 
 def group_by_series(paths: Iterable[str]) -> list[list[str]]:
     """Return the paths in groups whose last parts differ only in their numbers."""
-    groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for path in paths:
-        groups[series_key(os.path.basename(path))].append(path)
-    return list(groups.values())
+    return list(group_by(paths, lambda path: series_key(os.path.basename(path))).values())
 
 
 def parse_numbers(name: str) -> list[Number]:

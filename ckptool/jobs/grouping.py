@@ -9,6 +9,7 @@ from math import prod
 from typing import Generic, TypeVar
 
 from ckptool.errors import UsageError
+from ckptool.tensors.names import group_by
 
 RowT = TypeVar("RowT")
 
@@ -103,11 +104,8 @@ def fold_names(names: Iterable[str]) -> list[str]:
 
     Expert 2 of layer 0 and expert 5 of layer 1 stay apart, since `{0..1}.experts.{2,5}` would mean four.
     """
-    groups: dict[Hashable, list[str]] = defaultdict(list)
-    for name in dict.fromkeys(names):
-        groups[drop_numbers(name)].append(name)
     folded = []
-    for group in groups.values():
+    for group in group_by(dict.fromkeys(names), drop_numbers).values():
         choices = [set(parts) for parts in zip(*map(LAYER_NUMBER.split, group), strict=True)]
         if prod(map(len, choices)) == len(group):
             folded.append(format_common_name(group))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -19,6 +19,7 @@ from ckptool.render.messages import format_message, print_errors_and_notes, prin
 from ckptool.render.tables import iter_paragraph_lines, iter_report_table
 from ckptool.render.terminal import Form, apply_style, write_lines
 from ckptool.render.wrapping import wrap_text
+from ckptool.tensors.names import group_by
 from ckptool.text import (
     escape,
     format_count,
@@ -164,9 +165,7 @@ def print_keys_report(
 
 def _fold_layers(rows: list[DiffRow]) -> list[DiffRow]:
     """Return one row for all that are alike but for their layers' numbers. Dtypes do not count in loading."""
-    groups = defaultdict(list)
-    for row in rows:
-        groups[row.status, row.index, row.shape_a, row.shape_b, drop_numbers(str(row.name))].append(row)
+    groups = group_by(rows, lambda row: (row.status, row.index, row.shape_a, row.shape_b, drop_numbers(str(row.name))))
     folded = []
     for group in groups.values():
         name = format_common_name(str(row.name) for row in group)

@@ -1,22 +1,26 @@
-"""Sorts, matches and suggests tensor names, makes them distinct, and lists the roles that a tensor can have."""
+"""Sorts, groups, matches and suggests tensor names, makes them distinct, and lists the roles of tensors."""
 
 from __future__ import annotations
 
 import fnmatch
 import re
 from bisect import bisect
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from typing import Literal, TypeAlias, TypeVar
 
 from ckptool.errors import join_abridged
 
 T = TypeVar("T")
+KeyT = TypeVar("KeyT", bound=Hashable)
 
 Role: TypeAlias = Literal["weight", "buffer", "optimizer", "trainer"]
 """What a tensor is for. Buffers belong to the model but are not trained, and the trainer's are counters."""
 SavedRole: TypeAlias = Role | Literal["model"]
 """A file may show only that a tensor belongs to the model, and not whether it is a weight or a buffer."""
 
+NO_DIGITS = str.maketrans("", "", "0123456789")
+"""The table with which `str.translate` gives what a name has in common with those of other layers."""
 _NUMBER = re.compile(r"([0-9]+)")
 _MAX_ENCODED_LENGTH = 0xD000
 """A sort key holds a number's length as one character, and this keeps it below the surrogates."""
@@ -27,6 +31,14 @@ _MAX_COMPARED_NAMES = 4000
 def natural_order(names: Iterable[str]) -> list[str]:
     """Return the names sorted with their numbers compared by value, so that `layers.2` comes before `layers.10`."""
     return sorted(names, key=_SortKeyCache().make_key)
+
+
+def group_by(items: Iterable[T], key: Callable[[T], KeyT]) -> dict[KeyT, list[T]]:
+    """Return the items that have each key, in their order."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
 
 
 def is_glob(text: str) -> bool:

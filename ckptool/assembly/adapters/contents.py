@@ -18,6 +18,7 @@ from ckptool.assembly.adapters.patterns import Pattern
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.derived import Operand
 from ckptool.assembly.side_files import SideFile
+from ckptool.conventions import PEFT_PREFIX
 from ckptool.errors import CorruptError, MissingError, UnsupportedError, UsageError
 from ckptool.storage.expressions import Expressions
 
@@ -54,7 +55,6 @@ _INITIALIZATIONS_THAT_CHANGE_THE_BASE = {
     "pissa": "PiSSA",
 }
 
-_PEFT_PREFIX = "base_model.model."
 _LORA_TENSOR = re.compile(
     r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector)(?:\.weight)?", re.DOTALL
 )
@@ -217,14 +217,14 @@ class PeftStateDict(Struct):
     @classmethod
     def find(cls, catalog: Catalog) -> PeftStateDict | None:
         """Return None unless all the checkpoint's LoRA weights are in one state dict, together with their base."""
-        names = [name for name in (*catalog.entries, *catalog.lost) if _PEFT_PREFIX in name]
+        names = [name for name in (*catalog.entries, *catalog.lost) if PEFT_PREFIX in name]
         names = [name for name in names if catalog.role_of(name) in ("weight", "buffer")]
-        prefixes = {name.partition(_PEFT_PREFIX)[0] for name in names if ".lora_" in name}
+        prefixes = {name.partition(PEFT_PREFIX)[0] for name in names if ".lora_" in name}
         if len(prefixes) != 1:
             return None
         found = cls(prefixes.pop())
         for stored_name in names:
-            start, _, name = stored_name.partition(_PEFT_PREFIX)
+            start, _, name = stored_name.partition(PEFT_PREFIX)
             if start == found.prefix and (match := _NAMED_TENSOR.fullmatch(name)):
                 found.adapter[match[1] + match[3]] = stored_name
                 found.adapter_names.add(match[2])
@@ -307,7 +307,7 @@ def sort_tensors(adapter: Catalog, config: LoraConfig) -> AdapterContents:
     parts_by_module: dict[str, dict[str, Operand]] = {}
     for stored_name in adapter:
         tensor = Operand(stored_name, adapter.entries[stored_name])
-        name = stored_name.removeprefix(_PEFT_PREFIX)
+        name = stored_name.removeprefix(PEFT_PREFIX)
         if match := _LORA_TENSOR.fullmatch(name):
             parts = parts_by_module.setdefault(match[1], {})
             if parts.setdefault(match[2], tensor) is not tensor:

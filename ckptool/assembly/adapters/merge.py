@@ -35,7 +35,7 @@ from ckptool.assembly.derived import Operand
 from ckptool.assembly.dialects import split_name
 from ckptool.assembly.families import find_family
 from ckptool.assembly.side_files import SideFile, read_side_file
-from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, is_head
+from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, PEFT_PREFIX, is_head
 from ckptool.errors import CorruptError, UnsupportedError, UsageError, join_abridged, short_path
 
 _DIFFUSERS_PREFIX = re.compile(r"(unet|transformer|diffusion_model|text_encoders?(_\d)?)\.|lora_(unet|te\d?)_")
@@ -114,7 +114,7 @@ def _is_peft(adapter: Catalog, config_file: SideFile) -> bool:
     file_name = os.path.basename(adapter.shards[0].file.path)
     is_converted = not config_file.exists and all(name.startswith(_CONVERTED_PREFIXES) for name in names)
     has_peft_file_name = file_name.startswith("adapter_model") and not is_converted
-    is_saved_by_peft = has_peft_file_name or any("base_model.model." in name for name in names)
+    is_saved_by_peft = has_peft_file_name or any(PEFT_PREFIX in name for name in names)
     if is_saved_by_peft or (not splits and config_file.exists):
         return True
     if not has_peft_factors(adapter):

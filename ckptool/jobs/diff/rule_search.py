@@ -24,12 +24,12 @@ from ckptool.conventions import (
     is_head,
     strip_wrappers,
 )
+from ckptool.tensors.names import NO_DIGITS, group_by
 from ckptool.tensors.selection import Shape
 
 _PART = re.compile(r"[^./]*[./]|[^./]+")
 _NUMBER_PART = re.compile(r"[0-9]+[./]")
 _LONG_NUMBER = re.compile(r"\.[0-9][0-9]")
-_NO_DIGITS = str.maketrans("", "", "0123456789")
 _KNOWN_WRAPPERS = WRAPPERS | {*INNER_WRAPPERS, "base_model"}
 
 # These bound the search, so that it costs little more than a few passes over the names.
@@ -198,9 +198,7 @@ class RuleSearch:
     def _choose_edits(self) -> dict[_Edit, list[_Suggestion]]:
         """Return the edits that beat every rival for each of their tensors, those that pair the most first."""
         suggestions = list(_iter_suggestions(self._unpaired_a, self._list_targets()))
-        of_edit = defaultdict(list)
-        for suggestion in suggestions:
-            of_edit[suggestion.edit].append(suggestion)
+        of_edit = group_by(suggestions, lambda suggestion: suggestion.edit)
         votes = {edit: len({(each.rest, self._b[each.name_b]) for each in own}) for edit, own in of_edit.items()}
 
         scores = {}
@@ -323,7 +321,7 @@ def is_resized(a: Shape, b: Shape) -> bool:
 def group_layers(shapes: Mapping[str, Shape]) -> Iterable[list[str]]:
     """Return the names in groups that have one shape and differ only in their digits."""
     # One call for all the names is many times faster than one for each.
-    plain = "\n".join([name.replace("\n", " ") for name in shapes]).translate(_NO_DIGITS).split("\n")
+    plain = "\n".join([name.replace("\n", " ") for name in shapes]).translate(NO_DIGITS).split("\n")
     groups = defaultdict(list)
     for key, name in zip(zip(plain, shapes.values(), strict=False), shapes, strict=False):
         groups[key].append(name)
@@ -372,7 +370,7 @@ def _suggest(name_a: str, name_b: str) -> _Suggestion:
         old[at_old] = new[at_new] = f"#{old[at_old][-1]}"
         kept_numbers.append((at_old, at_new))
     edit = _Edit(tuple(old), tuple(new), tuple(kept_numbers))
-    return _Suggestion(name_a, name_b, edit, rest.translate(_NO_DIGITS), likeness + len(kept_numbers))
+    return _Suggestion(name_a, name_b, edit, rest.translate(NO_DIGITS), likeness + len(kept_numbers))
 
 
 @lru_cache(maxsize=4096)

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 
 from ckptool.conventions import is_embedding, is_head
 from ckptool.errors import CkptoolError
@@ -185,10 +186,7 @@ def _iter_token_tables(tensor: Tensor, twins: list[tuple[Tensor, Tensor]]) -> It
     for twin, partner in twins:
         # A head and an embedding may be quantized to different types, so the twin's partner is tried too.
         for original in (twin, partner):
-            if original.shape == tensor.shape:
-                yield Comparison(original, tensor, SAME, select_all(tensor.shape))
-            elif original.shape == tensor.shape[::-1]:
-                yield Comparison(original, tensor, swap_last_axes(original.shape), select_all(tensor.shape))
+            yield from islice(_iter_layouts(original, tensor), 1)  # A square one is not tried transposed.
             if twin.dtype == tensor.dtype:
                 break
 

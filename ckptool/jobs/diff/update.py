@@ -7,7 +7,6 @@ All that is known of the adapter is each tensor with it and without it.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from ckptool.assembly.derived import Operand
 from ckptool.errors import CkptoolError
 from ckptool.jobs.diff.pairing import Pair
 from ckptool.jobs.diff.row import DiffRow, UpdateStatus
-from ckptool.jobs.grouping import LAYER_NUMBER, format_common_name
+from ckptool.jobs.grouping import LAYER_NUMBER, drop_numbers, format_common_name
 from ckptool.kernels.projection import Projection, add_projections, join_base_and_merged, project_block
 from ckptool.pipeline.engine import Engine
 from ckptool.pipeline.records import Fold, Record
@@ -26,6 +25,7 @@ from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import TensorView
 from ckptool.tensors.dtypes import DTYPES
+from ckptool.tensors.names import group_by
 from ckptool.tensors.selection import Region, Selection
 from ckptool.text import format_count
 
@@ -109,9 +109,9 @@ def _mark_rows(measured: Sequence[_Measured]) -> None:
     for each in measured:
         each.row.update = _judge([each])
     groupings: list[tuple[Callable[[str], Hashable], tuple[UpdateStatus, ...]]] = [
-        (_name_kind, ("missing",)),
+        (drop_numbers, ("missing",)),
         (lambda name: tuple(LAYER_NUMBER.split(name)[:2]), ("missing",)),
-        (_name_kind, ("missing", "scaled")),
+        (drop_numbers, ("missing", "scaled")),
         (lambda name: None, ("missing", "scaled")),
     ]
     for find_group, faults in groupings:
@@ -121,15 +121,8 @@ def _mark_rows(measured: Sequence[_Measured]) -> None:
                     each.row.update = status
 
 
-def _name_kind(name: str) -> Hashable:
-    return tuple(LAYER_NUMBER.split(name)[::2])
-
-
 def _group(measured: Sequence[_Measured], find_group: Callable[[str], Hashable]) -> list[list[_Measured]]:
-    groups = defaultdict(list)
-    for each in measured:
-        groups[find_group(str(each.row.name))].append(each)
-    return list(groups.values())
+    return list(group_by(measured, lambda each: find_group(str(each.row.name))).values())
 
 
 def _describe(measured: Sequence[_Measured]) -> str:
@@ -151,7 +144,7 @@ def _describe(measured: Sequence[_Measured]) -> str:
         text = f"B holds {_format_share(wrong)} times the adapter's update"
     if len(wrong) == len(measured):
         return text
-    names = [format_common_name(str(each.row.name) for each in kin) for kin in _group(wrong, _name_kind)]
+    names = [format_common_name(str(each.row.name) for each in kin) for kin in _group(wrong, drop_numbers)]
     listed = ", ".join(names[:_MAX_NAMED]) + (" and others" if len(names) > _MAX_NAMED else "")
     text += f" in {len(wrong):,} of {format_count(len(measured), 'tensor')}: {listed}"
     others = [each for each in measured if not each.row.lacks_update]

@@ -8,11 +8,18 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from ckptool.conventions import MODULE_WRAPPERS, STATE_DICT_KEYS, TORCH_WRAPPERS, is_embedding, is_head, strip_wrappers
+from ckptool.conventions import (
+    MODULE_WRAPPERS,
+    PEFT_PREFIX,
+    STATE_DICT_KEYS,
+    TORCH_WRAPPERS,
+    is_embedding,
+    is_head,
+    strip_wrappers,
+)
 from ckptool.errors import join_abridged
 from ckptool.jobs.fit.misfit import LAYER_NAME, Config, Misfit, Shapes
 
-_PEFT_PREFIX = "base_model.model."
 _PEFT_TENSOR = re.compile(r"\.(lora_\w+|ia3_l|modules_to_save)\.")
 _SURE_WRAPPERS = frozenset((*MODULE_WRAPPERS, *STATE_DICT_KEYS))
 
@@ -57,7 +64,7 @@ def unwrap(shapes: Shapes, config: Config) -> tuple[list[Misfit], Shapes]:
     [prefix] = prefixes
     renames = [f"^{re.escape(prefix)}="] if prefix else []
     has_base_layers = ".base_layer." in all_names
-    if prefix.endswith(_PEFT_PREFIX) or (has_base_layers and not config.has_custom_code):
+    if prefix.endswith(PEFT_PREFIX) or (has_base_layers and not config.has_custom_code):
         misfits.append(_explain_peft(shapes, [*renames, r"\.base_layer\.=."] if has_base_layers else renames))
         shapes = {_drop_peft_parts(name): shape for name, shape in shapes.items() if not _PEFT_TENSOR.search(name)}
     elif prefix:
@@ -113,7 +120,7 @@ def _find_prefixes(names: Collection[str], config: Config) -> list[str]:
             break
         [root] = roots
         if root == "base_model" and _list_roots(core, f"{prefix}base_model.") == {"model"}:
-            prefix += _PEFT_PREFIX
+            prefix += PEFT_PREFIX
         elif root in _SURE_WRAPPERS or (is_real and _is_foreign(root, prefix, core, names, config)):
             prefix += f"{root}."
         else:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, get_args, overload
 
@@ -24,7 +23,7 @@ from ckptool.jobs.warnings import list_damage
 from ckptool.reader.cache import InMemoryCheckpoint
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.targets import CheckpointLike, list_targets
-from ckptool.tensors.names import Role
+from ckptool.tensors.names import Role, group_by
 
 
 @overload
@@ -131,9 +130,7 @@ def _describe_optimizer_state(checkpoint: Checkpoint, rows: list[LsRow]) -> Opti
 
 
 def _total_by_dtype(rows: list[LsRow]) -> dict[str, Totals]:
-    rows_of_dtype: dict[str, list[LsRow]] = defaultdict(list)
-    for row in rows:
-        rows_of_dtype[str(row.dtype)].append(row)
+    rows_of_dtype = group_by(rows, lambda row: str(row.dtype))
     totals = {dtype: Totals.of(group) for dtype, group in rows_of_dtype.items()}
     return {dtype: totals[dtype] for dtype in sorted(totals, key=lambda dtype: -totals[dtype].nbytes)}
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, get_args
 
@@ -14,7 +13,7 @@ from ckptool.errors import CkptoolError, join_abridged, redact
 from ckptool.jobs.report import Verdict
 from ckptool.jobs.trend.log import LogEntry
 from ckptool.jobs.trend.loss import MIN_LOSSES, LossAlert, ends_high
-from ckptool.tensors.names import Role
+from ckptool.tensors.names import Role, group_by
 from ckptool.text import escape, format_count, format_number, selection_label
 
 if TYPE_CHECKING:
@@ -116,10 +115,7 @@ class TensorRows(NamedTuple):
 
 def split_into_runs(steps: Iterable[TrendStep]) -> list[list[TrendStep]]:
     """Return the steps of each run."""
-    runs = defaultdict(list)
-    for step in steps:
-        runs[step.series].append(step)
-    return list(runs.values())
+    return list(group_by(steps, lambda step: step.series).values())
 
 
 def is_of_floats(row: TrendRow | ScanRow) -> bool:

@@ -10,16 +10,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ckptool.jobs.diff.matching.by_value import Evidence
-from ckptool.jobs.diff.matching.names import (
-    PARAMETER_KINDS,
-    Pairs,
-    Side,
-    Tokens,
-    find_mutual_best,
-    group_by,
-    measure_similarity,
-)
+from ckptool.jobs.diff.matching.names import PARAMETER_KINDS, Pairs, Side, Tokens, find_mutual_best, measure_similarity
 from ckptool.jobs.diff.matching.samples import drop_unit_axes
+from ckptool.tensors.names import group_by
 
 _MAX_COMBINATIONS = 10_000
 """Where more groups than this could pair, the names say too little to choose."""

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from msgspec import Struct
 
-from ckptool.jobs.diff.matching.names import Pairs, Side, T, group_by
+from ckptool.jobs.diff.matching.names import Pairs, Side
 from ckptool.jobs.diff.matching.samples import Probe, Samples, list_layouts, plan_probe, read_samples
 from ckptool.kernels.neighbours import (
     correlate_row_by_row,
@@ -26,7 +26,10 @@ from ckptool.kernels.neighbours import (
 from ckptool.pipeline.engine import Engine
 from ckptool.tensors.dtypes import Array
 from ckptool.tensors.layouts import Layout
+from ckptool.tensors.names import group_by
 from ckptool.tensors.selection import Shape
+
+T = TypeVar("T")
 
 _MIN_CORRELATION = 0.5
 _MIN_STANDARD_ERRORS = 6.5

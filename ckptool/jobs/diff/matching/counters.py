@@ -14,11 +14,10 @@ from itertools import product
 import numpy as np
 
 from ckptool.errors import CkptoolError
-from ckptool.jobs.diff.matching.names import group_by
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.tensor import Tensor
 from ckptool.tensors.dtypes import Array
-from ckptool.tensors.names import number_duplicate_names
+from ckptool.tensors.names import group_by, number_duplicate_names
 
 _COUNTER = re.compile(r"(?<=[A-Za-z])\d+$")
 _SAMPLED_VALUES = 64

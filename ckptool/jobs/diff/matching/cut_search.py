@@ -17,12 +17,14 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ckptool.jobs.diff.matching.names import Pairs, Side, group_by
+from ckptool.jobs.diff.matching.names import Pairs, Side
 from ckptool.jobs.diff.matching.parts import Cut, list_contents
+from ckptool.jobs.diff.matching.samples import ValuesFold
 from ckptool.pipeline.engine import Engine
-from ckptool.pipeline.records import Fold, Record, WorkUnit
+from ckptool.pipeline.records import WorkUnit
 from ckptool.reader.tensor import Tensor
-from ckptool.tensors.dtypes import Array, widen_to_numpy
+from ckptool.tensors.dtypes import Array
+from ckptool.tensors.names import group_by
 from ckptool.tensors.selection import Selection, Shape, region_shape
 
 _VALUES_PER_LINE = 64
@@ -270,7 +272,7 @@ class _Search:
             region = (*region, *[range(1)] * tensor.ndim)[: tensor.ndim]
             units.append(WorkUnit(tensor, tensor.name, Selection(region, region_shape(region))))
         values = {}
-        for (lines, indices), result in zip(wanted, self._engine.fold(key, _ValuesFold(), units), strict=True):
+        for (lines, indices), result in zip(wanted, self._engine.fold(key, ValuesFold(), units), strict=True):
             if isinstance(result, bytes):
                 flat = np.frombuffer(result, "<f4")
                 values[lines] = flat.reshape(-1, len(indices)).T if lines.axis else flat.reshape(len(indices), -1)
@@ -360,27 +362,3 @@ def _find_regrouping(host: Array, guest: Array) -> tuple[int, Shape]:
             if (distance := np.linalg.norm(host[order[probed]] - guest[probed])) < least:
                 least, best = distance, (groups, edges)
     return best
-
-
-class _ValuesFold(Fold[bytes, bytes]):
-    """Gives the values of each work unit as float32. A NaN or an infinity becomes zero."""
-
-    partial_type = bytes
-    result_type = bytes
-    counts_as_progress = False
-    keeps_values = False
-
-    def can_run_on_cluster(self, work: int) -> bool:
-        return False
-
-    def transform(self, records: list[Record]) -> list[bytes]:
-        with np.errstate(over="ignore"):
-            arrays = [widen_to_numpy(record.value).real.astype("<f4") for record in records]
-        return [np.where(np.isfinite(values), values, 0).tobytes() for values in arrays]
-
-    def merge(self, partial: bytes | None, record: Record) -> bytes:
-        values: bytes = record.value
-        return (partial or b"") + values
-
-    def finish(self, work: int, partial: bytes) -> bytes:
-        return partial

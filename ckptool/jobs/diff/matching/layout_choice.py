@@ -19,12 +19,13 @@ from ckptool.jobs.diff.comparing import compare_all
 from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.diff.matching.by_value import Evidence, Fit
 from ckptool.jobs.diff.matching.match import Match
-from ckptool.jobs.diff.matching.names import PARAMETER_KINDS, Name, Pairs, group_by
+from ckptool.jobs.diff.matching.names import PARAMETER_KINDS, Name, Pairs
 from ckptool.jobs.diff.matching.samples import MAX_WHOLE_VALUES, find_head_size
 from ckptool.kernels.comparison import Difference
 from ckptool.pipeline.engine import Engine
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.tensors.layouts import Layout, LayoutKind
+from ckptool.tensors.names import group_by
 from ckptool.tensors.selection import Shape, select_all
 from ckptool.text import format_count
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from copy import copy
 from typing import TypeAlias, TypeVar
 
@@ -17,6 +17,7 @@ from msgspec import Struct
 from ckptool import conventions
 from ckptool.reader.tensor import Tensor
 from ckptool.storage.system import cached_property
+from ckptool.tensors.names import group_by
 
 Tokens: TypeAlias = tuple[str | int, ...]
 
@@ -54,7 +55,6 @@ _LAST_PART_SYNONYMS = {
 _SPELLING = {synonym: word for word, synonyms in _SYNONYMS.items() for synonym in synonyms.split()}
 _LAST_PART_SPELLING = {synonym: word for word, synonyms in _LAST_PART_SYNONYMS.items() for synonym in synonyms.split()}
 
-T = TypeVar("T")
 KeyT = TypeVar("KeyT", bound=Hashable)
 
 _LLAMA_CPP_NAME = re.compile(r"(.*\.)?blk\.\d+\..*|token_embd\.weight")
@@ -291,14 +291,6 @@ def _parse_part(part: str) -> tuple[Tokens, Tokens, tuple[int, ...]]:
             tokens += words
             template += words
     return tuple(tokens), tuple(template), tuple(numbers)
-
-
-def group_by(items: Iterable[T], key: Callable[[T], KeyT]) -> dict[KeyT, list[T]]:
-    """Return the items that have each key, in their order."""
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
 
 
 def find_mutual_best(scores: Mapping[tuple[KeyT, KeyT], tuple[float, ...]]) -> list[tuple[KeyT, KeyT]]:

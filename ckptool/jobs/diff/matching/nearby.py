@@ -8,14 +8,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from ckptool.jobs.diff.matching.names import Pairs, group_by
+from ckptool.jobs.diff.matching.names import Pairs
+from ckptool.tensors.names import NO_DIGITS, group_by
 
 _NEIGHBOURS_EACH_WAY = 48
 _LAYERS_EACH_WAY = 8
 _MAX_SHARE_OF_MODEL = 1 / 4
 _MAX_CANDIDATES_FOR_NEIGHBOUR = 256
 """A neighbour is not worth sampling more tensors of B than this."""
-_WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
 
 
 def choose_nearby(pairs: Pairs, selected: Collection[str]) -> Pairs | None:
@@ -29,7 +29,7 @@ def choose_nearby(pairs: Pairs, selected: Collection[str]) -> Pairs | None:
     if not wanted or len(wanted) > max_count or not wanted <= a.tensors.keys():
         return None
     names_a = _find_near(list(a.tensors), wanted, _NEIGHBOURS_EACH_WAY)
-    for in_each_layer in group_by(a.tensors, lambda name: name.translate(_WITHOUT_DIGITS)).values():
+    for in_each_layer in group_by(a.tensors, lambda name: name.translate(NO_DIGITS)).values():
         names_a |= _find_near(in_each_layer, wanted, _LAYERS_EACH_WAY)
     if len(names_a) > max_count:
         return None

@@ -12,8 +12,9 @@ from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
-from ckptool.jobs.diff.matching.names import Pairs, group_by, measure_similarity
+from ckptool.jobs.diff.matching.names import Pairs, measure_similarity
 from ckptool.jobs.diff.matching.parts import Part, list_contents
+from ckptool.tensors.names import group_by
 from ckptool.tensors.selection import Shape
 
 _PLACE = re.compile(r"(\d(?<!\bw.)(?<!fc.)(?<!ln_.)(?<!norm.)\d{0,17})")

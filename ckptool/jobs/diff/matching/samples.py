@@ -329,20 +329,34 @@ class _BundleSampleFold(BundleFold[bytes]):
         return samples
 
 
-class _SampleFold(Fold[bytes, bytes]):
-    """Picks some values of each work unit."""
+class ValuesFold(Fold[bytes, bytes]):
+    """Gives the values of each work unit as float32. A NaN or an infinity becomes zero."""
 
     partial_type = bytes
     result_type = bytes
     counts_as_progress = False
     keeps_values = False
 
+    def can_run_on_cluster(self, work: int) -> bool:
+        return False
+
+    def transform(self, records: list[Record]) -> list[bytes]:
+        return [_to_sample(record.value).tobytes() for record in records]
+
+    def merge(self, partial: bytes | None, record: Record) -> bytes:
+        values: bytes = record.value
+        return (partial or b"") + values
+
+    def finish(self, work: int, partial: bytes) -> bytes:
+        return partial
+
+
+class _SampleFold(ValuesFold):
+    """Picks some values of each work unit."""
+
     def __init__(self, picks: Sequence[Array]) -> None:
         """`picks` has the sorted flat positions to keep of each unit."""
         self._picks = picks
-
-    def can_run_on_cluster(self, work: int) -> bool:
-        return False
 
     def transform(self, records: list[Record]) -> list[bytes]:
         return [self._pick(record) for record in records]
@@ -353,10 +367,3 @@ class _SampleFold(Fold[bytes, bytes]):
             start, stop = positions.searchsorted([record.offset, record.offset + record.size])
             positions = positions[start:stop] - record.offset
         return _to_sample(record.value.take(positions)).tobytes()
-
-    def merge(self, partial: bytes | None, record: Record) -> bytes:
-        picked: bytes = record.value
-        return (partial or b"") + picked
-
-    def finish(self, work: int, partial: bytes) -> bytes:
-        return partial
