@@ -5,22 +5,24 @@ from __future__ import annotations
 import copy
 import weakref
 import zlib
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import ClassVar
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError
 from ckptool.storage.caching import BufferedSource
-from ckptool.storage.os_errors import translate_os_error
 from ckptool.storage.sources import ByteSource, checksum_error
 from ckptool.storage.system import ProcessLock
-from ckptool.storage.temporary_files import TemporaryFile
+from ckptool.storage.temporary_files import TemporaryFile, measure_free_bytes
 
 _MAX_ACTIVE_STREAMS = 8
 SPILL_SLACK_BYTES = 32 * 1024 * 1024
 """A stream moves to a temporary file once reads have inflated twice its size and this much more."""
+_WASTE_SLACK_BYTES = 4 * 1024 * 1024
+"""An archive's stream does so once seeking back has wasted a sixteenth of its size and this much more."""
+_MIN_FREE_BYTES_PER_COPIED_BYTE = 4
 _MIN_INPUT_BYTES = 512
 _MAX_INPUT_BYTES = 64 * 1024
 _STEP_BYTES = 1024 * 1024
@@ -121,31 +123,40 @@ def _early_end_error(deflated: ByteSource, inflated_bytes: int) -> CkptoolError:
     return deflated.missing_bytes_error(deflated.size) or CorruptError(cause, path=deflated.path)
 
 
-def _iter_content(deflated: ByteSource, size: int) -> Iterator[bytes]:
-    """Yield the first `size` bytes of a stream's content, in parts."""
-    cursor = Cursor(deflated)
-    while cursor.offset < size:
-        data = cursor.advance(min(_STEP_BYTES, size - cursor.offset))
-        if not data:
-            raise _early_end_error(deflated, cursor.offset)
-        yield data
-
-
 class _TemporaryCopy:
-    """A stream's whole content, in a file that has no name and is closed when its last user lets go."""
+    """The stretches of a stream that have been asked for, in a file that has no name. Each is inflated once.
 
-    def __init__(self, deflated: ByteSource, size: int) -> None:
+    A stretch reaches from one of the `cursors` to the next. The file is closed when its last user lets go.
+    """
+
+    def __init__(self, deflated: ByteSource, size: int, cursors: Sequence[Cursor]) -> None:
         self._deflated = deflated
-        self._file = TemporaryFile(_iter_content(deflated, size))
+        self._edges = [*(cursor.offset for cursor in cursors), size]
+        self._stretches: list[Cursor | int] = list(cursors)
+        """For each stretch, the cursor at its start until it is copied, and then where it begins in the file."""
+        self._file = TemporaryFile()
 
-    def read_runs(self, offsets: Sequence[int], run_bytes: int, buffer: memoryview) -> None:
-        """Fill `buffer` with `run_bytes` from each of `offsets`."""
-        self._deflated.require_unchanged()
-        try:
-            for number, offset in enumerate(offsets):
-                self._file.read_into(offset, buffer[number * run_bytes : (number + 1) * run_bytes])
-        except OSError as error:
-            raise translate_os_error(error, self._deflated.path, "read the temporary copy of") from error
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill `buffer` with the bytes from `offset` on. A full disk raises `OSError`."""
+        while buffer:
+            number = bisect_right(self._edges, offset) - 1
+            start, stop = self._edges[number : number + 2]
+            place = self._stretches[number]
+            if isinstance(place, Cursor):
+                place = self._stretches[number] = self._append(place.copy(), stop)
+            self._file.read_into(place + offset - start, buffer[: stop - offset])
+            buffer = buffer[stop - offset :]
+            offset = stop
+
+    def _append(self, cursor: Cursor, stop: int) -> int:
+        """Copy the content from `cursor` to `stop`, and return where it begins in the file."""
+        place = self._file.size
+        while cursor.offset < stop:
+            data = cursor.advance(min(_STEP_BYTES, stop - cursor.offset))
+            if not data:
+                raise _early_end_error(self._deflated, cursor.offset)
+            self._file.append(memoryview(data))
+        return place
 
 
 class _SeekIndex:
@@ -158,7 +169,10 @@ class _SeekIndex:
         self.recent: deque[Cursor] = deque(maxlen=max_recent_cursors)
         """The cursors that stand where the latest reads ended."""
         self.inflated_bytes = 0
+        self.wasted_bytes = 0
+        """What reads that went back have inflated only to reach their start, less what reads have given since."""
         self.temporary_copy: _TemporaryCopy | None = None
+        self.may_copy = True
 
     def find_nearest(self, offset: int) -> Cursor | None:
         """Return the last cursor that does not lie after `offset`."""
@@ -184,7 +198,6 @@ class InflatedSource(ByteSource):
 
     sequential = True
     has_headers = False
-    may_spill = True
     max_recent_cursors = 2
     max_active_streams = _MAX_ACTIVE_STREAMS
     _active_streams: ClassVar[deque[weakref.ref[InflatedSource]]] = deque()
@@ -209,12 +222,12 @@ class InflatedSource(ByteSource):
         return super().missing_bytes_error(stop)
 
     def read_runs(self, offsets: Sequence[int], run_bytes: int, buffer: memoryview) -> None:
-        index = self._index
-        if index and index.temporary_copy:
-            self.require_range(max(offsets), run_bytes)
-            index.temporary_copy.read_runs(offsets, run_bytes, buffer)
-        else:
-            super().read_runs(offsets, run_bytes, buffer)
+        self.require_range(max(offsets, default=0), run_bytes)
+        with self._lock:
+            index = self._index
+            if index and self._read_copy(index, offsets, run_bytes, buffer):
+                return
+        super().read_runs(offsets, run_bytes, buffer)
 
     def read_available(self, offset: int, size: int) -> bytes:
         buffer = bytearray(max(0, min(size, self.size - offset)))
@@ -231,15 +244,29 @@ class InflatedSource(ByteSource):
             index = self._index
             if index is None:
                 index = self._create_index()
-            if self.may_spill and index.inflated_bytes > 2 * self.size + SPILL_SLACK_BYTES:
-                index.inflated_bytes = 0
-                # If there is no room for a copy, or the stream is damaged further on, reads are only slower.
-                with suppress(OSError, CorruptError):
-                    index.temporary_copy = _TemporaryCopy(self._deflated, self.size)
-            if index.temporary_copy:
-                index.temporary_copy.read_runs((offset,), len(buffer), buffer)
+            if self._read_copy(index, (offset,), len(buffer), buffer):
                 return len(buffer)
             return self._inflate(index, offset, buffer)
+
+    def _read_copy(self, index: _SeekIndex, offsets: Sequence[int], run_bytes: int, buffer: memoryview) -> bool:
+        """Do what `read_runs` does through the temporary copy, if one is worth having. Return whether that was done."""
+        if not (index.temporary_copy or (index.may_copy and self._is_worth_copying(index))):
+            return False
+        self._deflated.require_unchanged()
+        try:
+            if index.temporary_copy is None:
+                cursors = [Cursor(self._deflated, self.has_headers), *index.seek_points.copy().values()]
+                cursors.sort(key=lambda cursor: cursor.offset)
+                index.temporary_copy = _TemporaryCopy(self._deflated, self.size, cursors)
+            for number, offset in enumerate(offsets):
+                index.temporary_copy.read_into(offset, buffer[number * run_bytes : (number + 1) * run_bytes])
+        except (OSError, CorruptError):
+            # If there is no room for a copy, or the stream is damaged further on, reads are only slower.
+            index.temporary_copy, index.may_copy = None, False
+        return index.may_copy
+
+    def _is_worth_copying(self, index: _SeekIndex) -> bool:
+        return index.inflated_bytes > 2 * self.size + SPILL_SLACK_BYTES
 
     def _create_index(self) -> _SeekIndex:
         """Give this stream an empty seek index, and take the oldest stream's away if too many have one."""
@@ -260,6 +287,8 @@ class InflatedSource(ByteSource):
         nearest = index.find_nearest(offset)
         cursor = nearest.copy() if nearest else Cursor(self._deflated, self.has_headers)
         stop = offset + len(buffer)
+        goes_back = bool(index.recent) and offset < index.recent[-1].offset
+        index.wasted_bytes = max(0, index.wasted_bytes + (offset - cursor.offset if goes_back else 0) - len(buffer))
         while cursor.offset < stop:
             start = cursor.offset
             is_skipping = start < offset
@@ -286,12 +315,12 @@ class InflatedSource(ByteSource):
 
 
 class ArchiveStream(InflatedSource):
-    """A stream that holds whole checkpoints. It may be larger than any free disk, so it never moves to a file.
+    """A stream that holds whole checkpoints. It has more seek points, from a budget that all such streams share.
 
-    Instead it has more seek points, from a budget that all such streams share.
+    It may be larger than any free disk, so it moves to a file only if reads in no order are mostly spent on seeking, as
+    those of many small tensors are, and if that leaves ample room for the job's output.
     """
 
-    may_spill = False
     max_recent_cursors = 4
     max_active_streams = 128  # The files of this many ranks can be read side by side.
     _active_streams: ClassVar[deque[weakref.ref[InflatedSource]]] = deque()
@@ -301,6 +330,12 @@ class ArchiveStream(InflatedSource):
 
     def _choose_spacing(self) -> int:
         return _STEP_BYTES
+
+    def _is_worth_copying(self, index: _SeekIndex) -> bool:
+        if index.wasted_bytes <= self.size // 16 + _WASTE_SLACK_BYTES:
+            return False
+        index.wasted_bytes = 0
+        return measure_free_bytes() > _MIN_FREE_BYTES_PER_COPIED_BYTE * self.size
 
     def _note_seek_point(self, cursor: Cursor) -> None:
         streams = [reference() for reference in self._active_streams.copy()]
