@@ -1,12 +1,21 @@
 """Defines `TemporaryFile`, which holds decoded content that is costly to decode again and too large for memory."""
 
 import os
+import shutil
 import tempfile
 import threading
 import weakref
 from collections.abc import Iterable
 
 _STEP_BYTES = 1024 * 1024
+
+
+def measure_free_bytes() -> int:
+    """Return how much room there is for temporary files, which is none if no folder takes them."""
+    try:
+        return shutil.disk_usage(tempfile.gettempdir()).free
+    except OSError:
+        return 0
 
 
 class TemporaryFile:

@@ -352,3 +352,28 @@ def test_compression_around_a_file_does_not_lift_its_limits(tmp_path, monkeypatc
     (tmp_path / "m.gz").write_bytes(gzip.compress(len(header).to_bytes(8, "little") + header))
     with pytest.raises(ckptool.UnsupportedError, match="compressed header"):
         ckptool.open(tmp_path / "m.gz")
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+@pytest.mark.parametrize("kind", ["tar.gz", "zip"])
+def test_small_tensors_in_no_order_are_not_each_inflated_from_afar(tmp_path, monkeypatch, kind, has_room):
+    random = np.random.default_rng(0)
+    tensors = {f"w{number}": random.standard_normal(4096, np.float32) for number in random.permutation(200)}
+    header = {
+        name: {"dtype": "F32", "shape": [4096], "data_offsets": [place * 16384, (place + 1) * 16384]}
+        for place, name in enumerate(tensors)
+    }
+    text = json.dumps(header).encode()
+    data = len(text).to_bytes(8, "little") + text + b"".join(values.tobytes() for values in tensors.values())
+    archive = pack(tmp_path / f"m.{kind}", {"model.safetensors": data})
+    counts = []
+    advance = inflated.Cursor.advance
+    monkeypatch.setattr(inflated.Cursor, "advance", lambda *args: counts.append(len(part := advance(*args))) or part)
+    if not has_room:
+        monkeypatch.setattr(inflated, "measure_free_bytes", lambda: len(data))
+        monkeypatch.setattr(tempfile, "TemporaryFile", None)
+    ckptool.export(archive, tmp_path / "out.npz")
+    with np.load(tmp_path / "out.npz") as exported:
+        for name, values in tensors.items():
+            assert_same(exported[name], values)
+    assert sum(counts) < 7 * len(data) or not has_room
