@@ -55,6 +55,7 @@ def test_a_flipped_bit_in_the_values_is_noticed(tmp_path):
     flip_bit(case.path, (case.folder / "model.pt").read_bytes().index(dense[dense != 0].tobytes()))
     rows = ckptool.scan(case.path, "coo", run=ckptool.Run(block_bytes=64))
     assert "checksum" in rows[0].error
+    assert "checksum" in ckptool.verify(case.path, "coo")[0].error
 
 
 def test_a_huge_tensor_is_read_in_slices_only(tmp_path):
@@ -86,3 +87,13 @@ def test_an_export_is_dense(tmp_path):
     ckptool.export(case.path, tmp_path / "out.safetensors")
     for name, exported in ckptool.open(tmp_path / "out.safetensors").items():
         assert_same(exported[...], case.arrays[name])
+
+
+@pytest.mark.parametrize("layout", ["coo", "csr"])
+@pytest.mark.parametrize(("last_column", "status"), [(10**12 - 1, "unchecked"), (10**12, "corrupt")])
+def test_verify_costs_what_is_stored_and_checks_every_index(monkeypatch, tmp_path, layout, last_column, status):
+    monkeypatch.setattr(sparse, "CHUNK_VALUES", 2)
+    columns = [0, 5, 7, 9, last_column]
+    indices = [[range(5), columns]] if layout == "coo" else [range(6), columns]
+    path = save_sparse(tmp_path / "m.pt", layout, *indices, values=columns, shape=(5, 10**12))
+    assert ckptool.verify(path)[0].status == status

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from math import prod
 from typing import TYPE_CHECKING
@@ -17,6 +17,7 @@ from ckptool.formats.protobuf.wire import MAX_VARINT_BYTES
 from ckptool.storage.files import File
 from ckptool.storage.sources import ByteSource
 from ckptool.tables.pieces import EncodedPiece, PackedPiece, StridedPiece, c_strides
+from ckptool.tables.sparse import SparsePiece
 from ckptool.tables.table import Entry, Piece, count_values
 from ckptool.tensors.dtypes import DTYPES, array_dtype
 from ckptool.tensors.selection import Shape
@@ -218,7 +219,7 @@ class ExternalData:
         return problems, unusable
 
 
-class _SparsePiece(EncodedPiece):
+class _SparsePiece(EncodedPiece, SparsePiece):
     """A tensor that is zero, or the empty string, but for `values` at `indices`, which ascend.
 
     Each index is a position in C order, or a row with a number for each axis. The first read checks them all, and notes
@@ -229,6 +230,13 @@ class _SparsePiece(EncodedPiece):
     values: Piece
     indices: Piece
     first_positions: list[int] | None = None
+
+    @property
+    def parts(self) -> Sequence[Piece]:
+        return self.indices, self.values
+
+    def check_indices(self) -> None:
+        self._load_first_positions()
 
     def damage(self) -> CkptoolError | None:
         return self.values.damage() or self.indices.damage()

@@ -6,7 +6,7 @@ level each node has every index. In any other, node `n` has those from `indices[
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,6 +16,7 @@ from ckptool.formats.tflite.fields import DimensionMetadata, IndexVector, Sparsi
 from ckptool.formats.tflite.flatbuffer import FlatTable
 from ckptool.storage.files import File
 from ckptool.tables.pieces import StridedPiece, c_strides
+from ckptool.tables.sparse import SparsePiece
 from ckptool.tables.table import Piece
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.selection import Region, Shape
@@ -92,11 +93,18 @@ def _read_flat(piece: Piece) -> Array:
     return piece.read((range(piece.shape[0]),)) if piece.shape[0] else np.empty(0, np.int64)
 
 
-class _SparsePiece(Piece):
+class _SparsePiece(SparsePiece):
     """A tensor that is zero but for `values`. Its axes may be stored in any order, so it is decoded as one chunk."""
 
     levels: list[_Level]
     values: Piece
+
+    @property
+    def parts(self) -> Sequence[Piece]:
+        return [*(part for level in self.levels for part in (level.segments, level.indices) if part), self.values]
+
+    def check_indices(self) -> None:
+        self._read_positions()
 
     def read(self, region: Region) -> Array:
         import numpy as np

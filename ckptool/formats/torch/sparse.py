@@ -18,6 +18,7 @@ from ckptool.formats.torch.containers import Container
 from ckptool.formats.torch.storages import make_unsupported_entry, parse_shape
 from ckptool.formats.unpickling.pickle_objects import PickledObject
 from ckptool.tables.checksums import PartialCrc
+from ckptool.tables.sparse import SparsePiece
 from ckptool.tables.table import Entry, Piece, count_values
 from ckptool.tensors.dtypes import DTYPES, array_dtype
 from ckptool.tensors.selection import Region, Shape, region_shape
@@ -109,7 +110,7 @@ def _make_compressed_piece(
     )
 
 
-class _SparsePiece(Piece):
+class _SparsePiece(SparsePiece):
     """A tensor that is zero but for its stored values. Those with the same index are summed, as torch sums them."""
 
     dtype: str
@@ -118,7 +119,6 @@ class _SparsePiece(Piece):
 
     @property
     def parts(self) -> Sequence[Piece]:
-        """The stored tensors that make it up."""
         return self.indices, self.values
 
     def add_stored_values(self, region: Region, dense: Array) -> None:
@@ -178,15 +178,24 @@ class _CooPiece(_SparsePiece):
     Where the indices are sorted, a later read thus passes over all but a few chunks.
     """
 
+    def check_indices(self) -> None:
+        for chunk in _split(range(self.indices.shape[1]), CHUNK_VALUES):
+            self._read_indices(chunk)
+
+    def _read_indices(self, chunk: range) -> list[Array]:
+        """Return a chunk's indices on each sparse axis and note their bounds, or raise if one is out of range."""
+        sparse_axes = self.indices.shape[0]
+        indices = list(self.indices.read((range(sparse_axes), chunk))) if sparse_axes else []
+        self.chunk_bounds[chunk.start] = list(map(self._require_within, indices, self.shape))
+        return indices
+
     def add_stored_values(self, region: Region, dense: Array) -> None:
         sparse_axes, count = self.indices.shape
         for chunk in _split(range(count), CHUNK_VALUES):
             bounds = zip(self.chunk_bounds.get(chunk.start, ()), region, strict=False)
             if any(greatest < axis[0] or least > axis[-1] for (least, greatest), axis in bounds):
                 continue
-            indices = list(self.indices.read((range(sparse_axes), chunk))) if sparse_axes else []
-            self.chunk_bounds[chunk.start] = list(map(self._require_within, indices, self.shape))
-            places = _find_places(indices, region[:sparse_axes], (len(chunk),))
+            places = _find_places(self._read_indices(chunk), region[:sparse_axes], (len(chunk),))
             dense_region = region[sparse_axes:]
             for part in _split(range(len(chunk)), CHUNK_VALUES // prod(region_shape(dense_region))):
                 part_places = places[part.start : part.stop]
@@ -217,6 +226,14 @@ class _CompressedPiece(_SparsePiece):
             row_axis = len(self.pointers.shape) - 1
             axes[row_axis : row_axis + 2] = [row_axis + 1, row_axis]
         return axes
+
+    def check_indices(self) -> None:
+        batch_shape = self.pointers.shape[:-1]
+        matrix = tuple(map(range, self.shape[len(batch_shape) :]))
+        for place in product(*map(range, batch_shape)):
+            batch = tuple(range(number, number + 1) for number in place)
+            for _ in self._iter_chunks(batch, matrix, CHUNK_VALUES):
+                pass
 
     def add_stored_values(self, region: Region, dense: Array) -> None:
         batch_axes = len(self.pointers.shape) - 1

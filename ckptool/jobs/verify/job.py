@@ -61,6 +61,7 @@ from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.index_audit import find_unindexed, iter_index_faults
 from ckptool.reader.selectors import Selected, Selectors
 from ckptool.reader.shared_checksums import list_unjoined_checksums
+from ckptool.reader.sparse import StoredSparse
 from ckptool.reader.targets import CheckpointLike, Target, list_targets
 from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import Flattened
@@ -68,6 +69,7 @@ from ckptool.storage import pathnames, urls
 from ckptool.storage.outputs.stream import refuse_overwriting
 from ckptool.storage.registry import open_file
 from ckptool.storage.store import Store, is_within
+from ckptool.tables.sparse import SparsePiece
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.selection import Shape
 from ckptool.text import format_count
@@ -242,9 +244,12 @@ class _Verifier(Examiner[VerifyRow]):
         if any(selected.index is not None for selected in selections):
             raise UsageError("checksums cover whole tensors, so verify takes no index", path=checkpoint.path)
         hashed = self.downloads.plan(checkpoint, [selected.tensor for selected in selections])
-        return estimate_bytes(self._leave_out_hashed(selections, hashed)) + sum(
-            file.size for file, _ in hashed.values()
-        )
+        unread = self._leave_out_hashed(selections, hashed)
+        nbytes = estimate_bytes(unread) + sum(file.size for file, _ in hashed.values())
+        if not self._with_digests:
+            sparse = [selected for selected in unread if isinstance(selected.tensor.single_piece, SparsePiece)]
+            nbytes += sum(selected.tensor.nbytes or 0 for selected in sparse) - estimate_bytes(sparse)
+        return nbytes
 
     def make_failed_row(self, label: str, error: CkptoolError, name: str | None = None) -> FailedRow[VerifyRow]:
         return FailedRow(VerifyRow(label, name, _status_of(error)), error)
@@ -499,6 +504,9 @@ class _CheckFold(Fold[Digest, str]):
 
     def make_unit(self, selected: Selected) -> WorkUnit:
         """Return the work unit in which this fold reads a tensor."""
+        tensor = selected.tensor
+        if isinstance(tensor.single_piece, SparsePiece):
+            return WorkUnit(StoredSparse(tensor), tensor.name, selected.selection)
         return make_work_unit(selected)
 
     def transform(self, records: list[Record]) -> Sequence[str | bytes | None]:
