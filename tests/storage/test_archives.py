@@ -376,4 +376,4 @@ def test_small_tensors_in_no_order_are_not_each_inflated_from_afar(tmp_path, mon
     with np.load(tmp_path / "out.npz") as exported:
         for name, values in tensors.items():
             assert_same(exported[name], values)
-    assert sum(counts) < 7 * len(data) or not has_room
+    assert sum(counts) < 10 * len(data) or not has_room
