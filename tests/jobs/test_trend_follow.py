@@ -20,7 +20,6 @@ from ckptool.jobs.trend.watcher import Watcher
 from ckptool.pipeline.engine import Engine
 from ckptool.reader.selectors import Selectors
 from ckptool.reader.targets import Target
-from ckptool.storage.registry import open_store
 from tests.support.files import save
 from tests.support.jobs import COMMAND
 from tests.support.runs import SICK, make_weights, save_diverging_run, save_lightning, save_step
@@ -34,7 +33,7 @@ class Following:
         self._now = time.time()
         self._reader = StepReader(Engine(ckptool.Run()), Selectors(), [Target(folder, ModelOptions())], output=None)
         self._follower = Follower(self._reader, self.history)
-        self._watcher = Watcher(lambda: list_run_steps(open_store(str(folder)), [str(folder)]).steps)
+        self._watcher = Watcher(lambda store: list_run_steps(store, [str(folder)]).steps)
         self._watcher.look(self._now)
 
     def wait(self, seconds=1.0):
@@ -42,7 +41,8 @@ class Following:
         steps = []
         for passed in (0, 0.01, seconds):
             self._now += passed
-            for reading in self._follower.iter_readings(self._watcher.look(self._now)):
+            sightings = self._watcher.glance(self._now) or self._watcher.look(self._now)
+            for reading in self._follower.iter_readings(sightings):
                 self._reader.keep(reading)
                 steps += self.history.add(reading)
         assert not any(step.errors or step.has_alert for step in steps)
@@ -238,7 +238,7 @@ def test_a_look_that_keeps_failing_gets_one_warning(monkeypatch, caplog):
     monkeypatch.setattr("ckptool.jobs.trend.watcher.POLL_SECONDS", 0)
     errors = [ckptool.MissingError("it names a step that is not there")] * 25
 
-    def list_steps():
+    def list_steps(store):
         if errors:
             raise errors.pop()
         return []
@@ -255,3 +255,21 @@ def test_a_step_waits_for_the_log_that_the_trainer_writes_last(run, following):
     (folder / "trainer_state.json").write_text('{"log_history": [{"step": 20, "loss": 2.5}]}')
     assert following.wait() == [20]
     assert following.history.steps[-1].rows[0].loss == 2.5
+
+
+def test_a_glance_finds_every_change_to_the_steps_but_none_in_a_growing_log(run):
+    path = Path(save_step(run, 10))
+    (run / "train.log").write_text("step 10\n")
+    watcher = Watcher(lambda store: list_run_steps(store, [str(run)]).steps)
+    changes = [
+        lambda: (run / "checkpoint-20").mkdir(),
+        lambda: shutil.copy(path, run / "checkpoint-20"),
+        lambda: path.write_bytes(path.read_bytes() + b" "),
+        lambda: shutil.rmtree(run / "checkpoint-20"),
+    ]
+    for number, change in enumerate(changes, 2):
+        steps = [sighting.step for sighting in watcher.look(time.time())]
+        (run / "train.log").write_text("step 10\n" * number)
+        assert [(each.step, each.is_unchanged) for each in watcher.glance(time.time())] == [(s, True) for s in steps]
+        change()
+        assert watcher.glance(time.time()) is None

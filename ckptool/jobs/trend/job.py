@@ -29,7 +29,8 @@ from ckptool.reader.selectors import Selectors
 from ckptool.reader.targets import CheckpointLike, Target, list_targets
 from ckptool.storage import pathnames
 from ckptool.storage.outputs.stream import refuse_overwriting
-from ckptool.storage.registry import open_store
+from ckptool.storage.registry import open_store, store_for
+from ckptool.storage.store import Store
 
 _MIN_INTERVAL_PER_DRAWING_TIME = 10
 """A live run's plot is redrawn no sooner than this many times as long as drawing took, so that no step is missed."""
@@ -109,7 +110,7 @@ class TrendJob:
         engine.logs_resuming = False
         yield from list(reader.saved)
         follower = Follower(reader, self._history)
-        with Watcher(lambda: self._list_steps().steps).watch_in_background() as looks:
+        with Watcher(lambda store: self._list_steps(store).steps).watch_in_background() as looks:
             for number, sightings in enumerate(looks):
                 if number == 0 and not sightings:
                     names = [target.name for target in self._targets]
@@ -151,11 +152,12 @@ class TrendJob:
             self._history.base = reader.read_base(self._base)
         return reader
 
-    def _list_steps(self) -> RunListing:
+    def _list_steps(self, at_hand: Store | None = None) -> RunListing:
         names = [target.name for target in self._targets]
         if len({type(target.new_store()) for target in self._targets}) > 1:
             raise UsageError("the checkpoints of a run must be all local, or all at URLs")
-        listing = list_run_steps(open_store(names[0]), names, has_join_rules=bool(self._targets[0].options.join))
+        store = store_for(names[0], at_hand) if at_hand else open_store(names[0])
+        listing = list_run_steps(store, names, has_join_rules=bool(self._targets[0].options.join))
         left_out = [path for path in listing.left_out if path not in self._noted_paths]
         if left_out:
             self._noted_paths.update(left_out)

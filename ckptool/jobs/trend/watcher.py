@@ -14,14 +14,19 @@ from ckptool import notes
 from ckptool.discovery.run_steps import RunStep, identify_paths, read_stamp
 from ckptool.errors import ChangedError, CorruptError, MissingError, NotAuthorisedError, StorageError
 from ckptool.pipeline.typed_queue import produce_in_background
-from ckptool.storage.registry import open_store
-from ckptool.storage.store import Identity
+from ckptool.storage.recording import RecordingStore
+from ckptool.storage.registry import open_store, store_for
+from ckptool.storage.store import Identity, Store
+from ckptool.storage.urls import is_url
 
 POLL_SECONDS = 0.2
 _MAX_POLL_SECONDS = 10.0
 _FAILED_LOOKS_BEFORE_WARNING = 10
 _REST_PER_LOOKING_TIME = 10
 """The watcher rests this many times as long as a look took, so that a long or remote run costs little."""
+_REST_PER_GLANCING_TIME = 60
+_IDLE_REST_PER_LOOKING_TIME = 300
+"""Even if no glance shows a change it looks now and then, since a library may read files behind the store's back."""
 
 
 class Sighting(NamedTuple):
@@ -46,10 +51,14 @@ class Sighting(NamedTuple):
 class Watcher:
     """An observer that looks at a run again and again, on a thread of its own."""
 
-    def __init__(self, list_steps: Callable[[], list[RunStep]]) -> None:
+    def __init__(self, list_steps: Callable[[Store], list[RunStep]]) -> None:
         self._list_steps = list_steps
         self._sightings: dict[str, Sighting] = {}
         self._last_look_time = 0.0
+        self._recording: RecordingStore | None = None
+        """All that the last look found out from local files. It is None if that look failed, or the run is remote."""
+        self._look_seconds = 0.0
+        self._look_end_time = 0.0
 
     @contextmanager
     def watch_in_background(self) -> Iterator[Iterator[list[Sighting]]]:
@@ -63,9 +72,30 @@ class Watcher:
 
     def look(self, now: float) -> list[Sighting]:
         """Return the steps that exist, one series after another. `now` is the time in seconds since 1970."""
+        self._recording = None
+        store = RecordingStore()
+        seen = []
+        for step in self._list_steps(store):
+            # The stamp is taken last, so that any change which outdates it also shows in the files.
+            files = _identify_files(store_for(step.path, store), step)
+            if not is_url(step.path):
+                store.pin(files)
+            seen.append(Sighting(step, read_stamp(step), files, is_unchanged=False, quiet_seconds=0.0))
+        store.drop_implied_answers()
+        self._recording = None if store.is_blank else store
+        return self._date(seen, now)
+
+    def glance(self, now: float) -> list[Sighting] | None:
+        """Return what `look` would, at a fraction of the cost, or None if something has changed since the last."""
+        if self._recording is None or self._recording.has_changed():
+            return None
+        return self._date(list(self._sightings.values()), now)
+
+    def _date(self, seen: list[Sighting], now: float) -> list[Sighting]:
+        """Return the sightings, each with how long it has been unchanged, and remember them."""
         sightings = {}
-        for step in self._list_steps():
-            sighting = Sighting(step, read_stamp(step), _identify_files(step), is_unchanged=False, quiet_seconds=0.0)
+        for sighting in seen:
+            step = sighting.step
             earlier = self._sightings.get(step.path)
             if earlier and earlier.step == step and earlier.files == sighting.files:
                 quiet_seconds = earlier.quiet_seconds + max(0.0, now - self._last_look_time)
@@ -81,9 +111,13 @@ class Watcher:
     def _iter_looks(self, stop: threading.Event) -> Iterator[list[Sighting]]:
         failed_looks = 0
         while not stop.is_set():
-            started = time.thread_time()
+            rest_seconds = POLL_SECONDS
             try:
-                sightings = self.look(time.time())
+                started = time.thread_time()
+                sightings = self.glance(time.time())
+                rest_seconds = max(rest_seconds, _REST_PER_GLANCING_TIME * (time.thread_time() - started))
+                if self._is_look_due(has_changed=sightings is None):
+                    sightings, rest_seconds = self._look_and_time(), POLL_SECONDS
                 failed_looks = 0
             except (ChangedError, CorruptError, MissingError) as error:
                 sightings = None  # Most often, the trainer changed the files during the look.
@@ -96,16 +130,28 @@ class Watcher:
                 notes.warn(f"{error}; trying again")
                 stop.wait(_MAX_POLL_SECONDS)
                 continue
-            rest_seconds = max(POLL_SECONDS, _REST_PER_LOOKING_TIME * (time.thread_time() - started))
             if sightings is not None:
                 yield sightings
             is_remote = any(open_store(path).is_remote for path in list(self._sightings)[:1])
             stop.wait(_MAX_POLL_SECONDS if is_remote else min(rest_seconds, _MAX_POLL_SECONDS))
 
+    def _is_look_due(self, *, has_changed: bool) -> bool:
+        rested_seconds = time.monotonic() - self._look_end_time
+        if has_changed:
+            return rested_seconds >= min(_REST_PER_LOOKING_TIME * self._look_seconds, _MAX_POLL_SECONDS)
+        return rested_seconds >= _IDLE_REST_PER_LOOKING_TIME * self._look_seconds
 
-def _identify_files(step: RunStep) -> tuple[tuple[str, Identity | None], ...]:
+    def _look_and_time(self) -> list[Sighting]:
+        started = time.thread_time()
+        try:
+            return self.look(time.time())
+        finally:
+            self._look_seconds = time.thread_time() - started
+            self._look_end_time = time.monotonic()
+
+
+def _identify_files(store: Store, step: RunStep) -> tuple[tuple[str, Identity | None], ...]:
     """Return the version of a step's own files, and of the others in its folder or with its prefix."""
-    store = open_store(step.path)
     paths = [*step.source.shards, *step.source.indexes]
     if store.is_folder(step.path):
         paths += [posixpath.join(step.path, name) for name in store.list_folder(step.path)]
