@@ -14,13 +14,14 @@ from msgspec import Struct
 
 from ckptool.errors import CkptoolError, CorruptError, InternalError, MissingError, UnsupportedError
 from ckptool.storage.read_context import get_read_context
+from ckptool.storage.sources import ByteSource
 from ckptool.storage.system import cached_property
 from ckptool.tables.checksums import PartialCrc
 from ckptool.tables.pieces import RearrangedPiece
 from ckptool.tables.table import Entry, Piece
 from ckptool.tensors.boxes import BoxIndex, count_positions, positions_within, subregion
 from ckptool.tensors.dtypes import DTYPES, array_dtype
-from ckptool.tensors.selection import Region, Shape, region_shape, select_all
+from ckptool.tensors.selection import Region, Shape, has_unit_steps, region_shape, select_all
 
 if TYPE_CHECKING:
     from ckptool.tensors.dtypes import Array
@@ -75,6 +76,8 @@ def read_part(piece: Piece, part: Region, *, with_crc: bool) -> tuple[Array, Par
     if not with_crc and piece.is_cheap_to_check:
         piece.check(())
     # A piece takes only ascending ranges, which count from its own start.
+    if not with_crc and not any(piece.start) and has_unit_steps(part):
+        return require_returned_shape(piece, piece.read(part), region_shape(part)), None
     ranges = []
     for axis, start in zip(part, piece.start, strict=True):
         ascending = axis if axis.step > 0 else axis[::-1]
@@ -266,6 +269,14 @@ class DerivedPiece(Piece):
     @property
     def sequential(self) -> bool:
         return any(piece.sequential for piece in self._stored_pieces)
+
+    @property
+    def is_costly_to_decode(self) -> bool:
+        return True
+
+    def list_sources(self, region: Region) -> Sequence[ByteSource]:
+        by_piece = [piece.list_sources(select_all(piece.shape).region) for piece in self._stored_pieces]
+        return list({source for sources in by_piece for source in sources}) if all(by_piece) else ()
 
     @property
     def _stored_pieces(self) -> list[Piece]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
 from math import prod
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakKeyDictionary
@@ -26,7 +25,7 @@ from ckptool.assembly.derived import (
 from ckptool.assembly.roles import depends_on_other_tensors
 from ckptool.errors import CkptoolError, MissingError, UnsupportedError
 from ckptool.reader.blocks import Block, ChecksumProgress, Order, iter_block_regions
-from ckptool.storage.read_context import ReadContext, get_read_context
+from ckptool.storage.read_context import IdentityMap, ReadContext, get_read_context
 from ckptool.storage.store import Extent, Store
 from ckptool.tables.checksums import Checksum, PartialCrc
 from ckptool.tables.table import Piece
@@ -36,6 +35,7 @@ from ckptool.tensors.names import Role
 from ckptool.tensors.selection import Region, Selection, Shape, region_shape, select, select_all
 
 if TYPE_CHECKING:
+    from ckptool.reader.kept_boxes import KeptBoxes
     from ckptool.tensors.dtypes import Array
 
 _MAX_IDLE_BANDS = 2
@@ -142,23 +142,39 @@ class Tensor:
     def read(self, index: object = (), *, verify: bool = False) -> Array:
         """Return `tensor[index]`. With `verify`, large pieces that it reads only in part are checked too."""
         selection = self.select(index)
-        self.require_values(selection)
         shared = _get_slice_context(self._checkpoint)
-        read_context = get_read_context(default=None if verify else shared.read_context)
+        read_context = get_read_context(None if verify else shared.read_context)
         pieces = self.entry.pieces
-        # Only a loop over rows, or over the views of one storage, would check the same bytes again and again.
-        shares_checks = selection.size < self.size or not all(piece.checked_on_read for piece in pieces)
+        size = prod(selection.shape)
+        is_part = size < prod(self.entry.shape)
+        is_part_of_one_piece = self.single_piece and is_part and size and not verify
+        if not is_part_of_one_piece:
+            self.require_values(selection)
+        values: Array
         try:
-            with read_context.in_use() if shares_checks else nullcontext():
-                values: Array = self.read_block(selection, selection.region, verify)[0]
-            for checksum in shared.list_small_checksums(self._catalog, (piece.file for piece in pieces)):
-                with read_context.in_use():
-                    if not checksum.matches():
-                        raise self._name_error(checksum.mismatch_error())
+            if is_part_of_one_piece:
+                values = read_context.call(self._read_part, pieces[0], selection.region, shared)
+            # Only a loop over rows, or over the views of one storage, would check the same bytes again and again.
+            elif is_part or not all(piece.checked_on_read for piece in pieces):
+                values, _ = read_context.call(self.read_block, selection, selection.region, verify)
+            else:
+                values, _ = self.read_block(selection, selection.region, verify)
+            for checksum in shared.list_small_checksums(self._catalog, pieces):
+                if not read_context.call(checksum.matches):
+                    raise self._name_error(checksum.mismatch_error())
         except CkptoolError:
             shared.forget()  # The fault may pass, so it is not remembered.
             raise
         return values.reshape(selection.shape)
+
+    def _read_part(self, piece: Piece, region: Region, shared: _SliceContext) -> Array:
+        """Return some of the values of a tensor that is one piece, as a loop over its rows asks for them."""
+        try:
+            if piece.is_costly_to_decode and get_read_context() is shared.read_context:
+                return shared.get_kept_boxes(piece, str(self.value_dtype)).read(region)
+            return read_part(piece, region, with_crc=False)[0]
+        except CkptoolError as error:
+            raise self._name_error(error) from error.__cause__
 
     def select(self, index: object = ()) -> Selection:
         """Return the selection that a NumPy index makes in this tensor, without reading it."""
@@ -345,7 +361,7 @@ def _check_or_defer(piece: Piece, part: Region, selected: Region, crcs: list[Par
 
 
 class _SliceContext:
-    """The checks and bands that the slices of one open checkpoint share. No job, and no `verify=True`, relies on it.
+    """The checks, bands and boxes that the slices of one open checkpoint share. No job or `verify=True` uses it.
 
     A read outside any job checks the small checksums that cover it. With this, a loop of such reads checks each once.
     """
@@ -358,16 +374,27 @@ class _SliceContext:
     def forget(self) -> None:
         """Start anew, so that each checksum is checked again."""
         self.read_context = ReadContext(_MAX_IDLE_BANDS)
+        self._kept_boxes: IdentityMap[KeptBoxes] = IdentityMap()
 
-    def list_small_checksums(self, catalog: Catalog, files: Iterable[str]) -> list[Checksum]:
-        """Return the small checksums that cover all of one of these files, such as that of a zip archive's member."""
+    def get_kept_boxes(self, piece: Piece, dtype: str) -> KeptBoxes:
+        """Return the reader of a piece's slices."""
+        boxes = self._kept_boxes.get(piece)
+        if boxes is None:
+            from ckptool.reader.kept_boxes import KeptBoxes
+
+            boxes = self._kept_boxes[piece] = KeptBoxes(piece, DTYPES[dtype].item_bytes)
+        return boxes
+
+    def list_small_checksums(self, catalog: Catalog, pieces: Iterable[Piece]) -> list[Checksum]:
+        """Return the small checksums that cover the whole file of a piece, such as that of a zip archive's member."""
         index = self._index
         if index is None or len(index[0].shards) < len(catalog.shards):
             index = self._index = (catalog, _index_small_checksums(catalog))
         _, checksums_of_file = index
         if not checksums_of_file:
             return []
-        return [checksum for file in set(files) for checksum in checksums_of_file.get(file, ())]
+        files = {piece.file for piece in pieces}
+        return [checksum for file in files for checksum in checksums_of_file.get(file, ())]
 
 
 _slice_contexts: WeakKeyDictionary[object, _SliceContext] = WeakKeyDictionary()

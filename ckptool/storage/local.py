@@ -18,9 +18,9 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from ckptool.errors import ChangedError, MissingError, UnsupportedError
 from ckptool.storage import pathnames
@@ -135,8 +135,8 @@ class LocalReader(FileReader):
                 descriptor = self._descriptor
                 if descriptor is None:
                     descriptor = self._open_in_pool()
-                with _taking_turns() if len(offsets) >= _MIN_RUNS_FOR_TURNS else nullcontext():
-                    _fill_runs(os.preadv, descriptor.number, offsets, run_bytes, buffer)
+                fill = _fill_runs if len(offsets) < _MIN_RUNS_FOR_TURNS else _fill_runs_in_turn
+                fill(os.preadv, descriptor.number, offsets, run_bytes, buffer)
                 self.require_unchanged()
             else:
                 with io.FileIO(self._open()) as file:
@@ -213,15 +213,14 @@ def _identity_from(status: os.stat_result) -> Identity:
     return Identity(status.st_size, status.st_mtime_ns, status.st_ino, stat.S_IFMT(status.st_mode))
 
 
-@contextmanager
-def _taking_turns() -> Iterator[None]:
+def _fill_runs_in_turn(*arguments: Any) -> None:
     """Let another thread finish its series of short reads first, unless that takes long.
 
     Two such series at once pass the interpreter back and forth at each read, and are slower than one after the other.
     """
     has_turn = _turn.acquire(timeout=_MAX_TURN_SECONDS)
     try:
-        yield
+        _fill_runs(*arguments)
     finally:
         if has_turn:
             _turn.release()

@@ -111,6 +111,14 @@ class ReadContext:
         finally:
             _context_in_use.reset(previous)
 
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call `function` with the read context in use. For one short read, this costs far less than `in_use`."""
+        previous = _context_in_use.set(self)
+        try:
+            return function(*arguments)
+        finally:
+            _context_in_use.reset(previous)
+
     def observe_reads(self, source: ByteSource, observer: ReadObserver) -> None:
         """Show `observer` the runs of values that are read from `source` from now on."""
         self._observers[source] = observer

@@ -126,6 +126,9 @@ class SubSource(ByteSource):
         self.require_range(max(offsets), run_bytes)
         self.source.read_runs([self.offset + offset for offset in offsets], run_bytes, buffer)
 
+    def require_unchanged(self) -> None:
+        self.source.require_unchanged()
+
     def _fill(self, offset: int, buffer: memoryview) -> None:
         self.source.read_into(self.offset + offset, buffer)
 

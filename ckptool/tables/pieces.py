@@ -47,17 +47,15 @@ def _locate_run(region: Region, strides: Shape) -> tuple[int, int | None]:
     first = 0
     length = 1
     consecutive = True
-    for axis, stride in zip(reversed(region), reversed(strides), strict=True):
+    number = len(region)
+    while number:
+        number -= 1
+        axis, stride = region[number], strides[number]
         first += axis.start * stride
         if len(axis) > 1:
             consecutive = consecutive and axis.step * stride == length
             length *= len(axis)
     return first, length if consecutive else None
-
-
-@lru_cache(maxsize=256)  # Many small tensors need the same plan.
-def _plan_read(region: Region, strides: Shape) -> tuple[int, int | None, Shape]:
-    return *_locate_run(region, strides), region_shape(region)
 
 
 class EncodedPiece(Piece):
@@ -128,6 +126,9 @@ class StridedPiece(Piece):
     def sequential(self) -> bool:
         return self.source.sequential
 
+    def list_sources(self, region: Region) -> Sequence[ByteSource]:
+        return [self.source]
+
     def read(self, region: Region) -> Array:
         return self._read(region, None)[0]
 
@@ -145,7 +146,7 @@ class StridedPiece(Piece):
             strides = tuple(self.strides[axis] for axis in axes)
         else:
             strides = c_strides(self.shape)
-        first, length, shape = _plan_read(region, strides)
+        first, length = _locate_run(region, strides)
         span = None
         if length is None:
             values = self._gather(region, strides)
@@ -156,7 +157,7 @@ class StridedPiece(Piece):
                 span = checksum.span(offset, data)
             else:
                 report_read(self.source, offset, data)
-            values = data.view(dtype).reshape(shape)
+            values = data.view(dtype).reshape(region_shape(region))
         if self.big_endian:
             values = values.byteswap() if dtype.kind == "c" else _swap_bytes(values)
         if axes:
@@ -315,6 +316,9 @@ class WrappedPiece(Piece):
     def sequential(self) -> bool:
         return self.stored.sequential
 
+    def list_sources(self, region: Region) -> Sequence[ByteSource]:
+        return self.stored.list_sources(self.find_stored(region))
+
 
 class RearrangedPiece(WrappedPiece):
     """A box of another piece, with its axes in any order. `assembly/views.py` makes these."""
@@ -358,6 +362,10 @@ class RearrangedPiece(WrappedPiece):
     def axes(self) -> Sequence[int]:
         new_axes = [axis for axis, stored_axis in enumerate(self.stored_axes) if stored_axis is None]
         return new_axes + [self.stored_axes.index(axis) for axis in self.stored.axes if axis in self.stored_axes]
+
+    @property
+    def is_costly_to_decode(self) -> bool:
+        return self.stored.is_costly_to_decode
 
     @property
     def chunk(self) -> Shape | None:

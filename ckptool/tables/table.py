@@ -12,6 +12,7 @@ from msgspec import Struct
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, UnsupportedError
 from ckptool.storage.files import File
+from ckptool.storage.sources import ByteSource
 from ckptool.storage.store import Extent
 from ckptool.tables.checksums import Checksum, PartialCrc
 from ckptool.tensors.names import SavedRole
@@ -104,6 +105,15 @@ class Piece(Struct):
     def sequential(self) -> bool:
         """Whether its blocks are cheap only when read one after another."""
         return False
+
+    @property
+    def is_costly_to_decode(self) -> bool:
+        """Whether slices should keep the values around them. Such a piece defines `list_sources` too."""
+        return False
+
+    def list_sources(self, region: Region) -> Sequence[ByteSource]:
+        """Return what the values in `region` are read from, or nothing if that is unknown."""
+        return ()
 
 
 @final

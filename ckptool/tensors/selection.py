@@ -41,6 +41,14 @@ def region_shape(region: Region) -> Shape:
     return tuple(map(len, region))
 
 
+def has_unit_steps(region: Region) -> bool:
+    """Return whether a region is a box, taken in ascending order."""
+    for axis in region:  # noqa: SIM110  A loop over rows asks this for each, and `all` takes three times as long.
+        if axis.step != 1:
+            return False
+    return True
+
+
 @lru_cache(maxsize=1024)  # The many tensors of a checkpoint have few distinct shapes.
 def select_all(shape: Shape) -> Selection:
     """Return the selection of a whole tensor."""
@@ -58,33 +66,40 @@ def unravel(flat: int, shape: Shape) -> Shape:
 
 def select(shape: Shape, index: object) -> Selection:
     """Return what `array[index]` takes from an array of `shape`, or raise `SelectionError`."""
-    region: list[range] = []
+    region = list(select_all(shape).region)
     selected_shape: list[int] = []
+    axis = 0
     for item in _expand_ellipsis(shape, index):
-        axis = len(region)
         if item is None:
             selected_shape.append(1)
-        elif isinstance(item, slice):
-            indices = _slice_axis(shape[axis], item)
-            region.append(indices)
-            selected_shape.append(len(indices))
+            continue
+        if isinstance(item, slice):
+            region[axis] = _slice_axis(shape[axis], item)
+            selected_shape.append(len(region[axis]))
         else:
-            region.append(_pick_from_axis(shape, axis, item))
-    return Selection(tuple(region), tuple(selected_shape))
+            region[axis] = _pick_from_axis(shape, axis, item)
+        axis += 1
+    return Selection(tuple(region), (*selected_shape, *shape[axis:]))
 
 
-def _expand_ellipsis(shape: Shape, index: object) -> list[object]:
-    """Return the items of an index, with a whole slice for each axis that it leaves to its ellipsis or to its end."""
-    items = list(index) if isinstance(index, tuple) else [index]
-    ellipsis_positions = [position for position, item in enumerate(items) if item is ...]
-    if len(ellipsis_positions) > 1:
-        raise SelectionError("an index can have only one ellipsis")
-    indexed_axes = sum(item is not None and item is not ... for item in items)
+def _expand_ellipsis(shape: Shape, index: object) -> tuple[object, ...]:
+    """Return the items of an index, with a whole slice for each axis that it leaves to its ellipsis."""
+    items = index if isinstance(index, tuple) else (index,)
+    ellipsis_position = None
+    indexed_axes = 0
+    for position, item in enumerate(items):
+        if item is ...:
+            if ellipsis_position is not None:
+                raise SelectionError("an index can have only one ellipsis")
+            ellipsis_position = position
+        elif item is not None:
+            indexed_axes += 1
     if indexed_axes > len(shape):
         raise SelectionError(f"too many indices: {indexed_axes} for shape {list(shape)}")
-    position = ellipsis_positions[0] if ellipsis_positions else len(items)
+    if ellipsis_position is None:
+        return items
     whole_slices = [slice(None)] * (len(shape) - indexed_axes)
-    return [*items[:position], *whole_slices, *items[position + 1 :]]
+    return (*items[:ellipsis_position], *whole_slices, *items[ellipsis_position + 1 :])
 
 
 def _slice_axis(size: int, item: slice) -> range:

@@ -21,6 +21,7 @@ from ckptool.formats.gguf.header import (
 )
 from ckptool.formats.shards import ShardName
 from ckptool.storage.files import File
+from ckptool.storage.sources import ByteSource
 from ckptool.tables.pieces import BytesPiece, StridedPiece
 from ckptool.tables.table import Entry, Piece, Table, count_values
 from ckptool.tensors import tiling
@@ -223,6 +224,13 @@ class _QuantizedPiece(Piece):
     @property
     def chunk(self) -> Shape:
         return (1,) * (len(self.shape) - 1) + (self.tensor_type.block_values,)
+
+    @property
+    def is_costly_to_decode(self) -> bool:
+        return True
+
+    def list_sources(self, region: Region) -> list[ByteSource]:
+        return [self.blocks.source]
 
     def read(self, region: Region) -> Array:
         import numpy as np

@@ -31,6 +31,8 @@ from ckptool.tensors.tiling import count_chunks, divide_rounding_up, iter_chunk_
 _MAX_GROUP_CHUNKS = 2048
 """Chunks are read in groups, since the library takes about 4 KB of memory for each chunk of a read."""
 _MAX_GROUP_BYTES = 4 * 1024 * 1024
+_MAX_WHOLE_CHUNK_BYTES = 1024 * 1024
+"""The library reads a plain chunk of up to this size whole, even for a slice of it."""
 
 
 class MissingFilterError(UnsupportedError):
@@ -88,6 +90,7 @@ def make_piece(links: LinkResolver, node: Node, dtype: str) -> Piece:
         name=h5py.h5i.get_name(dataset.id),
         dtype=dtype,
         chunks=dataset.chunks,
+        is_filtered=dataset.id.get_create_plist().get_nfilters() > 0,
         fletcher32=dataset.fletcher32,
         unstored_error=_diagnose_unstored_values(node, min(stored_bytes, container.source.size)),
     )
@@ -166,6 +169,7 @@ class _LibraryPiece(Piece):
     name: bytes
     dtype: str
     chunks: Shape | None = None
+    is_filtered: bool = False
     fletcher32: bool = False
     unstored_error: CkptoolError | None = None
     """An error if the file stores next to none of the values. A slice still reads."""
@@ -180,6 +184,15 @@ class _LibraryPiece(Piece):
     @property
     def has_checksum(self) -> bool:
         return self.fletcher32  # The library checks it on every read.
+
+    @property
+    def is_costly_to_decode(self) -> bool:
+        if not self.chunks or self.dtype == "string":
+            return False
+        return self.is_filtered or prod(self.chunks) * DTYPES[self.dtype].item_bytes <= _MAX_WHOLE_CHUNK_BYTES
+
+    def list_sources(self, region: Region) -> Sequence[ByteSource]:
+        return [self.container.source]
 
     def read(self, region: Region) -> Array:
         if not self.chunks:
@@ -213,7 +226,7 @@ class _LibraryPiece(Piece):
                 dtype=f"V{stream.string_bytes}",
             )
             stream.check_strings(references.read(region).tobytes())
-        elif self.chunks and not dataset.id.get_create_plist().get_nfilters():
+        elif self.chunks and not self.is_filtered:
             starts_by_axis = []
             for axis, size in zip(region, self.chunks, strict=True):
                 starts_by_axis.append(sorted({index - index % size for index in axis}))

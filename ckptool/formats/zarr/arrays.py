@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import struct
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from math import prod
@@ -132,6 +132,13 @@ class ZarrPiece(Piece):
     def sequential(self) -> bool:
         return self.array.chunk_bytes > _DECODING_BYTES
 
+    @property
+    def is_costly_to_decode(self) -> bool:
+        return self.array.chunk_bytes <= _MAX_GROUPED_CHUNK_BYTES  # The array itself keeps larger chunks.
+
+    def list_sources(self, region: Region) -> Sequence[File]:
+        return list({*self.array.find_files(region), self.array.listing_file})
+
 
 class ZarrArray:
     """One zarr array, whose keys in `kvstore` all begin with `prefix`."""
@@ -142,6 +149,8 @@ class ZarrArray:
         self.kvstore = kvstore
         self.prefix = prefix
         self.metadata = metadata
+        self.listing_file = kvstore.manifest or metadata.file
+        """The file that any new save of the array rewrites."""
         self.layout = layout
         self.chunk_bytes = prod(layout.chunk) * DTYPES[layout.dtype].item_bytes
         self._stored_chunk_bytes = prod(layout.stored_chunk) * DTYPES[layout.dtype].item_bytes
@@ -229,7 +238,7 @@ class ZarrArray:
         """Return the position in the grid of the stored chunk that holds a chunk."""
         return tuple(part.chunk_start // size for part, size in zip(parts, self.layout.stored_chunk, strict=True))
 
-    def _find_files(self, region: Region) -> set[File]:
+    def find_files(self, region: Region) -> set[File]:
         """Return the files that hold the chunks of `region`, and raise if one of those chunks is lost."""
         # A damaged shape could make the loop below all but endless.
         max_chunks = len(self.kvstore.values) + limits.MAX_UNSTORED_CHUNKS
@@ -248,7 +257,7 @@ class ZarrArray:
     def read(self, region: Region) -> Array:
         """Return the values in `region`."""
         kvstores.import_tensorstore(self.kvstore.folder)
-        files = self._find_files(region)
+        files = self.find_files(region)
         path = next(iter(files)).path if len(files) == 1 else self.path
         try:
             with kvstores.translate_tensorstore_errors(path, "a chunk"):
@@ -258,7 +267,7 @@ class ZarrArray:
         finally:
             # This follows the read, so that bytes of two versions never mix. A request checks that for itself.
             if not self.kvstore.is_remote:
-                for file in {*files, self.kvstore.manifest or self.metadata.file}:
+                for file in {*files, self.listing_file}:
                     file.require_unchanged()
 
     @cached_property
