@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
+from typing import TypeAlias
 
 from ckptool.conventions import is_embedding, is_head
 from ckptool.errors import CkptoolError
@@ -37,6 +38,9 @@ _TABLE_OF_CONSTANT_IDS = re.compile(r"(type|segment|pos|position)_emb|embed_posi
 _MAX_VALUES_OF_LOOKUP = 1 << 24
 _GGUF_TABLES = ("token_embd.weight", "output.weight")
 _CORNER_VALUES = 16
+
+_Twins: TypeAlias = dict[tuple[int, int], list[tuple[Tensor, Tensor]]]
+"""Paired tensors, each with its partner, by their side (0 for A) and by the size of either."""
 
 
 def excuse_unpaired(engine: Engine, names: PairedNames, rows: Sequence[DiffRow]) -> None:
@@ -128,20 +132,10 @@ def _has_only_rows_of(output: Array, table: Array) -> bool:
 
 def _excuse_copies(engine: Engine, names: PairedNames, rows: list[DiffRow]) -> None:
     """Excuse the weights whose storage, or all of whose values, are those of a tensor that has a partner."""
-    common = names.stored_names_a.keys() & names.stored_names_b.keys()
-    if not common:
+    if names.stored_names_a.keys().isdisjoint(names.stored_names_b):
         return
     sizes = {tensor.size for row in rows for tensor in names.look_up(str(row.name)) if isinstance(tensor, Tensor)}
-    # By side and size, each paired tensor with its partner: all of them, and those of which either is a token table.
-    paired: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = defaultdict(list)
-    tables: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = defaultdict(list)
-    for name in (alias for whole in names for alias in names.list_aliases(whole) if alias in common):
-        a, b = names.look_up(name)
-        if isinstance(a, Tensor) and isinstance(b, Tensor):
-            for size in {a.size, b.size} & sizes:
-                for groups in (paired, tables) if _is_token_table(a) or _is_token_table(b) else (paired,):
-                    groups[0, size].append((a, b))
-                    groups[1, size].append((b, a))
+    paired, tables = _find_twins(names, sizes)
     ties = [{name: tie for tie in list_ties(checkpoint) for name in tie} for checkpoint in (names.a, names.b)]
     corners = _Corners()
     trials: list[tuple[DiffRow, Comparison]] = []
@@ -157,12 +151,13 @@ def _excuse_copies(engine: Engine, names: PairedNames, rows: list[DiffRow]) -> N
         if tensor.ndim == 2:
             candidates = twins if _is_token_table(tensor) else tables[side, tensor.size]
             trials += [(row, comparison) for comparison in _iter_token_tables(tensor, candidates)]
+        own_format, other_format = (names.b.format, names.a.format) if side else (names.a.format, names.b.format)
         # A quantizer stores a weight again, under a longer name, for each node that needs it in another form.
-        if tensor.dtype not in DTYPES and (names.a, names.b)[side].format == "onnx":
+        if tensor.dtype not in DTYPES and own_format == "onnx":
             originals = [partner for twin, partner in twins if tensor.name.startswith(twin.name)]
             trials += [(row, comparison) for original in originals for comparison in _iter_layouts(original, tensor)]
         # Elsewhere two equal norms are two weights. The converters to ONNX and TFLite store them once.
-        if (names.b, names.a)[side].format in ("onnx", "tflite"):
+        if other_format in ("onnx", "tflite"):
             alike = (twin for twin, _ in twins if twin.shape == tensor.shape and corners.are_equal(tensor, twin))
             trials += [(row, Comparison(twin, tensor, SAME, select_all(tensor.shape))) for twin in alike]
     results = compare_all(
@@ -171,6 +166,24 @@ def _excuse_copies(engine: Engine, names: PairedNames, rows: list[DiffRow]) -> N
     for (row, comparison), result in zip(trials, results, strict=True):
         if isinstance(result, Difference) and (not result.changed or is_within_rounding(comparison, result)):
             row.excused = "tied"
+
+
+def _find_twins(names: PairedNames, sizes: set[int]) -> tuple[_Twins, _Twins]:
+    """Return all the pairs that have one of these sizes, and those of them in which either is a token table."""
+    common = names.stored_names_a.keys() & names.stored_names_b.keys()
+    paired: _Twins = defaultdict(list)
+    tables: _Twins = defaultdict(list)
+    for name in (alias for whole in names for alias in names.list_aliases(whole) if alias in common):
+        a, b = names.look_up(name)
+        if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+            continue
+        for size in {a.size, b.size} & sizes:
+            paired[0, size].append((a, b))
+            paired[1, size].append((b, a))
+            if _is_token_table(a) or _is_token_table(b):
+                tables[0, size].append((a, b))
+                tables[1, size].append((b, a))
+    return paired, tables
 
 
 def _iter_layouts(original: Tensor, copy: Tensor) -> Iterator[Comparison]:
