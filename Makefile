@@ -40,9 +40,10 @@ lint: setup
 	for system in darwin win32; do $(BIN)/mypy --platform $$system --cache-dir .mypy_cache/$$system || exit; done
 	$(BIN)/lint-imports
 
-# The fault tests in full. Each prints a table of counts, and fails on any finding.
+# The fault tests, on every core. They print a table of counts for each part, and fail on any finding.
+MINUTES ?= 12
 torture: setup
-	for part in damage fuzz faults states kills; do $(BIN)/python -m tests.torture.$$part || exit; done
+	$(BIN)/python -m tests.torture --minutes $(MINUTES)
 
 # The real frameworks get an environment of their own. Only the fixtures and the benchmark need it.
 .venv-frameworks/installed: fixtures/requirements.txt
@@ -61,7 +62,11 @@ fixtures: .venv-frameworks/installed
 	.venv-frameworks/bin/python fixtures/writers/quantized_onnx.py
 	.venv-frameworks/bin/python fixtures/writers/runs.py
 
+# The folder of the workloads, a Python that has the frameworks, and further arguments such as `--release DIR`.
 BENCH ?= .bench
+PEER_PYTHON ?= .venv-frameworks/bin/python
+BENCH_ARGS ?=
+FRAMEWORKS := $(if $(filter .venv-frameworks/%,$(PEER_PYTHON)),.venv-frameworks/installed)
 WORKLOADS := $(addprefix $(BENCH)/,done adapters/done awkward/done megatron/done pipeline/done quantized/done zero3/done)
 
 $(BENCH)/done: SCRIPT = workloads
@@ -71,8 +76,8 @@ $(BENCH)/megatron/done: SCRIPT = megatron_workloads
 $(BENCH)/pipeline/done: SCRIPT = pipeline_workloads
 $(BENCH)/quantized/done: SCRIPT = quantized_workloads
 $(BENCH)/zero3/done: SCRIPT = rank_workloads
-$(WORKLOADS): | .venv-frameworks/installed
-	.venv-frameworks/bin/python fixtures/benchmark/$(SCRIPT).py $(BENCH)
+$(WORKLOADS): | $(FRAMEWORKS)
+	$(PEER_PYTHON) fixtures/benchmark/$(SCRIPT).py $(BENCH)
 
-bench: setup .venv-frameworks/installed $(WORKLOADS)
-	$(BIN)/python -m fixtures.benchmark $(BENCH) --peer-python .venv-frameworks/bin/python
+bench: setup $(FRAMEWORKS) $(WORKLOADS)
+	$(BIN)/python -m fixtures.benchmark $(BENCH) --peer-python $(PEER_PYTHON) $(BENCH_ARGS)

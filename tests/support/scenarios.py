@@ -27,11 +27,14 @@ JOBS = (
     "read to a stream",
     "scan",
     "scan --histogram",
+    "scan --rows",
     "scan of several",
+    "trend --base",
     "verify",
     "verify --save",
     "verify --against",
     "diff",
+    "diff --match",
     "export",
     "export --force",
     "export shards",
@@ -64,6 +67,21 @@ def save_shards(folder, tensors):
     return folder
 
 
+def _embeddings(version):
+    """A token table that is large enough to be searched, whose last rows were never trained."""
+    table = np.random.default_rng(version).standard_normal((24, 10)).astype(np.float32)
+    table[-4:] = table[-1]
+    return {"embed": table, "small": arrays(version)["small"]}
+
+
+def save_inputs(job, root, make_arrays):
+    """Two steps of a run, or for `diff --match` a model and its conversion."""
+    first, second = make_arrays(1), make_arrays(2)
+    if job == "diff --match":
+        second = {f"t{number}": values.T.astype(np.float16, order="C") for number, values in enumerate(first.values())}
+    return save_shards(root / "in/step-1", first), save_shards(root / "in/step-2", second)
+
+
 def contents(folder):
     """Files by their path, and None for a folder."""
     return {str(p.relative_to(folder)): p.read_bytes() if p.is_file() else None for p in Path(folder).rglob("*")}
@@ -92,8 +110,7 @@ class Scenario:
 
     @classmethod
     def made_up(cls, job, root):
-        inputs = [save_shards(root / f"in/step-{version}", arrays(version)) for version in (1, 2)]
-        return cls(job, root, *inputs)
+        return cls(job, root, *save_inputs(job, root, _embeddings if job == "scan --rows" else arrays))
 
     @classmethod
     def of_fixture(cls, job, root, name, count=2):
@@ -148,6 +165,10 @@ class Scenario:
                 return self._read_to_stream(run)
             case "scan" | "scan --histogram":
                 return ckptool.scan(a, select, histogram=self.job != "scan", run=run, **self.model_options)
+            case "scan --rows":
+                return ckptool.scan(a, select, rows=True, run=run, **self.model_options)
+            case "trend --base":
+                return ckptool.trend(self.b, select, base=a, run=run, **self.model_options)
             case "scan of several":
                 return ckptool.scan(self.root / "in/*", select, run=run, **self.model_options)
             case "verify":
@@ -156,8 +177,8 @@ class Scenario:
                 return ckptool.verify(a, select, save=self.out / "manifest", run=run, **self.model_options)
             case "verify --against":
                 return ckptool.verify(a, select, against=self.manifest, run=run, **self.model_options)
-            case "diff":
-                return ckptool.diff(a, self.b, select, run=run, **self.model_options)
+            case "diff" | "diff --match":
+                return ckptool.diff(a, self.b, select, match=self.job != "diff", run=run, **self.model_options)
             case "export" | "export --force":
                 return ckptool.export(
                     a, self.out / "model.safetensors", select, force=force, run=run, **self.model_options

@@ -1,9 +1,9 @@
-"""Cut small checkpoints at every offset and flip a bit in every byte: `python -m tests.torture.damage [FIXTURE...]`.
+"""Cut small checkpoints at any offset, or flip a bit in any byte: `python -m tests.torture.damage [FIXTURE...]`.
 
 Each damaged copy is opened, listed, described, read and verified. All of that must give values or a `CkptoolError`.
 """
 
-import argparse
+import math
 import random
 import sys
 import tempfile
@@ -19,6 +19,7 @@ from tests.support.cases import Case, assert_same
 from tests.support.quantized import DamagedQuantizedCase
 from tests.support.quantized_onnx import DamagedOnnxCase
 from tests.torture.damage_trials import Tally, attempt, print_findings, print_head, print_row, run_trials
+from tests.torture.shares import iter_shares, make_parser, shuffle
 
 MAX_MEMORY_BYTES = 6 * 1024**3  # of address space, most of which goes to tensorstore's threads
 
@@ -66,6 +67,7 @@ TARGETS = [
     Target("pickle-joblib-compressed", "zlib.joblib", sealed="*"),
     Target("ranks-zero3", "global_step2/*rank_1_*", sealed="*"),
     Target("stages-fp16-tied", "global_step2/mp_rank_01_*", sealed="*"),
+    Target("stages-tp", "global_step2/layer_01-*", sealed="*"),
     Target("ranks-fsdp-tp", "model_*_rank_1.pt", sealed="*"),
     Target("ranks-megatron", "run/*/mp_rank_00_000/*.pt", sealed="*"),
     Target("hdf5-tiny"),
@@ -125,10 +127,15 @@ class Harm(NamedTuple):
         return data[: self.offset] + bytes([data[self.offset] ^ 1 << self.bit]) + data[self.offset + 1 :]
 
 
-def plan_harms(target, seed):
-    folder, rng = target.case_type(target.fixture).folder, random.Random(seed)
+def _measure_files(target):
+    folder = target.case_type(target.fixture).folder
     sizes = {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
-    places = [(name, at) for name in sorted(sizes) if fnmatch(name, target.files) for at in range(sizes[name])]
+    return {name: sizes[name] for name in sorted(sizes) if fnmatch(name, target.files)}
+
+
+def plan_harms(target, seed):
+    rng = random.Random(seed)
+    places = [(name, at) for name, size in _measure_files(target).items() for at in range(size)]
     return [Harm(name, at, bit) for name, at in places for bit in (None, rng.randrange(8))]
 
 
@@ -191,26 +198,25 @@ def _is_same(got, expected):
     return True
 
 
-def run_harms(target, harms):
+def run_harms(target, harms, deadline=math.inf):
     with tempfile.TemporaryDirectory() as scratch:
-        tally = run_trials(Trials(target, harms, Path(scratch)), range(len(harms)), MAX_MEMORY_BYTES)
+        tally = run_trials(Trials(target, harms, Path(scratch)), range(len(harms)), MAX_MEMORY_BYTES, deadline)
     tally.findings = [(f"{target.fixture} {harms[number]}", finding) for number, finding in tally.findings]
     return tally
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("fixtures", nargs="*", help="only those whose names start so")
-    parser.add_argument("--seed", type=int, default=0, help="chooses the bit of each byte")
-    parser.add_argument("--every", type=int, default=1, help="try only every Nth damaged copy")
     options, total, started = parser.parse_args(), Tally(), time.monotonic()
     outcomes = ("reported", "same", "changed", "finding")
-    print_head("Format", "Fixture", "Copies", "Reported", "Read the same", "Changed, under no checksum", "Findings")
-    for target in TARGETS:
-        if target.fixture.startswith(tuple(options.fixtures or [""])):
-            total += (tally := run_harms(target, plan_harms(target, options.seed)[:: options.every]))
-            counts = [tally.outcomes[each] for each in outcomes]
-            print_row(target.case_type(target.fixture).format, target.fixture, sum(counts), *counts)
+    print_head("Fixture", "Possible", "Tried", "Reported", "Read the same", "Changed, under no checksum", "Findings")
+    targets = [target for target in TARGETS if target.fixture.startswith(tuple(options.fixtures or [""]))]
+    targets.sort(key=lambda target: sum(_measure_files(target).values()))  # The small ones leave time to the large.
+    for target, deadline in iter_shares(targets, options.seconds):
+        harms = shuffle(plan_harms(target, options.seed), options.seed)
+        total += (tally := run_harms(target, harms, deadline))
+        print_row(target.fixture, len(harms), tally.outcomes.total(), *(tally.outcomes[each] for each in outcomes))
     print_row("all", "", total.outcomes.total(), *(total.outcomes[each] for each in outcomes))
     print(f"\n{time.monotonic() - started:.0f} seconds")
     return print_findings(total.findings)

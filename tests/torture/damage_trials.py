@@ -3,15 +3,18 @@
 import faulthandler
 import gc
 import logging
+import math
 import multiprocessing
 import resource
 import signal
+import time
 import traceback
 import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 
 from ckptool.errors import CkptoolError, InternalError
+from tests.torture.shares import iter_until
 
 MAX_CPU_SECONDS = 10
 MAX_WALL_SECONDS = 60  # for a deadlock, which takes no processor time
@@ -41,30 +44,37 @@ def attempt(function, *args, **options):
         return error
 
 
-def run_trials(trials, numbers, max_memory_bytes):
+def run_trials(trials, numbers, max_memory_bytes, deadline=math.inf):
     """`trials.prepare()` runs once in each child, and `trials.run(number)` gives a word for the outcome, or raises."""
-    context, tally, numbers = multiprocessing.get_context("spawn"), Tally(), list(numbers)
+    context, tally = multiprocessing.get_context("spawn"), Tally()
     while numbers:
         receiver, sender = context.Pipe(duplex=False)
-        child = context.Process(target=_work, args=(trials, numbers, max_memory_bytes, sender))
+        child = context.Process(target=_work, args=(trials, numbers, max_memory_bytes, deadline, sender))
         child.start()
         sender.close()
-        done = 0
+        done, is_finished = 0, False
         with receiver:
-            for done, (outcome, finding) in enumerate(_iter_received(receiver), 1):
-                tally.outcomes[outcome] += 1
-                tally.findings += [(numbers[done - 1], finding)] if finding else []
+            for result in _iter_received(receiver):
+                if not (is_finished := result is None):
+                    outcome, finding = result
+                    tally.outcomes[outcome] += 1
+                    tally.findings += [(numbers[done], finding)] if finding else []
+                    done += 1
         child.join()
         if child.exitcode > 0:
-            raise RuntimeError("the trials could not be prepared")
+            tally.outcomes["finding"] += 1
+            tally.findings.append((numbers[0], "the trials could not be prepared"))
+            break
         if child.exitcode:
             cause = signal.Signals(-child.exitcode)
             tally.outcomes["finding"] += 1
             is_hang = cause in (signal.SIGPROF, signal.SIGALRM)
             finding = "hang" if is_hang else f"crash, {cause.name}"
-            if done == len(numbers):
+            if is_finished:
                 finding += " at exit, which any earlier trial may have caused"
             tally.findings.append((numbers[min(done, len(numbers) - 1)], finding))
+        if is_finished or time.monotonic() > deadline:
+            break
         numbers = numbers[done + 1 :]
     return tally
 
@@ -77,7 +87,7 @@ def _iter_received(receiver):
         return
 
 
-def _work(trials, numbers, max_memory_bytes, sender):
+def _work(trials, numbers, max_memory_bytes, deadline, sender):
     faulthandler.enable()
     for number in (signal.SIGPROF, signal.SIGALRM):
         faulthandler.register(number, chain=True)
@@ -87,7 +97,7 @@ def _work(trials, numbers, max_memory_bytes, sender):
     gc.freeze()  # so that garbage is collected often: closing an HDF5 file costs as much as all that are open
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_AS, (max_memory_bytes, max_memory_bytes))
-    for number in numbers:
+    for number in iter_until(deadline, numbers):
         # These signals print the stacks and end the process, even inside a library.
         signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
         signal.alarm(MAX_WALL_SECONDS)
@@ -99,6 +109,7 @@ def _work(trials, numbers, max_memory_bytes, sender):
             place = f"{frame.filename.rpartition('/ckptool/')[2]}:{frame.lineno}"
             result = "finding", f"{type(error).__name__} at {place}: {str(error)[:200]!a}"
         sender.send(result)
+    sender.send(None)
 
 
 def print_row(*cells):

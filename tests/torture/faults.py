@@ -1,6 +1,6 @@
-"""Fails each I/O call of each resumable job in turn, and cuts the power at each sync.
+"""Fails an I/O call of a resumable job, or cuts the power at one of its syncs.
 
-Run it with `python -m tests.torture.faults`. `tests/test_faults.py` runs a sample.
+Run it with `python -m tests.torture.faults`. `tests/pipeline/test_faults.py` runs a sample.
 """
 
 import errno
@@ -14,6 +14,7 @@ from tests.support.faults import REACHES_SQLITE, Disk, FailingDisk
 from tests.support.power_cuts import CutDisk, restore
 from tests.support.scenarios import JOBS, Scenario, contents, scratch
 from tests.torture.counts import Findings, print_table
+from tests.torture.shares import iter_shares, iter_until, make_parser, shuffle
 
 FAULTS = {
     "EIO once": (errno.EIO, False),
@@ -25,14 +26,18 @@ FIXTURES = (
     "dcp-per-rank",
     "flax-chunked",
     "gguf-split",
+    "graphdef-keras",
     "hdf5-checksummed",
     "hdf5-keras3-archive",
     "hdf5-links",
     "npz-deflated",
     "orbax-ocdbt",
+    "ranks-megatron",
     "ranks-zero3",
+    "stages-tp",
     "tf1-sharded",
     "tf2-sharded",
+    "tflite-sparse",
     "torch-training",
 )
 
@@ -126,36 +131,41 @@ def iter_power_cuts(scenario):
         yield "Power cuts", "after the end", partial(check_durable, scenario, image)
 
 
-def _iter_trials():
-    for job in JOBS:
-        with scratch() as root:
-            scenario = Scenario.made_up(job, root)
-            for trials in (iter_failures, iter_failures_without_state, iter_power_cuts):
-                yield from ((job, *trial) for trial in trials(scenario))
-    # The calls on states and outputs are the same for any format.
-    for name in FIXTURES:
-        for job in ("verify", "export"):
-            with scratch() as root:
-                trials = iter_failures(Scenario.of_fixture(job, root, name), ["EIO once"], under="in")
-                yield from ((f"{job}, {len(FIXTURES)} fixtures", *trial) for trial in trials)
+def _iter_every_fault(scenario):
+    for iter_trials in (iter_failures, iter_failures_without_state, iter_power_cuts):
+        yield from iter_trials(scenario)
+
+
+def _iter_failed_reads(scenario):
+    return iter_failures(scenario, ["EIO once"], under="in")
+
+
+def _list_targets():
+    """A row of the table, what makes its scenario in a folder, and what yields the trials of that."""
+    targets = []
     for job in ("verify", "export"):
-        with scratch() as root:
-            trials = iter_failures(Scenario.of_adapter(job, root), ["EIO once"], under="in")
-            yield from ((f"{job} --adapter", *trial) for trial in trials)
-    with scratch() as root:
-        scenario = Scenario.of_quantized("export", root, "bitsandbytes-layers")
-        for trials in (iter_failures(scenario, ["EIO once"], under="in"), iter_power_cuts(scenario)):
-            yield from (("export --dequantize", *trial) for trial in trials)
+        # The calls on states and outputs are the same for any format.
+        row = f"{job}, {len(FIXTURES)} fixtures"
+        targets += [(row, partial(Scenario.of_fixture, job, name=name), _iter_failed_reads) for name in FIXTURES]
+        targets.append((f"{job} --adapter", partial(Scenario.of_adapter, job), _iter_failed_reads))
+    for name in ("bitsandbytes-layers", "comfyui-layers", "torchao-flattened"):
+        targets.append(("export --dequantize", partial(Scenario.of_quantized, "export", name=name), _iter_every_fault))
+    return targets + [(job, partial(Scenario.made_up, job), _iter_every_fault) for job in JOBS]
 
 
 def main():
+    options = make_parser(__doc__).parse_args()
     if not REACHES_SQLITE:
         sys.exit("This Python hides SQLite's functions, so that its calls cannot be made to fail.")
     logging.disable()
     counts, findings = defaultdict(Counter), Findings()
-    for job, column, description, check in _iter_trials():
-        counts[job].update([column, findings.outcome(f"{job}: {column}: {description}", check)])
-    print_table("Job", [*FAULTS, "EIO, no state", "Power cuts", "Findings"], counts)
+    for (job, make_scenario, iter_trials), deadline in iter_shares(_list_targets(), options.seconds):
+        with scratch() as root:
+            trials = shuffle(iter_trials(make_scenario(root)), options.seed)
+            counts[job]["Possible"] += len(trials)
+            for column, description, check in iter_until(deadline, trials):
+                counts[job].update(["Tried", column, findings.outcome(f"{job}: {column}: {description}", check)])
+    print_table("Job", ["Possible", "Tried", *FAULTS, "EIO, no state", "Power cuts", "Findings"], counts)
     sys.exit(bool(findings.count))
 
 

@@ -3,7 +3,6 @@
 An input follows from the parser's name and its number alone, so `--first N --inputs 1` repeats a finding.
 """
 
-import argparse
 import random
 import sys
 import tempfile
@@ -13,8 +12,10 @@ from pathlib import Path
 from ckptool import CkptoolError
 from tests.torture.damage_trials import Tally, attempt, print_findings, print_head, print_row, run_trials
 from tests.torture.fuzz_parsers import PARSERS
+from tests.torture.shares import iter_shares, make_parser
 
 MAX_MEMORY_BYTES = 3 * 1024**3
+INPUTS_PER_SEED = 10**8
 
 
 class Trials:
@@ -28,6 +29,7 @@ class Trials:
         rng = random.Random(f"{self.name} {number}")
         files = {self.scratch / name: data for name, data in self.parser.make(rng).items()}
         for path, data in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(data)
         try:
             outcome = attempt(self.parser.use, str(next(iter(files), "")), rng)
@@ -37,23 +39,24 @@ class Trials:
         return "refused" if isinstance(outcome, CkptoolError) else outcome
 
 
-def fuzz(name, numbers):
+def fuzz(name, numbers, deadline):
     with tempfile.TemporaryDirectory() as scratch:
-        tally = run_trials(Trials(name, Path(scratch)), numbers, MAX_MEMORY_BYTES)
+        tally = run_trials(Trials(name, Path(scratch)), numbers, MAX_MEMORY_BYTES, deadline)
     tally.findings = [(f"{name} input {number}", finding) for number, finding in tally.findings]
     return tally
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("parsers", nargs="*", help=f"of {', '.join(PARSERS)}")
-    parser.add_argument("--inputs", type=int, default=100_000, help="for each parser")
+    parser.add_argument("--inputs", type=int, default=INPUTS_PER_SEED, help="the most for each parser")
     parser.add_argument("--first", type=int, default=0, help="the number of the first input")
     options, total, started = parser.parse_args(), Tally(), time.monotonic()
     outcomes = ("refused", "reported", "read", "finding")
     print_head("Parser", "Inputs", "Refused", "Opened, with an error in a part", "Read", "Findings")
-    for name in options.parsers or PARSERS:
-        total += (tally := fuzz(name, range(options.first, options.first + options.inputs)))
+    first = options.seed * INPUTS_PER_SEED + options.first
+    for name, deadline in iter_shares(options.parsers or PARSERS, options.seconds):
+        total += (tally := fuzz(name, range(first, first + options.inputs), deadline))
         print_row(name, tally.outcomes.total(), *(tally.outcomes[each] for each in outcomes))
     print_row("all", total.outcomes.total(), *(total.outcomes[each] for each in outcomes))
     print(f"\n{time.monotonic() - started:.0f} seconds")

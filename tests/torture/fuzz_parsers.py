@@ -11,6 +11,7 @@ import struct
 import zipfile
 import zlib
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import cramjam
@@ -158,6 +159,14 @@ class Pickles(Parser):
 
     def __init__(self, folder):
         self.seeds = []
+        self._add_seeds()
+        spares = defaultdict(set, {int: {pickle.dumps(number, 2)[2:-1] for number in NUMBERS}})
+        for kind, operation in (each for operations, _ in self.seeds for each in operations):
+            spares[self._kind_of(kind, operation)].add(operation)
+        self.spares = {kind: [(kind, each) for each in sorted(found)] for kind, found in spares.items()}
+        self.any = [(None, opcode.code.encode("latin-1")) for opcode in pickletools.opcodes]
+
+    def _add_seeds(self):
         names = ["views", "quantized", "dtensor", "big-endian", "numpy", "numpy-buffers", "module", "script", "sparse"]
         paths = [Case(f"torch-{name}").path for name in names]
         for path in [*paths, str(FIXTURES / "quantized/torchao-pickled/pytorch_model.bin")]:
@@ -173,11 +182,6 @@ class Pickles(Parser):
         ] * 8
         dcp = {path.name: path.read_bytes() for path in sorted((CHECKPOINTS / "dcp-tiny").iterdir())}
         self.seeds += [(_split_operations(dcp[".metadata"]), lambda new: dcp | {".metadata": new})] * 6
-        spares = defaultdict(set, {int: {pickle.dumps(number, 2)[2:-1] for number in NUMBERS}})
-        for kind, operation in (each for operations, _ in self.seeds for each in operations):
-            spares[self._kind_of(kind, operation)].add(operation)
-        self.spares = {kind: [(kind, each) for each in sorted(found)] for kind, found in spares.items()}
-        self.any = [(None, opcode.code.encode("latin-1")) for opcode in pickletools.opcodes]
 
     @staticmethod
     def _in_zip(members, key):
@@ -197,6 +201,50 @@ class Pickles(Parser):
         files = pack(mutate_bytes(data, rng) if rng.random() < 0.1 else data)
         self.format = "dcp" if ".metadata" in files else "torch"
         return files
+
+
+def _read_files(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def _use_model(folder, rng):
+    """Describe all that a folder's files make together, and read some of it."""
+    ckptool.ReaderCache.shared().clear()
+    checkpoint = ckptool.open(folder)
+    results = [attempt(lambda: to_json(ckptool.info(checkpoint))), *checkpoint.problems]
+    results += [attempt(tensor.read) for tensor in rng.sample(list(checkpoint.values()), min(8, len(checkpoint)))]
+    return "reported" if any(isinstance(each, ckptool.CkptoolError) for each in results) else "read"
+
+
+class Megatron(Pickles):
+    """Changes to the pickle of one rank, which is then joined with the others."""
+
+    SAVE = "ranks-megatron/run/iter_0000020"
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.folder = folder
+
+    def _add_seeds(self):
+        files = _read_files(CHECKPOINTS / self.SAVE)
+        for name in files:
+            archive = ZipArchive(open_file(str(CHECKPOINTS / self.SAVE / name)))
+            members = {key: archive.read(each) for key, each in archive.members.items()}
+            key = next(each for each in members if each.endswith("/data.pkl"))
+            self.seeds.append((_split_operations(members[key]), partial(self._in_save, files, name, members, key)))
+
+    @staticmethod
+    def _in_save(files, name, members, key, new):
+        return files | {name: _zipped(members | {key: new})}
+
+    def use(self, path, rng):
+        return _use_model(self.folder, rng)
+
+
+class Pipeline(Megatron):
+    """The same for a layer or a stage of DeepSpeed's."""
+
+    SAVE = "stages-tp/global_step2"
 
 
 class PlainPickles(Parser):
@@ -506,6 +554,106 @@ class Adapters:
         return "read"
 
 
+class Quantized:
+    """Changes to a quantized model's config, to the JSON in its metadata or its tensors, or to a tensor's shape."""
+
+    NAMES = ("comfyui-layers", "torchao-flattened", "compressed-ragged", "bitsandbytes-layers")
+
+    def __init__(self, folder):
+        self.folder, self.seeds = folder, []
+        for source in (FIXTURES / "quantized" / name for name in self.NAMES):
+            [path] = source.glob("*.safetensors")
+            arrays = {name: tensor.read() for name, tensor in ckptool.open(path, dequantize=False).items()}
+            data = path.read_bytes()
+            metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__", {})
+            self.seeds.append((arrays, metadata, {each.name: each.read_bytes() for each in source.glob("config.json")}))
+
+    def make(self, rng):
+        arrays, metadata, files = map(dict, rng.choice(self.seeds))
+        documents = [(files, name) for name in files] * 4
+        documents += [(metadata, key) for key, text in metadata.items() if text.startswith(("{", "["))]
+        documents += [(arrays, name) for name, values in arrays.items() if values.tobytes().startswith(b'{"')]
+        if documents and rng.random() < 0.6:
+            owner, key = rng.choice(documents)
+            data = _mutate_json(json.loads(owner[key].tobytes() if owner is arrays else owner[key]), rng)
+            if owner is arrays:
+                arrays[key] = np.frombuffer(data, np.uint8)
+            else:
+                owner[key] = data if owner is files else data.decode(errors="replace")
+        else:
+            values = arrays.pop(name := rng.choice(list(arrays)))
+            shape = [rng.choice([0, 1, 2, 3, *values.shape * 4]) for _ in range(rng.choice([0, 1, 2, 2, 2, 3]))]
+            if rng.random() < 0.8:
+                arrays[name] = np.zeros(shape, rng.choice([values.dtype, values.dtype, np.float32, np.uint8]))
+        seed = Path(save(self.folder / "seed", arrays, metadata))
+        return {f"model/{name}": data for name, data in ({"model.safetensors": seed.read_bytes()} | files).items()}
+
+    def use(self, path, rng):
+        return _use_model(Path(path).parent, rng)
+
+
+class Tokenizers:
+    """Changes to each kind of tokenizer, which then names a model's untrained tokens."""
+
+    def __init__(self, folder):
+        table = np.random.default_rng(0).standard_normal((24, 8), np.float32)
+        table[-3:] = 0
+        self.model = Path(save(folder / "seed", {"embed": table})).read_bytes()
+        texts = [f"t{number}" for number in range(23)]
+        numbers = {text: number for number, text in enumerate(texts)}
+        added = {"added_tokens": [{"id": 23, "content": "<new>"}]}
+        pieces = b"".join(b"\n%c\n%c%s" % (len(text) + 2, len(text), text) for text in map(str.encode, texts))
+        self.seeds = [
+            {"tokenizer.json": {"model": {"vocab": numbers}, **added}},
+            {"tokenizer.json": {"model": {"vocab": [[text, -1] for text in texts]}, **added}},
+            {"vocab.json": numbers, "added_tokens.json": {"<new>": 23}},
+            {"vocab.txt": "\n".join(texts).encode(), "config.json": {"vocab_size": 24, "initializer_range": 0.01}},
+            {"tokenizer.model": pieces, "tokenizer_config.json": {"added_tokens_decoder": {"23": {"content": "<n>"}}}},
+        ]
+
+    def make(self, rng):
+        seed = rng.choice(self.seeds)
+        files = {name: each if isinstance(each, bytes) else json.dumps(each).encode() for name, each in seed.items()}
+        name = rng.choice(list(seed))
+        files[name] = (mutate_bytes if isinstance(seed[name], bytes) else _mutate_json)(seed[name], rng)
+        return {"model.safetensors": self.model} | files
+
+    def use(self, path, rng):
+        ckptool.ReaderCache.shared().clear()
+        [row] = ckptool.scan(path, rows=True, run=ckptool.Run(threads=1))
+        to_json(row)
+        assert row.rows.untrained == [(21, 24)], "a tokenizer costs more than the names"
+        return "read" if row.rows.tokens else "reported"
+
+
+class TrainerStates:
+    """Changes to a short log of the Trainer's, or to one so long that it is read in pages."""
+
+    def __init__(self, folder):
+        self.model = Path(save(folder / "seed", {"w": MATRIX})).read_bytes()
+        states = []
+        for steps in (range(100, 1001, 100), range(1, 1001)):
+            log = [{"epoch": 0.5, "grad_norm": 1.0, "learning_rate": 1e-4, "loss": 9 / n, "step": n} for n in steps]
+            states.append({"epoch": 1.0, "global_step": 1000, "log_history": log, "max_steps": 2000})
+        self.short_state, self.long_text = states[0], json.dumps(states[1], indent=2).encode()
+
+    def make(self, rng):
+        if rng.random() < 0.9:
+            data = _mutate_json(self.short_state, rng)
+        else:
+            data, at = self.long_text, rng.choice([0, rng.randrange(len(self.long_text))])
+            data = data[:at] + mutate_bytes(data[at : at + 100], rng) + data[at + 100 :]
+        files = {f"run/checkpoint-{step}/model.safetensors": self.model for step in (1000, 500)}
+        return files | {"run/checkpoint-1000/trainer_state.json": data}
+
+    def use(self, path, rng):
+        ckptool.ReaderCache.shared().clear()
+        described = attempt(lambda: to_json(ckptool.info(Path(path).parent)))
+        report = ckptool.trend(Path(path).parents[1], run=ckptool.Run(threads=1))
+        to_json(report)
+        return "reported" if report[-1].loss is None or isinstance(described, ckptool.CkptoolError) else "read"
+
+
 class Manifests:
     def __init__(self, folder):
         self.path = save(folder / "seed", {"w": MATRIX, "step": np.int64(3)})
@@ -544,5 +692,10 @@ PARSERS = {
     "npy": Npy,
     "selectors": SelectorTexts,
     "adapter": Adapters,
+    "quantized": Quantized,
+    "megatron": Megatron,
+    "pipeline": Pipeline,
+    "tokenizer": Tokenizers,
+    "trainer-state": TrainerStates,
     "manifest": Manifests,
 }

@@ -5,6 +5,7 @@ and so spares it the start-up. Half of the kills come from here, at a random tim
 others a process sends to itself at a random I/O call, since renames and the like are too brief to hit from outside.
 """
 
+import math
 import mmap
 import os
 import random
@@ -26,8 +27,9 @@ from ckptool.pipeline.engine import Engine
 from ckptool.pipeline.journal import Journal, StateFile
 from ckptool.storage.outputs.staged import FileOutput, FolderOutput
 from tests.support.faults import Disk
-from tests.support.scenarios import JOBS, Scenario, contents, save_shards
+from tests.support.scenarios import JOBS, Scenario, contents, save_inputs
 from tests.torture.counts import Findings, print_table
+from tests.torture.shares import iter_shares, make_parser
 
 PHASES = ("Starting", "Working", "Saving", "Renaming", "Ending")
 _MARKED = (
@@ -132,16 +134,18 @@ class Command(Scenario):
                 return [command, self.a, "*", "-o", self.out / "values.raw"]
             case "read to a stream":
                 return [command, self.a, "*", "--format", "raw"]
-            case "scan --histogram":
-                return [command, self.a, "--histogram", "--json"]
+            case "scan --histogram" | "scan --rows":
+                return [*self.job.split(), self.a, "--json"]
+            case "trend --base":
+                return [command, self.b, "--base", self.a, "--json"]
             case "scan of several":
                 return [command, self.root / "in/*", "--json"]
             case "verify --save":
                 return [command, self.a, "--save", self.out / "manifest", "--json"]
             case "verify --against":
                 return [command, self.a, "--against", self.manifest, "--json"]
-            case "diff":
-                return [command, self.a, self.b, "--json"]
+            case "diff" | "diff --match":
+                return [*self.job.split(), self.a, self.b, "--json"]
             case "export" | "export --force":
                 return [command, self.a, self.out / "model.safetensors", "--json", *force]
             case "export shards" | "export shards --force":
@@ -158,7 +162,7 @@ class Command(Scenario):
 def _arrays(version):
     """One tensor of two blocks, and some that each fill a batch."""
     rng = np.random.default_rng(version)
-    return {"big": rng.random((1200, 1000), np.float32)} | {f"w{n}": rng.random(2**16, np.float32) for n in range(5)}
+    return {"embed": rng.random((1200, 1000), np.float32)} | {f"w{n}": rng.random(2**16, np.float32) for n in range(5)}
 
 
 def _kill(command, seconds, calls, shares, rng, landed):
@@ -182,25 +186,28 @@ def _kill(command, seconds, calls, shares, rng, landed):
     return command.finish()
 
 
-def run(kills, jobs=JOBS, seed=0):
+def run(kills, jobs=JOBS, seed=0, max_seconds=math.inf):
     counts, findings, rng = defaultdict(Counter), Findings(), random.Random(seed)
     for name in ckptool.__all__:
         getattr(ckptool, name)
-    for number, job in enumerate(jobs):
+    for number, (job, deadline) in enumerate(iter_shares(jobs, max_seconds)):
         with tempfile.TemporaryDirectory() as folder:
             root = Path(folder).resolve()
-            command = Command(job, root, *(save_shards(root / f"in/step-{n}", _arrays(n)) for n in (1, 2)))
+            command = Command(job, root, *save_inputs(job, root, _arrays))
             command.finish()
             seconds, calls, row = command.seconds, command.calls, counts[job]
             while (left := len(range(number, kills, len(jobs))) - row["Kills"]) and row["Findings"] < kills:
                 landed, shares = [], _SHARES[: min(left, rng.randint(1, 3))]
                 outcome = findings.outcome(job, partial(_kill, command, seconds, calls, shares, rng, landed))
                 row.update([outcome, *landed, *["Kills"] * len(landed)])
+                if time.monotonic() > deadline:
+                    break
     return counts
 
 
 def main():
-    counts = run(1000)
+    options = make_parser(__doc__).parse_args()
+    counts = run(10**6, seed=options.seed, max_seconds=options.seconds)
     print_table("Job", ["Kills", *PHASES, "Findings"], counts)
     sys.exit(any(row["Findings"] for row in counts.values()))
 

@@ -22,6 +22,7 @@ from tests.support.cases import Case
 from tests.support.power_cuts import restore
 from tests.support.scenarios import JOBS, Scenario, scratch
 from tests.torture.counts import Findings, print_table
+from tests.torture.shares import iter_shares, iter_until, make_parser
 
 _MAX_SECONDS = 10
 _MAX_MEMORY_BYTES = 4 * 1024**3
@@ -196,20 +197,20 @@ def restore_reader(readers, rng):
     return "Refused"
 
 
-def iter_trials(files, readers, jobs=JOBS):
-    """A row of the table, a description and a check. The counts are for each job, and each order of reading."""
-    setups = [partial(Scenario.made_up, job) for job in jobs]
+def iter_trials(files, readers, seconds=math.inf, first_seed=0):
+    """A row of the table, a description and a check. The counts are the most for each job and order of reading."""
+    setups = [partial(Scenario.made_up, job) for job in JOBS]
     setups += [partial(Scenario.of_fixture, job, name="tf2-run") for job in ("verify", "diff", "export")]
-    for number, setup in enumerate(setups):
+    for number, (setup, deadline) in enumerate(iter_shares(setups, 0.9 * seconds)):
         with scratch() as root:
             scenario = setup(root)
             stops = list(iter_stops(scenario))
-            for seed in range(number * files, (number + 1) * files):
+            for seed in iter_until(deadline, range(first_seed + number * files, first_seed + (number + 1) * files)):
                 check = partial(damage_file, scenario, stops, random.Random(seed))
                 yield "Damaged files", f"{scenario.job}, seed {seed}", check
-    for order in ("c", "storage"):
+    for order, deadline in iter_shares(("c", "storage"), 0.1 * seconds):
         made = _Readers(order)
-        for seed in range(readers):
+        for seed in iter_until(deadline, range(first_seed, first_seed + readers)):
             yield "`restore_state`", f"{order}, seed {seed}", partial(restore_reader, made, random.Random(seed))
 
 
@@ -230,11 +231,12 @@ def _time_limit():
         signal.alarm(0)
 
 
-def main(files=2500, readers=15_000):
+def main():
+    options = make_parser(__doc__).parse_args()
     logging.disable()
     resource.setrlimit(resource.RLIMIT_AS, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
     counts, findings = defaultdict(Counter), Findings()
-    for row, description, check in iter_trials(files, readers):
+    for row, description, check in iter_trials(10**6, 10**6, options.seconds, options.seed * 10**8):
         with _time_limit():
             counts[row].update(["Inputs", findings.outcome(f"{row}: {description}", check)])
     print_table("State", ["Inputs", "Refused", "Ran", "Findings"], counts)
