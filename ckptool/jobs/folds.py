@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -31,6 +32,9 @@ from ckptool.reader.tensor import Tensor
 from ckptool.tensors.layouts import Layout
 
 ResultT = TypeVar("ResultT")
+
+_MIN_THREADED_BYTES = 128 * 1024
+"""Over smaller records, threads that count a histogram would only compete for the interpreter."""
 
 
 class Histogram(Struct):
@@ -95,14 +99,18 @@ class HistogramFold(Fold[list[int], list[int]]):
     def finish(self, work: int, partial: list[int]) -> list[int]:
         return partial
 
-    def replay(self, records: Iterable[Record], works: Sequence[int]) -> list[list[int]]:
+    def replay(self, records: Iterable[Record], works: Sequence[int], pool: Executor) -> list[list[int]]:
         """Return the results from records in memory. `works` gives the number that each unit has among them."""
         edges_of_work = dict(zip(works, self._edges, strict=True))
+        wanted = [record for record in records if record.work in edges_of_work]
+        are_large = sum(record.nbytes for record in wanted) >= len(wanted) * _MIN_THREADED_BYTES
+
+        def count(record: Record) -> list[int]:
+            return count_in_bins(record.value, edges_of_work[record.work])
+
         counts_of_work: dict[int, list[int]] = {}
-        for record in records:
-            if record.work in edges_of_work:
-                counts = count_in_bins(record.value, edges_of_work[record.work])
-                counts_of_work[record.work] = merge_counts(counts_of_work.get(record.work), counts)
+        for record, counts in zip(wanted, (pool.map if are_large else map)(count, wanted), strict=True):
+            counts_of_work[record.work] = merge_counts(counts_of_work.get(record.work), counts)
         return [counts_of_work[work] for work in works]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
 from msgspec import Struct
@@ -185,7 +186,11 @@ def _pool_and_count(
         cache.complete()
     edges = compute_bin_edges(summary.min, summary.max, bins)
     fold = HistogramFold([edges])
-    [counts] = fold.replay(cache, [0]) if cache.is_completed else engine.fold_or_raise("histogram", fold, units)
+    if cache.is_completed:
+        with ThreadPoolExecutor(engine.run.threads, "ckptool-count") as pool:
+            [counts] = fold.replay(cache, [0], pool)
+    else:
+        [counts] = engine.fold_or_raise("histogram", fold, units)
     return summary, Histogram(edges, counts)
 
 

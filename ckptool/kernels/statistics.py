@@ -11,12 +11,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numkong
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ckptool.kernels.moments import Moments, compute_l2_norm, compute_moments, derive_l2_norm, merge_moments
+from ckptool.kernels.moments import (
+    Moments,
+    compute_l2_norm,
+    compute_moments,
+    copy_as_floats,
+    derive_l2_norm,
+    is_exact_in_float32,
+    merge_moments,
+)
 from ckptool.tensors.dtypes import DTYPES, Array, widen_to_numpy
 from ckptool.tensors.selection import Region, Selection, Shape, select_all, unravel
 
@@ -30,6 +39,15 @@ _FLOATS_NARROWER_THAN_A_BYTE = ("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn
 _MIN_STACKED_STD = 1e-140
 _MAX_STACKED_STD = 1e140
 """Outside these bounds the squares of a stacked row may have vanished or overflowed, so it is summarised alone."""
+
+_MIN_COMPARED_VALUES = 32 * 1024
+_MAX_COMPARED_BINS = 48
+"""With fewer values or more bins, a histogram is counted faster by sorting."""
+_COMPARED_VALUES = 64 * 1024
+"""Only this many values are compared at a time, so that the answers stay in the processor's cache."""
+_SAMPLE_VALUES = 1024
+_SAMPLE_OUTLIERS = 1
+"""So many values at each end of a sample have no say in which bins are compared."""
 
 
 class PlacedBlock(Struct, gc=False):
@@ -346,14 +364,50 @@ def compute_bin_edges(low: float, high: float, bins: int) -> list[float]:
 
 def count_in_bins(values: Array, edges: list[float]) -> list[int]:
     """Count the values in each bin. A bin includes its lower edge, and the last one its upper edge too."""
-    flat = widen_to_numpy(values).ravel("K")
+    flat = values.ravel("K")
+    # A value is in a bin if it is below the next of these bounds, and not below the bin's own.
+    bounds = np.array([*edges[:-1], math.nextafter(edges[-1], math.inf)])
+    is_compared = flat.size >= _MIN_COMPARED_VALUES and is_exact_in_float32(flat)
     with np.errstate(all="ignore"):
-        if flat.itemsize <= 2:
-            flat = flat.astype(np.float32)
-        ordered = np.sort(flat).astype(np.float64)
-    bin_starts = ordered.searchsorted(edges[:-1])
-    last_bin_stop = ordered.searchsorted(edges[-1], side="right")
-    counts: list[int] = np.diff([*bin_starts, last_bin_stop]).tolist()
+        counts: list[int] = (_count_by_comparing if is_compared else _count_by_sorting)(flat, bounds).tolist()
+    return counts
+
+
+def _count_by_sorting(values: Array, bounds: Array) -> Array:
+    """Return how many values of a flat array lie from each of some ascending bounds up to the next."""
+    ordered = copy_as_floats(values, np.float32 if is_exact_in_float32(values) else np.float64)
+    ordered.sort()
+    below = ordered.astype(np.float64, copy=False).searchsorted(bounds)
+    counts: Array = below[1:] - below[:-1]
+    return counts
+
+
+def _count_by_comparing(values: Array, bounds: Array) -> Array:
+    """Do so for many values that float32 holds exactly. Nearly all weights lie in a few bins, which a sample shows.
+
+    Every value is compared with the bounds of those bins, and only the values outside them are sorted.
+    """
+    sample = np.sort(values[:: values.size // _SAMPLE_VALUES | 1].astype(np.float32))
+    sample_bins = bounds.searchsorted(sample[[_SAMPLE_OUTLIERS, -1 - _SAMPLE_OUTLIERS]], side="right") - 1
+    first, last = sample_bins.clip(0, len(bounds) - 2).tolist()
+    if last - first >= _MAX_COMPARED_BINS:
+        return _count_by_sorting(values, bounds)
+    # No float32 lies between a bound and the bound rounded up, so the same values are below both.
+    exact = bounds[first : last + 2, None]
+    nearest = exact.astype(np.float32)
+    rounded_up = np.where(nearest < exact, np.nextafter(nearest, np.float32(np.inf)), nearest)
+    is_quick_to_widen = values.dtype.name in ("bfloat16", "float32")
+    answers = np.empty((len(exact), _COMPARED_VALUES), bool)
+    counts = np.zeros(len(bounds) - 1, np.int64)
+    outside = []
+    for start in range(0, values.size, _COMPARED_VALUES):
+        step = values[start : start + _COMPARED_VALUES]
+        floats = step.astype(np.float32, copy=False) if is_quick_to_widen else copy_as_floats(step, np.float32)
+        is_below = np.less(floats, rounded_up, out=answers[:, : floats.size]).view(np.uint8)
+        # A value is in a bin if its two bounds give different answers.
+        counts[first : last + 1] += np.asarray(numkong.hamming(is_below[:-1], is_below[1:], "uint1"), np.int64)
+        outside.append(floats.compress(is_below[0] == is_below[-1]))
+    counts += _count_by_sorting(np.concatenate(outside), bounds)
     return counts
 
 

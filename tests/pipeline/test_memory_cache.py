@@ -73,7 +73,7 @@ def test_a_pass_that_is_given_up_is_not_taken_for_the_whole(source):
     assert joined(cache.replay(source)) == joined(cache) == VALUES.tolist()
 
 
-@pytest.mark.parametrize(("block_bytes", "passes"), [(4096, 1), (256, 2)])
+@pytest.mark.parametrize(("block_bytes", "passes"), [(8192, 1), (256, 2)])
 def test_a_histogram_reads_again_only_what_the_cache_cannot_hold(tmp_path, reads, block_bytes, passes):
     values = np.random.default_rng(0).standard_normal(5000)
     checkpoint = ckptool.open(save(tmp_path / "m", {"w": values}))

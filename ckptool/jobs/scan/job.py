@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
 from ckptool import notes
@@ -28,14 +29,14 @@ from ckptool.jobs.warnings import drop_reported, list_damage, warn_of_errors, wa
 from ckptool.kernels.statistics import Summary, compute_bin_edges
 from ckptool.pipeline.engine import Engine, Run, start_job
 from ckptool.pipeline.memory_cache import MemoryCache
-from ckptool.pipeline.migrations.begun_work import fill_in_complex_figures, fill_in_untrained
+from ckptool.pipeline.migrations.begun_work import fill_in_complex_figures, fill_in_untrained, find_old_cached_blocks
 from ckptool.pipeline.records import Fold
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selected, Selectors
 from ckptool.reader.targets import CheckpointLike, list_targets
 
 _HISTOGRAM_BINS = 20
-_CACHED_BLOCKS = 16
+_CACHED_BLOCKS = 8
 """The memory cache that serves the second pass of a histogram holds this many blocks."""
 _RECORD_OVERHEAD_BYTES = 512
 
@@ -116,7 +117,10 @@ class Scanner(Examiner[ScanRow]):
         self._histogram = histogram
         self._measures_rows = rows
         self._verify = verify
-        self._cache = MemoryCache(_CACHED_BLOCKS * engine.run.block_bytes)
+        cached_blocks = find_old_cached_blocks(engine.journal) or _CACHED_BLOCKS
+        self._cache = MemoryCache(cached_blocks * engine.run.block_bytes)
+        self._counting_pool = ThreadPoolExecutor(engine.run.threads, "ckptool-count")
+        """Its threads end with this object. New ones for each group would hold more memory."""
 
     def estimate_bytes(self, checkpoint: Checkpoint) -> int:
         passes = 2 if self._histogram else 1
@@ -239,7 +243,7 @@ class Scanner(Examiner[ScanRow]):
         fold = HistogramFold(list(edges.values()))
         all_counts = self.engine.journal.load(f"{key}.counts", list[list[int]])
         if all_counts is None and self._cache.is_completed:
-            all_counts = fold.replay(self._cache, list(edges))
+            all_counts = fold.replay(self._cache, list(edges), self._counting_pool)
             self.engine.journal.store(f"{key}.counts", all_counts)
         if all_counts is None:
             return self.engine.fold(f"{key}.histogram", fold, [make_work_unit(group[position]) for position in edges])

@@ -33,6 +33,14 @@ class _Engine(Protocol):
     def fold(self, key: str, fold: Fold[Any, Any], units: Sequence[WorkUnit]) -> list[Any]: ...
 
 
+def find_old_cached_blocks(journal: Journal) -> int | None:
+    """Return how many blocks make a group of `scan --histogram`, if the job began before version 4.
+
+    A state names each group by its first tensor, so the job must go on with the same groups.
+    """
+    return 16 if journal.first_version < FIRST_VERSION_WITH_VALUES else None
+
+
 def find_old_bundles(
     journal: Journal, key: str, sides: Sequence[Sequence[Tensor | None]], max_bytes: int
 ) -> tuple[str, list[tuple[list[int], Bundle]]] | None:
