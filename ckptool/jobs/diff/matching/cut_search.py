@@ -37,8 +37,8 @@ _ALIKE_AT_EACH_END = 512
 """Likewise of those that share a shape, which bounds the search where names say nothing."""
 _HOSTS_PER_SHAPE = 3
 _GUESTS_AT_ONCE = 16
-_MIN_PADDING_MULTIPLE = 8
-_MAX_PADDING_MULTIPLE = 1024
+_LINES_AT_ONCE = 128
+_PADDING_MULTIPLES = (8, 16, 32, 64, 128, 256, 512, 1024)
 """Megatron pads a vocabulary to a multiple of 128 times the number of tensor-parallel ranks."""
 _VOCABULARY = re.compile(r"(word|tok|token)_emb|embed_(tokens|in|out)|wte|lm_head|output_layer|^output\.|^embed")
 _MEGATRON_VOCABULARY = re.compile(r"embedding\.word_embeddings|output_layer")
@@ -109,16 +109,10 @@ class _Search:
     def cut_padding(self) -> None:
         """Cut each vocabulary that is one of the other side's, rounded up to a multiple of a power of two."""
         found = {}
-        for key in [key for key in self._tensors if _VOCABULARY.search(key[1])]:
-            for other in self._tensors:
-                shape, other_shape = self._tensors[key].shape, self._tensors[other].shape
-                if other[0] != key[0] and shape[1:] == other_shape[1:] and len(shape) <= 2:
-                    (size, plain), (padded_size, padded) = sorted([(shape[0], key), (other_shape[0], other)])
-                    multiple = min(_MAX_PADDING_MULTIPLE, padded_size & -padded_size)
-                    is_rounded_up = multiple >= _MIN_PADDING_MULTIPLE and 0 < padded_size - size < multiple
-                    if is_rounded_up and self._are_vocabularies(key, other):
-                        lines = _Lines(padded, (), 0, padded_size, prod(shape[1:]))
-                        found[lines] = plain, range(size, padded_size)
+        for plain, padded in self._list_paddings():
+            shape = self._tensors[padded].shape
+            lines = _Lines(padded, (), 0, shape[0], prod(shape[1:]))
+            found[lines] = plain, range(len(self._tensors[plain]), shape[0])
         extra_values = self._read("padding", [(lines, extra) for lines, (_, extra) in found.items()])
         for lines, values in extra_values.items():
             plain, extra = found[lines]
@@ -127,19 +121,33 @@ class _Search:
                 self.cuts[lines.key] = Cut(0, edges=(0, extra.start, extra.stop), is_padded=True)
                 self.cuts[plain] = Cut(0)
 
-    def _are_vocabularies(self, key: _Key, other: _Key) -> bool:
-        """Return whether `other` has the name of a vocabulary too or, where none has, the most rows of its side.
+    def _list_paddings(self) -> list[tuple[_Key, _Key]]:
+        """Return each vocabulary with those of the other side that may be it, padded.
 
-        It is not taken for one if its side has a tensor of the very shape.
+        One of the two must have the name of a vocabulary. If the other has not, its side must lack the very shape.
         """
-        if _VOCABULARY.search(other[1]):
-            return True
-        tensors = self._sides[other[0]].tensors
-        rows = self._tensors[other].shape[0]
-        return not any(
-            _VOCABULARY.search(name) or tensor.shape[:1] > (rows,) or tensor.shape == self._tensors[key].shape
-            for name, tensor in tensors.items()
-        )
+        keys = [key for key in (*self._list_vocabularies(0), *self._list_vocabularies(1)) if key in self._tensors]
+        keys_of_shape = group_by(keys, lambda key: (key[0], self._tensors[key].shape))
+        shapes = [{tensor.shape for tensor in side.tensors.values()} for side in self._sides]
+        places = {key: place for place, key in enumerate(self._tensors)}
+        paddings = {}
+        for plain in keys:
+            rows, *columns = self._tensors[plain].shape
+            for padded_rows in {rows + -rows % multiple for multiple in _PADDING_MULTIPLES} - {rows}:
+                for padded in keys_of_shape.get((1 - plain[0], (padded_rows, *columns)), ()):
+                    for key, other in ((plain, padded), (padded, plain)):
+                        is_only_fit = self._tensors[key].shape not in shapes[other[0]]
+                        if _VOCABULARY.search(key[1]) and (is_only_fit or _VOCABULARY.search(other[1])):
+                            paddings[places[key], places[other]] = plain, padded
+        return [paddings[place] for place in sorted(paddings)]
+
+    def _list_vocabularies(self, side: int) -> list[_Key]:
+        """Return the tensors of a side that have the name of a vocabulary or, where none has, the most rows."""
+        tensors = self._sides[side].tensors
+        if not (names := list(filter(_VOCABULARY.search, tensors))):
+            most_rows = max(tensor.shape[:1] for tensor in tensors.values())
+            names = [name for name, tensor in tensors.items() if tensor.shape[:1] == most_rows]
+        return [(side, name) for name in names if tensors[name].ndim <= 2]
 
     def cut_hosts(self) -> None:
         """Cut the hosts and their guests by the majority of a few of each shape, and their kin alike."""
@@ -181,12 +189,15 @@ class _Search:
         """Yield lines with those of the other side that begin or end most nearly as they do."""
         for alike in group_by(ends, lambda lines: lines.width).values():
             for own, others in permutations(group_by(alike, lambda lines: lines.key[0]).values(), 2):
-                own_ends, other_ends = (np.stack([ends[lines] for lines in some], axis=1) for some in (own, others))
-                # One that has both ends comes before one that has only one.
-                scores = sum(np.maximum(0, _MAX_DISTANCE - _measure(own_ends[end], other_ends[end])) for end in (0, 1))
-                for lines, own_scores in zip(own, np.asarray(scores), strict=True):
-                    if own_scores.any():
-                        yield lines, others[own_scores.argmax()]
+                other_ends = np.stack([ends[lines] for lines in others], axis=1)
+                for start in range(0, len(own), _LINES_AT_ONCE):
+                    batch = own[start : start + _LINES_AT_ONCE]
+                    own_ends = np.stack([ends[lines] for lines in batch], axis=1)
+                    # One that has both ends comes before one that has only one.
+                    first, last = np.maximum(0, _MAX_DISTANCE - np.array(list(map(_measure, own_ends, other_ends))))
+                    for lines, scores in zip(batch, first + last, strict=True):
+                        if scores.any():
+                            yield lines, others[scores.argmax()]
 
     def _may_hold(self, host: _Lines, guest: _Lines) -> bool:
         if host.length != guest.length:

@@ -10,6 +10,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from copy import copy
+from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
 from msgspec import Struct
@@ -27,7 +28,8 @@ PARAMETER_KINDS = ("weight", "bias", "mean", "variance")
 """A layer's tensors end in these words. Keras numbers its `vars` in this order."""
 
 _SUFFIX = re.compile(r"(:0|/\.ATTRIBUTES/VARIABLE_VALUE|[./]value)$")
-_TOKEN = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]{1,18}|[^\W\dA-Za-z_]+")
+_MAX_DIGITS = 18
+_TOKEN = re.compile(rf"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]{{1,{_MAX_DIGITS}}}|[^\W\dA-Za-z_]+")
 _WRAPPERS = (conventions.WRAPPERS - {"net", "network", "weights"}) | {"", "transformer", "batch_stats"}
 """A `net` may be a layer of the model, whose name helps to pair it. Some frameworks' names begin with the others."""
 _SYNONYMS = {
@@ -57,7 +59,7 @@ _LAST_PART_SPELLING = {synonym: word for word, synonyms in _LAST_PART_SYNONYMS.i
 
 KeyT = TypeVar("KeyT", bound=Hashable)
 
-_LLAMA_CPP_NAME = re.compile(r"(.*\.)?blk\.\d+\..*|token_embd\.weight")
+_LLAMA_CPP_NAME = re.compile(r"blk\.(?<![^.]blk\.)\d+\.")
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _WEIGHT_OR_BIAS = re.compile(r"\.(weight|bias)$")
 
@@ -184,7 +186,8 @@ def _iter_llama_cpp_pairs(original: Side, converted: Side) -> Iterator[tuple[str
     """
     converted_names = set(converted.list_unpaired())
     original_names = original.list_unpaired()
-    if not original_names or not any(map(_LLAMA_CPP_NAME.fullmatch, converted_names)):
+    is_converted = "token_embd.weight" in converted_names or any(map(_LLAMA_CPP_NAME.search, converted_names))
+    if not original_names or not is_converted:
         return
     table = _load_llama_cpp_table()
     meanings = {name: _translate(name, table) & converted_names for name in original_names}
@@ -274,7 +277,17 @@ def _split_into_parts(name: str) -> list[str]:
 
 
 def _parse_part(part: str) -> tuple[Tokens, Tokens, tuple[int, ...]]:
-    """Return the tokens, the template and the numbers of one part of a name."""
+    """Return the tokens, the template and the numbers of one part of a name. Most differ only in a last number."""
+    text = part.rstrip("0123456789")
+    if not 0 < len(part) - len(text) <= _MAX_DIGITS:
+        return _parse_text(part)
+    tokens, template, numbers = _parse_text(text)
+    number = (int(part[len(text) :]),)
+    return tokens + number, (*template, _ANY_NUMBER), numbers + number
+
+
+@lru_cache(maxsize=4096)
+def _parse_text(part: str) -> tuple[Tokens, Tokens, tuple[int, ...]]:
     stem = part.rstrip("0123456789").rstrip("_")
     if stem in _SPELLING:
         part = f"{_SPELLING[stem]} {part.removeprefix(stem)}"
