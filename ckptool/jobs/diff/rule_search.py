@@ -391,10 +391,16 @@ def _count_kinds(shapes: Mapping[str, Shape], scope: re.Pattern[str], depth: int
     """Count the tensors within `scope` and under at most `depth` numbers, by their last part and number of axes."""
     kinds: Counter[tuple[str, int]] = Counter()
     for names in group_layers({name: shapes[name] for name in filter(scope.match, shapes)}):
-        name = names[0]
-        if len(_NUMBER_PART.findall(name)) <= depth and not is_derived_buffer(name):
-            kinds["".join(_split(name)[-1:]), len(shapes[name])] += len(names)
+        last_part, own_depth, is_derived = _describe_name(names[0])
+        if own_depth <= depth and not is_derived:
+            kinds[last_part, len(shapes[names[0]])] += len(names)
     return kinds
+
+
+@lru_cache(maxsize=4 * _MAX_UNSAMPLED_NAMES)
+def _describe_name(name: str) -> tuple[str, int, bool]:
+    """Return its last part, how many numbers it lies under, and whether it is that of a derived buffer."""
+    return "".join(_split(name)[-1:]), len(_NUMBER_PART.findall(name)), is_derived_buffer(name)
 
 
 def _find_own_starts(names: Iterable[str], others: Collection[str]) -> list[str]:
