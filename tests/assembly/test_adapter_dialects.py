@@ -285,9 +285,27 @@ def test_mlx_lms_full_fine_tune_replaces_tensors(tmp_path, merge):
 
 def test_a_pattern_gives_the_first_key_that_pefts_expression_matches():
     keys = ["1.0.q", r"b\.1.q", "^a.1.q", ".*1.k", "(q|v)_x", "q", "b.11.k", "k$", r"^b\.100\.q", "a.1.q_x", "v_x"]
+    keys += [
+        r"^(x\.)?a\.11?\.[qk]",
+        r"b\.10*\.\w+",
+        r"a.*0\.?k",
+        r"zz|1\.q",
+        r"(?i:B)\.1\.q",
+        r"10{2}\.k",
+        r"z?\d\.q_x",
+    ]
     names = [f"{a}.{b}.{c}" for a in ("a", "b", "x.a") for b in ("1", "11", "100", "1.0") for c in ("q", "k", "q_x")]
     for _ in range(20):
         chosen = [str(key) for key in RANDOM.permutation(keys)[:6]]
         pattern = Pattern({key: key for key in chosen}, None, Expressions("config"))
         for name in names:
             assert pattern.look_up(name) == next((key for key in chosen if re.match(rf"(.*\.)?({key})$", name)), None)
+
+
+def test_an_expression_for_each_module_is_not_tried_on_every_module(monkeypatch):
+    expressions, tried = Expressions("config"), []
+    match = expressions.match
+    monkeypatch.setattr(expressions, "match", lambda *args: tried.append(args) or match(*args))
+    pattern = Pattern({rf"^model\.layers\.{layer}\.(q|v)_proj": layer for layer in range(100)}, None, expressions)
+    assert [pattern.look_up(f"model.layers.{layer}.v_proj") for layer in range(100)] == list(range(100))
+    assert len(tried) == 100

@@ -141,3 +141,14 @@ def test_gemmas_norms_get_the_names_that_the_others_leave():
     expected = {f"model.layers.0.{a}.weight": f"blk.0.{b}.weight" for a, b in names.items()}
     a, b = dict.fromkeys(expected, np.zeros(8)), dict.fromkeys(expected.values(), np.ones(8))
     assert partners(ckptool.diff(a, b, match=True)) == expected
+
+
+def test_many_embedding_tables_are_not_tried_as_each_others_padding(tmp_path, monkeypatch):
+    tables = [draw(rows, 8, seed=rows) for rows in range(10, 310)]
+    a = save(tmp_path / "a", {f"embeddings.{number}.weight": table for number, table in enumerate(tables)})
+    b = save(tmp_path / "b", {f"t{number}": table for number, table in enumerate([draw(3, 7), *tables[1:]])})
+    asked = []
+    monkeypatch.setattr(ckptool.Tensor, "shape", property(lambda tensor: asked.append(1) or tensor.entry.shape))
+    expected = {f"embeddings.{number}.weight": f"t{number}" for number in range(1, len(tables))}
+    assert partners(ckptool.diff(a, b, match=True)) == expected
+    assert len(asked) < len(tables) ** 2 / 2

@@ -2,20 +2,27 @@
 
 A key is a regular expression for the end of a module's name, from a dot on, and the first that matches counts. Nearly
 all keys are plain names, in which only the dots are wildcards. Those are found by hashing, and are never compiled.
+Any other key is tried only on the names that have the rarest of its literal texts.
 """
 
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 from operator import itemgetter
 from typing import Generic, NamedTuple, TypeVar
 
 from ckptool.storage.expressions import Expressions
+from ckptool.tensors.names import group_by
 
 T = TypeVar("T")
 
 _PLAIN_KEY = re.compile(r"(\^|\.\*|)((?:[\w.]|\\\.)+)\$?")
+_ITEM = re.compile(
+    r"(?P<literal>\w|\\\.)(?![*+?])|[\w.^$*+?]|\\[.dw]|\[[\w-]+\]|\((\?:|(?![?*]))([\w|.*+?]|\\[.dw])*\)"
+)
+"""One character, quantifier, class or flat group of a simple expression."""
 
 
 class _Form(NamedTuple):
@@ -71,12 +78,23 @@ class Pattern(Generic[T]):
             else:
                 self._others[position] = rf"(.*\.)?({key})$"
                 expressions.require_valid(self._others[position])
+        literals = {position: _list_literals(key) for position, key in enumerate(values) if position in self._others}
+        counts = Counter(text for texts in literals.values() for text in texts)
+        self._others_of_text = group_by(literals, lambda at: min(literals[at], key=counts.__getitem__, default=""))
 
     def look_up(self, module: str) -> T:
         """Return the value of the first key that matches, or the default."""
         found = [position for group in self._groups.values() if (position := group.find(module)) is not None]
         first = min(found, default=len(self._values))
-        for position, expression in self._others.items():
-            if position < first and self._expressions.match(expression, module):
+        for position in sorted([at for text, some in self._others_of_text.items() if text in module for at in some]):
+            if position < first and self._expressions.match(self._others[position], module):
                 return self._values[position]
         return self._values[first] if found else self._by_key.get(module, self._default)
+
+
+def _list_literals(key: str) -> list[str]:
+    """Return texts that lie in every name that a key matches. A key that is not simple has none."""
+    items = list(_ITEM.finditer(key))
+    if sum(len(item[0]) for item in items) < len(key):
+        return []
+    return "".join(item[0][-1] if item["literal"] else " " for item in items).split()
