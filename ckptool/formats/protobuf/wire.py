@@ -27,14 +27,21 @@ _BYTES_OF_FIXED_WIRE_TYPE = {FIXED64: 8, FIXED32: 4}
 
 def read_varint(stream: io.BufferedIOBase) -> int:
     """Read an unsigned number that is stored 7 bits to a byte, with the top bit set in all but the last."""
-    value = 0
-    for shift in range(0, 7 * MAX_VARINT_BYTES, 7):
+    return _read_varint_at(stream, 0)[0]
+
+
+def _read_varint_at(stream: io.BufferedIOBase, position: int) -> tuple[int, int]:
+    """Return the next varint, and `position` moved past it. To ask the stream for its position is slow."""
+    value = shift = 0
+    while shift < 7 * MAX_VARINT_BYTES:
         byte = stream.read(1)
         if not byte:
             raise EOFError("it ends inside a number")
-        value |= (byte[0] & 0x7F) << shift
+        position += 1
         if byte[0] < 0x80:
-            return value
+            return value | byte[0] << shift, position
+        value |= (byte[0] & 0x7F) << shift
+        shift += 7
     raise ValueError(f"a number of over {MAX_VARINT_BYTES} bytes")
 
 
@@ -63,16 +70,13 @@ class FieldReader:
         stream = self._stream
         while start < stop:
             stream.seek(start)
-            number, wire_type = divmod(read_varint(stream), 8)
+            tag, payload = _read_varint_at(stream, start)
+            number, wire_type = tag >> 3, tag & 7
             if wire_type == LENGTH_PREFIXED:
-                size = read_varint(stream)
-                payload = stream.tell()
+                size, payload = _read_varint_at(stream, payload)
             elif wire_type == VARINT:
-                payload = stream.tell()
-                read_varint(stream)
-                size = stream.tell() - payload
+                _, size = _read_varint_at(stream, 0)
             elif wire_type in _BYTES_OF_FIXED_WIRE_TYPE:
-                payload = stream.tell()
                 size = _BYTES_OF_FIXED_WIRE_TYPE[wire_type]
             else:
                 raise ValueError(f"a field of the unknown wire type {wire_type} at byte {start}")
@@ -104,8 +108,8 @@ class FieldReader:
         position = field.start
         while position < field.stop:
             self._stream.seek(position)
-            value = read_varint(self._stream) % 2**64
-            position = self._stream.tell()
+            value, position = _read_varint_at(self._stream, position)
+            value %= 2**64
             if position > field.stop:
                 raise ValueError(f"a number that does not fit its field at byte {field.start}")
             yield value - 2**64 if value >= 2**63 else value
