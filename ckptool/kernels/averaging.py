@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-import numkong
 import numpy as np
 
-from ckptool.kernels.casting import cast_floats
+from ckptool.kernels.casting import copy_as_float32
 from ckptool.tensors.dtypes import DTYPES, Array
 
 _MAX_NARROW_TERMS = 2**13
@@ -57,8 +56,4 @@ def average_huge_blocks(blocks: Iterable[Array], count: int, dtype: str) -> Arra
 
 def _decode(values: Array) -> Array:
     """Return floats in a dtype that NumPy adds quickly."""
-    if values.itemsize == 1:
-        return cast_floats(values, "float32")[0]
-    if values.dtype == np.float16 and values.ndim and values.size:
-        return np.asarray(numkong.astype(np.require(values, np.float16, ["C", "A"]), "float32"))
-    return values
+    return copy_as_float32(values) if values.itemsize == 1 or values.dtype == np.float16 else values

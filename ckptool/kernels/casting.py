@@ -1,6 +1,6 @@
 """Converts values between dtypes: casts floats, rounding to nearest even, and packs values of 4 bits.
 
-Floats of one byte go through lookup tables, which is several times as fast as converting them one by one.
+Casts to and from floats of one byte go through lookup tables, several times as fast as converting each value.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 from msgspec import Struct
 
 from ckptool.errors import UsageError
-from ckptool.tensors.dtypes import DTYPES, Array, array_dtype, raw_bytes, widen_to_numpy
+from ckptool.tensors.dtypes import DTYPES, Array, array_dtype, raw_bytes
 
 _INDICES_PER_LOOKUP = 64 * 1024
 """NumPy widens the indices of a lookup to 8 bytes. This many of them still fit in the processor's cache."""
@@ -33,7 +33,9 @@ _FULL_NAMES = {
     "fp8_e4m3": "float8_e4m3fn",  # The name in vLLM.
 }
 _NUMKONG_TARGETS: dict[str, Literal["bf16", "f16"]] = {"bfloat16": "bf16", "float16": "f16"}
-_MIN_VALUES_FOR_EXTREMES = 4096
+_E2M1 = array_dtype("float4_e2m1fn")
+_E2M3 = array_dtype("float6_e2m3fn")
+_E4M3 = array_dtype("float8_e4m3fn")
 
 
 class KindChanges(Struct, frozen=True, gc=False):
@@ -58,12 +60,10 @@ def parse_target_dtype(name: str) -> str:
 
 
 def are_finite(values: Array) -> bool:
-    """Return whether no float is NaN or infinite. NumPy is slow on 16-bit ones, so their bits are compared."""
+    """Return whether no float is NaN or infinite."""
     if values.itemsize != 2 or not values.size:
         return bool(np.isfinite(values).all())
-    infinities = np.array([np.inf, -np.inf], values.dtype)
-    positive, negative = infinities.view(np.uint16).tolist()
-    return bool(values.view(np.int16).max() < positive and values.view(np.uint16).max() < negative)
+    return _are_below(values, np.inf)
 
 
 def cast_floats(values: Array, target: str) -> tuple[Array, KindChanges | None]:
@@ -71,29 +71,40 @@ def cast_floats(values: Array, target: str) -> tuple[Array, KindChanges | None]:
     dtype = array_dtype(target)
     if values.dtype == dtype:
         return values, None
-    if values.itemsize > 1:
-        values = widen_to_numpy(values)
     with np.errstate(all="ignore"):
         may_change_kind = _may_change_kind(values, dtype)
         if values.itemsize == 1:
             result = cast_byte_floats(values, target)
-        elif values.dtype == np.float32 and target in _NUMKONG_TARGETS and not may_change_kind:
-            # numkong rounds as NumPy and ml_dtypes do, and faster. It differs in the bits of a NaN, which these lack.
-            narrowed = numkong.astype(np.require(values, requirements=["C", "A"]), _NUMKONG_TARGETS[target])
-            result = np.frombuffer(narrowed, dtype).reshape(values.shape)
+        elif dtype.itemsize == 1:
+            result = _cast_to_byte_floats(values, target)
+        elif dtype.itemsize == 2:
+            result = _cast_to_16_bits(values, target, are_in_range=not may_change_kind)
         else:
-            would_round_twice = values.dtype == np.float64 and dtype.itemsize < 4
-            result = (_round_to_odd(values) if would_round_twice else values).astype(dtype)
+            result = copy_as_float32(values) if target == "float32" else values.astype(dtype)
         if not may_change_kind:
             return result, None
         return result, _count_kind_changes(values, result)
+
+
+def copy_as_float32(values: Array) -> Array:
+    """Return `values` as a new float32 array in C order."""
+    if values.dtype == _E2M1:  # With two more bits of mantissa these are E2M3, for which numkong has vector code.
+        values = np.asarray(values.view(np.uint8) * np.uint8(4)).view(_E2M3)
+    # numkong is several times as fast on these, but changes the bits of some NaNs of float16.
+    if values.size and (values.dtype in (_E2M3, _E4M3) or (values.dtype == np.float16 and are_finite(values))):
+        result = np.empty(values.shape, np.float32)
+        numkong.astype(np.require(values, requirements=["C", "A"]).reshape(-1), "float32", out=result.reshape(-1))
+        return result
+    if values.itemsize == 1 and DTYPES[values.dtype.name].kind == "float":
+        return cast_byte_floats(values, "float32")
+    return values.astype(np.float32, order="C")
 
 
 def cast_byte_floats(values: Array, target: str) -> Array:
     """Return floats of one byte each as a new array of the dtype `target`."""
     codes = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
     if len(codes) % 2 or len(codes) < _INDICES_PER_LOOKUP:
-        result = look_up(_cast_every_byte(values.dtype.name, target), codes)
+        result = look_up(_cast_every_value(values.dtype.name, target), codes)
     else:
         result = look_up(_cast_every_pair(values.dtype.name, target), codes.view(np.uint16))
     return result.view(array_dtype(target)).reshape(values.shape)
@@ -116,17 +127,48 @@ def pack_nibbles(parts: Sequence[Array]) -> memoryview:
     return raw_bytes(nibbles[::2] | (nibbles[1::2] << 4))
 
 
+def _cast_to_byte_floats(values: Array, target: str) -> Array:
+    """Cast through a table of all 16-bit values. Wider ones are first rounded to odd, as bfloat16."""
+    flat = (_shorten_float64(values) if values.itemsize == 8 else values).reshape(-1)
+    table = _cast_every_value(flat.dtype.name if flat.itemsize == 2 else "bfloat16", target)
+    if flat.itemsize == 2:
+        indices = flat.view(np.uint16)
+    else:
+        indices = _round_to_odd(flat, dropped_bits=16)
+        indices >>= 16
+    return look_up(table, indices).view(array_dtype(target)).reshape(values.shape)
+
+
+def _cast_to_16_bits(values: Array, target: str, *, are_in_range: bool) -> Array:
+    if values.itemsize == 8:
+        values = _shorten_float64(values)
+    elif values.itemsize == 2:
+        values = copy_as_float32(values)
+    if not are_in_range or not values.size:
+        return values.astype(array_dtype(target))
+    # numkong rounds as NumPy and ml_dtypes do, and faster. It differs in the bits of a NaN, which these lack.
+    narrowed = numkong.astype(np.require(values, requirements=["C", "A"]).reshape(-1), _NUMKONG_TARGETS[target])
+    return np.frombuffer(narrowed, array_dtype(target)).reshape(values.shape)
+
+
 def _may_change_kind(values: Array, dtype: np.dtype[Any]) -> bool:
-    """Return whether a value may be too large for `dtype`, or infinite. This is far cheaper than counting."""
+    """Return whether a value may be too large for `dtype`, or not finite. This is far cheaper than counting."""
     largest = float(ml_dtypes.finfo(dtype).max)
-    keeps_infinities = _has_infinity(dtype) or not _has_infinity(values.dtype)
-    if values.size == 0 or (keeps_infinities and float(ml_dtypes.finfo(values.dtype).max) <= largest):
+    holds_all = float(ml_dtypes.finfo(values.dtype).max) <= largest
+    if values.size == 0 or (holds_all and dtype.itemsize > 2):
         return False
-    if (
-        values.itemsize < 4 or values.size < _MIN_VALUES_FOR_EXTREMES
-    ):  # For these, the extremes cost more than counting.
-        return True
+    if values.itemsize == 1:  # For these, the extremes cost more than counting.
+        return not (holds_all and (_has_infinity(dtype) or not _has_infinity(values.dtype)))
+    if values.itemsize == 2:
+        # The limit may round up, so it is itself left out.
+        return not _are_below(values, np.inf if holds_all else largest)
     return not -largest <= float(values.min()) <= float(values.max()) <= largest  # A NaN fails this test too.
+
+
+def _are_below(values: Array, limit: float) -> bool:
+    """Return whether all 16-bit floats are nearer to 0 than `limit`. NumPy is slow on them, so bits are compared."""
+    positive, negative = np.array([limit, -limit], values.dtype).view(np.uint16).tolist()
+    return bool(values.view(np.int16).max() < positive and values.view(np.uint16).max() < negative)
 
 
 @cache
@@ -147,26 +189,34 @@ def _count_kind_changes(original: Array, result: Array) -> KindChanges | None:
     )
 
 
-def _round_to_odd(values: Array) -> Array:
-    """Round float64 values to float32, such that rounding them further gives what a single rounding would.
+def _round_to_odd(values: Array, dropped_bits: int) -> Array:
+    """Return the bits of flat floats with the lowest cleared, and the next one set if that has lost anything.
 
-    ml_dtypes converts through float32, where a value just off a tie can land on the tie. So an inexact value is rounded
-    towards zero and has its last bit set, which keeps it off every tie of a narrower dtype.
+    This keeps an inexact value off every tie of a dtype with at least two bits fewer, so rounding it further gives what
+    a single rounding would.
     """
-    exact = values.reshape(-1)
-    rounded = exact.astype(np.float32)
-    is_inexact = np.isfinite(rounded) & (rounded != exact)
-    was_rounded_away_from_zero = is_inexact & (np.abs(rounded) > np.abs(exact))
-    bits = rounded.view(np.uint32)
-    bits -= was_rounded_away_from_zero
-    bits |= is_inexact
-    return rounded.reshape(values.shape)
+    bits = values.view(f"u{values.itemsize}")
+    dropped = bits.dtype.type(2**dropped_bits - 1)
+    rounded: Array = bits & dropped
+    rounded += dropped  # This carries into the next bit unless all were zero.
+    rounded |= bits
+    rounded &= ~dropped
+    return rounded
+
+
+def _shorten_float64(values: Array) -> Array:
+    """Return float32 values that round to any narrower dtype as the float64 `values` do.
+
+    They keep 13 bits of mantissa, which float32 holds even among the subnormals of bfloat16.
+    """
+    return _round_to_odd(values.reshape(-1), 52 - 13).view(np.float64).astype(np.float32).reshape(values.shape)
 
 
 @cache
-def _cast_every_byte(dtype: str, target: str) -> Array:
-    """Return the bits that each of the 256 values of `dtype` has as `target`."""
-    every_value = np.arange(256, dtype=np.uint8).view(array_dtype(dtype))
+def _cast_every_value(dtype: str, target: str) -> Array:
+    """Return the bits that each value of `dtype`, which has one or two bytes, has as `target`."""
+    source = array_dtype(dtype)
+    every_value = np.arange(256**source.itemsize, dtype=f"u{source.itemsize}").view(source)
     with np.errstate(all="ignore"):
         table = every_value.astype(np.float32).astype(array_dtype(target))
     return table.view(f"u{table.itemsize}")
@@ -176,4 +226,4 @@ def _cast_every_byte(dtype: str, target: str) -> Array:
 def _cast_every_pair(dtype: str, target: str) -> Array:
     """Return a table that decodes two neighbouring bytes with one lookup."""
     every_pair = np.arange(65536, dtype=np.uint16).view(np.uint8).reshape(-1, 2)
-    return _cast_every_byte(dtype, target)[every_pair]
+    return _cast_every_value(dtype, target)[every_pair]

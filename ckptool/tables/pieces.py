@@ -233,13 +233,12 @@ class PackedPiece(EncodedPiece):
     bits: int
 
     def read_run(self, start: int, stop: int) -> Array:
-        import numpy as np
 
-        from ckptool.kernels.unpacking import decode_bit_stream
+        from ckptool.kernels.unpacking import unpack_bit_stream
 
         skipped = start % 8  # Every eighth value begins a byte, whatever the width.
         data = self.packed.read((range(start // 8 * self.bits, divide_rounding_up(stop * self.bits, 8)),))
-        codes = decode_bit_stream(data, self.bits, np.arange(2**self.bits, dtype=np.uint8))
+        codes = unpack_bit_stream(data, self.bits)
         return codes[skipped : skipped + stop - start].view(array_dtype(self.dtype))
 
     def checksum(self) -> Checksum | None:

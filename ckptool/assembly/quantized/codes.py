@@ -37,22 +37,22 @@ def word_bits(words: Operand) -> int:
 
 
 def unpack_integers(words: Operand, bits: int, *, count: int | None = None, offset: int = 0) -> Operand:
-    """Return the unsigned codes along the last axis of `words`, plus `offset`, as float32.
+    """Return the unsigned codes along the last axis of `words`, as uint8, or plus `offset` as int8.
 
     Each row holds `count` codes and then padding, or by default is full. The first code is in the lowest bits.
     """
-    return _unpack([words], bits, count, offset=offset)
+    return _unpack([words], bits, count, "int8" if offset else "uint8", offset=offset)
 
 
 def unpack_floats(words: Operand, dtype: str, *, high_first: bool = False) -> Operand:
-    """Return the floats of 4, 6 or 8 bits along the last axis of `words` as float32, by default the lowest first."""
+    """Return the floats of 4, 6 or 8 bits along the last axis of `words`, by default the lowest first."""
     bits = int(dtype.removeprefix("float")[0])
-    return _unpack([words], bits, None, float_dtype=dtype, high_first=high_first)
+    return _unpack([words], bits, None, dtype, high_first=high_first)
 
 
 def unpack_with_codebook(words: Operand, codebook: Operand, bits: int, *, count: int) -> Operand:
     """Return the item of `codebook` for each code along the last axis of `words`. The first is in the highest bits."""
-    return _unpack([words, require_shape(codebook, (2**bits,))], bits, count, high_first=True)
+    return _unpack([words, require_shape(codebook, (2**bits,))], bits, count, "float32")
 
 
 def unpack_rows(words: Operand, order: tuple[int, ...]) -> Operand:
@@ -70,24 +70,23 @@ def transpose_codes(words: Operand) -> Operand:
     return derive(_BandedPiece, [transposed], transposed.shape, words.dtype)
 
 
-def _unpack(operands: list[Operand], bits: int, count: int | None, **fields: object) -> Operand:
+def _unpack(operands: list[Operand], bits: int, count: int | None, dtype: str, **fields: object) -> Operand:
     words = operands[0]
     if count is None:
         count = divide_rounding_up(words.shape[-1] * word_bits(words), bits)
     expected = (*words.shape[:-1], divide_rounding_up(count * bits, word_bits(words)))
     if words.shape != expected:
         raise misfit_error(words, expected)
-    return derive(_UnpackedPiece, operands, (*words.shape[:-1], count), "float32", bits=bits, **fields)
+    return derive(_UnpackedPiece, operands, (*words.shape[:-1], count), dtype, bits=bits, reads_as=dtype, **fields)
 
 
 class _UnpackedPiece(DerivedPiece):
     """Codes, decoded into a new array. A second operand is the codebook, which has the level of each code."""
 
     bits: int
+    reads_as: str
     offset: int = 0
     """What is added to integer codes."""
-    float_dtype: str | None = None
-    """The dtype of the codes, if they are floats."""
     high_first: bool = False
 
     @property
@@ -96,26 +95,19 @@ class _UnpackedPiece(DerivedPiece):
         return (1,) * (len(self.shape) - 1) + (codes_in_whole_words,)
 
     def compute(self, box: Region) -> Array:
-        from ckptool.kernels.unpacking import decode_bit_stream
+        from ckptool.kernels.unpacking import decode_with_codebook, unpack_bit_stream
 
         words = self.operands[0]
         columns = box[-1]
         first_word = columns.start * self.bits // word_bits(words)
         stop_word = divide_rounding_up(columns.stop * self.bits, word_bits(words))
         stored = words.read((*box[:-1], range(first_word, stop_word)))
-        values = decode_bit_stream(stored, self.bits, self._read_levels(), high_first=self.high_first)
-        return values[..., : len(columns)]
-
-    def _read_levels(self) -> Array:
-        """Return the float32 value of each code."""
-        import numpy as np
-
         if len(self.operands) > 1:
-            return self.operands[1].read().astype(np.float32)
-        codes = np.arange(2**self.bits, dtype=np.uint8)
-        if self.float_dtype:
-            return codes.view(array_dtype(self.float_dtype)).astype(np.float32)
-        return codes.astype(np.float32) + self.offset
+            return decode_with_codebook(stored, self.bits, self.operands[1].read())[..., : len(columns)]
+        codes = unpack_bit_stream(stored, self.bits, high_first=self.high_first).view(array_dtype(self.reads_as))
+        if self.offset:
+            codes += self.offset
+        return codes[..., : len(columns)]
 
 
 class _UnpackedRowsPiece(DerivedPiece):
@@ -239,13 +231,13 @@ class _ScaledPiece(DerivedPiece):
     def compute(self, box: Region) -> Array:
         import numpy as np
 
-        from ckptool.kernels.unpacking import apply_to_blocks, copy_as_float32
+        from ckptool.kernels.casting import copy_as_float32
+        from ckptool.kernels.unpacking import apply_to_blocks, can_subtract_as_bytes
 
         codes = self.operands[0]
         values = codes.read(box)
         # Only an unpacked array is sure to be ours to overwrite.
-        if not isinstance(codes.entry.pieces[0], _UnpackedPiece):
-            values = copy_as_float32(values)
+        is_ours = isinstance(codes.entry.pieces[0], _UnpackedPiece | _UnpackedRowsPiece)
 
         block = self.block
         blocks = []
@@ -256,11 +248,19 @@ class _ScaledPiece(DerivedPiece):
             blocks[-1] = range(int(groups.min()), int(groups.max()) + 1)
             block = (*block[:-1], 1)
         for operation, operand in zip(self.operations, self.operands[1:], strict=False):
-            factors = copy_as_float32(operand.read(tuple(blocks)))
+            factors = operand.read(tuple(blocks))
+            if operation == "subtract" and can_subtract_as_bytes(values, factors):
+                values = (values if is_ours else values.copy()).view(np.int8)
+                factors = factors.astype(np.int8, order="C")
+            else:
+                if not is_ours or values.dtype != np.float32:
+                    values = copy_as_float32(values)
+                factors = copy_as_float32(factors)
+            is_ours = True
             if groups is not None:
                 factors = factors.take(groups - blocks[-1].start, axis=-1)
             apply_to_blocks(getattr(np, operation), values, factors, box=box, block=block)
-        return values
+        return values.astype(np.float32, copy=False)
 
     def _read_reordered_groups(self, columns: range) -> Array | None:
         """Return the group of each of `columns`, or None if the groups are runs of neighbouring columns."""
