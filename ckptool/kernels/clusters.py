@@ -24,6 +24,8 @@ SKETCH_COLUMNS = 32
 """So many of a table's columns tell well enough where to look for clusters."""
 _ROWS_PER_STEP = 2048
 """So many rows of those columns stay in the processor's cache."""
+_VALUES_PER_STEP = 128 * 1024
+"""So many values of whole rows do."""
 _MAX_TRIES = 24
 _MAX_GROUPS = 6
 _MAX_GROUP_ROWS = 64
@@ -206,14 +208,26 @@ def match_rows(
         if not len(near):
             draws.append(Draws([], 0))
             continue
-        scores = copy_as_floats(rows[near], np.float32) / np.float32(std)
-        shared = np.abs(scores @ scale.middle) / (np.linalg.norm(scale.middle) or 1)
+        products, largest = _score_rows(rows, near, std, scale.middle)
+        shared = np.abs(products) / (np.linalg.norm(scale.middle) or 1)
         worst = np.maximum(deviations[near], shared)
         is_drawn = np.zeros(len(rows), bool)
-        is_drawn[near] = (worst <= _DEVIATIONS) & (np.abs(scores).max(axis=1) <= _MAX_NORMAL_VALUE)
+        is_drawn[near] = (worst <= _DEVIATIONS) & (largest <= _MAX_NORMAL_VALUE)
         near_misses = int(np.count_nonzero(worst <= 2 * _DEVIATIONS) - np.count_nonzero(is_drawn))
         draws.append(Draws(list(find_ranges(is_drawn, first_row)), near_misses))
     return Matches(list(find_ranges(is_clustered, first_row)), draws)
+
+
+def _score_rows(rows: Array, chosen: Array, std: float, middle: Array) -> tuple[Array, Array]:
+    """Return each chosen row's dot product with `middle`, and its largest magnitude, both in units of `std`."""
+    products, largest = np.empty((2, len(chosen)), np.float32)
+    height = max(1, _VALUES_PER_STEP // rows.shape[1])
+    for start in range(0, len(chosen), height):
+        step = slice(start, start + height)
+        scores = copy_as_floats(rows[chosen[step]], np.float32)
+        products[step] = np.vecdot(scores, middle)
+        largest[step] = np.abs(scores, out=scores).max(axis=1)
+    return products / std, largest / std
 
 
 def _measure_distances(rows: Array, point: Array) -> Array:

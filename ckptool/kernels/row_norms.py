@@ -129,7 +129,8 @@ def _compute_norms(matrix: Array) -> tuple[Array, Array]:
     l2 = np.zeros(len(matrix))
     finite = np.full(len(matrix), matrix.shape[1])
     is_ordinary = np.zeros(len(matrix), bool)
-    if matrix.dtype.name in _ROUGH_DTYPES and matrix.flags.aligned and matrix.flags.c_contiguous:
+    has_unranked_rows = len(matrix) > 2 * RANKED_ROWS
+    if has_unranked_rows and matrix.dtype.name in _ROUGH_DTYPES and matrix.flags.aligned and matrix.flags.c_contiguous:
         l2 = np.sqrt(multiply_rows(matrix, matrix), dtype=np.float64)
         ranked = np.sort(l2[(l2 > _ROUGH_RANGE[0]) & (l2 < _ROUGH_RANGE[1])])
         if len(ranked) > RANKED_ROWS:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from math import prod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -92,7 +92,7 @@ class _TextEncoder(Encoder):
         return f"# {label}\t{selection.dtype}\t{list(selection.shape)}\n".encode()
 
     def _encode_values(self, record: Record, values: Array) -> bytes:
-        return _join_into_rows(format_as_text(values), record, separator="\t", end_row=_end_line)
+        return _join_into_rows(format_as_text(values), record, "\t".join, separator="\t", end_row=_end_line)
 
 
 class _CsvEncoder(Encoder):
@@ -102,7 +102,7 @@ class _CsvEncoder(Encoder):
     suffixes = (".csv",)
 
     def _encode_values(self, record: Record, values: Array) -> bytes:
-        return _join_into_rows(_format_as_csv(values), record, separator=",", end_row=_end_line)
+        return _join_into_rows(_format_as_csv(values), record, ",".join, separator=",", end_row=_end_line)
 
 
 class _JsonEncoder(Encoder):
@@ -139,7 +139,7 @@ class _JsonEncoder(Encoder):
                 return "]" * full_lists + "}\n"
             return "]" * full_lists + "," + "[" * full_lists
 
-        return _join_into_rows(_format_as_json(values), record, separator=",", end_row=close_lists)
+        return _join_into_rows(_list_json_items(values), record, _join_as_json, separator=",", end_row=close_lists)
 
 
 class _RawEncoder(Encoder):
@@ -200,19 +200,22 @@ def choose_value_format(name: str | None, path: str | None) -> type[Encoder]:
     raise UsageError("the name does not say which format to write", path=path, hint=hint)
 
 
-def _join_into_rows(words: list[str], record: Record, *, separator: str, end_row: Callable[[int], str]) -> bytes:
-    """Join the words for a record's values, which may start and stop in the middle of a row of the last axis.
+def _join_into_rows(
+    items: list[Any], record: Record, join: Callable[[list[Any]], str], *, separator: str, end_row: Callable[[int], str]
+) -> bytes:
+    """Join the items for a record's values, which may start and stop in the middle of a row of the last axis.
 
+    `join` gives the text of some items of one row, with `separator` between them.
     `end_row` returns what follows a row, given how many values of the selection have been written by then.
     """
     shape = record.selection.shape
     row_length = shape[-1] if shape else 1
     parts = []
     start = 0
-    while start < len(words):
+    while start < len(items):
         left_in_row = row_length - (record.offset + start) % row_length
-        stop = min(len(words), start + left_in_row)
-        parts.append(separator.join(words[start:stop]))
+        stop = min(len(items), start + left_in_row)
+        parts.append(join(items[start:stop]))
         written_values = record.offset + stop
         parts.append(end_row(written_values) if written_values % row_length == 0 else separator)
         start = stop
@@ -261,16 +264,20 @@ def _format_as_csv(values: Array) -> list[str]:
     return format_numbers(values)
 
 
-def _format_as_json(values: Array) -> list[str]:
-    """Return each value, in C order, as JSON. A float that is parsed as a double equals the stored value exactly."""
+def _list_json_items(values: Array) -> list[Any]:
+    """Return each value, in C order, as an item for `_join_as_json`. A float becomes the double that equals it."""
     flat = widen_to_numpy(values).reshape(-1)
-    items = flat.tolist()
+    items: list[Any] = flat.tolist()
     if flat.dtype == object or flat.dtype.kind == "c":
-        return [to_json(item).decode() for item in items]
+        return [msgspec.Raw(to_json(item)) for item in items]
     if flat.dtype.kind == "f":
         for position in _find_nonfinite(flat):
             items[position] = to_json_types(items[position])
-    return _split_json_list(msgspec.json.encode(items))
+    return items
+
+
+def _join_as_json(items: list[Any]) -> str:
+    return msgspec.json.encode(items)[1:-1].decode()
 
 
 def format_numbers(values: Array) -> list[str]:
@@ -283,7 +290,7 @@ def format_numbers(values: Array) -> list[str]:
     if flat.dtype.kind == "c" or not flat.size:
         return [str(value) for value in flat]
     # msgspec has no float32, and would write 17 digits where 8 do. NumPy finds the digits several times as slowly.
-    words = _split_json_list(orjson.dumps(np.ascontiguousarray(flat), option=orjson.OPT_SERIALIZE_NUMPY))
+    words = orjson.dumps(np.ascontiguousarray(flat), option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].decode().split(",")
     # orjson writes a NaN or an infinity as null.
     for position in _find_nonfinite(flat):
         words[position] = str(flat[position])
@@ -312,11 +319,6 @@ def _format_csv_string(value: bytes) -> str:
 def _find_nonfinite(flat: Array) -> list[int]:
     positions: list[int] = np.flatnonzero(~np.isfinite(flat)).tolist()
     return positions
-
-
-def _split_json_list(encoded: bytes) -> list[str]:
-    """Return the items of a JSON list, none of which may hold a comma."""
-    return encoded[1:-1].decode().split(",")
 
 
 def print_previews(previews: Iterable[Preview]) -> None:
