@@ -41,10 +41,10 @@ _MAX_STACKED_STD = 1e140
 """Outside these bounds the squares of a stacked row may have vanished or overflowed, so it is summarised alone."""
 
 _MIN_COMPARED_VALUES = 32 * 1024
-_MAX_COMPARED_BINS = 48
+_MAX_COMPARED_BINS = 32
 """With fewer values or more bins, a histogram is counted faster by sorting."""
-_COMPARED_VALUES = 64 * 1024
-"""Only this many values are compared at a time, so that the answers stay in the processor's cache."""
+_BYTES_PER_COMPARISON = 768 * 1024
+"""The values that are compared at a time, and their answers, take this much and so stay in the processor's cache."""
 _SAMPLE_VALUES = 1024
 _SAMPLE_OUTLIERS = 1
 """So many values at each end of a sample have no say in which bins are compared."""
@@ -377,7 +377,7 @@ def _count_by_sorting(values: Array, bounds: Array) -> Array:
     """Return how many values of a flat array lie from each of some ascending bounds up to the next."""
     ordered = copy_as_floats(values, np.float32 if is_exact_in_float32(values) else np.float64)
     ordered.sort()
-    below = ordered.astype(np.float64, copy=False).searchsorted(bounds)
+    below = ordered.searchsorted(bounds)
     counts: Array = below[1:] - below[:-1]
     return counts
 
@@ -387,23 +387,24 @@ def _count_by_comparing(values: Array, bounds: Array) -> Array:
 
     Every value is compared with the bounds of those bins, and only the values outside them are sorted.
     """
+    # No float32 lies between a bound and the bound rounded up, so the same values are below both.
+    nearest = bounds.astype(np.float32)
+    bounds = np.where(nearest < bounds, np.nextafter(nearest, np.float32(np.inf)), nearest)
     sample = np.sort(values[:: values.size // _SAMPLE_VALUES | 1].astype(np.float32))
     sample_bins = bounds.searchsorted(sample[[_SAMPLE_OUTLIERS, -1 - _SAMPLE_OUTLIERS]], side="right") - 1
     first, last = sample_bins.clip(0, len(bounds) - 2).tolist()
     if last - first >= _MAX_COMPARED_BINS:
         return _count_by_sorting(values, bounds)
-    # No float32 lies between a bound and the bound rounded up, so the same values are below both.
-    exact = bounds[first : last + 2, None]
-    nearest = exact.astype(np.float32)
-    rounded_up = np.where(nearest < exact, np.nextafter(nearest, np.float32(np.inf)), nearest)
+    compared = bounds[first : last + 2, None]
+    step_size = _BYTES_PER_COMPARISON // (4 + len(compared))
     is_quick_to_widen = values.dtype.name in ("bfloat16", "float32")
-    answers = np.empty((len(exact), _COMPARED_VALUES), bool)
+    answers = np.empty((len(compared), step_size), bool)
     counts = np.zeros(len(bounds) - 1, np.int64)
     outside = []
-    for start in range(0, values.size, _COMPARED_VALUES):
-        step = values[start : start + _COMPARED_VALUES]
+    for start in range(0, values.size, step_size):
+        step = values[start : start + step_size]
         floats = step.astype(np.float32, copy=False) if is_quick_to_widen else copy_as_floats(step, np.float32)
-        is_below = np.less(floats, rounded_up, out=answers[:, : floats.size]).view(np.uint8)
+        is_below = np.less(floats, compared, out=answers[:, : floats.size]).view(np.uint8)
         # A value is in a bin if its two bounds give different answers.
         counts[first : last + 1] += np.asarray(numkong.hamming(is_below[:-1], is_below[1:], "uint1"), np.int64)
         outside.append(floats.compress(is_below[0] == is_below[-1]))
