@@ -33,12 +33,15 @@ from ckptool.formats.unpickling.pickle_objects import (
     get_named_items,
 )
 
-_SCALAR_TYPES = frozenset({type(None), bool, int, float, str, bytes, Global, Blob})
+_PLAIN_TYPES = frozenset({type(None), bool, int, float, str})
+_SCALAR_TYPES = _PLAIN_TYPES | {bytes, Global, Blob}
 """The types of the unpickled values that hold no other values."""
 _NOT_PLAIN: Any = object()
 """`_to_plain_value` returns this where it has no answer, since None is a plain value."""
 
 _MAX_SHOWN_ARGS = 64
+_MAX_FLAT_ITEMS = 32
+"""A shared flat dict is looked at each time that it is reached, so this bounds that work."""
 _MAX_KEY_PARTS = 8
 _MAX_KEY_DEPTH = 2
 _COLLECTION_CONSTRUCTORS = {"torch.Size", "builtins.set", "builtins.frozenset"}
@@ -141,6 +144,9 @@ class _Walker:
             self._repeat_subtree(self._subtrees[id(node)], path)
         elif depth > limits.MAX_DEPTH:
             self.result.is_too_deep = True
+        elif _is_flat_dict(node):
+            if self._with_values:
+                self._add_flat_dict(path, node)
         elif not is_tensor(node):
             self._visit_children(node, self._expand(node, path), path, depth)
         elif self._with_tensors:
@@ -198,12 +204,28 @@ class _Walker:
         self._charge(_RESULT_COST + len(path))
         self._paths.append(path)
         self._leaves.append(leaf)
+        self._require_few_leaves()
+
+    def _require_few_leaves(self) -> None:
         if len(self._leaves) > limits.MAX_TENSORS:
             raise limits.limit_error(len(self._leaves), limits.MAX_TENSORS, "names or more", self._file)
 
     def _add_value(self, path: str, value: Any) -> None:
         self._charge_for_values(_measure_string(value))
         self._add_leaf(path, value)
+
+    def _add_flat_dict(self, path: str, node: PickledObject) -> None:
+        """Add the values of a flat dict as a visit to each would, but faster, since a log may have millions."""
+        name_cost = 0
+        for key, value in node.iter_items():
+            value_path = f"{path}.{key}"
+            self._paths.append(value_path)
+            self._leaves.append(value)
+            name_cost += _RESULT_COST + len(value_path)
+            if type(value) is str:
+                self._charge_for_values(len(value))
+        self._charge(name_cost)
+        self._require_few_leaves()
 
     def _add_list_of_values(self, path: str, scalars: list[Any] | tuple[Any, ...]) -> None:
         values = []
@@ -334,6 +356,17 @@ def _get_persistent_state(call: PickledObject) -> dict[str, Any]:
 def _measure_string(value: Any) -> int:
     """Return the length of text or bytes, and 0 for any other value."""
     return len(value) if type(value) in (str, bytes) else 0
+
+
+def _is_flat_dict(node: Any) -> bool:
+    """Return whether `node` is a small dict whose keys and values need no conversion, as in `{"loss": 0.5}`."""
+    return (
+        type(node) is PickledObject
+        and node.kind == "dict"
+        and 0 < len(node.keys_and_values) <= 2 * _MAX_FLAT_ITEMS
+        and not node.elements
+        and _PLAIN_TYPES.issuperset(map(type, node.keys_and_values))
+    )
 
 
 def _is_dict_and_slots(state: Any) -> bool:
