@@ -229,6 +229,9 @@ class InflatedSource(ByteSource):
                 return
         super().read_runs(offsets, run_bytes, buffer)
 
+    def require_unchanged(self) -> None:
+        self._deflated.require_unchanged()
+
     def read_available(self, offset: int, size: int) -> bytes:
         buffer = bytearray(max(0, min(size, self.size - offset)))
         return bytes(buffer[: self._fill_available(offset, memoryview(buffer))]) if buffer else b""

@@ -222,7 +222,7 @@ def test_a_forked_child_gets_an_error_and_is_not_aborted():
     tensor[0]
     if not (child := os.fork()):
         try:
-            tensor[0]
+            tensor[...]
         finally:
             os._exit(0 if isinstance(sys.exception(), ckptool.UnsupportedError) else 1)
     assert os.waitpid(child, 0)[1] == 0

@@ -10,6 +10,7 @@ import ckptool
 from ckptool.storage.local import LocalReader
 from tests.support.cases import assert_same, flip_bit
 from tests.support.files import save
+from tests.support.quantized import QUANTIZED_CASES
 
 VALUES = np.random.default_rng(0).random((600, 40), np.float32)
 
@@ -63,6 +64,14 @@ def test_loop_notices_a_replaced_file(tmp_path, name):
     os.replace(tmp_path / f"new-{name}", tmp_path / name)
     with pytest.raises(ckptool.ChangedError):
         tensor[1]
+
+
+@pytest.mark.parametrize("case", QUANTIZED_CASES, ids=repr)
+def test_rows_of_quantized_weights_are_those_of_the_library(case):
+    checkpoint = ckptool.open(case.path)
+    for name, values in case.arrays.items():
+        if values.ndim > 1:
+            case.assert_close(np.stack(list(checkpoint[name])), values)
 
 
 def damage_chunk(path, row):
