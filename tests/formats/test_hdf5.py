@@ -204,6 +204,15 @@ def test_the_library_is_asked_for_few_chunks_at_a_time(tmp_path, monkeypatch):
     assert max(sizes) == 4 * datasets._MAX_GROUP_CHUNKS
 
 
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_plain_and_gzip_chunks_are_read_without_the_library(tmp_path, monkeypatch, compression):
+    values = save_tiny_chunks(tmp_path / "w.h5", compression=compression)
+    monkeypatch.delattr(h5py.Dataset, "__getitem__")
+    tensor = ckptool.open(tmp_path / "w.h5")["w"]
+    assert_same(tensor[...], values)
+    assert_same(tensor.read(np.s_[7:4000, 3:6], verify=True), values[7:4000, 3:6])
+
+
 def test_a_chunk_that_skipped_its_filter_reads_as_it_is(tmp_path):
     with h5py.File(tmp_path / "w.h5", "w") as file:
         dataset = file.create_dataset("w", data=VALUES, chunks=(3, 4), compression="gzip")

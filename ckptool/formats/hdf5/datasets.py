@@ -18,6 +18,7 @@ import numpy as np
 
 from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError
+from ckptool.formats.hdf5.chunks import ChunkReader, make_chunk_reader
 from ckptool.formats.hdf5.container import Container, LinkResolver, Node, translate_h5py_errors
 from ckptool.storage.files import File
 from ckptool.storage.sources import ByteSource, ConcatenatedSource, SubSource, checksum_error
@@ -92,6 +93,7 @@ def make_piece(links: LinkResolver, node: Node, dtype: str) -> Piece:
         chunks=dataset.chunks,
         is_filtered=dataset.id.get_create_plist().get_nfilters() > 0,
         fletcher32=dataset.fletcher32,
+        chunk_reader=make_chunk_reader(node) if is_plain else None,
         unstored_error=_diagnose_unstored_values(node, min(stored_bytes, container.source.size)),
     )
 
@@ -171,6 +173,7 @@ class _LibraryPiece(Piece):
     chunks: Shape | None = None
     is_filtered: bool = False
     fletcher32: bool = False
+    chunk_reader: ChunkReader | None = None
     unstored_error: CkptoolError | None = None
     """An error if the file stores next to none of the values. A slice still reads."""
 
@@ -200,11 +203,15 @@ class _LibraryPiece(Piece):
         dtype = array_dtype(self.dtype)
         max_chunks = max(1, min(_MAX_GROUP_CHUNKS, _MAX_GROUP_BYTES // (prod(self.chunks) * dtype.itemsize)))
         if count_chunks(region, self.chunks) <= max_chunks:
-            return self._read_with_library(region)
+            return self._read_chunks(region)
         values = np.empty(region_shape(region), dtype)
         for positions in iter_chunk_groups(region, self.chunks, max_chunks):
-            values[positions] = self._read_with_library(subregion(region, positions))
+            values[positions] = self._read_chunks(subregion(region, positions))
         return values
+
+    def _read_chunks(self, region: Region) -> Array:
+        stored = self.chunk_reader.read(region) if self.chunk_reader else None
+        return self._read_with_library(region) if stored is None else self._convert(np.ascontiguousarray(stored))
 
     def _read_with_library(self, region: Region) -> Array:
         with translate_h5py_errors(self.container.source):
