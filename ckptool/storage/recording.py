@@ -8,6 +8,9 @@ from collections.abc import Hashable, Iterable
 from ckptool.storage.local import LOCAL, LocalReader, LocalStore
 from ckptool.storage.store import Identity
 
+_LOG_ENDINGS = (".out", ".err", "log", "stdout", "stderr")
+"""A search opens files so named, such as `slurm-123.out`, only to find that they are no checkpoints."""
+
 
 class RecordingStore(LocalStore):
     """A local store that remembers its first answer to each question, and can ask them all again.
@@ -39,7 +42,10 @@ class RecordingStore(LocalStore):
 
     def open_reader(self, path: str) -> LocalReader:
         reader = super().open_reader(path)
-        self._versions.setdefault(path, reader.identity)
+        if path.endswith(_LOG_ENDINGS):
+            self._outlines.setdefault(path, _outline(reader.identity))
+        else:
+            self._versions.setdefault(path, reader.identity)
         return reader
 
     def pin(self, versions: Iterable[tuple[str, Identity | None]]) -> None:

@@ -259,7 +259,7 @@ def test_a_step_waits_for_the_log_that_the_trainer_writes_last(run, following):
 
 def test_a_glance_finds_every_change_to_the_steps_but_none_in_a_growing_log(run):
     path = Path(save_step(run, 10))
-    (run / "train.log").write_text("step 10\n")
+    (run / "slurm-123.out").write_text("step 10\n")
     watcher = Watcher(lambda store: list_run_steps(store, [str(run)]).steps)
     changes = [
         lambda: (run / "checkpoint-20").mkdir(),
@@ -269,7 +269,7 @@ def test_a_glance_finds_every_change_to_the_steps_but_none_in_a_growing_log(run)
     ]
     for number, change in enumerate(changes, 2):
         steps = [sighting.step for sighting in watcher.look(time.time())]
-        (run / "train.log").write_text("step 10\n" * number)
+        (run / "slurm-123.out").write_text("step 10\n" * number)
         assert [(each.step, each.is_unchanged) for each in watcher.glance(time.time())] == [(s, True) for s in steps]
         change()
         assert watcher.glance(time.time()) is None
