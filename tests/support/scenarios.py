@@ -116,7 +116,8 @@ class Scenario:
     def of_fixture(cls, job, root, name, count=2):
         """On the largest tensors of a checkpoint that a real framework wrote, in a few blocks."""
         case = Case(name).copy_to(root / "in")
-        select = sorted(case.numbers, key=lambda name: case.numbers[name].nbytes)[-count:]
+        exportable = [name for name, values in case.numbers.items() if values.dtype != np.complex128]
+        select = sorted(exportable, key=lambda name: case.numbers[name].nbytes)[-count:]
         nbytes = sum(case.numbers[name].nbytes for name in select)
         return cls(job, root, case.path, Case(name).path, select, max(16, nbytes // 3), nbytes // 2)
 

@@ -159,12 +159,16 @@ def main():
         sys.exit("This Python hides SQLite's functions, so that its calls cannot be made to fail.")
     logging.disable()
     counts, findings = defaultdict(Counter), Findings()
-    for (job, make_scenario, iter_trials), deadline in iter_shares(_list_targets(), options.seconds):
+
+    def run_share(job, make_scenario, iter_trials, deadline):
         with scratch() as root:
             trials = shuffle(iter_trials(make_scenario(root)), options.seed)
             counts[job]["Possible"] += len(trials)
             for column, description, check in iter_until(deadline, trials):
                 counts[job].update(["Tried", column, findings.outcome(f"{job}: {column}: {description}", check)])
+
+    for (job, *target), deadline in iter_shares(_list_targets(), options.seconds):
+        counts[job].update([findings.outcome(f"{job}: with no fault", partial(run_share, job, *target, deadline))])
     print_table("Job", ["Possible", "Tried", *FAULTS, "EIO, no state", "Power cuts", "Findings"], counts)
     sys.exit(bool(findings.count))
 
