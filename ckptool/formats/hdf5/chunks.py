@@ -24,6 +24,9 @@ from ckptool.tensors.tiling import count_chunks, divide_rounding_up
 
 _MAX_CHUNK_BYTES = {(): 1024, (h5py.h5z.FILTER_DEFLATE,): 64 * 1024 * 1024}
 """The filters that are read here, with the size up to which that gains."""
+_MIN_CHUNKS = 4
+_MIN_BYTES = 64 * 1024
+"""The library is the faster for a read that has fewer chunks and fewer bytes."""
 _MAX_SPAN_BYTES = 8 * 1024 * 1024
 """The plain chunks of a region are taken from one read, if they lie within this many bytes."""
 _CHUNKS_PER_READ_CHUNK = 32
@@ -63,7 +66,10 @@ class ChunkReader:
 
     def read(self, region: Region) -> Array | None:
         """Return the values in `region` in the stored dtype, or None if the library must read them."""
-        self._touched_chunks += count_chunks(region, self._chunk)
+        count = count_chunks(region, self._chunk)
+        if count < _MIN_CHUNKS and count * self._chunk_bytes < _MIN_BYTES:
+            return None
+        self._touched_chunks += count
         if not has_unit_steps(region) or self._touched_chunks * _CHUNKS_PER_READ_CHUNK < prod(self._grid):
             return None
         with self._lock:
@@ -125,7 +131,7 @@ class ChunkReader:
         if span_bytes > min(_MAX_SPAN_BYTES, len(offsets) * self._container.source.max_gap_bytes):
             return None
         data = np.frombuffer(self._container.source.read(start, span_bytes), np.uint8)
-        return sliding_window_view(data, self._chunk_bytes)[offsets - start]
+        return np.asarray(sliding_window_view(data, self._chunk_bytes)[offsets - start])
 
     def _inflate(self, offsets: Array, sizes: Array) -> Array | None:
         """Return the bytes of these chunks, or None if one is damaged."""

@@ -15,6 +15,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import h5py
@@ -28,6 +29,7 @@ from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.sources import ByteSource, MemorySource, RawStream, SubSource
 
 _SUPERBLOCK_BYTES = 96
+_MAX_OPEN_DATASETS = 8
 
 _HEAP_SIGNATURE = b"GCOL\x01"
 _HEAP_HEADER_BYTES = 16
@@ -76,6 +78,8 @@ class Container:
             # Closing later than Python's own exit would call back into a dead interpreter.
             weakref.finalize(self, self.root.close)
             self.stream.use_superblock(self.root)
+        self.open_filtered = lru_cache(_MAX_OPEN_DATASETS)(partial(_open_without_chunk_cache, self.root))
+        """Gives a filtered dataset by its name. The latest stay open, since opening costs more than reading a row."""
 
     def _open(self) -> h5py.File:
         try:
@@ -96,6 +100,13 @@ class Container:
             if self.damage:
                 raise self.damage from error
             raise
+
+
+def _open_without_chunk_cache(root: h5py.File, name: bytes) -> h5py.Dataset:
+    """Open a dataset that keeps no values, so that each read of it comes from the file."""
+    access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+    access.set_chunk_cache(0, 0, 1.0)
+    return h5py.Dataset(h5py.h5d.open(root.id, name, access), readonly=True)
 
 
 class Node(NamedTuple):

@@ -214,8 +214,9 @@ class _LibraryPiece(Piece):
         return self._read_with_library(region) if stored is None else self._convert(np.ascontiguousarray(stored))
 
     def _read_with_library(self, region: Region) -> Array:
-        with translate_h5py_errors(self.container.source):
-            dataset = self.container.root[self.name]
+        container = self.container
+        with translate_h5py_errors(container.source):
+            dataset = container.open_filtered(self.name) if self.is_filtered else container.root[self.name]
             if dataset.dtype == object:
                 self._check_strings(dataset, region)
             return self._read_from(dataset, region)

@@ -134,7 +134,7 @@ class ZarrPiece(Piece):
 
     @property
     def is_costly_to_decode(self) -> bool:
-        return self.array.chunk_bytes <= _MAX_GROUPED_CHUNK_BYTES  # The array itself keeps larger chunks.
+        return self.array.chunk_bytes <= _DECODING_BYTES  # The array itself keeps larger chunks.
 
     def list_sources(self, region: Region) -> Sequence[File]:
         return list({*self.array.find_files(region), self.array.listing_file})
