@@ -4,12 +4,14 @@ import re
 import shlex
 import subprocess
 import sys
+from itertools import product
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 import ckptool
+from ckptool.jobs.diff import rule_search
 from tests.support.files import save
 from tests.support.jobs import command
 from tests.support.terminal import on_terminal, unwrap
@@ -236,3 +238,13 @@ def test_it_does_without_numpy(tmp_path):
     stderr = subprocess.run(line, capture_output=True, text=True, check=False).stderr
     assert "--rename" in stderr
     assert "numpy" not in stderr
+
+
+def test_thousands_of_unlike_names_take_few_passes(tmp_path, monkeypatch):
+    words = ["".join(letters) for letters in product("abcdefghijklm", repeat=3)]
+    a = save(tmp_path / "a", make({f"a{word}.{word}.weight": (2,) for word in words}))
+    b = save(tmp_path / "b", make({f"b{word}.{word}.weight": (2,) for word in words[1:]}))
+    passes, count_kinds = [], rule_search._count_kinds
+    monkeypatch.setattr(rule_search, "_count_kinds", lambda *args: passes.append(1) or count_kinds(*args))
+    assert ckptool.diff(a, b, keys=True).exit_code == 1
+    assert 0 < len(passes) < 100

@@ -38,6 +38,8 @@ _MAX_ENDINGS = 1000
 _MAX_PAIRS_OF_ENDING = 200
 _MAX_TRIED_EDITS = 48
 _MAX_ALTERNATIVES = 16
+_MAX_COUNTED_KINDS = 50_000
+"""To judge the edit of a single module takes a pass over all the kinds of names. This bounds those passes together."""
 
 
 class Rule(NamedTuple):
@@ -124,6 +126,7 @@ class RuleSearch:
         self._unpaired_a: dict[str, Shape] = {}
         self._unpaired_b: dict[str, Shape] = {}
         self._has_transposed = False
+        self._passes_left = 0
 
     def run(self) -> None:
         is_sampled = len(self._a) > _MAX_UNSAMPLED_NAMES and self._take_rules_of_sample()
@@ -131,6 +134,7 @@ class RuleSearch:
         unpaired_count = len(self._unpaired_b)
         if not (self._unpaired_a and unpaired_count) or (is_sampled and unpaired_count > _MAX_UNSAMPLED_NAMES):
             return
+        self._passes_left = _MAX_COUNTED_KINDS // len(list(group_layers(self._unpaired_a)))
         before = list(self.rules), self.original_names
         self._apply_known_rules()
         tried: set[tuple[_Edit, int]] = set()
@@ -244,6 +248,9 @@ class RuleSearch:
             return not renumbers  # One block of a model looks like the next.
         if renumbers and not (modules == {""} and self._keeps_order(edit)):
             return False
+        if not self._passes_left:
+            return False
+        self._passes_left -= 1
         # One layer proves little: BERT's head for masked words has a layer just like the pooler of its classifier.
         scope = re.compile(edit.format_pattern(edit.shared_length))
         depth = max(len(_NUMBER_PART.findall(name)) for name in suggestions[0][:2])
@@ -391,16 +398,10 @@ def _count_kinds(shapes: Mapping[str, Shape], scope: re.Pattern[str], depth: int
     """Count the tensors within `scope` and under at most `depth` numbers, by their last part and number of axes."""
     kinds: Counter[tuple[str, int]] = Counter()
     for names in group_layers({name: shapes[name] for name in filter(scope.match, shapes)}):
-        last_part, own_depth, is_derived = _describe_name(names[0])
-        if own_depth <= depth and not is_derived:
-            kinds[last_part, len(shapes[names[0]])] += len(names)
+        name = names[0]
+        if len(_NUMBER_PART.findall(name)) <= depth and not is_derived_buffer(name):
+            kinds["".join(_split(name)[-1:]), len(shapes[name])] += len(names)
     return kinds
-
-
-@lru_cache(maxsize=4 * _MAX_UNSAMPLED_NAMES)
-def _describe_name(name: str) -> tuple[str, int, bool]:
-    """Return its last part, how many numbers it lies under, and whether it is that of a derived buffer."""
-    return "".join(_split(name)[-1:]), len(_NUMBER_PART.findall(name)), is_derived_buffer(name)
 
 
 def _find_own_starts(names: Iterable[str], others: Collection[str]) -> list[str]:
