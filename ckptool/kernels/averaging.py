@@ -28,7 +28,7 @@ def average_blocks(blocks: Iterable[Array], count: int, dtype: str) -> Array:
     """Return the mean of `count` blocks, in `dtype`. It is not finite where a term is not, or the sum overflows."""
     terms = iter(blocks)
     first = next(terms)
-    total = _decode(first).astype(dtype, order="C")
+    total = copy_as_float32(first) if dtype == "float32" else _decode(first).astype(dtype, order="C")
     # In a sum that is no wider than its terms, a third of three equal values may not be that value.
     may_be_frozen = first.dtype == total.dtype
     is_frozen: Array | np.bool_ | None = None

@@ -79,19 +79,20 @@ def cast_floats(values: Array, target: str) -> tuple[Array, KindChanges | None]:
             result = _cast_to_byte_floats(values, target)
         elif dtype.itemsize == 2:
             result = _cast_to_16_bits(values, target, are_in_range=not may_change_kind)
+        elif values.dtype == np.float16 and target == "float32" and are_finite(values):
+            result = copy_as_float32(values)
         else:
-            result = copy_as_float32(values) if target == "float32" else values.astype(dtype)
+            result = values.astype(dtype)
         if not may_change_kind:
             return result, None
         return result, _count_kind_changes(values, result)
 
 
 def copy_as_float32(values: Array) -> Array:
-    """Return `values` as a new float32 array in C order."""
+    """Return `values` as a new float32 array in C order. A NaN may change its bits."""
     if values.dtype == _E2M1:  # With two more bits of mantissa these are E2M3, for which numkong has vector code.
         values = np.asarray(values.view(np.uint8) * np.uint8(4)).view(_E2M3)
-    # numkong is several times as fast on these, but changes the bits of some NaNs of float16.
-    if values.size and (values.dtype in (_E2M3, _E4M3) or (values.dtype == np.float16 and are_finite(values))):
+    if values.size and values.dtype in (_E2M3, _E4M3, np.float16):
         result = np.empty(values.shape, np.float32)
         numkong.astype(np.require(values, requirements=["C", "A"]).reshape(-1), "float32", out=result.reshape(-1))
         return result

@@ -13,6 +13,7 @@ _CACHE_LINE_BYTES = 64
 _BOX_BYTES = 256 * 1024
 """A box of this size stays in the processor's cache while it is reordered."""
 _MIN_VALUES_FOR_BOXES = 32 * 1024
+_ROWS_WORTH_WORDS = range(16, 1025)
 
 
 def make_contiguous(values: Array) -> Array:
@@ -40,8 +41,19 @@ def copy_values(target: Array, values: Array) -> None:
     values = values.squeeze().view(target.dtype)
     if values.size < _MIN_VALUES_FOR_BOXES or _list_fastest_axes(target)[0] == _list_fastest_axes(values)[0]:
         target[...] = values
+    elif values.ndim == 2 and values.itemsize == values.strides[0] == 1 and len(values) in _ROWS_WORTH_WORDS:
+        _transpose_bytes(target, values)
     else:
         _copy_in_boxes(target, values)
+
+
+def _transpose_bytes(target: Array, values: Array) -> None:
+    """Move four rows at a time as words, and then split those. NumPy takes as long to move a byte as a word."""
+    stop = len(values) // 4 * 4
+    target[stop:] = values[stop:]
+    words = make_contiguous(values[:stop].T.view("<u4").T)
+    for byte in range(4):
+        target[byte:stop:4] = words >> 8 * byte if byte else words
 
 
 def _list_fastest_axes(values: Array) -> list[int]:
