@@ -86,6 +86,7 @@ class HistogramFold(Fold[list[int], list[int]]):
     partial_type = list[int]
     result_type = list[int]
     order = "storage"
+    keeps_values = False
 
     def __init__(self, edges: Sequence[list[float]]) -> None:
         self._edges = edges
