@@ -46,7 +46,7 @@ _MAX_COMPARED_BINS = 32
 _BYTES_PER_COMPARISON = 768 * 1024
 """The values that are compared at a time, and their answers, take this much and so stay in the processor's cache."""
 _SAMPLE_VALUES = 1024
-_SAMPLE_OUTLIERS = 1
+_SAMPLE_OUTLIERS = 4
 """So many values at each end of a sample have no say in which bins are compared."""
 
 
