@@ -14,7 +14,7 @@ from ckptool.assembly.derived import DerivedPiece, Operand, derive, misfit_error
 from ckptool.assembly.views import reinterpret, reshape, transpose
 from ckptool.errors import CorruptError
 from ckptool.storage.urls import is_url
-from ckptool.tensors.dtypes import DTYPES, array_dtype
+from ckptool.tensors.dtypes import DTYPES, array_dtype, widen_to_numpy
 from ckptool.tensors.selection import Region, Shape, region_shape, select_all
 from ckptool.tensors.tiling import divide_rounding_up
 
@@ -249,6 +249,8 @@ class _ScaledPiece(DerivedPiece):
             block = (*block[:-1], 1)
         for operation, operand in zip(self.operations, self.operands[1:], strict=False):
             factors = operand.read(tuple(blocks))
+            if operation == "subtract" and codes.dtype in ("int2", "uint2", "int4", "uint4"):
+                values, factors, is_ours = widen_to_numpy(values), widen_to_numpy(factors), True
             if operation == "subtract" and can_subtract_as_bytes(values, factors):
                 values = (values if is_ours else values.copy()).view(np.int8)
                 factors = factors.astype(np.int8, order="C")
