@@ -121,21 +121,25 @@ class StepReader:
         step = opened.step
         if isinstance(opened.outcome, CkptoolError):
             return []
+        # Files such as `step-100.pt` share the log in their folder, which goes on beyond them.
+        name = os.path.basename(step.path)
+        shares_log = step.path in step.source.shards and read_counts(name)
+        until = step.step if shares_log and step.step is not None else math.inf
+        try:
+            return read_log(opened.outcome, step.step, find_start=lambda: self._find_end_of_logs(step), until=until)
+        except CkptoolError as error:
+            notes.warn(f"the log of a step cannot be read: {error}")
+            return None
+
+    def _find_end_of_logs(self, step: RunStep) -> int:
+        """Return the last step in the Trainer's logs of the readings before `step`. This goes through all of them."""
         logs = {
             reading.position: reading.log
             for reading in self.saved
             if reading.series == step.series and reading.position < step.position
         }
         ends = (log[-1].step or 0 for _, log in sorted(logs.items(), reverse=True) if log and not log[-1].is_own)
-        # Files such as `step-100.pt` share the log in their folder, which goes on beyond them.
-        name = os.path.basename(step.path)
-        shares_log = step.path in step.source.shards and read_counts(name)
-        until = step.step if shares_log and step.step is not None else math.inf
-        try:
-            return read_log(opened.outcome, step.step, after=next(ends, -1), until=until)
-        except CkptoolError as error:
-            notes.warn(f"the log of a step cannot be read: {error}")
-            return None
+        return next(ends, -1)
 
     def read_base(self, target: Target) -> Reading:
         """Scan the model that the run started from. A state pins it, and keeps what was found."""

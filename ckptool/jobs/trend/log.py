@@ -10,6 +10,7 @@ import math
 import posixpath
 import re
 from bisect import bisect_right
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -65,13 +66,15 @@ class _TrainerState(Struct):
     log_history: list[_Record] | None = None
 
 
-def read_log(checkpoint: Checkpoint, step: int | None, *, after: int, until: float) -> list[LogEntry]:
-    """Return what was logged later than step `after` and up to `until`, or else what the checkpoint records.
+def read_log(
+    checkpoint: Checkpoint, step: int | None, *, find_start: Callable[[], int], until: float
+) -> list[LogEntry]:
+    """Return what was logged after the step that `find_start` gives, up to `until`, or else the checkpoint's record.
 
     Raise if the Trainer's log is there but cannot be read.
     """
     if file := _find_trainer_state(checkpoint):
-        return _read_trainer_log(file, after, until)
+        return _read_trainer_log(file, find_start(), until)
     with suppress(CkptoolError):  # The scan reports damage.
         loss, rate = map(_to_number, read_loss_and_rate(checkpoint))
         if loss is not None or rate is not None:
