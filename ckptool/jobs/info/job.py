@@ -13,7 +13,7 @@ from ckptool.discovery.model_options import ModelOptions
 from ckptool.jobs.command_lines import format_command
 from ckptool.jobs.fit import list_misfits
 from ckptool.jobs.info.model import describe_model
-from ckptool.jobs.info.overview import describe_each, means_several
+from ckptool.jobs.info.overview import describe_each, find_several
 from ckptool.jobs.info.parameters import count_parameters
 from ckptool.jobs.info.results import Fields, Info, InfoRow, OptimizerState
 from ckptool.jobs.info.training import describe_training
@@ -63,9 +63,10 @@ def info(
     """
     options = ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter, adapter_scale=adapter_scale)
     targets = list_targets(checkpoint, options)
-    if isinstance(checkpoint, str | os.PathLike | Mapping) and not means_several(targets[0]):
-        return _describe(targets[0].open())
-    return describe_each(targets, _describe)
+    if not isinstance(checkpoint, str | os.PathLike | Mapping):
+        return describe_each(targets, _describe)
+    sources = find_several(targets[0])
+    return describe_each(targets, _describe, sources) if sources else _describe(targets[0].open())
 
 
 def _describe(opened: Checkpoint) -> Info:

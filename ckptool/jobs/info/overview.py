@@ -22,24 +22,30 @@ from ckptool.tables.rank_shares import PipelineStage
 from ckptool.text import format_count
 
 
-def means_several(target: Target) -> bool:
-    """Return whether a name is a pattern, and not one for the shards or the ranks of one checkpoint."""
+def find_several(target: Target) -> list[Source] | None:
+    """Return what a pattern matches. It is None for a plain name, and for the shards or the ranks of one checkpoint."""
     if target.is_open or not has_wildcards(target.name):
-        return False
+        return None
     from ckptool.discovery.choosing import find_matches
 
     store = target.new_store()
     with store.caching(), notes.silenced():
         if store.exists(target.name):
-            return False
+            return None
         sources = _find_sources(target)
         if len(sources) > 1:
-            return True
-        return not sources[0].has_ranks and any(map(store.is_folder, find_matches(store, target.name)))
+            return sources
+        has_folders = not sources[0].has_ranks and any(map(store.is_folder, find_matches(store, target.name)))
+        return sources if has_folders else None
 
 
-def describe_each(targets: Sequence[Target], describe: Callable[[Checkpoint], Info]) -> Report[InfoRow]:
-    """Return a row for each checkpoint that the targets mean. One that fails does not stop the others."""
+def describe_each(
+    targets: Sequence[Target], describe: Callable[[Checkpoint], Info], found: list[Source] | None = None
+) -> Report[InfoRow]:
+    """Return a row for each checkpoint that the targets mean. One that fails does not stop the others.
+
+    `found` has the sources of a lone target, if they are known.
+    """
     from ckptool.discovery.file_names import is_trainer_state
     from ckptool.discovery.inventory import iter_empty_matches, means_pattern
 
@@ -48,7 +54,7 @@ def describe_each(targets: Sequence[Target], describe: Callable[[Checkpoint], In
     for target in targets:
         try:
             with notes.silenced():  # The rows name what was chosen.
-                sources = _find_sources(target)
+                sources = found or _find_sources(target)
         except CkptoolError as error:
             rows.append(_make_failed_row(target.name, None, error))
             continue
