@@ -64,12 +64,15 @@ class ChunkReader:
         self._touched_chunks = 0
         self._lock = ProcessLock()
 
+    def expect(self, chunk_count: int) -> None:
+        """Take note of how many chunks are about to be read, in one call or in several."""
+        self._touched_chunks += chunk_count
+
     def read(self, region: Region) -> Array | None:
         """Return the values in `region` in the stored dtype, or None if the library must read them."""
         count = count_chunks(region, self._chunk)
         if count < _MIN_CHUNKS and count * self._chunk_bytes < _MIN_BYTES:
             return None
-        self._touched_chunks += count
         if not has_unit_steps(region) or self._touched_chunks * _CHUNKS_PER_READ_CHUNK < prod(self._grid):
             return None
         with self._lock:

@@ -202,7 +202,10 @@ class _LibraryPiece(Piece):
             return self._read_with_library(region)
         dtype = array_dtype(self.dtype)
         max_chunks = max(1, min(_MAX_GROUP_CHUNKS, _MAX_GROUP_BYTES // (prod(self.chunks) * dtype.itemsize)))
-        if count_chunks(region, self.chunks) <= max_chunks:
+        chunk_count = count_chunks(region, self.chunks)
+        if self.chunk_reader:
+            self.chunk_reader.expect(chunk_count)
+        if chunk_count <= max_chunks:
             return self._read_chunks(region)
         values = np.empty(region_shape(region), dtype)
         for positions in iter_chunk_groups(region, self.chunks, max_chunks):

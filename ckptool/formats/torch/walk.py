@@ -241,6 +241,8 @@ class _Walker:
             if _are_all_scalars(node):
                 if self._with_values:
                     self._add_list_of_values(path, node)
+            elif not self._with_values and all(map(_is_flat_dict, node)):
+                self._charge(_VISIT_COST * len(node))  # A log holds no tensor, so its items need no visit.
             else:
                 yield from enumerate(node)
         elif self._with_values and (value := _to_plain_value(self._file, node)) is not _NOT_PLAIN:
