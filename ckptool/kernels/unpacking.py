@@ -47,7 +47,7 @@ def unpack_bit_stream(words: Array, bits: int, *, high_first: bool = False) -> A
     pairs = np.empty((len(integers), 4), np.uint16)
     for position in range(4):
         pairs[:, position] = (integers >> (2 * bits * position)) & (4**bits - 1)
-    codes = (pairs & mask) | (pairs >> bits << 8)
+    codes: Array = (pairs & mask) | (pairs >> bits << 8)
     return codes.astype("<u2", copy=False).view(np.uint8).reshape(*words.shape[:-1], -1)
 
 
