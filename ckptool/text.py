@@ -5,7 +5,6 @@ Sizes, counts and shares are rounded for a person at a terminal, and exact for a
 
 from __future__ import annotations
 
-import base64
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -13,13 +12,14 @@ from typing import Any
 
 import msgspec
 
+from ckptool.patterns import compile_lazily
 from ckptool.storage.pathnames import quote_word
 
 # Control characters, line separators, marks that reorder text, and the surrogates by which Python stands in
 # for bytes that are not UTF-8.
-_UNSAFE_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNSAFE_CHARACTER = compile_lazily("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # The UTF-8 encodings of those unsafe characters that a JSON encoder leaves unescaped.
-_UNSAFE_IN_JSON = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]|\xe2\x81[\xa6-\xa9]")
+_UNSAFE_IN_JSON = compile_lazily(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]|\xe2\x81[\xa6-\xa9]")
 
 SPARKLINE_BARS = "▁▂▃▄▅▆▇█"
 
@@ -86,7 +86,9 @@ def to_json_types(value: Any) -> Any:
         try:
             return value.decode()
         except UnicodeDecodeError:
-            return {"base64": base64.b64encode(value).decode()}
+            from base64 import b64encode
+
+            return {"base64": b64encode(value).decode()}
     if isinstance(value, complex):
         return [to_json_types(value.real), to_json_types(value.imag)]
     if isinstance(value, list | tuple):

@@ -13,7 +13,7 @@ import typer
 from safetensors.numpy import load_file
 
 import ckptool
-from ckptool.cli.main import make_app
+from ckptool.cli.program import make_app
 from tests.support import conversions, pickles, runs
 from tests.support.cases import FIXTURES
 from tests.support.files import save

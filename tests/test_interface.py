@@ -8,7 +8,7 @@ import typer
 
 import ckptool
 from ckptool.cli.commands import Format, Sort
-from ckptool.cli.main import make_app
+from ckptool.cli.program import make_app
 from tests.support.files import save
 from tests.support.jobs import command, json_lines
 

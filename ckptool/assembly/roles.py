@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Literal, TypeAlias
 
+from ckptool.patterns import compile_lazily
 from ckptool.tables.table import Entry
 from ckptool.tensors.dtypes import DTYPES
 from ckptool.tensors.names import NO_DIGITS, Role
@@ -27,7 +28,7 @@ _Clue: TypeAlias = Literal[
 ]
 """What a name shows: a role, or a kind of tensor whose role depends on more than the name."""
 
-_OPTIMIZER_BRANCH = re.compile(
+_OPTIMIZER_BRANCH = compile_lazily(
     r"(?:^|[./])(?:\w+_)?(?:optimizers?|optim|opt_state)(?:_states?|_state_dict|_weights|_[a-z0-9]?)?[./]|^opt[./]",
     re.IGNORECASE,
 )
@@ -36,14 +37,14 @@ _TENSORFLOW_SLOT = "/.OPTIMIZER_SLOT/"
 """TensorFlow 2 names the optimizer's state for a variable after the variable, with this in between."""
 
 # The patterns below see names without their digits, so `Adam_1` is `Adam_` and `layers.0.w` is `layers..w`.
-_OPTIMIZER_SLOT = re.compile(
+_OPTIMIZER_SLOT = compile_lazily(
     r"""/(Adam|AdamW|Adagrad|Adadelta|Ftrl|Momentum|RMSProp)_?$ | /adam_[mv]$ | (^|/)beta_power_?$
     | \.(exp_avg|exp_avg_sq|max_exp_avg_sq|exp_avg_sq_row|exp_avg_sq_col|momentum_buffer|square_avg)$
     | (^|\.)state\..*\.step$
     """,
     re.VERBOSE,
 )
-_OPTIMIZER_WORD = re.compile(
+_OPTIMIZER_WORD = compile_lazily(
     r"""(^|[./_])(states?|param_groups|exp_avg|momentum|moments?|velocity|slots?|iterations?|learning_rate|adam\w*|fp32)
       ([./_:\d]|$)
     | (^|[./])(mu|nu|m|v|trace|_?vars|_?variables|step|count|iter|lr|sgd|master)([./:]|$)
@@ -51,13 +52,13 @@ _OPTIMIZER_WORD = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 """An optimizer's branch has one of these in some name."""
-_TRAINER_BRANCH = re.compile(
+_TRAINER_BRANCH = compile_lazily(
     r"(callbacks|loops|extra_state|metrics|(train_|val_)?data_?loader|(data_)?sampler|scaler|scheduler|rngs?)([./]|$)",
     re.IGNORECASE,
 )
 """A trainer saves its state under these keys, but a model may have modules of the same names."""
-_LOSS_SCALE = re.compile(r"growth|backoff|hysteresis|(loss|cur)_scale|good_steps|fin_steps")
-_TRAINER_STATE = re.compile(
+_LOSS_SCALE = compile_lazily(r"growth|backoff|hysteresis|(loss|cur)_scale|good_steps|fin_steps")
+_TRAINER_STATE = compile_lazily(
     r"""^(keras_api/metrics|(amp|grad|loss)_scaler)[./] | ^metrics/.*/vars/$
     | ^(scheduler|rngs?)(_state|_state_dict)([./]|$)
     | ^state\.rng[./]
@@ -68,8 +69,8 @@ _TRAINER_STATE = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_RANDOM_WORD = re.compile(r"random|generator", re.IGNORECASE)
-_COUNTER = re.compile(
+_RANDOM_WORD = compile_lazily(r"random|generator", re.IGNORECASE)
+_COUNTER = compile_lazily(
     r"""(^|[./])(global_step|save_counter|n_averaged|num_updates|best_\w+)$
     | ^((\w*state|trainer|training|meta)[./])?(\w+_)?
       (steps?|epochs?|iter|iterations?|loss|best|score|metric|acc|accuracy|lr|learning_rate|seed|tokens_seen)$
@@ -77,7 +78,7 @@ _COUNTER = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 """The names that are the trainer's only if they hold a single value."""
-_BUFFER = re.compile(
+_BUFFER = compile_lazily(
     r"""(^|[./])(
         running_mean | running_var | num_batches_tracked | moving_mean | moving_variance
       | (\w+_)?mask | masked_bias | tril
@@ -94,13 +95,13 @@ _BUFFER = re.compile(
     """,
     re.VERBOSE,
 )
-_PARAMETER = re.compile(r"[./](weight|bias|kernel)$")
-_ATTENTION_BIAS = re.compile(r"(attn|attention)\.bias$")
-_KERAS_NORMALIZATION = re.compile(r"(^|/)batch_normalization_?/vars/$")
-_BACKBONE_NORM = re.compile(
+_PARAMETER = compile_lazily(r"[./](weight|bias|kernel)$")
+_ATTENTION_BIAS = compile_lazily(r"(attn|attention)\.bias$")
+_KERAS_NORMALIZATION = compile_lazily(r"(^|/)batch_normalization_?/vars/$")
+_BACKBONE_NORM = compile_lazily(
     r"(^|\.)backbone\.+(conv_encoder|model|body)\.(.*\.)?(bn|downsample\.|normalization)\.(weight|bias)$"
 )
-_TENSORFLOW_SUFFIX = re.compile(r"(/\.ATTRIBUTES/VARIABLE_VALUE|:)$")
+_TENSORFLOW_SUFFIX = compile_lazily(r"(/\.ATTRIBUTES/VARIABLE_VALUE|:)$")
 
 
 def find_roles(entries: Mapping[str, Entry]) -> dict[str, Role]:

@@ -5,12 +5,13 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 
+from ckptool.patterns import compile_lazily
 from ckptool.render.terminal import STDERR, is_terminal
 
-_NAME_BOUNDARY = re.compile(r"(?<=/)(?=[^/])|(?<=[^./]\.)(?=[^.])")
+_NAME_BOUNDARY = compile_lazily(r"(?<=/)(?=[^/])|(?<=[^./]\.)(?=[^.])")
 """A part of a name ends with a slash or a lone dot. The dots of `{0..11}` and `[..., 0]` end nothing."""
-_WORD_BOUNDARY = re.compile(r"(?<=[_:=, -])(?=\w)")
-_PHRASE = re.compile(
+_WORD_BOUNDARY = compile_lazily(r"(?<=[_:=, -])(?=\w)")
+_PHRASE = compile_lazily(
     r"""(?:--[\w-]+ (?=[A-Z'"]))?(?:'[^']*'\S*|"[^"]*"\S*|`[^`]*`\S*|\[[^]]*]\S*|\S+(?: \([^ )]*\)\S*)?) *"""
 )
 """What reads best on one line: a word with its aside, a quotation, a shape, a flag with its value."""

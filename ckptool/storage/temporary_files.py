@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 import threading
 import weakref
 from collections.abc import Iterable
@@ -12,6 +11,8 @@ _STEP_BYTES = 1024 * 1024
 
 def measure_free_bytes() -> int:
     """Return how much room there is for temporary files, which is none if no folder takes them."""
+    import tempfile
+
     try:
         return shutil.disk_usage(tempfile.gettempdir()).free
     except OSError:
@@ -22,6 +23,8 @@ class TemporaryFile:
     """A file that any thread may read by position. It is gone once its last user lets go, or the process ends."""
 
     def __init__(self, content: Iterable[bytes] = ()) -> None:
+        import tempfile
+
         with tempfile.TemporaryFile() as file:
             self.size = sum(map(file.write, content))
             file.flush()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ckptool
-from ckptool.cli.main import make_app
+from ckptool.cli.program import make_app
 from tests.support.cases import Case, cut, flip_bit
 from tests.support.files import save
 from tests.support.jobs import command, json_lines

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ckptool.conventions import DECODER_LAYER_KEYS, ENCODER_LAYER_KEYS, LAYER_KEYS, WIDTH_KEYS, is_embedding, is_head
 from ckptool.jobs.fit.misfit import LAYER_NAME, Config, Kind, Misfit, Shapes
 from ckptool.jobs.fit.wrappers import unwrap
+from ckptool.patterns import compile_lazily
 from ckptool.tensors.names import natural_order
 from ckptool.tensors.selection import Shape
 from ckptool.text import format_count
@@ -82,7 +83,7 @@ _LAYER_NORMS = (
     r"\.\d+\.((input|post_attention)_layernorm|layernorm_before|final_layer_norm|output\.LayerNorm|ln_1|(layer_)?norm1)"
 )
 _UP_PROJECTIONS = r"\.\d+\.(mlp\.(up|gate)_proj|intermediate\.dense)"
-_NUMBERED = re.compile(r"\.\d+\.")
+_NUMBERED = compile_lazily(r"\.\d+\.")
 _LAYER_WIDTH_KEYS = "((en|de)coder|text|vision|true)_(hidden_size|embed_dim)|embed_dim"
 _OTHER_WIDTH_KEYS = r".*(hidden_(size|dim)|emb(ed(ding)?)?_(\w+_)?(size|dim|rank)|d_model|d_embed|width).*"
 _PADDING_KEYS = "(pad|make|additional|extra)_vocab.*|num_codebooks|cross_attention_layers"
@@ -128,16 +129,16 @@ def _iter_wrong_sizes(shapes: Shapes, counted: _Counted, config: Config) -> Iter
 
 # The ends of the model: its embedding, its last norm and its head
 
-_LANGUAGE_CLASS = re.compile(r"\w+(ForCausalLM|LMHeadModel|ForConditionalGeneration)")
-_TASK_CLASS = re.compile(r"\w+For(\w+Classification|QuestionAnswering)")
-_TOKEN_CLASS = re.compile(r"\w+(For(MaskedLM|CausalLM|CTC)|LMHeadModel)")
+_LANGUAGE_CLASS = compile_lazily(r"\w+(ForCausalLM|LMHeadModel|ForConditionalGeneration)")
+_TASK_CLASS = compile_lazily(r"\w+For(\w+Classification|QuestionAnswering)")
+_TOKEN_CLASS = compile_lazily(r"\w+(For(MaskedLM|CausalLM|CTC)|LMHeadModel)")
 _TEXT_MODEL_KEYS = {"max_position_embeddings", "pad_token_id"}
-_OTHER_EMBEDDING = re.compile("(?i)pos|type|norm|patch|cls|class")
-_TASK_HEAD_WORD = re.compile(r"(?<!pre_)classif|(?<!lm_)head|score|qa_outputs|logits|(final_layer|^cls)\.w")
+_OTHER_EMBEDDING = compile_lazily("(?i)pos|type|norm|patch|cls|class")
+_TASK_HEAD_WORD = compile_lazily(r"(?<!pre_)classif|(?<!lm_)head|score|qa_outputs|logits|(final_layer|^cls)\.w")
 _NO_TASK_HEADS = {"pre_classifier", "pooler", "projector", "lm_head", "cls"}
-_BERT_OR_WAV2VEC = re.compile(r"\.(embeddings\.word_embeddings|feature_projection)\.")
+_BERT_OR_WAV2VEC = compile_lazily(r"\.(embeddings\.word_embeddings|feature_projection)\.")
 """The families whose head is more than a tied weight."""
-_HEAD_WORD = re.compile(r"head|output|logits|proj_out|embed_out")
+_HEAD_WORD = compile_lazily(r"head|output|logits|proj_out|embed_out")
 
 
 def _iter_absent_ends(ends: Shapes, stacks: _Stacks, counted: _Counted, config: Config) -> Iterator[Misfit]:
@@ -216,25 +217,27 @@ def _lacks_head(ends: Shapes, stacks: _Stacks, config: Config) -> bool:
 
 # Layers
 
-_OTHER_MODALITY = re.compile(r"vision|visual|audio|speech_|image|qformer|resampler|projector|vqmodel|codec")
-_VISION_STACK = re.compile(r"(vision_(model|tower)\.encoder\.layers?|visual\.blocks)$")
+_OTHER_MODALITY = compile_lazily(r"vision|visual|audio|speech_|image|qformer|resampler|projector|vqmodel|codec")
+_VISION_STACK = compile_lazily(r"(vision_(model|tower)\.encoder\.layers?|visual\.blocks)$")
 _IRREGULAR_STACK_KEYS = r"(.*_)?(loops|cycles|repeats|block_configs|backbone_config)"
 """Such keys describe layers that are used twice, left empty, or counted by a detector's own rules."""
 _MAX_NAMED_LAYERS = 8
 
-_STAPLE = re.compile(
+_STAPLE = compile_lazily(
     r"(.*\.)?((q|k|v|o|qkv|in|out|up|down|gate|gate_up)_proj|attn\.(qkv|proj)|query|key|value|query_key_value|dense\w*"
     r"|c_(attn|proj|fc)|fc\d|w\d|[qkvo]|w[io](_\d)?|\w+_lin|lin\d|LayerNorm|(ln_|layer_norm)\d?"
     r"|(input|post_attention)_layernorm|(final|self_attn)_layer_norm|layernorm_(before|after))\.(weight|bias)"
 )
 """The tensors that no model leaves out of its first or last layer, as it may a norm, a shortcut or a downsampling."""
-_BETWEEN_LAYERS = re.compile("sampl|pool|merg|resiz")
-_OPTIONAL = re.compile(r"inv_freq|masked_bias|(attn|attention)\.bias$|num_batches_tracked|_extra_state|_scale$|cross")
-_NESTED_LAYER = re.compile(r"((\w+\.)*(layers?|blocks?)\.)?\d+\.")
+_BETWEEN_LAYERS = compile_lazily("sampl|pool|merg|resiz")
+_OPTIONAL = compile_lazily(
+    r"inv_freq|masked_bias|(attn|attention)\.bias$|num_batches_tracked|_extra_state|_scale$|cross"
+)
+_NESTED_LAYER = compile_lazily(r"((\w+\.)*(layers?|blocks?)\.)?\d+\.")
 _MAX_KINDS_OF_LAYER = 32
 """A stack with more has no pattern to break, and comparing them all would take quadratic time."""
 _SHARED_KEY_KEYS = "num_kv_shared_layers|attention_k_eq_v|kv_reuse_group|use_cla"
-_KEY_OR_VALUE = re.compile(r"\b[kv]_")
+_KEY_OR_VALUE = compile_lazily(r"\b[kv]_")
 
 
 def _find_counted_stacks(stacks: _Stacks, config: Config) -> _Counted:

@@ -5,7 +5,6 @@ Tied weights share their storage, or are stored twice although transformers load
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Hashable, Iterable
 from math import prod
 from typing import TypeAlias
@@ -16,6 +15,7 @@ from ckptool.conventions import is_embedding, is_head, is_head_tied
 from ckptool.errors import CkptoolError
 from ckptool.jobs.info.results import Fields
 from ckptool.jobs.model_copies import count_elements, find_model_copies
+from ckptool.patterns import compile_lazily
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.tables.pieces import get_subclass
 from ckptool.tables.table import Entry
@@ -23,17 +23,19 @@ from ckptool.text import format_count
 
 _Weights: TypeAlias = dict[str, Entry]
 
-_CLASS_WITHOUT_POOLER = re.compile(r"(Bert|(XLM)?Roberta|Camembert)For(MaskedLM|TokenClassification|QuestionAnswering)")
-_PRETRAINING_HEAD = re.compile(r"(^|\.)(pooler\.dense|cls\.seq_relationship)\.")
+_CLASS_WITHOUT_POOLER = compile_lazily(
+    r"(Bert|(XLM)?Roberta|Camembert)For(MaskedLM|TokenClassification|QuestionAnswering)"
+)
+_PRETRAINING_HEAD = compile_lazily(r"(^|\.)(pooler\.dense|cls\.seq_relationship)\.")
 
-_STACK_EMBEDDING = re.compile(r"(.*\.)?(?:en|de)coder\.embed_tokens\.weight")
+_STACK_EMBEDDING = compile_lazily(r"(.*\.)?(?:en|de)coder\.embed_tokens\.weight")
 """The group is the start of the name of the `shared.weight` that an encoder and a decoder both use."""
-_HEAD_BIAS = re.compile(r"(.*(?:predictions|lm_head)\.)decoder\.bias")
+_HEAD_BIAS = compile_lazily(r"(.*(?:predictions|lm_head)\.)decoder\.bias")
 """The heads of BERT and its kin keep their bias under this name, and again under the group's `bias`."""
-_ADAPTER_FACTOR = re.compile(r"(.+?)[._](?:lora[._]?(?:down|up|[AB]\b)|hada_w|lokr_w|oft_|[ab][12]\.weight$)")
+_ADAPTER_FACTOR = compile_lazily(r"(.+?)[._](?:lora[._]?(?:down|up|[AB]\b)|hada_w|lokr_w|oft_|[ab][12]\.weight$)")
 """A factor of a LoRA, or of its kin in LyCORIS. The group is the adapted module."""
-_ADAPTER_ALPHA = re.compile(r"(.+?)(?:[._]lora)?[._](?:network_)?alpha")
-_QUANTIZED_COPY = re.compile(r"(.+?)(?:_[Tt]ransposed|_quantized|(?:_DQ)?_Q\d)+")
+_ADAPTER_ALPHA = compile_lazily(r"(.+?)(?:[._]lora)?[._](?:network_)?alpha")
+_QUANTIZED_COPY = compile_lazily(r"(.+?)(?:_[Tt]ransposed|_quantized|(?:_DQ)?_Q\d)+")
 
 
 def count_parameters(checkpoint: Checkpoint, config: Fields) -> tuple[int | None, list[str]]:

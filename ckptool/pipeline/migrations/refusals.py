@@ -11,13 +11,14 @@ from msgspec.structs import replace
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.roles import find_roles
 from ckptool.conventions import TIE_KEY
+from ckptool.patterns import compile_lazily
 from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.migrations import FIRST_VERSION_WITH_VALUES
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selectors
 from ckptool.tensors.names import Role
 
-_NEWER_ROLE_WORD = re.compile(
+_NEWER_ROLE_WORD = compile_lazily(
     r"""^(opt|callbacks|loops|extra_state|metrics|(train_|val_)?data_?loader|(data_)?sampler|scaler|scheduler|rngs?
       |state\.rng)(?=\d*([./]|$))
     | rng_tracker_states | (torch|cpu|cuda|numpy|np|python)_rng(?!_state|_key) | (?<!seed_)generator(?=_state)
@@ -26,10 +27,10 @@ _NEWER_ROLE_WORD = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 """Version 4 has rules for these words that earlier versions lacked."""
-_OLD_OPTIMIZER_BRANCH = re.compile(
+_OLD_OPTIMIZER_BRANCH = compile_lazily(
     r"(^|[./])(\w+_)?(optimizers?|optim|opt_state)(_states?|_state_dict|_weights|_[a-z]?)?[./]", re.IGNORECASE
 )
-_OLD_TRAINER_BRANCH = re.compile(
+_OLD_TRAINER_BRANCH = compile_lazily(
     r"""((callbacks|loops|extra_state|metrics|(train_|val_)?data_?loader|scaler)[./] | (scheduler|rngs?)([./]|$))
     (?!(.*[./])?(weight|bias|kernel)$)
     """,

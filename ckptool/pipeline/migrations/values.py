@@ -10,7 +10,7 @@ from ckptool import notes
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.roles import find_roles
 from ckptool.errors import StateError
-from ckptool.kernels.moments import derive_l2_norm
+from ckptool.patterns import compile_lazily
 from ckptool.pipeline import encoding
 from ckptool.pipeline.encoding import Count, SavedError
 from ckptool.pipeline.journal import FIRST_VERSION_KEY, Journal
@@ -24,10 +24,10 @@ _NEWER_OPTIONS = ("roles", "rows", "transpose", "match", "folder", "model", "met
 """The keys that a job's description or its selection has gained since the command was first released."""
 _TORCHAO_CODES = (".qdata", ".int_data", ".float8_data")
 _INPUT_KEYS = ("checkpoint", "checkpoints", "runs")
-_RESULTS_KEY = re.compile(r"(?P<fold>.*)/results/(?P<first>\d+)")
-_WRITTEN_KEY = re.compile(r"(read|export)/(mark|results/\d+)")
+_RESULTS_KEY = compile_lazily(r"(?P<fold>.*)/results/(?P<first>\d+)")
+_WRITTEN_KEY = compile_lazily(r"(read|export)/(mark|results/\d+)")
 _KIND_CHANGES = ("overflowed", "infinities_made_nan", "nonfinite_made_finite")
-_ROWS_KEY = re.compile(r"rows/(?P<number>\d+)")
+_ROWS_KEY = compile_lazily(r"rows/(?P<number>\d+)")
 _ERROR_KIND_OF_STATUS = {"corrupt": "CorruptError", "missing": "MissingError"}
 
 
@@ -145,6 +145,8 @@ def _add_magnitudes(scan_row: dict[str, Any]) -> dict[str, Any]:
     """Return the row with `l2` and `abs_max`. They are None for complex values, which `scan` then reads again."""
     if scan_row.get("min") is None:
         return scan_row | {"l2": None, "abs_max": None}
+    from ckptool.kernels.moments import derive_l2_norm
+
     figures = encoding.decode(encoding.encode(scan_row), _ScanFigures)
     finite_count = max(0, figures.count - figures.nan - figures.inf)
     l2 = derive_l2_norm(finite_count, figures.mean, figures.std)
