@@ -6,14 +6,13 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptool.assembly.adapters.pieces import MergedPiece
 from ckptool.errors import UsageError
-from ckptool.kernels.casting import KindChanges, are_finite, cast_floats
+from ckptool.kernels.casting import KindChanges, are_finite, cast_floats, find_largest
 from ckptool.kernels.reordering import make_contiguous
 from ckptool.pipeline.encoding import Count
 from ckptool.pipeline.output import JournaledOutput
@@ -55,7 +54,7 @@ class Conversion:
         result, changes = cast_floats(values, self._cast_to)
         if changes and changes.overflowed and self._is_mask:
             # A mask's huge negative number means "as low as possible", which each dtype spells in its own way.
-            lowest = float(ml_dtypes.finfo(array_dtype(self._cast_to)).min)
+            lowest = -find_largest(array_dtype(self._cast_to))
             wide = values.astype(np.float64)
             result, changes = cast_floats(np.where(np.isfinite(wide) & (wide < lowest), lowest, wide), self._cast_to)
         if changes:
@@ -66,7 +65,7 @@ class Conversion:
         """Raise if the cast has made any value finite, infinite or NaN that was not."""
         hint = "Choose a wider `dtype=`, or leave the tensor out."
         if changes.overflowed and self._cast_to:
-            largest = float(ml_dtypes.finfo(array_dtype(self._cast_to)).max)
+            largest = find_largest(array_dtype(self._cast_to))
             raise self._error(f"finite values overflow {self._cast_to}, whose largest is {largest:g}", hint)
         if changes.infinities_made_nan or changes.nonfinite_made_finite:
             raise self._error(f"it has infinite values, and {self._cast_to} has no infinity", hint)

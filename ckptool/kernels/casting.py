@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, Literal
 
-import ml_dtypes
-import numkong
 import numpy as np
 from msgspec import Struct
 
@@ -33,9 +31,7 @@ _FULL_NAMES = {
     "fp8_e4m3": "float8_e4m3fn",  # The name in vLLM.
 }
 _NUMKONG_TARGETS: dict[str, Literal["bf16", "f16"]] = {"bfloat16": "bf16", "float16": "f16"}
-_E2M1 = array_dtype("float4_e2m1fn")
-_E2M3 = array_dtype("float6_e2m3fn")
-_E4M3 = array_dtype("float8_e4m3fn")
+_NUMKONG_SOURCES = ("float16", "float6_e2m3fn", "float8_e4m3fn")
 
 
 class KindChanges(Struct, frozen=True, gc=False):
@@ -57,6 +53,14 @@ def parse_target_dtype(name: str) -> str:
     if target not in _TARGETS:
         raise UsageError(f'cannot cast to "{name}"', hint=f"Choose from {', '.join(reversed(_TARGETS))}.")
     return target
+
+
+@cache
+def find_largest(dtype: np.dtype[Any]) -> float:
+    """Return the largest finite value of a dtype of floats."""
+    import ml_dtypes
+
+    return float(ml_dtypes.finfo(dtype).max)
 
 
 def are_finite(values: Array) -> bool:
@@ -90,9 +94,12 @@ def cast_floats(values: Array, target: str) -> tuple[Array, KindChanges | None]:
 
 def copy_as_float32(values: Array) -> Array:
     """Return `values` as a new float32 array in C order. A NaN may change its bits."""
-    if values.dtype == _E2M1:  # With two more bits of mantissa these are E2M3, for which numkong has vector code.
-        values = np.asarray(values.view(np.uint8) * np.uint8(4)).view(_E2M3)
-    if values.size and values.dtype in (_E2M3, _E4M3, np.float16):
+    # With two more bits of mantissa these are E2M3, for which numkong has vector code.
+    if values.dtype.type.__name__ == "float4_e2m1fn":
+        values = np.asarray(values.view(np.uint8) * np.uint8(4)).view(array_dtype("float6_e2m3fn"))
+    if values.size and values.dtype.isnative and values.dtype.type.__name__ in _NUMKONG_SOURCES:
+        import numkong
+
         result = np.empty(values.shape, np.float32)
         numkong.astype(np.require(values, requirements=["C", "A"]).reshape(-1), "float32", out=result.reshape(-1))
         return result
@@ -147,6 +154,8 @@ def _cast_to_16_bits(values: Array, target: str, *, are_in_range: bool) -> Array
         values = copy_as_float32(values)
     if not are_in_range or not values.size:
         return values.astype(array_dtype(target))
+    import numkong
+
     # numkong rounds as NumPy and ml_dtypes do, and faster. It differs in the bits of a NaN, which these lack.
     narrowed = numkong.astype(np.require(values, requirements=["C", "A"]).reshape(-1), _NUMKONG_TARGETS[target])
     return np.frombuffer(narrowed, array_dtype(target)).reshape(values.shape)
@@ -154,8 +163,8 @@ def _cast_to_16_bits(values: Array, target: str, *, are_in_range: bool) -> Array
 
 def _may_change_kind(values: Array, dtype: np.dtype[Any]) -> bool:
     """Return whether a value may be too large for `dtype`, or not finite. This is far cheaper than counting."""
-    largest = float(ml_dtypes.finfo(dtype).max)
-    holds_all = float(ml_dtypes.finfo(values.dtype).max) <= largest
+    largest = find_largest(dtype)
+    holds_all = find_largest(values.dtype) <= largest
     if values.size == 0 or (holds_all and dtype.itemsize > 2):
         return False
     if values.itemsize == 1:  # For these, the extremes cost more than counting.

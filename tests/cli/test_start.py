@@ -46,3 +46,12 @@ def test_a_lazy_pattern_is_compiled_on_first_use_with_its_flags():
     with pytest.raises(re.error):
         broken.match("")
     assert compile_lazily("a+", re.IGNORECASE).sub("-", "bAac") == "b-c"
+
+
+@pytest.mark.parametrize("arguments", [["verify"], ["read", "w[:1]", "--format", "csv"]])
+def test_a_job_that_computes_nothing_on_float32_imports_no_kernel_library(tmp_path, arguments):
+    np.savez(tmp_path / "model.npz", w=np.zeros(2, np.float32))
+    command = [sys.executable, "-c", _LIST_MODULES_AT_EXIT, arguments[0], tmp_path / "model.npz", *arguments[1:]]
+    code, *modules = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()[-1].split()
+    assert code == "0"
+    assert not {"ml_dtypes", "numkong"} & set(modules)

@@ -11,7 +11,7 @@ import pytest
 from blake3 import blake3
 
 import ckptool
-from ckptool.jobs import folds
+from ckptool.jobs import bundling
 from ckptool.pipeline.migrations.begun_work import plan_bundles_of_one_dtype
 from ckptool.reader.bundles import MAX_MEMBER_VALUES, MEMBERS, plan_bundles
 from tests.support.cases import cut, flip_bit
@@ -56,12 +56,12 @@ def counting_bundles():
         counts.append(len(bundles))
         return bundles
 
-    with mock.patch.object(folds, "plan_bundles", plan):
+    with mock.patch.object(bundling, "plan_bundles", plan):
         yield counts
 
 
 def without_bundles():
-    return mock.patch.object(folds, "plan_bundles", return_value=[])
+    return mock.patch.object(bundling, "plan_bundles", return_value=[])
 
 
 def run_both_ways(job):
@@ -219,7 +219,7 @@ def test_a_scan_that_began_with_bundles_of_one_dtype_keeps_them(job, tmp_path, m
         assert [positions[0] for positions, _ in bundles] == [0, MEMBERS, len(ARRAYS)]
         return f"{key}.bundles", bundles
 
-    with mock.patch.object(folds, "find_old_bundles", plan_as_version_2), suppress(ckptool.StoppedError):
+    with mock.patch.object(bundling, "find_old_bundles", plan_as_version_2), suppress(ckptool.StoppedError):
         job(run=ckptool.Run(tmp_path / "state", max_bytes=max_bytes))
     assert (tmp_path / "state").exists()
     assert job(run=ckptool.Run(tmp_path / "state")) == job()

@@ -11,8 +11,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from ckptool.errors import CkptoolError
+from ckptool.jobs.bundling import BundleFold, fold_with_bundles
 from ckptool.jobs.diff.comparison import Comparison
-from ckptool.jobs.folds import BundleFold, fold_with_bundles
 from ckptool.jobs.selections import order_by_storage, restore_order
 from ckptool.kernels.comparison import (
     Difference,

@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 from ckptool import notes
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import CkptoolError
+from ckptool.jobs.bundling import fold_with_bundles
 from ckptool.jobs.driver import Driver, Examiner
-from ckptool.jobs.folds import BundleSummaryFold, Histogram, HistogramFold, SummaryFold, fold_with_bundles
+from ckptool.jobs.folds import BundleSummaryFold, Histogram, HistogramFold, SummaryFold
 from ckptool.jobs.report import FailedRow, Report, RowOrder, list_errors
 from ckptool.jobs.scan.notable_rows import RowNormsFold
 from ckptool.jobs.scan.row import ScanRow, judge_scan, make_row, make_row_without_figures

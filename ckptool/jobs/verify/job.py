@@ -24,9 +24,9 @@ from ckptool.errors import (
     UsageError,
     short_path,
 )
+from ckptool.jobs.bundling import BundleFold, fold_with_bundles
 from ckptool.jobs.driver import Driver, Examiner
 from ckptool.jobs.fit import list_misfits
-from ckptool.jobs.folds import BundleFold, fold_with_bundles
 from ckptool.jobs.report import FailedRow, Report, Verdict, list_errors
 from ckptool.jobs.selections import (
     estimate_bytes,

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptool.errors import CkptoolError
-from ckptool.jobs.folds import BundleFold, fold_with_bundles
+from ckptool.jobs.bundling import BundleFold, fold_with_bundles
 from ckptool.jobs.selections import order_by_storage
 from ckptool.pipeline.engine import Engine
 from ckptool.pipeline.records import Fold, Record, WorkUnit
