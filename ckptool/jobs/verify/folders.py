@@ -16,6 +16,7 @@ from ckptool.pipeline.journal import Journal
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selected, Selectors
 from ckptool.reader.targets import Target
+from ckptool.storage.pathnames import has_wildcards
 from ckptool.storage.store import Store
 from ckptool.tensors.names import glob_matcher
 from ckptool.text import format_count
@@ -61,6 +62,8 @@ class Folders:
     def find(self, target: Target, store: Store) -> list[Source | CkptoolError] | None:
         """Return the checkpoints and the faults in a folder, or None if `target` means no folder that has any."""
         if target.is_open or store.is_file(target.name):
+            return None
+        if not (store.is_remote or store.is_folder(target.name) or has_wildcards(target.name)):  # Such as a prefix.
             return None
         from ckptool.discovery.inventory import count_ranks, drop_repeated, take_inventory
 
