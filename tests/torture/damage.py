@@ -158,6 +158,8 @@ def examine(path, readable, **model_options):
     is_reported = any(isinstance(each, ckptool.CkptoolError) for each in results) or any(
         not isinstance(error, ckptool.UnsupportedError) for error in rows.errors
     )
+    # A damaged length may put one file past a limit, which is told as a problem of the whole checkpoint.
+    is_reported |= bool(checkpoint.problems) and any(name not in values for name in readable)
     return {name: each for name, each in values.items() if not isinstance(each, ckptool.CkptoolError)}, is_reported
 
 
