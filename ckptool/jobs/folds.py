@@ -13,11 +13,10 @@ from msgspec import Struct
 
 from ckptool.errors import CkptoolError
 from ckptool.jobs.bundling import BundleFold
+from ckptool.kernels.histograms import count_in_bins, merge_counts
 from ckptool.kernels.statistics import (
     PlacedBlock,
     Summary,
-    count_in_bins,
-    merge_counts,
     merge_summaries,
     summarise_blocks,
     summarise_concatenated,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
 from msgspec import Struct
@@ -14,8 +13,9 @@ from ckptool.jobs.folds import Histogram, HistogramFold, SummaryFold
 from ckptool.jobs.notebook_display import Displayable
 from ckptool.jobs.report import abridge_result
 from ckptool.jobs.selections import estimate_bytes, make_work_unit, select_readable, start_shared_checks
+from ckptool.kernels.histograms import compute_bin_edges
 from ckptool.kernels.pooling import CellGrid
-from ckptool.kernels.statistics import Summary, compute_bin_edges
+from ckptool.kernels.statistics import Summary
 from ckptool.pipeline.engine import Engine, Run
 from ckptool.pipeline.memory_cache import MemoryCache
 from ckptool.pipeline.output import open_output, refuse_existing_output
@@ -187,8 +187,7 @@ def _pool_and_count(
     edges = compute_bin_edges(summary.min, summary.max, bins)
     fold = HistogramFold([edges])
     if cache.is_completed:
-        with ThreadPoolExecutor(engine.run.threads, "ckptool-count") as pool:
-            [counts] = fold.replay(cache, [0], pool)
+        [counts] = fold.replay(cache, [0], engine.threads.pool)
     else:
         [counts] = engine.fold_or_raise("histogram", fold, units)
     return summary, Histogram(edges, counts)

@@ -31,7 +31,7 @@ _FULL_NAMES = {
     "fp8_e4m3": "float8_e4m3fn",  # The name in vLLM.
 }
 _NUMKONG_TARGETS: dict[str, Literal["bf16", "f16"]] = {"bfloat16": "bf16", "float16": "f16"}
-_NUMKONG_SOURCES = ("float16", "float6_e2m3fn", "float8_e4m3fn")
+_NUMKONG_SOURCES = ("float16", "float6_e2m3fn", "float8_e4m3fn", "float8_e5m2")
 
 
 class KindChanges(Struct, frozen=True, gc=False):
@@ -105,7 +105,18 @@ def copy_as_float32(values: Array) -> Array:
         return result
     if values.itemsize == 1 and DTYPES[values.dtype.name].kind == "float":
         return cast_byte_floats(values, "float32")
-    return values.astype(np.float32, order="C")
+    with np.errstate(all="ignore"):
+        return values.astype(np.float32, order="C")
+
+
+def as_float32(values: Array) -> Array:
+    """Return `values` as float32, with no copy if they are that already."""
+    return values if values.dtype == np.float32 else copy_as_float32(values)
+
+
+def copy_as_floats(values: Array, dtype: type[np.floating[Any]]) -> Array:
+    """Return a copy in float32 or float64, which the caller may change."""
+    return copy_as_float32(values) if dtype is np.float32 else values.astype(dtype)
 
 
 def cast_byte_floats(values: Array, target: str) -> Array:

@@ -16,7 +16,8 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from ckptool.kernels.moments import copy_as_floats, multiply_rows
+from ckptool.kernels.casting import copy_as_float32
+from ckptool.kernels.moments import multiply_rows
 from ckptool.kernels.row_norms import RowRange, find_ranges
 from ckptool.tensors.dtypes import Array
 
@@ -224,7 +225,7 @@ def _score_rows(rows: Array, chosen: Array, std: float, middle: Array) -> tuple[
     height = max(1, _VALUES_PER_STEP // rows.shape[1])
     for start in range(0, len(chosen), height):
         step = slice(start, start + height)
-        scores = copy_as_floats(rows[chosen[step]], np.float32)
+        scores = copy_as_float32(rows[chosen[step]])
         products[step] = np.vecdot(scores, middle)
         largest[step] = np.abs(scores, out=scores).max(axis=1)
     return products / std, largest / std

@@ -11,7 +11,7 @@ from math import isqrt
 import numkong
 import numpy as np
 
-from ckptool.kernels.moments import copy_as_floats
+from ckptool.kernels.casting import as_float32, copy_as_float32
 from ckptool.tensors.dtypes import Array
 
 _MAX_TILE_MULTIPLICATIONS = 2**18
@@ -97,7 +97,7 @@ def _widen_float16(values: Array) -> Array:
     """Return float16 values as float32, and any others as they are. NumPy converts float16 ten times as slowly."""
     if values.dtype != np.float16:
         return values
-    return copy_as_floats(values, np.float32)
+    return copy_as_float32(values)
 
 
 def _narrow_float16(values: Array, dtype: np.dtype[np.generic]) -> Array:
@@ -112,12 +112,6 @@ def add_scaled(values: Array, update: Array, scale: float) -> Array:
     with np.errstate(all="ignore"):
         total = np.asarray(_widen_float16(values) + as_float32(update) * np.float32(scale))
         return _narrow_float16(total, values.dtype).astype(values.dtype, copy=False)
-
-
-def as_float32(values: Array) -> Array:
-    """Return floats of any width as float32."""
-    with np.errstate(all="ignore"):
-        return _widen_float16(values).astype(np.float32, copy=False)
 
 
 def multiply(first: Array, second: Array, out: Array | None = None) -> Array:

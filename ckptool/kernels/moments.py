@@ -11,8 +11,8 @@ import numkong
 import numpy as np
 from msgspec import Struct
 
-from ckptool.kernels.casting import cast_byte_floats
-from ckptool.tensors.dtypes import DTYPES, Array, widen_to_numpy
+from ckptool.kernels.casting import as_float32, copy_as_floats
+from ckptool.tensors.dtypes import Array, widen_to_numpy
 
 _ROW_VALUES = 512
 """Without vector instructions, rows of twice this length would put a standard deviation off by more than 1e-5."""
@@ -123,13 +123,6 @@ def is_exact_in_float32(values: Array) -> bool:
     return values.itemsize <= 2 or values.dtype == np.float32
 
 
-def copy_as_floats(values: Array, dtype: type[np.floating[Any]]) -> Array:
-    """Return a copy in float32 or float64, which the caller may change."""
-    if dtype is np.float32 and values.dtype.type in _NUMKONG_NAMES:
-        return np.asarray(numkong.astype(np.require(values, values.dtype.type, requirements="A"), "float32"))
-    return values.astype(dtype)
-
-
 def _choose_working_dtype(values: Array) -> type[np.floating[Any]]:
     return np.float32 if is_exact_in_float32(values) else np.float64
 
@@ -182,8 +175,8 @@ def measure_norms(a: Array, b: Array) -> Norms:
         chunk_b = b[start : start + _VALUES_PER_CONVERSION]
         norms = None
         if may_use_float32:
-            floats_a = _to_float32(chunk_a)
-            norms = _measure_as_stored(floats_a, floats_a if a is b else _to_float32(chunk_b))
+            floats_a = as_float32(chunk_a)
+            norms = _measure_as_stored(floats_a, floats_a if a is b else as_float32(chunk_b))
         total = merge_norms(total, norms or _measure_with_scaling(chunk_a, chunk_b))
     return total
 
@@ -196,12 +189,6 @@ def merge_norms(first: Norms, second: Norms) -> Norms:
         return Norms(a, b)
     cosine = sum(part.cosine * (part.a / a) * (part.b / b) for part in (first, second))
     return Norms(a, b, cosine)
-
-
-def _to_float32(values: Array) -> Array:
-    if values.itemsize == 1 and DTYPES[values.dtype.name].kind == "float":
-        return cast_byte_floats(values, "float32")
-    return values.astype(np.float32, copy=False)
 
 
 def _measure_as_stored(a: Array, b: Array) -> Norms | None:

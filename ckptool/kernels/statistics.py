@@ -1,4 +1,4 @@
-"""Summarises blocks of values by their extremes, moments, counts of special values and histograms, and merges those.
+"""Summarises blocks of values by their extremes, moments and counts of special values, and merges those.
 
 A large block is summarised alone. Small blocks of one dtype and size are stacked as the rows of a matrix and summarised
 together, since the cost of calling NumPy for each would far exceed that of the arithmetic.
@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numkong
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
@@ -21,9 +20,7 @@ from ckptool.kernels.moments import (
     Moments,
     compute_l2_norm,
     compute_moments,
-    copy_as_floats,
     derive_l2_norm,
-    is_exact_in_float32,
     merge_moments,
 )
 from ckptool.tensors.dtypes import DTYPES, Array, widen_to_numpy
@@ -39,15 +36,6 @@ _FLOATS_NARROWER_THAN_A_BYTE = ("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn
 _MIN_STACKED_STD = 1e-140
 _MAX_STACKED_STD = 1e140
 """Outside these bounds the squares of a stacked row may have vanished or overflowed, so it is summarised alone."""
-
-_MIN_COMPARED_VALUES = 32 * 1024
-_MAX_COMPARED_BINS = 32
-"""With fewer values or more bins, a histogram is counted faster by sorting."""
-_BYTES_PER_COMPARISON = 768 * 1024
-"""The values that are compared at a time, and their answers, take this much and so stay in the processor's cache."""
-_SAMPLE_VALUES = 1024
-_SAMPLE_OUTLIERS = 4
-"""So many values at each end of a sample have no say in which bins are compared."""
 
 
 class PlacedBlock(Struct, gc=False):
@@ -343,77 +331,3 @@ def _count_minimum(integers: Array, segment_minima: Array) -> int:
     if minimum == 0:
         return span.size - int(np.count_nonzero(span))  # This is twice as fast as comparing.
     return int(np.count_nonzero(span == minimum))
-
-
-# Histograms
-
-
-def compute_bin_edges(low: float, high: float, bins: int) -> list[float]:
-    """Return the edges of `bins` equal bins from `low` to `high`.
-
-    There are fewer bins where the range holds too few distinct floats, and one bin if `low` equals `high`.
-    """
-    low = float(low)
-    high = float(high)
-    # Near the ends of float64's range, `high - low` would overflow unless both are scaled down first.
-    scale = 0.25 if max(abs(low), abs(high)) > 1e300 else 1.0
-    inner_edges = (np.linspace(low * scale, high * scale, bins + 1)[1:-1] / scale).tolist()
-    distinct_edges = {edge for edge in inner_edges if low < edge < high}
-    return [low, *sorted(distinct_edges), high]
-
-
-def count_in_bins(values: Array, edges: list[float]) -> list[int]:
-    """Count the values in each bin. A bin includes its lower edge, and the last one its upper edge too."""
-    flat = values.ravel("K")
-    # A value is in a bin if it is below the next of these bounds, and not below the bin's own.
-    bounds = np.array([*edges[:-1], math.nextafter(edges[-1], math.inf)])
-    is_compared = flat.size >= _MIN_COMPARED_VALUES and is_exact_in_float32(flat)
-    with np.errstate(all="ignore"):
-        counts: list[int] = (_count_by_comparing if is_compared else _count_by_sorting)(flat, bounds).tolist()
-    return counts
-
-
-def _count_by_sorting(values: Array, bounds: Array) -> Array:
-    """Return how many values of a flat array lie from each of some ascending bounds up to the next."""
-    ordered = copy_as_floats(values, np.float32 if is_exact_in_float32(values) else np.float64)
-    ordered.sort()
-    below = ordered.searchsorted(bounds)
-    counts: Array = below[1:] - below[:-1]
-    return counts
-
-
-def _count_by_comparing(values: Array, bounds: Array) -> Array:
-    """Do so for many values that float32 holds exactly. Nearly all weights lie in a few bins, which a sample shows.
-
-    Every value is compared with the bounds of those bins, and only the values outside them are sorted.
-    """
-    # No float32 lies between a bound and the bound rounded up, so the same values are below both.
-    nearest = bounds.astype(np.float32)
-    bounds = np.where(nearest < bounds, np.nextafter(nearest, np.float32(np.inf)), nearest)
-    sample = np.sort(values[:: values.size // _SAMPLE_VALUES | 1].astype(np.float32))
-    sample_bins = bounds.searchsorted(sample[[_SAMPLE_OUTLIERS, -1 - _SAMPLE_OUTLIERS]], side="right") - 1
-    first, last = sample_bins.clip(0, len(bounds) - 2).tolist()
-    if last - first >= _MAX_COMPARED_BINS:
-        return _count_by_sorting(values, bounds)
-    compared = bounds[first : last + 2, None]
-    step_size = _BYTES_PER_COMPARISON // (4 + len(compared))
-    is_quick_to_widen = values.dtype.name in ("bfloat16", "float32")
-    answers = np.empty((len(compared), step_size), bool)
-    counts = np.zeros(len(bounds) - 1, np.int64)
-    outside = []
-    for start in range(0, values.size, step_size):
-        step = values[start : start + step_size]
-        floats = step.astype(np.float32, copy=False) if is_quick_to_widen else copy_as_floats(step, np.float32)
-        is_below = np.less(floats, compared, out=answers[:, : floats.size]).view(np.uint8)
-        # A value is in a bin if its two bounds give different answers.
-        counts[first : last + 1] += np.asarray(numkong.hamming(is_below[:-1], is_below[1:], "uint1"), np.int64)
-        outside.append(floats.compress(is_below[0] == is_below[-1]))
-    counts += _count_by_sorting(np.concatenate(outside), bounds)
-    return counts
-
-
-def merge_counts(earlier: list[int] | None, counts: list[int]) -> list[int]:
-    """Add a block's counts to those of the earlier blocks, if there were any."""
-    if not earlier:
-        return counts
-    return [a + b for a, b in zip(earlier, counts, strict=True)]

@@ -129,6 +129,8 @@ class Engine:
         self.run = run
         self.journal = Journal(None)
         self.progress = Progress(run.progress)
+        self.threads = Threads(run.threads)
+        """These serve every fold, since a job may have hundreds, and new threads take time and memory."""
         self.read_context = ReadContext()
         """What this run knows about the checksums of the checkpoint in hand."""
         self.is_resumed = False
@@ -175,6 +177,7 @@ class Engine:
                 state_file.close()
             if self._cluster:
                 self._cluster.close()
+            self.threads.close()
 
     def raise_if_fatal(self, error: CkptoolError) -> None:
         """Raise `error` if it must end the run, and return if it may stand in the report.
@@ -244,16 +247,13 @@ class Engine:
         reader = RecordReader(
             units,
             order=fold.order,
-            threads=self.run.threads,
             verify=fold.verify,
             block_bytes=max(1, self.run.block_bytes // fold.block_divisor),
             transform=fold.transform,
             read_context=self.read_context,
         )
-        if self._cluster:
-            reader.use_workers(self._cluster, fold.can_run_on_cluster)
-        elif not fold.keeps_values:
-            reader.use_workers(Threads(self.run.threads, _TASK_BLOCKS_WITHOUT_VALUES), fold.can_run_on_cluster)
+        self.threads.task_blocks = 1 if fold.keeps_values else _TASK_BLOCKS_WITHOUT_VALUES
+        reader.use_workers(self._cluster or self.threads, fold.can_run_on_cluster)
         return reader
 
     def _pause_between_batches(self) -> None:

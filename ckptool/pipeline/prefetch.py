@@ -10,7 +10,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Protocol, TypeAlias
@@ -247,12 +247,21 @@ class Threads:
 
     keeps_sequences_whole = False
 
-    def __init__(self, count: int, task_blocks: int = 1) -> None:
+    def __init__(self, count: int) -> None:
         self.count = count
-        self.task_blocks = task_blocks
+        self.task_blocks = 1
         self.max_tasks = 2 * count
         self._pool: ThreadPoolExecutor | None = None
+        self._futures: deque[Future[Task]] = deque()
+        """Those of the tasks under way."""
         keep_freed_memory()
+
+    @property
+    def pool(self) -> Executor:
+        """Its threads start when they are needed, and end with `close` or with this object."""
+        if self._pool is None:
+            self._pool = ThreadPoolExecutor(self.count, "ckptool-read")
+        return self._pool
 
     def start(self, task: Task, task_reader: TaskReader) -> Callable[[], Task]:
         nbytes = sum([read.record.nbytes for read in task if read.record])
@@ -260,14 +269,24 @@ class Threads:
         has_small_blocks = nbytes < tensor_count * min(_MIN_THREADED_BLOCK_BYTES, task_reader.block_bytes // 2)
         if self.count == 1 or has_small_blocks or any(read.sequential for read in task) or _has_small_pieces(task):
             return partial(task_reader.read, task)
-        if self._pool is None:
-            self._pool = ThreadPoolExecutor(self.count, "ckptool-read")
-        return self._pool.submit(task_reader.read, task).result
+        future = self.pool.submit(task_reader.read, task)
+        self._futures.append(future)
+        return partial(self._wait, future)
 
     def cancel(self) -> None:
+        while self._futures:
+            self._futures.pop().cancel()
+
+    def close(self) -> None:
+        """End the threads, without waiting. Others start if there is more to do."""
         if self._pool:
             self._pool.shutdown(wait=False, cancel_futures=True)
         self._pool = None
+
+    def _wait(self, future: Future[Task]) -> Task:
+        if future in self._futures:
+            self._futures.remove(future)
+        return future.result()
 
 
 class _RequestThreads:

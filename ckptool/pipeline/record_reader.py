@@ -93,7 +93,8 @@ class RecordReader:
         self._task_reader = TaskReader(
             block_bytes, verify, transform, ReadContext() if read_context is None else read_context
         )
-        self._workers: Workers = Threads(threads)
+        self._own_threads = Threads(threads)
+        self._workers: Workers = self._own_threads
         self._prefetcher: Prefetcher | None = None
         self.position = Position()
 
@@ -203,6 +204,7 @@ class RecordReader:
 
     def _stop_prefetching(self) -> None:
         self._workers.cancel()
+        self._own_threads.close()
         self._prefetcher = None
 
     def _peek(self) -> BlockRead:

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from ckptool.kernels.statistics import compute_bin_edges, count_in_bins
+from ckptool.kernels.histograms import compute_bin_edges, count_in_bins
 from ckptool.tensors.dtypes import DTYPES, array_dtype
 
 
@@ -66,3 +66,17 @@ def test_float32_values_next_to_an_edge_fall_on_their_own_side():
     edges = np.array(compute_bin_edges(-1, 2, 20), np.float32)[1:-1]
     values = np.concatenate([[-1, 2], edges, np.nextafter(edges, 9), np.nextafter(edges, -9)]).astype(np.float32)
     assert_counted_as_by_numpy(np.tile(values, 1000), 20)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int16", "uint16", "int8", "float8_e5m2", "float8_e8m0fnu"])
+def test_every_value_of_a_narrow_dtype_falls_on_its_own_side_of_any_edge(dtype):
+    dtype = array_dtype(dtype)
+    with np.errstate(all="ignore"):
+        every = np.arange(2**16).astype(f"u{dtype.itemsize}").view(dtype)
+        every = every[np.isfinite(every.astype(np.float64))]
+    exact = every.astype(np.float64)
+    rng = np.random.default_rng(0)
+    for end in rng.choice(exact, 40):
+        for other_end in (-end, 0, end * 4, end * -0.37, rng.choice(exact)):
+            within = every[(exact >= min(end, other_end)) & (exact <= max(end, other_end))]
+            assert_counted_as_by_numpy(np.resize(within, 70_000), 20)

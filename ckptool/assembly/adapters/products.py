@@ -64,7 +64,8 @@ class _KroneckerPiece(DerivedPiece):
     def compute(self, box: Region) -> Array:
         import numpy as np
 
-        from ckptool.kernels.low_rank import as_float32, multiply
+        from ckptool.kernels.casting import as_float32
+        from ckptool.kernels.low_rank import multiply
 
         outer, inner = self.operands
         height, width = inner.shape

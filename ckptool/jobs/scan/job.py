@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
 from ckptool import notes
@@ -27,7 +26,8 @@ from ckptool.jobs.selections import (
     start_shared_checks,
 )
 from ckptool.jobs.warnings import drop_reported, list_damage, warn_of_errors, warn_of_unreported
-from ckptool.kernels.statistics import Summary, compute_bin_edges
+from ckptool.kernels.histograms import compute_bin_edges
+from ckptool.kernels.statistics import Summary
 from ckptool.pipeline.engine import Engine, Run, start_job
 from ckptool.pipeline.memory_cache import MemoryCache
 from ckptool.pipeline.migrations.begun_work import fill_in_complex_figures, fill_in_untrained, find_old_cached_blocks
@@ -120,8 +120,6 @@ class Scanner(Examiner[ScanRow]):
         self._verify = verify
         cached_blocks = find_old_cached_blocks(engine.journal) or _CACHED_BLOCKS
         self._cache = MemoryCache(cached_blocks * engine.run.block_bytes)
-        self._counting_pool = ThreadPoolExecutor(engine.run.threads, "ckptool-count")
-        """Its threads end with this object. New ones for each group would hold more memory."""
 
     def estimate_bytes(self, checkpoint: Checkpoint) -> int:
         passes = 2 if self._histogram else 1
@@ -244,7 +242,7 @@ class Scanner(Examiner[ScanRow]):
         fold = HistogramFold(list(edges.values()))
         all_counts = self.engine.journal.load(f"{key}.counts", list[list[int]])
         if all_counts is None and self._cache.is_completed:
-            all_counts = fold.replay(self._cache, list(edges), self._counting_pool)
+            all_counts = fold.replay(self._cache, list(edges), self.engine.threads.pool)
             self.engine.journal.store(f"{key}.counts", all_counts)
         if all_counts is None:
             return self.engine.fold(f"{key}.histogram", fold, [make_work_unit(group[position]) for position in edges])

@@ -22,8 +22,8 @@ from ckptool.errors import CkptoolError
 from ckptool.jobs.scan.notable_rows import NotableRows, count_rows
 from ckptool.jobs.scan.row import ScanRow
 from ckptool.kernels import clusters
+from ckptool.kernels.casting import copy_as_float32
 from ckptool.kernels.clusters import SKETCH_COLUMNS, Cluster, Matches, Scale
-from ckptool.kernels.moments import copy_as_floats
 from ckptool.kernels.row_norms import RowRange
 from ckptool.pipeline.engine import Engine
 from ckptool.pipeline.records import Fold, Record, WorkUnit
@@ -205,7 +205,7 @@ class _Table:
         """Return a few rows, whose numbers ascend, as float32."""
         runs = [[row for _, row in run] for _, run in groupby(enumerate(rows), key=lambda pair: pair[1] - pair[0])]
         parts = [self._read((range(run[0], run[-1] + 1), range(self.width))) for run in runs]
-        return copy_as_floats(np.concatenate(parts), np.float32)
+        return copy_as_float32(np.concatenate(parts))
 
     def _read(self, region: Region) -> Array:
         selection = self._select_stored(region)
@@ -268,7 +268,7 @@ class _SketchFold(_TableFold[_Sketch]):
     partial_type = result_type = _Sketch
 
     def measure(self, rows: Array, first_row: int) -> _Sketch:
-        rows = copy_as_floats(rows, np.float32)
+        rows = copy_as_float32(rows)
         groups = [[first_row + row for row in group] for group in clusters.propose_groups(rows)]
         return _Sketch(groups, rows.sum(axis=0, dtype=np.float64).tolist())
 
