@@ -17,7 +17,7 @@ from ckptool import notes
 from ckptool.errors import CkptoolError, ClusterError, StateError, StoppedError, StorageError, UsageError
 from ckptool.pipeline import encoding
 from ckptool.pipeline.fold_state import FoldState, Progress, Snapshot
-from ckptool.pipeline.journal import Journal, StateFile
+from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.migrations.values import is_same_argument, take_up_state, without_unused_options
 from ckptool.pipeline.prefetch import Threads
 from ckptool.pipeline.record_reader import BLOCK_BYTES, RecordReader
@@ -153,6 +153,8 @@ class Engine:
     def open(self, job: dict[str, Any]) -> None:
         """Take up the state, which must be of `job`, and connect to the cluster."""
         if self.run.state is not None:
+            from ckptool.pipeline.state_file import StateFile
+
             self.journal = Journal(StateFile(self.run.state, restart=self.run.restart))
             take_up_state(self.journal, _iter_targets(job))
             self._require_same_job(_describe_job(job) | {"block_bytes": self.run.block_bytes})

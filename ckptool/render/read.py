@@ -16,7 +16,6 @@ from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
-import orjson
 
 from ckptool import notes
 from ckptool.errors import UsageError
@@ -289,6 +288,8 @@ def format_numbers(values: Array) -> list[str]:
         return words
     if flat.dtype.kind == "c" or not flat.size:
         return [str(value) for value in flat]
+    import orjson
+
     # msgspec has no float32, and would write 17 digits where 8 do. NumPy finds the digits several times as slowly.
     words = orjson.dumps(np.ascontiguousarray(flat), option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].decode().split(",")
     # orjson writes a NaN or an infinity as null.

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 
 import ckptool
-from ckptool.pipeline.journal import StateFile
+from ckptool.pipeline.state_file import StateFile
 from tests.support.cases import Case, flip_bit
 from tests.support.files import save
 from tests.support.jobs import command, in_steps, json_lines

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import ckptool
-from ckptool.pipeline.journal import FIRST_VERSION_KEY, StateFile
+from ckptool.pipeline.journal import FIRST_VERSION_KEY
+from ckptool.pipeline.state_file import StateFile
 from tests.support.files import save
 from tests.support.jobs import command, in_steps, json_lines
 from tests.support.terminal import on_terminal

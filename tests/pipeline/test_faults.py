@@ -18,8 +18,9 @@ import ckptool
 from ckptool.formats.hdf5.container import translate_h5py_errors
 from ckptool.formats.zarr.kvstores import translate_tensorstore_errors
 from ckptool.pipeline import encoding
-from ckptool.pipeline.journal import STATE_VERSION, StateFile
+from ckptool.pipeline.state_file import StateFile
 from ckptool.storage.sources import MemorySource
+from ckptool.version import STATE_VERSION
 from tests.support.faults import REACHES_SQLITE, Disk
 from tests.support.scenarios import JOBS, Scenario, contents, scratch
 from tests.torture import faults, states

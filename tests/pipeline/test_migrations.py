@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ckptool
-from ckptool.pipeline.journal import StateFile
+from ckptool.pipeline.state_file import StateFile
 from ckptool.reader.checkpoint import Checkpoint
 from tests.support.files import save
 from tests.support.jobs import spell_out

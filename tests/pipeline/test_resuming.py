@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ckptool
 from ckptool.pipeline.engine import Engine
-from ckptool.pipeline.journal import StateFile
+from ckptool.pipeline.state_file import StateFile
 from tests.support.cases import Case, cut, flip_bit
 from tests.support.files import save
 from tests.support.jobs import in_steps, read_bytes, spell_out

@@ -10,7 +10,8 @@ import pytest
 
 import ckptool
 from ckptool.jobs.verify import manifest
-from ckptool.pipeline.journal import STATE_VERSION, StateFile
+from ckptool.pipeline.state_file import StateFile
+from ckptool.version import STATE_VERSION
 from tests.support.jobs import in_steps
 from tests.support.samples import STORED
 

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 import ckptool
 from ckptool.jobs.verify import manifest
-from ckptool.pipeline.journal import STATE_VERSION
+from ckptool.version import STATE_VERSION
 from tests.support import samples
 from tests.support.cases import assert_same
 from tests.support.jobs import in_steps

@@ -12,7 +12,8 @@ import ml_dtypes
 import numpy as np
 
 import ckptool
-from ckptool.pipeline.journal import STATE_VERSION, StateFile
+from ckptool.pipeline.state_file import StateFile
+from ckptool.version import STATE_VERSION
 from tests.support.cases import FIXTURES
 from tests.support.files import save
 

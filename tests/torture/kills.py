@@ -24,7 +24,8 @@ import numpy as np
 import ckptool
 from ckptool.cli import main as cli
 from ckptool.pipeline.engine import Engine
-from ckptool.pipeline.journal import Journal, StateFile
+from ckptool.pipeline.journal import Journal
+from ckptool.pipeline.state_file import StateFile
 from ckptool.storage.outputs.staged import FileOutput, FolderOutput
 from tests.support.faults import Disk
 from tests.support.scenarios import JOBS, Scenario, contents, save_inputs
