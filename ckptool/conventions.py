@@ -9,6 +9,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ckptool.patterns import compile_lazily
+
 # Steps
 
 STEP_KEYS = (
@@ -60,7 +62,7 @@ INNER_WRAPPERS = (*TORCH_WRAPPERS, "module", "base_layer")
 """What may stand anywhere in a name. PEFT moves each layer that it adapts to `base_layer`."""
 OLD_PARAMETER_NAMES = {"gamma": "weight", "beta": "bias"}
 """The first BERTs have TensorFlow's words for the parameters of a norm."""
-_DERIVED_BUFFER = re.compile(
+_DERIVED_BUFFER = compile_lazily(
     r"(^|\.)(num_batches_tracked|position_ids|token_type_ids|inv_freq|(cos|sin)_cached|masked_bias|att(n|ention)\.bias)$"
 )
 

@@ -1,4 +1,4 @@
-"""Puts off compiling a regular expression, for the large ones in modules that most commands import and few use."""
+"""Puts off compiling the regular expressions of a module, since a command imports many and uses few."""
 
 import re
 from typing import Any, AnyStr, cast

@@ -1,6 +1,6 @@
 """What the end of a tensor's name says of its part in an adapter, in each library's spelling."""
 
-import re
+from ckptool.patterns import compile_lazily
 
 KIND_OF_PART = {"hada_w1_a": "LoHa", "lokr_w1": "LoKr", "lokr_w1_a": "LoKr", "down": "LoRA", "lora_a": "LoRA"}
 """The parts that show what kind of update a module has."""
@@ -21,10 +21,10 @@ _SPELLINGS_OF_PART = {
     **{part: part for part in ("hada_w1_a", "hada_w1_b", "hada_t1", "hada_w2_a", "hada_w2_b", "hada_t2")},
     **{part: part for part in ("lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b", "lokr_t2")},
 }
-_ENDING = re.compile(
+_ENDING = compile_lazily(
     r"\.(?:{})\Z".format("|".join(f"(?P<{part}>{spellings})" for part, spellings in _SPELLINGS_OF_PART.items()))
 )
-_PROCESSOR_FACTOR = re.compile(r"(?:\.processor)?\.to_(q|k|v|out)_lora\.(down|up)\.weight\Z")
+_PROCESSOR_FACTOR = compile_lazily(r"(?:\.processor)?\.to_(q|k|v|out)_lora\.(down|up)\.weight\Z")
 """diffusers once kept the factors of an attention's four layers in its processor."""
 
 

@@ -13,6 +13,7 @@ from math import prod
 from typing import NamedTuple
 
 from ckptool.assembly.dialects import split_name
+from ckptool.patterns import compile_lazily
 from ckptool.tensors.selection import Shape
 
 
@@ -55,8 +56,8 @@ _MARKERS = (
     _Marker("Wan", _WAN_BLOCK, [(5120, 5120)], 40),
     _Marker("Wan", r"head.modulation", [(1, 2, 1536), (1, 2, 3072), (1, 2, 5120)]),
 )
-_MAY_BE_MARKER = re.compile(r"block|cond_stage_model|modulation")
-_OTHER_MODEL = re.compile(
+_MAY_BE_MARKER = compile_lazily(r"block|cond_stage_model|modulation")
+_OTHER_MODEL = compile_lazily(
     r"controlnet|control_model|ctrl_to_base|zero_convs|input_hint_block|pos_embed_input"  # ControlNets.
     r"|motion_modules|temporal_transformer|time_stack|temp_attentions"  # Video UNets.
     r"|input.blocks.[36].1.transformer"  # A UNet with attention where Stable Diffusion's has its downsamplers.
@@ -64,7 +65,7 @@ _OTHER_MODEL = re.compile(
     r"|joint_transformer"  # AuraFlow.
     r"|token_refiner|\.img_attn_qkv|img_mlp.net|stream_modulation|to_qkv_mlp"  # HunyuanVideo, Qwen-Image, Flux 2.
 )
-_OUTSIDE_BLOCKS = re.compile(r"(?<![^._])(?:final_layer.linear|norm_out.linear|head.head|condition_embedder)[._]")
+_OUTSIDE_BLOCKS = compile_lazily(r"(?<![^._])(?:final_layer.linear|norm_out.linear|head.head|condition_embedder)[._]")
 _MIN_BLOCKS_OF_WHOLE_MODEL = 5
 _MIN_REAL_WIDTH = 256
 """A narrower layer is no other model's: it is half an update, or a stand-in."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-import re
 from typing import Any, TypeAlias
 
 from msgspec import Struct
@@ -13,13 +12,14 @@ from ckptool.assembly.catalog import Catalog
 from ckptool.conventions import CONFIG_NAME
 from ckptool.discovery.rank_names import parse_zero_name
 from ckptool.errors import CkptoolError
+from ckptool.patterns import compile_lazily
 from ckptool.storage import urls
 from ckptool.storage.documents import read_settings
 from ckptool.storage.files import File
 
 _ErrorTypes: TypeAlias = tuple[type[CkptoolError], ...]
 
-_FSDP_FOLDER = re.compile(r"pytorch_model_fsdp_\d+")
+_FSDP_FOLDER = compile_lazily(r"pytorch_model_fsdp_\d+")
 _COMPARED_BYTES = 64
 
 

@@ -15,13 +15,14 @@ import typer
 
 import ckptool
 from ckptool.errors import CkptoolError, UsageError
+from ckptool.patterns import compile_lazily
 from ckptool.render import terminal
 
 Keywords: TypeAlias = dict[str, Any]
 """Keyword arguments for the library."""
 
 _MAX_NAMES = 1000
-_SHELL_SAFE_NAME = re.compile(r"\w[\w./:@%+=,-]*")
+_SHELL_SAFE_NAME = compile_lazily(r"\w[\w./:@%+=,-]*")
 """Only such names are offered. They come from a stranger's file, and some shells evaluate what a completer prints."""
 _CHECKPOINT_PARAMETERS = ("ckpt", "ckpts", "a", "b")
 """The names that the commands give to their checkpoint arguments."""

@@ -1,19 +1,19 @@
 """Looks inside checkpoints, for the few questions that their names leave open. It reads no tensor's values."""
 
-import re
 from collections.abc import Iterable
 
 from ckptool.conventions import strip_wrappers
 from ckptool.discovery.source import Source
 from ckptool.errors import CorruptError, MissingError, NotFoundError, UnsupportedError
 from ckptool.formats import registry
+from ckptool.patterns import compile_lazily
 from ckptool.storage.files import File
 from ckptool.storage.store import Store
 from ckptool.tables.table import Table
 
 _CHECKPOINT_FAULTS = (CorruptError, MissingError, NotFoundError, UnsupportedError)
 """The errors that leave a question unanswered. They are reported if the checkpoint is then opened."""
-_PARAMETER_NAME = re.compile(r"(^|[./_])(weight|bias|kernel)($|[./:_])|(^|/)vars/\d+$")
+_PARAMETER_NAME = compile_lazily(r"(^|[./_])(weight|bias|kernel)($|[./:_])|(^|/)vars/\d+$")
 
 
 def read_tensor_names(store: Store, source: Source) -> set[str]:

@@ -6,12 +6,13 @@ from functools import lru_cache
 
 from ckptool.formats import registry
 from ckptool.formats.shards import is_index_name, without_index_suffix, without_shard_numbers
+from ckptool.patterns import compile_lazily
 
-_UNFINISHED = re.compile(
+_UNFINISHED = compile_lazily(
     r"(\.(tempstate\d*|tmp|partial|part|incomplete|crdownload)|_temp(_[0-9a-f]+)?|[-_.]tmp(-\d+)?)$|^tmp-checkpoint-\d"
 )
-_BACKUP = re.compile(r"(\.(bak|bkp|old|orig)|~)$")
-_STEP_NAME = re.compile(r"\d+|.*(step|iter|iteration|epoch|ckpt|checkpoint)s?[-_=.]?\d.*", re.IGNORECASE)
+_BACKUP = compile_lazily(r"(\.(bak|bkp|old|orig)|~)$")
+_STEP_NAME = compile_lazily(r"\d+|.*(step|iter|iteration|epoch|ckpt|checkpoint)s?[-_=.]?\d.*", re.IGNORECASE)
 _DOCUMENT_SUFFIXES = (
     *(".json", ".jsonl", ".md", ".txt", ".py", ".yaml", ".yml", ".toml", ".jinja", ".csv", ".log", ".pbtxt"),
     *(".tiktoken", "tokenizer.model", "spiece.model", "bpe.model"),
@@ -21,21 +22,23 @@ _MEDIA_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".dcm", ".xml"),
     *(".wav", ".flac", ".mp3", ".ogg", ".mp4", ".avi"),
 )
-_DIGITS = re.compile(r"[0-9]+")
-_FRACTION = re.compile(r"\d\.\d")
+_DIGITS = compile_lazily(r"[0-9]+")
+_FRACTION = compile_lazily(r"\d\.\d")
 
 LAST_WORDS = frozenset({"last", "latest"})
 """A trainer uses these words for the checkpoint that it overwrites at each save."""
-_TRAINER_WORDS = re.compile(r"optim(izer)?s?|schedulers?|scaler|sampler|dataloader|dl|rng|random|args")
+_TRAINER_WORDS = compile_lazily(r"optim(izer)?s?|schedulers?|scaler|sampler|dataloader|dl|rng|random|args")
 """The words for the state that a trainer saves beside the model."""
-_RECORD_WORDS = re.compile(
+_RECORD_WORDS = compile_lazily(
     r"loss(es)?|metrics?|history|logs?|stats|statistics|results?|scores?|rewards?|accuracy|accuracies|evaluations?|"
     r"pred(iction)?s?|outputs?|logits|labels?|targets?|samples?|latents|features|data(set)?|indices|vocab|mean|std|class"
 )
 """The words for arrays that a run reads or logs, and that are no model."""
-_NEUTRAL_WORDS = re.compile(r"train(ing|er)?|val(id(ation)?)?|eval|test|states?|dict|steps?|epochs?|rank|lr|checkpoint")
+_NEUTRAL_WORDS = compile_lazily(
+    r"train(ing|er)?|val(id(ation)?)?|eval|test|states?|dict|steps?|epochs?|rank|lr|checkpoint"
+)
 """The words that may go with either kind."""
-_MODEL_WORDS = re.compile(
+_MODEL_WORDS = compile_lazily(
     r".*model|weights|params|adapter|lora|embeds|consolidated|checkpoint|ckpt|best|final|last|latest"
 )
 

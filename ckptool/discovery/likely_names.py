@@ -14,10 +14,11 @@ from ckptool.discovery.pointers import read_short_text
 from ckptool.discovery.rank_names import LayerName, ZeroName, is_rank_name
 from ckptool.formats import registry
 from ckptool.formats.shards import INDEX_EXTENSION, ShardName, any_set_pattern, glob_shards, index_name_for
+from ckptool.patterns import compile_lazily
 from ckptool.storage import urls
 from ckptool.storage.store import Store
 
-_WILDCARD = re.compile(r"\*|\?+")
+_WILDCARD = compile_lazily(r"\*|\?+")
 _RANKS_PER_ROUND = 8
 """The search ends once this many ranks in a row are absent, so that one missing rank does not hide the rest."""
 _FIRST_LAYERS = 4

@@ -15,6 +15,7 @@ from ckptool.discovery.siblings import sort_siblings
 from ckptool.discovery.source import Part, Source, distinct_sources, single_file_source
 from ckptool.errors import join_abridged
 from ckptool.formats.shards import ShardName, index_name_for, is_index_name
+from ckptool.patterns import compile_lazily
 from ckptool.storage.documents import read_settings
 from ckptool.storage.files import File
 from ckptool.storage.store import Store
@@ -30,7 +31,7 @@ _USUAL_STEMS = ("diffusion_pytorch_model", "model", "pytorch_model")
 _USUAL_EXTENSIONS = ("safetensors", "bin")
 _USUAL_VARIANTS = ("", "fp16", "bf16")
 """A variant is another copy of the weights, named as in `model.fp16.safetensors`. These are taken first, in order."""
-_WITHOUT_WEIGHTS = re.compile(r"scheduler|tokenizer|processor|feature_?extractor|guider|guidance", re.IGNORECASE)
+_WITHOUT_WEIGHTS = compile_lazily(r"scheduler|tokenizer|processor|feature_?extractor|guider|guidance", re.IGNORECASE)
 """A part whose name or class has one of these words mostly has only settings. An audio tokenizer is a model."""
 _MAX_NAMED_PARTS = 8
 

@@ -40,13 +40,14 @@ from ckptool.discovery.step_names import (
 )
 from ckptool.discovery.walk import Kind, Reach, Save, merge_ranks, walk
 from ckptool.errors import NotFoundError, UsageError
+from ckptool.patterns import compile_lazily
 from ckptool.storage.archives.signatures import is_archive_name
 from ckptool.storage.pathnames import has_wildcards
 from ckptool.storage.registry import open_store
 from ckptool.storage.store import Identity, Store
 from ckptool.tensors.names import group_by, natural_order
 
-_WILDCARD = re.compile(r"[*?[]")
+_WILDCARD = compile_lazily(r"[*?[]")
 _MAX_VARIANT_DIGITS = 3
 """A longer number inside a word is a date or a hash, which may differ among the saves of one run."""
 _END_POSITION = 2**62

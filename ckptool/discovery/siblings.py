@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -26,6 +25,7 @@ from ckptool.discovery.step_names import (
     sort_latest_first,
 )
 from ckptool.formats import registry
+from ckptool.patterns import compile_lazily
 from ckptool.storage.store import Store
 
 _PRETRAINED_NAMES = (
@@ -39,7 +39,7 @@ _PRETRAINED_NAMES = (
 )
 """The names that transformers and diffusers try, in their order."""
 _MLX_ADAPTER_NAME = "adapters.safetensors"
-_MLX_COPY = re.compile(r"\d+_adapters\.safetensors")
+_MLX_COPY = compile_lazily(r"\d+_adapters\.safetensors")
 
 
 class Siblings(NamedTuple):

@@ -18,6 +18,7 @@ from ckptool.discovery.file_names import (
     split_words,
     without_format_suffix,
 )
+from ckptool.patterns import compile_lazily
 from ckptool.tensors.names import group_by
 
 LAST = 1
@@ -30,7 +31,7 @@ _COUNT_WITH_UNIT = (
     r"|(?:(?<=checkpoint[-_])|(?<=ckpt[-_]))[0-9]+(?:\.[0-9]+)?[kK](?![a-zA-Z])"
 )
 """As in `step_1.5k`. After any other word, `4k` or `350m` is rather the size of a context or a model."""
-_NUMBER = re.compile(rf"({_COUNT_WITH_UNIT}|[0-9]+(?:\.[0-9]+)?(?:e-[0-9]{{1,2}})?)")
+_NUMBER = compile_lazily(rf"({_COUNT_WITH_UNIT}|[0-9]+(?:\.[0-9]+)?(?:e-[0-9]{{1,2}})?)")
 _WORD_AT_END = r"([a-z]+)[-_=. ]?-?$"
 _BEFORE_VARIANT_NUMBER = r"^mp_rank_[\d_]+$|(^|[^a-z])i?q\d+[-_]$|world_size_$"
 """The text before a world size, or before the last number of `mp_rank_00_001` or of the type `Q4_1`."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ckptool import limits
 from ckptool.errors import CorruptError, UnsupportedError
+from ckptool.patterns import compile_lazily
 from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.sources import ByteSource
 from ckptool.tables.table import count_values
@@ -16,7 +17,7 @@ from ckptool.tensors.selection import Shape
 
 NPY_MAGIC = b"\x93NUMPY"
 _LENGTH_BYTES_BY_VERSION = {1: 2, 2: 4, 3: 4}
-_DESCR = re.compile(r"([<>|=]?)([A-Za-z])([0-9]{0,8})(\[\w+\])?")
+_DESCR = compile_lazily(r"([<>|=]?)([A-Za-z])([0-9]{0,8})(\[\w+\])?")
 _TIME_DTYPES = {"M": "datetime64", "m": "timedelta64"}
 # Of the types in ml_dtypes, only these have a descr of their own. Plain bytes would be `|V2`.
 _ML_DTYPES = {"<V2": "bfloat16", ">V2": "bfloat16", "<f1": "float8_e5m2", "|f1": "float8_e5m2"}

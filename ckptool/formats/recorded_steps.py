@@ -1,11 +1,10 @@
 """Reads the training step that a checkpoint records in its metadata."""
 
-import re
-
 from ckptool.conventions import STEP_KEYS, VAGUE_STEP_KEYS
+from ckptool.patterns import compile_lazily
 from ckptool.tables.table import Table
 
-_FAIRSEQ_KEY = re.compile(r"optimizer_history\.(\d{1,9})\.num_updates")
+_FAIRSEQ_KEY = compile_lazily(r"optimizer_history\.(\d{1,9})\.num_updates")
 """fairseq adds to this history at each save, so its last entry is the current one."""
 _TOP_KEYS = {"optimizer_history", *(key.partition(".")[0] for key in (*STEP_KEYS, *VAGUE_STEP_KEYS))}
 _MAX_DIGITS = 19

@@ -15,17 +15,18 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from ckptool.errors import CorruptError
+from ckptool.patterns import compile_lazily
 from ckptool.storage.documents import read_json_as, require_limited_depth
 from ckptool.storage.files import File
 from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.store import Identity, Store
 
-_SHARD_NAME = re.compile(r"(.*[-_])(\d{1,6})-of-(\d{1,6})((?:\D.*)?)", re.DOTALL)
-_SET_PATTERN = re.compile(r"([^*?[]*[-_])(\?+|\*)-of-(\d{1,6}|\?+)([^*?[]*)")
+_SHARD_NAME = compile_lazily(r"(.*[-_])(\d{1,6})-of-(\d{1,6})((?:\D.*)?)", re.DOTALL)
+_SET_PATTERN = compile_lazily(r"([^*?[]*[-_])(\?+|\*)-of-(\d{1,6}|\?+)([^*?[]*)")
 _LIKELY_SHARD_COUNTS = (*range(1, 17), 20, 24, 32, 64, 128, 256, 512, 1024)
 
 INDEX_EXTENSION = ".json"
-_INDEX_NAME = re.compile(r"[^.].*\.(index(\.\w+)?|weights)\.json")
+_INDEX_NAME = compile_lazily(r"[^.].*\.(index(\.\w+)?|weights)\.json")
 _REMEMBERED_INDEXES = 2
 """A model's folder often has two indexes: one for safetensors, and one for torch's files."""
 

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from math import prod
 from typing import Generic, TypeVar
 
 from ckptool.errors import UsageError
+from ckptool.patterns import compile_lazily
 from ckptool.tensors.names import group_by
 
 RowT = TypeVar("RowT")
 
-_NAME_PART = re.compile(r"[./]*[^./]+")
-LAYER_NUMBER = re.compile(r"(?<![A-Za-z0-9])([0-9]{1,18})(?![A-Za-z0-9])")
+_NAME_PART = compile_lazily(r"[./]*[^./]+")
+LAYER_NUMBER = compile_lazily(r"(?<![A-Za-z0-9])([0-9]{1,18})(?![A-Za-z0-9])")
 
 
 class Adder(Generic[RowT]):

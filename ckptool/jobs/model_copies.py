@@ -10,11 +10,12 @@ from collections import Counter, defaultdict
 from math import prod
 from typing import TypeAlias
 
+from ckptool.patterns import compile_lazily
 from ckptool.tables.table import Entry
 
 _Weights: TypeAlias = dict[str, Entry]
 
-_COPY_KEY = re.compile(
+_COPY_KEY = compile_lazily(
     r"(?<![^./])(?:\w*_)?(?:ema|swa|avg|averaged|shadow|best|current_model_state)(?:_\w*|model|callback)?[./]",
     re.IGNORECASE,
 )
@@ -22,8 +23,8 @@ _COPY_KEY = re.compile(
 _EMA_WORDS = {"ema", "emamodel", "emacallback"}
 _COPY_WORDS = _EMA_WORDS | {"swa", "swamodel", "avg", "averaged", "shadow", "best", "current", "callback"}
 _MODEL_WORDS = {"model", "module", "net", "network", "online", "orig", "mod", "params", "weights", "state", "dict"}
-_PART = re.compile(r"[^./]*[./]")
-_LAYER_NUMBER = re.compile(r"[./]\d+[./]")
+_PART = compile_lazily(r"[^./]*[./]")
+_LAYER_NUMBER = compile_lazily(r"[./]\d+[./]")
 _TENSORFLOW_AVERAGE = "/ExponentialMovingAverage"
 _MIN_EMA_SHARE = 0.1
 """An EMA has at least this share of the values of the other weights. It may leave out those that are frozen."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -14,13 +13,14 @@ from ckptool.assembly.adapters.pieces import MergedPiece
 from ckptool.errors import UsageError
 from ckptool.kernels.casting import KindChanges, are_finite, cast_floats, find_largest
 from ckptool.kernels.reordering import make_contiguous
+from ckptool.patterns import compile_lazily
 from ckptool.pipeline.encoding import Count
 from ckptool.pipeline.output import JournaledOutput
 from ckptool.pipeline.records import Fold, Record
 from ckptool.reader.tensor import Tensor
 from ckptool.tensors.dtypes import DTYPES, Array, array_dtype
 
-_MASK_NAME = re.compile(r"(mask|masked_bias|mask_value|(attn|attention|causal|logits)[._]bias)$")
+_MASK_NAME = compile_lazily(r"(mask|masked_bias|mask_value|(attn|attention|causal|logits)[._]bias)$")
 
 Encode: TypeAlias = Callable[[Record, Array], Sequence[bytes | memoryview]]
 """A function that returns the bytes for one record, given its values. They may depend on no earlier record."""

@@ -29,7 +29,7 @@ _MAX_PASSES = 3
 _VALUES_PER_CONVERSION = 256 * 1024
 """Only this many values are converted at a time, so that the copy stays in the processor's cache."""
 
-_DIRECT_DTYPES = ("float64", "float32", "float16", "bfloat16")
+_DIRECT_TYPES = (np.float64, np.float32, np.float16, ml_dtypes.bfloat16)
 """The dtypes that are multiplied as they are stored, and whose NaNs and infinities show in the result."""
 _MIN_MEAN_SQUARE = 1e-28
 _MAX_SUM_OF_SQUARES = 1e36
@@ -166,7 +166,7 @@ def measure_norms(a: Array, b: Array) -> Norms:
 
     If `a is b`, that takes a third of the work.
     """
-    if a.dtype == b.dtype and a.dtype.name in _DIRECT_DTYPES and (norms := _measure_as_stored(a, b)):
+    if a.dtype == b.dtype and a.dtype.type in _DIRECT_TYPES and (norms := _measure_as_stored(a, b)):
         return norms
     may_use_float32 = is_exact_in_float32(a) and is_exact_in_float32(b)
     total = Norms()

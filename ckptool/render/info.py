@@ -7,7 +7,6 @@ metadata, while JSON and a pipe have all of it. A pipe gets a line for each fact
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from msgspec.structs import asdict, replace
 from ckptool.errors import CorruptError, MissingError
 from ckptool.jobs.info import Adapter, Info, InfoRow, Model, OptimizerState, Totals, Training
 from ckptool.jobs.report import Report
+from ckptool.patterns import compile_lazily
 from ckptool.render.columns import Column, Row, format_names, format_numbers, reword_errors, write_rows
 from ckptool.render.messages import drop_printed, print_errors, print_verdict
 from ckptool.render.tables import iter_table_lines
@@ -36,11 +36,13 @@ from ckptool.text import (
     to_json_types,
 )
 
-_HYPERPARAMETER_KEY = re.compile(r"(hyper_parameters|datamodule_hyper_parameters|hparams|args|model_args|config|cfg)\.")
+_HYPERPARAMETER_KEY = compile_lazily(
+    r"(hyper_parameters|datamodule_hyper_parameters|hparams|args|model_args|config|cfg)\."
+)
 """What the user chose for a run lies under these keys."""
 _LIGHTNING_BOOKKEEPING = ("loops.", "callbacks.")
-_OPTIMIZER_GROUP = re.compile(r"(^|\.)param_groups\.\d+\.")
-_SCHEDULER_INTERNAL = re.compile(r"schedulers?(\.\d+)?\._")
+_OPTIMIZER_GROUP = compile_lazily(r"(^|\.)param_groups\.\d+\.")
+_SCHEDULER_INTERNAL = compile_lazily(r"schedulers?(\.\d+)?\._")
 
 _MAX_SETTINGS_CHARACTERS = 120
 _MAX_TARGETS = 8

@@ -13,13 +13,14 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
 from ckptool.errors import CkptoolError, group_errors, redact
+from ckptool.patterns import compile_lazily
 from ckptool.render.terminal import STDERR, STDOUT, Form, apply_style, is_terminal, write_lines
 
 if TYPE_CHECKING:
     from ckptool.jobs.report import Report, Verdict
 
 # The first alternative matches a quoted name, so that text from a checkpoint is passed over.
-_QUOTED_NAME_OR_KEYWORD = re.compile(r'"[^"]*"|`(?P<keyword>[a-z_]+)=(?P<value>[^`]*)`')
+_QUOTED_NAME_OR_KEYWORD = compile_lazily(r'"[^"]*"|`(?P<keyword>[a-z_]+)=(?P<value>[^`]*)`')
 _IRREGULAR_FLAGS = {"index": "--slice"}
 _MAX_PRINTED_ERRORS = 10
 

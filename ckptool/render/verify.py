@@ -1,12 +1,12 @@
 """Prints the output of `ckptool verify`."""
 
-import re
 from collections.abc import Iterator
 from itertools import groupby
 
 from ckptool.errors import CkptoolError, group_errors
 from ckptool.jobs.report import Report
 from ckptool.jobs.verify.job import VerifyRow, count_statuses
+from ckptool.patterns import compile_lazily
 from ckptool.render.columns import Column, format_names, write_rows
 from ckptool.render.messages import describe_error, print_errors_and_notes, print_verdict
 from ckptool.render.tables import iter_paragraph_lines
@@ -16,7 +16,7 @@ from ckptool.text import escape
 
 _COLUMNS = [Column(key, pipe=format_names) for key in ("checkpoint", "name", "status")]
 _STATUS_WIDTH = 8
-_BEFORE_COMMAND = re.compile(r"(?<= Run:) (?=ckptool )")
+_BEFORE_COMMAND = compile_lazily(r"(?<= Run:) (?=ckptool )")
 """A command gets a line of its own, unbroken, so that it can be pasted."""
 _MAX_COUNTED_CHECKPOINTS = 12
 """Of more, as in a long run, the counts would bury the faults."""

@@ -12,8 +12,9 @@ from typing import Any
 
 from ckptool import limits
 from ckptool.errors import CorruptError, UnsupportedError
+from ckptool.patterns import compile_lazily
 
-_REPEAT_COUNT = re.compile(r"\{\s*0*(\d{1,12})")
+_REPEAT_COUNT = compile_lazily(r"\{\s*0*(\d{1,12})")
 _SECONDS_OF_ORDINARY_MATCH = 0.0002
 """Only the time beyond this counts towards the limit, so that a model with many layers never reaches it."""
 _MAX_CHARACTERS_IN_MESSAGE = 80

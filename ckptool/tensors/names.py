@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Literal, TypeAlias, TypeVar
 
 from ckptool.errors import join_abridged
+from ckptool.patterns import compile_lazily
 
 T = TypeVar("T")
 KeyT = TypeVar("KeyT", bound=Hashable)
@@ -21,7 +22,7 @@ SavedRole: TypeAlias = Role | Literal["model"]
 
 NO_DIGITS = str.maketrans("", "", "0123456789")
 """The table with which `str.translate` gives what a name has in common with those of other layers."""
-_NUMBER = re.compile(r"([0-9]+)")
+_NUMBER = compile_lazily(r"([0-9]+)")
 _MAX_ENCODED_LENGTH = 0xD000
 """A sort key holds a number's length as one character, and this keeps it below the surrogates."""
 _MAX_COMPARED_NAMES = 4000

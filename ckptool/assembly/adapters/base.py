@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from ckptool.conventions import is_embedding, is_head, is_head_tied, list_sections
 from ckptool.errors import UsageError
+from ckptool.patterns import compile_lazily
 from ckptool.tables.table import Entry
 
 _Substitutions = tuple[tuple[str, str], ...]
@@ -61,7 +62,7 @@ _MODEL_TYPES_THAT_SHARE = (
 )
 """Their encoder and decoder have an embedding each, and both are tied to one called `shared`."""
 _SHARING_MODULES = ("shared", "encoder.embed_tokens", "decoder.embed_tokens")
-_SHARED_EMBEDDING = re.compile(r"(.*?)(shared|(en|de)coder\.embed_tokens)\.weight")
+_SHARED_EMBEDDING = compile_lazily(r"(.*?)(shared|(en|de)coder\.embed_tokens)\.weight")
 _HEAD_OF_MODEL_TYPE = {
     **dict.fromkeys(("whisper", "moonshine", "moonshine_streaming", "canary", "cohere_asr"), "proj_out"),
     **dict.fromkeys(("biogpt", "trocr"), "output_projection"),
@@ -74,8 +75,8 @@ _HEAD_OF_MODEL_TYPE = {
 }
 _MODEL_TYPES_WITH_ONE_TIE = (*_HEAD_OF_MODEL_TYPE, "speech_to_text")
 """The encoder-decoders that tie nothing but the decoder's embedding and the head."""
-_GENERATING_ARCHITECTURE = re.compile(r"For(CausalLM|MaskedLM|ConditionalGeneration)|LMHeadModel|MTModel")
-_PREDICTION_BIAS = re.compile(r"((.*\.)?(predictions|lm_head|mlm_score))(\.decoder)?\.bias")
+_GENERATING_ARCHITECTURE = compile_lazily(r"For(CausalLM|MaskedLM|ConditionalGeneration)|LMHeadModel|MTModel")
+_PREDICTION_BIAS = compile_lazily(r"((.*\.)?(predictions|lm_head|mlm_score))(\.decoder)?\.bias")
 
 
 class Renaming(Struct, frozen=True):

@@ -20,6 +20,7 @@ from ckptool.assembly.derived import Operand
 from ckptool.assembly.side_files import SideFile
 from ckptool.conventions import PEFT_PREFIX
 from ckptool.errors import CorruptError, MissingError, UnsupportedError, UsageError
+from ckptool.patterns import compile_lazily
 from ckptool.storage.expressions import Expressions
 
 T = TypeVar("T")
@@ -55,14 +56,14 @@ _INITIALIZATIONS_THAT_CHANGE_THE_BASE = {
     "pissa": "PiSSA",
 }
 
-_LORA_TENSOR = re.compile(
+_LORA_TENSOR = compile_lazily(
     r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector)(?:\.weight)?", re.DOTALL
 )
 _TOKEN_ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
-_UNKNOWN_TENSOR = re.compile(r"(^|\.)lora_(A|B|E|embedding_[AB]|magnitude_vector)(\.|$)")
-_WRAPPER = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save)(?=\.|$)")
+_UNKNOWN_TENSOR = compile_lazily(r"(^|\.)lora_(A|B|E|embedding_[AB]|magnitude_vector)(\.|$)")
+_WRAPPER = compile_lazily(r"\.(base_layer|token_adapter|original_module|modules_to_save)(?=\.|$)")
 """PEFT's wrappers put these into the names of the modules that they hold."""
-_NAMED_TENSOR = re.compile(
+_NAMED_TENSOR = compile_lazily(
     r"(.+\.(?:lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector|modules_to_save|trainable_tokens_delta))"
     r"\.(?!(?:weight|bias)$)([^.]+)(.*)",
     re.DOTALL,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,11 +36,12 @@ from ckptool.assembly.families import find_family
 from ckptool.assembly.side_files import SideFile, read_side_file
 from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, PEFT_PREFIX, is_head
 from ckptool.errors import CorruptError, UnsupportedError, UsageError, join_abridged, short_path
+from ckptool.patterns import compile_lazily
 
-_DIFFUSERS_PREFIX = re.compile(r"(unet|transformer|diffusion_model|text_encoders?(_\d)?)\.|lora_(unet|te\d?)_")
+_DIFFUSERS_PREFIX = compile_lazily(r"(unet|transformer|diffusion_model|text_encoders?(_\d)?)\.|lora_(unet|te\d?)_")
 _CONVERTED_PREFIXES = ("diffusion_model.", "lora_unet_", "lora_te")
 """ComfyUI's and kohya's, which PEFT never writes. Some trainers keep PEFT's file name for such an adapter."""
-_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
+_LAYER_NUMBER = compile_lazily(r"(?<![^.])\d+(?=\.)")
 
 
 def merge_adapter(base: Catalog, adapter: Catalog, strength: float) -> Catalog:

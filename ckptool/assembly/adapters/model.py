@@ -33,17 +33,18 @@ from ckptool.assembly.derived import DerivedPiece, Operand, derive
 from ckptool.assembly.views import concatenate, slice_axis, transpose
 from ckptool.conventions import TIE_KEY, is_embedding, is_head, is_head_tied
 from ckptool.errors import CkptoolError, UnsupportedError, UsageError
+from ckptool.patterns import compile_lazily
 from ckptool.tables.table import Entry
 from ckptool.tensors.dtypes import DTYPES
 
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 """An update can be added to these. Any other dtype holds quantized codes."""
 
-_QUANTIZATION_TENSOR = re.compile(r"qweight|weight_packed|weight_scale(_inv)?|scales|SCB")
-_RESIZABLE_HEAD = re.compile(r"(^|\.)(classifier|score|qa_outputs|lm_head|predictions|head|fc)(\.out_proj)?\.\w+$")
-_NUMBER = re.compile(r"\d+")
+_QUANTIZATION_TENSOR = compile_lazily(r"qweight|weight_packed|weight_scale(_inv)?|scales|SCB")
+_RESIZABLE_HEAD = compile_lazily(r"(^|\.)(classifier|score|qa_outputs|lm_head|predictions|head|fc)(\.out_proj)?\.\w+$")
+_NUMBER = compile_lazily(r"\d+")
 
-_CLASSIFIER = re.compile(r"(classifier|score)(\.out_proj)?\.weight")
+_CLASSIFIER = compile_lazily(r"(classifier|score)(\.out_proj)?\.weight")
 
 
 class Place(Struct, frozen=True):

@@ -7,7 +7,6 @@ metadata, or in mlx-lm's config.
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -26,6 +25,7 @@ from ckptool.assembly.side_files import SideFile
 from ckptool.assembly.views import reshape, slice_axis, transpose, unstack
 from ckptool.conventions import CONV1D_MODEL_TYPES, has_conv1d_name, is_embedding
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, UsageError, join_abridged
+from ckptool.patterns import compile_lazily
 from ckptool.storage.documents import read_settings
 from ckptool.storage.sources import MemorySource
 from ckptool.tensors.dtypes import DTYPES
@@ -36,10 +36,10 @@ ScaleLookup: TypeAlias = Callable[[str, int], float]
 
 METADATA_KEY = "lora_adapter_metadata"
 _LYCORIS_EPSILON = 2.0**-23
-_STACKED_EXPERTS = re.compile(r"(.+)\.switch_mlp\.(gate_proj|up_proj|down_proj)")
+_STACKED_EXPERTS = compile_lazily(r"(.+)\.switch_mlp\.(gate_proj|up_proj|down_proj)")
 _MIXTRAL_MODULES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 _KEYS_OF_BASE = ("ss_base_model_version", "modelspec.architecture")
-_ORIGINAL_TRANSFORMER_BLOCK = re.compile(r"(joint|double|single)_blocks")
+_ORIGINAL_TRANSFORMER_BLOCK = compile_lazily(r"(joint|double|single)_blocks")
 _MAX_NAMES_SHOWN = 8
 
 

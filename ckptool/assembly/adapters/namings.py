@@ -7,7 +7,6 @@ authors, which single files keep, and that of diffusers. Where the two sides dif
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import accumulate, pairwise
@@ -15,6 +14,7 @@ from typing import NamedTuple
 
 from ckptool.assembly.adapters.model import AdaptedModel, Place
 from ckptool.conventions import strip_wrappers
+from ckptool.patterns import compile_lazily
 from ckptool.storage.system import cached_property
 from ckptool.tensors.selection import Shape
 
@@ -28,7 +28,7 @@ _PREFIXES_OF_COMPONENT = {
     "language": r"language_model\.(model\.)?",
     "whole": r"lycoris_|base_model\.model\.",
 }
-_PREFIX = re.compile("|".join(f"(?P<{name}>{prefixes})" for name, prefixes in _PREFIXES_OF_COMPONENT.items()))
+_PREFIX = compile_lazily("|".join(f"(?P<{name}>{prefixes})" for name, prefixes in _PREFIXES_OF_COMPONENT.items()))
 _WHOLE = "whole"
 """The component of a name that has no prefix."""
 
@@ -112,8 +112,10 @@ _BLOCKS = {
     "blocks": ("blocks", _WAN_BLOCK),
     "transformer_resblocks": ("encoder_layers", _OPEN_CLIP_BLOCK),
 }
-_BLOCK = re.compile(r"(\D+)_(\d{1,9})_(.+)")
-_UNET_LEVEL_END = re.compile(r"(?:.*\.)?(?:input_blocks\.(\d\d?)\.0\.op|up_blocks\.0\.resnets\.(\d\d?)\.conv1)\.weight")
+_BLOCK = compile_lazily(r"(\D+)_(\d{1,9})_(.+)")
+_UNET_LEVEL_END = compile_lazily(
+    r"(?:.*\.)?(?:input_blocks\.(\d\d?)\.0\.op|up_blocks\.0\.resnets\.(\d\d?)\.conv1)\.weight"
+)
 
 
 class Link(NamedTuple):

@@ -7,19 +7,19 @@ Any other key is tried only on the names that have the rarest of its literal tex
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from operator import itemgetter
 from typing import Generic, NamedTuple, TypeVar
 
+from ckptool.patterns import compile_lazily
 from ckptool.storage.expressions import Expressions
 from ckptool.tensors.names import group_by
 
 T = TypeVar("T")
 
-_PLAIN_KEY = re.compile(r"(\^|\.\*|)((?:[\w.]|\\\.)+)\$?")
-_ITEM = re.compile(
+_PLAIN_KEY = compile_lazily(r"(\^|\.\*|)((?:[\w.]|\\\.)+)\$?")
+_ITEM = compile_lazily(
     r"(?P<literal>\w|\\\.)(?![*+?])|[\w.^$*+?]|\\[.dw]|\[[\w-]+\]|\((\?:|(?![?*]))([\w|.*+?]|\\[.dw])*\)"
 )
 """One character, quantifier, class or flat group of a simple expression."""

@@ -7,7 +7,6 @@ the computation, and its piece does it when a block is read (`assembly/derived.p
 from __future__ import annotations
 
 import os
-import re
 from math import prod
 
 from msgspec.structs import replace
@@ -28,13 +27,14 @@ from ckptool.assembly.quantized.registry import is_unknown_method
 from ckptool.assembly.quantized.scheme import STORED_VIEW_HINT, Layer
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, join_abridged
 from ckptool.formats.shards import ShardName
+from ckptool.patterns import compile_lazily
 from ckptool.tables.pieces import get_subclass
 from ckptool.tables.table import Entry, Piece
 
-_ACTIVATION_SCALE = re.compile(
+_ACTIVATION_SCALE = compile_lazily(
     r"(input|output)_(scale|zero_point|global_scale)|input_scale_ub|activation_scale|act_scale|scale_input|qscale_act"
 )
-_CACHE_SCALE = re.compile(r"(q|k|v|kv|prob)_(scale|zero_point)")
+_CACHE_SCALE = compile_lazily(r"(q|k|v|kv|prob)_(scale|zero_point)")
 _COMFYUI_MARKER = "scaled_fp8"
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterator
 
 from msgspec import Struct
@@ -14,6 +13,7 @@ from ckptool.assembly.quantized.config import QuantizationConfig
 from ckptool.assembly.quantized.registry import SCHEMES, is_unknown_method
 from ckptool.assembly.quantized.scheme import Scheme, stored_name
 from ckptool.errors import UnsupportedError
+from ckptool.patterns import compile_lazily
 from ckptool.tensors.dtypes import BYTE_CODES, CODE_DTYPES, FLOAT8
 
 CODE_PARTS = sorted({part for scheme in SCHEMES for part in scheme.codes})
@@ -42,10 +42,10 @@ _CODES_OF_ANY_DTYPE = (
 """Beside one of these parts, the codes may be stored as floats."""
 _SCALES_OF_CAST_CODES = ("weight_scale", "weight_scale_inv", "comfy_quant", "SCB")
 """Wide floats beside one of these parts may be codes that were cast, and never scaled."""
-_WEIGHT_NAME = re.compile(r"(weight|kernel|embeddings?|proj|(^|[._/])w\d?)$")
+_WEIGHT_NAME = compile_lazily(r"(weight|kernel|embeddings?|proj|(^|[._/])w\d?)$")
 _SCALED_ACTIVATIONS = ("act", "act_fn", "gelu_impl")
 _LAYERS_AFTER_ACTIVATION = ("c_proj", "down_proj", "dense_4h_to_h", "fc_out", "fc2")
-_OTHER_SCALE_WORDS = re.compile(r"input|output|act|logit|^(q|k|v|kv|prob)_|scaled_fp8")
+_OTHER_SCALE_WORDS = compile_lazily(r"input|output|act|logit|^(q|k|v|kv|prob)_|scaled_fp8")
 """A scale with one of these in its name is not that of a weight."""
 _ENDING_LENGTH = 3
 

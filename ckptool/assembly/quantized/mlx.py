@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,6 +13,7 @@ from ckptool.assembly.quantized.config import MLX_SETTINGS, read_config
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight
 from ckptool.assembly.views import reinterpret, unstack
 from ckptool.errors import UnsupportedError
+from ckptool.patterns import compile_lazily
 from ckptool.tables.table import Entry
 
 _FLOAT_MODES = {
@@ -26,7 +25,7 @@ _FLOAT_MODES = {
 _DEFAULT_BITS = 4
 _DEFAULT_GROUP_SIZE = 64
 
-_STACKED_EXPERTS = re.compile(r"(.*)\.switch_mlp\.(gate_proj|up_proj|down_proj)\.weight")
+_STACKED_EXPERTS = compile_lazily(r"(.*)\.switch_mlp\.(gate_proj|up_proj|down_proj)\.weight")
 _NAMED_PROJECTIONS = {"gate_proj": "gate_proj", "up_proj": "up_proj", "down_proj": "down_proj"}
 _NUMBERED_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _PROJECTIONS_OF_MODEL_TYPE = {

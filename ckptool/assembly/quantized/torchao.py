@@ -6,7 +6,6 @@ torch.save pickles the subclass, so `X.weight` is listed with `X.weight.qdata`. 
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterator, Mapping
 from math import prod
 from typing import Any
@@ -20,6 +19,7 @@ from ckptool.assembly.quantized.config import TORCHAO_ATTRIBUTES, TORCHAO_SETTIN
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight
 from ckptool.assembly.views import reshape
 from ckptool.errors import UnsupportedError
+from ckptool.patterns import compile_lazily
 from ckptool.tables.pieces import get_subclass
 from ckptool.tables.table import Entry
 from ckptool.tensors.dtypes import FLOAT8
@@ -38,7 +38,7 @@ _INNER_TENSOR_OF_CLASS = {
 """The first version of torchao's configs wraps its codes in these."""
 _PARTS = ("scale", "zero_point", "act_pre_scale", "act_quant_scale", "act_quant_zero_point")
 _PARTS_OF_OTHER_CLASSES = ("scale_and_zero", "per_tensor_scale", "act_per_tensor_scale")
-_FLATTENED_NAME = re.compile(r"(.*\.|)_([^.]+)_qdata|(.*\.|)_(weight)_scale")
+_FLATTENED_NAME = compile_lazily(r"(.*\.|)_([^.]+)_qdata|(.*\.|)_(weight)_scale")
 """The groups are the module and the parameter. A scale shows a weight whose codes are gone."""
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate
@@ -37,14 +36,15 @@ from ckptool.discovery.rank_names import LayerName, parse_engine_name
 from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, short_path
 from ckptool.formats.replicas import MIXED_SAVES_HINT
+from ckptool.patterns import compile_lazily
 from ckptool.tables.pieces import StridedPiece
 from ckptool.tables.rank_shares import PipelineStage, ZeroPartition
 from ckptool.tables.table import Entry
 from ckptool.tensors.selection import Shape
 from ckptool.text import format_count
 
-_TIED_NAME = re.compile(r"tied_modules\.[^.]+\.(.+)")
-_NUMBERED_NAME = re.compile(r"([0-9]{1,5})\..+")
+_TIED_NAME = compile_lazily(r"tied_modules\.[^.]+\.(.+)")
+_NUMBERED_NAME = compile_lazily(r"([0-9]{1,5})\..+")
 _COMPARED_VALUES = 4
 _NEOX_BIASES = ("attention.dense.bias", "mlp.dense_4h_to_h.bias")
 """GPT-NeoX's own converter adds up the ranks' copies of these, where Megatron's takes one."""

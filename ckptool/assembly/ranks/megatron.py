@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -35,13 +34,14 @@ from ckptool.assembly.roles import guess_role
 from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, CorruptError, MissingError
 from ckptool.formats.replicas import MIXED_SAVES_HINT
+from ckptool.patterns import compile_lazily
 from ckptool.tables.rank_shares import MegatronPlace, MegatronRank
 from ckptool.tables.table import Entry
 
 _MODEL = "model."
-_LAYER = re.compile(r"(?P<stack>.*?\.layers\.)(?P<number>\d{1,9})(?P<rest>\..*)")
-_EXPERT = re.compile(r"(\.local_experts\.|\.experts\.linear_fc[12]\.(?:weight|bias))(\d{1,9})(?=\.|$)")
-_TIED_HEAD = re.compile(r".*\.(output_layer|word_embeddings_for_head)\.weight")
+_LAYER = compile_lazily(r"(?P<stack>.*?\.layers\.)(?P<number>\d{1,9})(?P<rest>\..*)")
+_EXPERT = compile_lazily(r"(\.local_experts\.|\.experts\.linear_fc[12]\.(?:weight|bias))(\d{1,9})(?=\.|$)")
+_TIED_HEAD = compile_lazily(r".*\.(output_layer|word_embeddings_for_head)\.weight")
 
 _Holders: TypeAlias = dict[int, dict[str, Entry]]
 """For each tensor-parallel rank, its part of one tensor in each file that has a copy of it."""

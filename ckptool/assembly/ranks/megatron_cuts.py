@@ -9,11 +9,12 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ckptool.patterns import compile_lazily
 from ckptool.tensors.selection import Shape
 
-_PARAMETER = re.compile(r"(?P<module>.*)\.(?P<kind>weight|bias)(?P<expert>\d*)")
+_PARAMETER = compile_lazily(r"(?P<module>.*)\.(?P<kind>weight|bias)(?P<expert>\d*)")
 """Transformer Engine's grouped layers have a `weight0`, a `weight1` and so on for their experts."""
-_COLUMN_PARALLEL = re.compile(
+_COLUMN_PARALLEL = compile_lazily(
     r"""(^|\.)(linear_qkv | linear_q | linear_kv | linear_q_proj | linear_(q|kv)_up_proj | eh_proj
       | word_embeddings(_for_head)? | output_layer | final_linear
       | (self_|inter_)?attention\.(query_key_value|query|key_value))$
@@ -21,10 +22,10 @@ _COLUMN_PARALLEL = re.compile(
     re.VERBOSE,
 )
 """The modules whose weight and bias are cut on axis 0. A rank has whole query groups, so QKV needs no reordering."""
-_ROW_PARALLEL = re.compile(r"(^|\.)(linear_proj|linear_fc2|dense_4h_to_h|(self_|inter_)?attention\.dense)$")
+_ROW_PARALLEL = compile_lazily(r"(^|\.)(linear_proj|linear_fc2|dense_4h_to_h|(self_|inter_)?attention\.dense)$")
 """The modules whose weight is cut on axis 1. Each rank has all of their bias."""
 _NEXT_IN_MLP = {"linear_fc1": "linear_fc2", "dense_h_to_4h": "dense_4h_to_h"}
-_UNCUT = re.compile(
+_UNCUT = compile_lazily(
     r"""(^|\.)((\w*layernorm | (input|post_attention|final|pre_mlp)_norm | [eh]norm | router
       | (position|tokentype)_embeddings)\.(weight|bias) | layer_norm_(weight|bias) | router\.expert_bias)$
     | (^|\d\.)norm\.(weight|bias)$  # That of a layer. The one inside Mamba's mixer is cut.

@@ -6,7 +6,6 @@ copies of a tensor differ: an error, unless each rank keeps its own.
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -18,13 +17,14 @@ from ckptool.assembly.recorded_step import read_step
 from ckptool.conventions import STEP_KEYS
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, join_abridged, short_path
 from ckptool.formats.replicas import CopiesDifferError, ReplicatedPiece
+from ckptool.patterns import compile_lazily
 from ckptool.tables.table import Entry
 from ckptool.tensors.names import natural_order
 
-_SHARED_PARAMETER = re.compile(r"(?!.*expert).*\.(weight|bias)")
+_SHARED_PARAMETER = compile_lazily(r"(?!.*expert).*\.(weight|bias)")
 """Matches the name of a parameter that no kind of parallelism gives each rank its own of."""
 
-_OPTIMIZER_STEP = re.compile(r"(.*\.)?state\..*\.step")
+_OPTIMIZER_STEP = compile_lazily(r"(.*\.)?state\..*\.step")
 
 
 def make_catalog(

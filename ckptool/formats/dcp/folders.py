@@ -6,19 +6,20 @@ import re
 
 from ckptool.errors import UnsupportedError
 from ckptool.formats.detection import Probe
+from ckptool.patterns import compile_lazily
 from ckptool.storage.files import File
 from ckptool.storage.store import Store
 
 METADATA = ".metadata"
 """The file that describes the whole checkpoint."""
-RANK_METADATA = re.compile(r"__(?P<rank>\d{1,6})\.metadata")
+RANK_METADATA = compile_lazily(r"__(?P<rank>\d{1,6})\.metadata")
 """The file in which one rank describes its own chunks, in a save without collectives."""
-DATA_FILE = re.compile(r"__(?P<rank>\d{1,6})_\d+\.distcp")
+DATA_FILE = compile_lazily(r"__(?P<rank>\d{1,6})_\d+\.distcp")
 """A file with chunks of one rank."""
-HUGGING_FACE_FILE = re.compile(r"shard-(?P<rank>\d{1,6})-(?P<shard>model-\d+-of-(?P<count>\d+))\.safetensors")
+HUGGING_FACE_FILE = compile_lazily(r"shard-(?P<rank>\d{1,6})-(?P<shard>model-\d+-of-(?P<count>\d+))\.safetensors")
 """A file with one rank's part of one shard of a Hugging Face model."""
 
-_METADATA_CLASS = re.compile(rb"\x80.{,16}torch\.distributed\.(_shard\.)?checkpoint\.metadata", re.DOTALL)
+_METADATA_CLASS = compile_lazily(rb"\x80.{,16}torch\.distributed\.(_shard\.)?checkpoint\.metadata", re.DOTALL)
 _RANKS_PER_GUESS = 8
 _MAX_RANKS = 10**6
 

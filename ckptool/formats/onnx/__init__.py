@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from itertools import islice
 
 from ckptool.formats.detection import Format, Probe
+from ckptool.patterns import compile_lazily
 from ckptool.storage.files import File
 from ckptool.storage.store import Store
 from ckptool.tables.table import Table
 
 _SUFFIX = ".onnx"
-_DATA_FILE = re.compile(r"(.+\.onnx)[._]data(_\d+)?")
+_DATA_FILE = compile_lazily(r"(.+\.onnx)[._]data(_\d+)?")
 """Exporters name the external data of `model.onnx` so: `model.onnx_data`, `model.onnx.data`, `model.onnx_data_1`."""
 _IR_VERSION_TAG = b"\x08"
 _MAX_LEADING_FIELDS = 256

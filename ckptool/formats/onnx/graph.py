@@ -5,7 +5,6 @@ It notes where the values of each tensor lie, without reading them.
 
 from __future__ import annotations
 
-import re
 from collections import Counter, deque
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
@@ -36,6 +35,7 @@ from ckptool.formats.protobuf.wire import (
     Field,
     FieldReader,
 )
+from ckptool.patterns import compile_lazily
 from ckptool.storage.files import File
 from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.tensors.selection import Shape
@@ -83,7 +83,7 @@ _FIRST_VERSION_WITH_OPSETS = 3
 _DEFAULT_DOMAINS = ("", "ai.onnx")
 _CLASSICAL_DOMAIN = "ai.onnx.ml"
 """The domain of trees and linear models, which keep their parameters in the attributes of their nodes."""
-_QUANTIZED_OPERATOR = re.compile(r"Quant|Dequant|Integer|NBits|Bnb4|FpQ4|(^|\.)Q[A-Z]")
+_QUANTIZED_OPERATOR = compile_lazily(r"Quant|Dequant|Integer|NBits|Bnb4|FpQ4|(^|\.)Q[A-Z]")
 
 
 class StoredTensor(Struct):

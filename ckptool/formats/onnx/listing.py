@@ -19,6 +19,7 @@ from ckptool.formats.onnx.entries import EntryMaker, ExternalData
 from ckptool.formats.onnx.fields import Graph, Model, Pair, ValueInfo
 from ckptool.formats.onnx.graph import ModelContents, StoredTensor, dtype_name, is_quantized_operator, read_name
 from ckptool.formats.protobuf.wire import Field, FieldReader
+from ckptool.patterns import compile_lazily
 from ckptool.storage.files import File
 from ckptool.tables.table import ScaledCodes, Table
 from ckptool.tensors.names import SavedRole, number_duplicate_names
@@ -31,7 +32,7 @@ _TEXT_KEYS = {
 }
 _NUMBER_KEYS = {Model.IR_VERSION: "ir_version", Model.MODEL_VERSION: "model_version"}
 
-_GENERATED_NAME = re.compile(r"(^|[/_])const(ant)?s?([/_.]|\d*$)|^(val_|scalar_tensor)|^\d+$", re.IGNORECASE)
+_GENERATED_NAME = compile_lazily(r"(^|[/_])const(ant)?s?([/_.]|\d*$)|^(val_|scalar_tensor)|^\d+$", re.IGNORECASE)
 """Exporters make up such names for the numbers that are written in a model's code."""
 _MAX_INDEX_VALUES = 8
 """A list of sizes or axes has a number for each axis of some tensor, or two."""

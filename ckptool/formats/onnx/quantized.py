@@ -6,7 +6,6 @@ zero points between weights. A name is used only to show the weight under the on
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from math import prod
@@ -17,6 +16,7 @@ from msgspec.structs import replace
 from ckptool.errors import UnsupportedError
 from ckptool.formats.onnx.entries import EntryMaker
 from ckptool.formats.onnx.graph import ModelContents, Operation, StoredTensor, is_quantized_operator
+from ckptool.patterns import compile_lazily
 from ckptool.storage.files import File
 from ckptool.storage.sources import MemorySource
 from ckptool.tables.pieces import RearrangedPiece, StridedPiece
@@ -25,7 +25,7 @@ from ckptool.tensors.dtypes import CODE_DTYPES
 from ckptool.tensors.selection import Shape
 from ckptool.tensors.tiling import divide_rounding_up
 
-_CODE_SUFFIX = re.compile(r"(?P<transposed>_Transposed)?(_quantized|(_DQ)?_Q\d(G\d+)?|_Bnb4)(?=(#\d+)?$)")
+_CODE_SUFFIX = compile_lazily(r"(?P<transposed>_Transposed)?(_quantized|(_DQ)?_Q\d(G\d+)?|_Bnb4)(?=(#\d+)?$)")
 """ONNX Runtime's quantizers add this to a weight's name. They transpose that of a `Gemm` to make it a `MatMul`."""
 
 _CONTRIB_DOMAIN = "com.microsoft."

@@ -5,12 +5,12 @@ A tree folder holds one pytree. A step folder is a tree folder, or has a folder 
 
 import os
 import posixpath
-import re
 from contextlib import suppress
 
 from ckptool.errors import CorruptError
 from ckptool.formats.detection import UnfinishedError
 from ckptool.formats.zarr.folders import ARRAY_METADATA
+from ckptool.patterns import compile_lazily
 from ckptool.storage.documents import read_json
 from ckptool.storage.files import File
 from ckptool.storage.store import Store
@@ -26,7 +26,7 @@ PLACEHOLDER = "PLACEHOLDER://"
 
 _MAX_SEARCHED_BYTES = 1024 * 1024
 _COMMIT_MARKER = "commit_success.txt"
-_HOST_FOLDER = re.compile(r"ocdbt\.process_\w+")
+_HOST_FOLDER = compile_lazily(r"ocdbt\.process_\w+")
 
 
 def _has_file(store: Store, folder: str, name: str) -> bool:

@@ -6,9 +6,10 @@ from contextlib import suppress
 from ckptool.errors import CorruptError, UnsupportedError
 from ckptool.formats.detection import Probe
 from ckptool.formats.npy_header import NPY_MAGIC, read_header
+from ckptool.patterns import compile_lazily
 from ckptool.storage.archives.signatures import detect_archive
 
-PICKLE_START = re.compile(rb"\x80[\x02-\x05][\x95\x8c\x8f\x88\x89}\]()cXUTBCGJKMN]")
+PICKLE_START = compile_lazily(rb"\x80[\x02-\x05][\x95\x8c\x8f\x88\x89}\]()cXUTBCGJKMN]")
 """A pickle of protocol 2 or later gives its protocol, and then starts a frame or a value.
 
 A long integer is left out, since that is how a torch.save file with a damaged magic number starts.

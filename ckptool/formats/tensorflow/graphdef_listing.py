@@ -13,6 +13,7 @@ from ckptool.formats.tensorflow import messages
 from ckptool.formats.tensorflow.graphdef_nodes import Node, iter_nodes, require_whole
 from ckptool.formats.tensorflow.graphdef_quantized import find_scaled_codes
 from ckptool.formats.tensorflow.graphdef_values import make_entry, read_shape
+from ckptool.patterns import compile_lazily
 from ckptool.storage.files import File
 from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.tables.table import Entry, Table
@@ -25,9 +26,9 @@ _SHAPE = 7
 _TENSOR = 8
 
 _VARIABLE_OPERATORS = ("Variable", "VariableV2", "VarHandleOp")
-_FROZEN_VARIABLE = re.compile(r"ReadVariableOp(_\d+)?(/resource)?$")
+_FROZEN_VARIABLE = compile_lazily(r"ReadVariableOp(_\d+)?(/resource)?$")
 """TensorFlow 2 names a variable that it freezes after the node that read it."""
-_NOT_LEARNED = re.compile(
+_NOT_LEARNED = compile_lazily(
     r"""/Initializer/ | _quantized_(min|max)$
     | /FusedBatchNorm(V\d)?/ReadVariableOp(_1)?(/resource)?$
     | (?i:batch_?norm|(?<![a-z])bn(?![a-z]))[^/]*/(batchnorm|Cast|Cast_1)/ReadVariableOp(_1)?(/resource)?$

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
@@ -11,6 +10,7 @@ from msgspec import Struct
 from ckptool import limits
 from ckptool.errors import CorruptError
 from ckptool.formats.protobuf.wire import LENGTH_PREFIXED, Field, FieldReader
+from ckptool.patterns import compile_lazily
 from ckptool.storage.files import File
 
 # The numbers of fields, from TensorFlow's graph.proto, function.proto and node_def.proto.
@@ -25,7 +25,7 @@ _NODE_INPUT = 3
 _NODE_ATTRIBUTE = 5
 _ATTRIBUTE_VALUE = 2
 
-_OPERATOR = re.compile(r"\w[\w>]*")
+_OPERATOR = compile_lazily(r"\w[\w>]*")
 _MAX_SNIFFED_FIELDS = 64
 
 

@@ -20,6 +20,7 @@ from ckptool.formats.torch.signatures import LEGACY_MAGIC, PICKLE_MEMBER, ZIP_MA
 from ckptool.formats.torch.storages import Storage, StorageId, index_storage_ids
 from ckptool.formats.unpickling.foreign_pickles import record_globals
 from ckptool.formats.unpickling.unpickler import Unpickler, compute_pickle_limit
+from ckptool.patterns import compile_lazily
 from ckptool.storage.files import File
 from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.sources import ByteSource, SubSource, truncation_error
@@ -33,7 +34,7 @@ _COUNT_BYTES = 8
 _MAX_CHECKED_ARRAY_BYTES = 32 * 1024
 """Opening checks the CRC of a pickle only if that means reading no more than this of the arrays in it."""
 _MAX_BYTE_ORDER_BYTES = 15
-_SCRIPT_CLASS = re.compile(
+_SCRIPT_CLASS = compile_lazily(
     r"^class (?P<name>\w+)\(Module\):\n  __parameters__ = (?P<parameters>.*)\n  __buffers__ = (?P<buffers>.*)",
     re.MULTILINE,
 )

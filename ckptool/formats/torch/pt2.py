@@ -6,7 +6,6 @@ and that member is a bare storage or a torch.save file.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import Annotated, TypeAlias, TypeVar
 
@@ -28,6 +27,7 @@ from ckptool.formats.torch.signatures import ZIP_MAGIC
 from ckptool.formats.torch.storages import Storage, make_unsupported_entry
 from ckptool.formats.torch.walk import walk_pickle
 from ckptool.formats.unpickling.foreign_pickles import record_globals
+from ckptool.patterns import compile_lazily
 from ckptool.storage.files import File
 from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.storage.zip_archive import Member, ZipArchive
@@ -65,15 +65,21 @@ _DTYPE_OF_CODE = {
 }
 """The codes are those of `ScalarType` in `torch._export.serde.schema`."""
 
-_SAVED_DICT = re.compile(r"serialized_(state_dict|constants)\.(pt|json)|data/(weights|constants)/(?P<model>[^/]+)\.pt")
+_SAVED_DICT = compile_lazily(
+    r"serialized_(state_dict|constants)\.(pt|json)|data/(weights|constants)/(?P<model>[^/]+)\.pt"
+)
 """Up to torch 2.8, the weights are one dict that torch.save wrote, and the constants are another."""
-_PAYLOAD_CONFIG = re.compile(r"(?P<folder>data/(?P<kind>weights|constants)/)(?P<model>[^/]+)_(?P=kind)_config\.json")
+_PAYLOAD_CONFIG = compile_lazily(
+    r"(?P<folder>data/(?P<kind>weights|constants)/)(?P<model>[^/]+)_(?P=kind)_config\.json"
+)
 """From torch 2.9 on, such a config gives the member of each tensor."""
-_COMPILED_CONFIG = re.compile(r"data/aotinductor/(?P<model>[^/]+)/weights_config\.json")
+_COMPILED_CONFIG = compile_lazily(r"data/aotinductor/(?P<model>[^/]+)/weights_config\.json")
 """An AOTInductor package has such a config if its weights were packaged beside its library."""
-_OTHER_PICKLE = re.compile(r"serialized_example_inputs\.pt|data/sample_inputs/.+|data/constants/(custom|opaque)_obj_.+")
+_OTHER_PICKLE = compile_lazily(
+    r"serialized_example_inputs\.pt|data/sample_inputs/.+|data/constants/(custom|opaque)_obj_.+"
+)
 """Loading the archive unpickles these members too, though they hold no weights."""
-_TENSOR_MEMBER = re.compile(r"data/(weights/weight|constants/tensor)_\d+")
+_TENSOR_MEMBER = compile_lazily(r"data/(weights/weight|constants/tensor)_\d+")
 _DEFAULT_MODEL = "model"
 
 

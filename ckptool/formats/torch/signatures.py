@@ -1,26 +1,28 @@
 """Recognises the containers of torch.save by their content."""
 
-import re
 from collections.abc import Iterable
 
 from ckptool.formats.detection import Probe
+from ckptool.patterns import compile_lazily
 from ckptool.storage.sources import ByteSource
 
 ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 """The number in the first pickle of the legacy container."""
-PICKLE_MEMBER = re.compile(r"([^/]*/)?data\.pkl")
+PICKLE_MEMBER = compile_lazily(r"([^/]*/)?data\.pkl")
 """The name of the zip member that holds the pickle."""
 
 _PICKLED_LEGACY_MAGICS = (b"\x8a\x0a" + LEGACY_MAGIC.to_bytes(10, "little"), b"L%dL\n" % LEGACY_MAGIC)
 """The number is binary from pickle protocol 2 on, and decimal before."""
-_FIRST_MEMBER = re.compile(rb"[^/]+/(data\.pkl|data/\d+)")
+_FIRST_MEMBER = compile_lazily(rb"[^/]+/(data\.pkl|data/\d+)")
 """torch.save writes the pickle first, and TorchScript a storage."""
-_FIRST_PT2_MEMBER = re.compile(rb"[^/]+/data/(weights|aotinductor)/.+|serialized_exported_program\.json")
+_FIRST_PT2_MEMBER = compile_lazily(rb"[^/]+/data/(weights|aotinductor)/.+|serialized_exported_program\.json")
 """A `.pt2` archive starts with a weight, a compiled file or the graph."""
-_FIRST_GRAPH_MEMBER = re.compile(rb"[^/]+/models/[^/]+\.json")
+_FIRST_GRAPH_MEMBER = compile_lazily(rb"[^/]+/models/[^/]+\.json")
 """torch 2.8 writes the graph first, under a name that other archives could have too."""
-_PT2_MEMBER = re.compile(r"(?P<folder>([^/]*/)?)(archive_format|serialized_exported_program\.json|data/aotinductor/.+)")
+_PT2_MEMBER = compile_lazily(
+    r"(?P<folder>([^/]*/)?)(archive_format|serialized_exported_program\.json|data/aotinductor/.+)"
+)
 """Every `.pt2` archive has a member with such a name."""
 _TAR_MEMBERS = (b"sys_info\0", b"pickle\0", b"tensors\0", b"storages\0")
 _HEAD_BYTES = 512

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from contextlib import suppress
 
 from ckptool.errors import CorruptError, UnsupportedError
 from ckptool.formats.detection import Probe
 from ckptool.formats.unpickling.unpickler import Unpickler
+from ckptool.patterns import compile_lazily
 from ckptool.storage.sources import ByteSource, SubSource
 from ckptool.tables.pickle_globals import PickleGlobals, list_dangerous_globals, warn_of_dangerous_globals
 
-_PICKLE_START = re.compile(rb"\x80[\x02-\x05]|[(\]}]|c[\w.]+\n")
+_PICKLE_START = compile_lazily(rb"\x80[\x02-\x05]|[(\]}]|c[\w.]+\n")
 _MAX_PARSED_BYTES = 16 * 1024**2
 _MAX_TAR_MEMBERS = 8
 

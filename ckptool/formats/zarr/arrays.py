@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import struct
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -19,6 +18,7 @@ from ckptool.formats.zarr import kvstores
 from ckptool.formats.zarr.folders import ARRAY_METADATA
 from ckptool.formats.zarr.kvstores import KeyValueStore, StoredValue
 from ckptool.formats.zarr.layout import Layout, ShardIndexForm, parse_layout, reduce_metadata
+from ckptool.patterns import compile_lazily
 from ckptool.storage.caching import ByteCache
 from ckptool.storage.files import File
 from ckptool.storage.os_errors import translate_parser_errors
@@ -50,7 +50,7 @@ _MAX_GROUP_CHUNKS = 2048
 _MAX_TRUSTED_CHUNK_BYTES = 64 * 1024 * 1024
 """A larger chunk is decoded only if its stored bytes could hold that much."""
 _MAX_FILL_CHUNK_BYTES = 4 * 1024**3
-_LIKE_CHUNK_KEY = re.compile(r"c$|(c[./])?[0-9]")
+_LIKE_CHUNK_KEY = compile_lazily(r"c$|(c[./])?[0-9]")
 _HINTS_FOR_MISSING_CHUNK = {
     "none": "The save or the copy is incomplete.",
     "if listed": "This writer left out chunks of zeros, but a chunk that was lost would look the same.",

@@ -20,6 +20,7 @@ from ckptool import limits
 from ckptool.errors import CkptoolError, CorruptError, MissingError, StorageError, UnsupportedError, missing_extra_error
 from ckptool.formats.zarr.folders import ARRAY_METADATA, VERSION3_METADATA
 from ckptool.formats.zarr.layout import parse_layout
+from ckptool.patterns import compile_lazily
 from ckptool.storage.files import File
 from ckptool.storage.os_errors import is_system_failure, translate_os_error
 from ckptool.storage.store import Store
@@ -28,8 +29,8 @@ from ckptool.storage.system import cached_property
 _INDEX_CACHE_BYTES = 64 * 1024 * 1024
 INDEX_CACHE = "cache_pool#index"
 
-_DETAILS = re.compile(r" \[(source locations|tensorstore_spec|os_error_code)\b.*", re.DOTALL)
-_ERRNO = re.compile(r"\[os_error_code='(\d+)'\]")
+_DETAILS = compile_lazily(r" \[(source locations|tensorstore_spec|os_error_code)\b.*", re.DOTALL)
+_ERRNO = compile_lazily(r"\[os_error_code='(\d+)'\]")
 _TEMPORARY_FAILURES = ("UNAVAILABLE", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "ABORTED")
 
 _MAX_UNLISTED_CHUNKS = 10_000

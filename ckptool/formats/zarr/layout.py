@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from ckptool.errors import UnsupportedError
+from ckptool.patterns import compile_lazily
 from ckptool.storage.documents import encode_ascii_json, parse_with_constants_as_text
 from ckptool.storage.os_errors import translate_parser_errors
 from ckptool.tables.table import count_values
@@ -23,7 +24,7 @@ _VERSION3_COMPRESSORS: dict[str, dict[str, Any]] = {
 """Each has some settings that tensorstore accepts. Any will do, since a chunk's own header says how to decode it."""
 _USUAL_VERSION3_CODECS = {"bytes", "crc32c", "transpose", *_VERSION3_COMPRESSORS}
 _KEYS_FOR_DECODING = {"zarr": ("compressor", "fill_value", "filters", "order"), "zarr3": ("fill_value",)}
-_BARE_CONSTANT = re.compile(rb"[\s:,\[-](NaN|Infinity)")
+_BARE_CONSTANT = compile_lazily(rb"[\s:,\[-](NaN|Infinity)")
 """zarr-python writes these among the attributes, though JSON has none."""
 
 

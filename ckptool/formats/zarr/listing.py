@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,12 +12,13 @@ from ckptool.errors import CkptoolError, CorruptError, MissingError, Unsupported
 from ckptool.formats.zarr import folders
 from ckptool.formats.zarr.arrays import ArrayEntries, ZarrArray, ZarrPiece
 from ckptool.formats.zarr.kvstores import PlainStore
+from ckptool.patterns import compile_lazily
 from ckptool.storage.documents import read_json
 from ckptool.storage.files import File
 from ckptool.storage.store import Store
 from ckptool.tables.table import Entry, Table
 
-_CHUNK_KEY = re.compile(r"(?P<version3>.+)/c([./]\d+)*|(?P<version2>.+?)/\d+([./]\d+)*")
+_CHUNK_KEY = compile_lazily(r"(?P<version3>.+)/c([./]\d+)*|(?P<version2>.+?)/\d+([./]\d+)*")
 
 _ORBAX_FILES = ("_METADATA", "_CHECKPOINT_METADATA")
 

@@ -6,7 +6,6 @@ channel is folded and looked for in B. The pairs that this finds are then compar
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -21,6 +20,7 @@ from ckptool.errors import CkptoolError
 from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.diff.pairing import Pair, PairedNames
 from ckptool.jobs.diff.row import DiffRow
+from ckptool.patterns import compile_lazily
 from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import TensorView
 from ckptool.tensors.dtypes import DTYPES, Array
@@ -43,7 +43,7 @@ _NORM_PARTS = (
 )
 """A norm's scale, shift, mean and variance in PyTorch, in Keras 2, and in Keras 3, which numbers those that it has."""
 _BIAS_OF_KERNEL = {"weight": "bias", "depthwise_kernel": "bias", "kernel": "bias", "vars/0": "vars/1"}
-_NAME = re.compile(
+_NAME = compile_lazily(
     r"(.*?)(running_var|moving_variance|vars/\d|weight|(?:depthwise_)?kernel)(:0|/\.ATTRIBUTES/VARIABLE_VALUE|)"
 )
 """The module, the part and TensorFlow's suffix in the name of a variance or a kernel."""

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from ckptool.errors import CkptoolError
 from ckptool.jobs.diff.comparing import compare_all
 from ckptool.jobs.diff.pairing import Pair
+from ckptool.patterns import compile_lazily
 from ckptool.pipeline.engine import Engine
 from ckptool.tensors.selection import parse_index
 
-_EXPERTS = re.compile(r"expert|_exps\b|moe", re.IGNORECASE)
+_EXPERTS = compile_lazily(r"expert|_exps\b|moe", re.IGNORECASE)
 
 
 def mark_unchanged_experts(engine: Engine, pairs: Sequence[Pair], *, atol: float, rtol: float) -> None:

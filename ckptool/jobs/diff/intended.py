@@ -5,7 +5,6 @@ Each change is made only where B calls for it, so a conversion that has left it 
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,6 +17,7 @@ from ckptool.assembly.views import slice_axis
 from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.diff.pairing import Pair, PairedNames
 from ckptool.jobs.diff.row import DiffRow
+from ckptool.patterns import compile_lazily
 from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import TensorView
 from ckptool.tensors.dtypes import Array
@@ -29,7 +29,7 @@ _NORMS_AROUND_ZERO = frozenset(
     ("gemma", "gemma2", "gemma3", "gemma-embedding", "nemotron", "qwen3next", "qwen35", "qwen35moe")
 )
 """The architectures whose norms multiply by `1 + weight`. llama.cpp stores that sum."""
-_NORM = re.compile(r"(?<!linear_attn\.)norm\.weight$")
+_NORM = compile_lazily(r"(?<!linear_attn\.)norm\.weight$")
 _TOKEN_TABLES = ("token_embd.weight", "output.weight", "output.bias")
 
 

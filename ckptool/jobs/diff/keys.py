@@ -6,7 +6,6 @@ file would then load, as part of a model.
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from itertools import filterfalse, islice
@@ -22,6 +21,7 @@ from ckptool.jobs.renaming import Renames
 from ckptool.jobs.report import Report, list_errors
 from ckptool.jobs.warnings import drop_reported, list_damage, warn_of_unused_excludes
 from ckptool.notes import Note
+from ckptool.patterns import compile_lazily
 from ckptool.reader.cache import InMemoryCheckpoint
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.selectors import Selectors
@@ -32,8 +32,8 @@ _OUTPUT = "mended.safetensors"
 _MAX_GUESSED_TIES = 1000
 _FEW_GLOBS = 3
 _MAX_GLOBS = 64
-_ADAPTER_WEIGHT = re.compile(r"\.lora_(A|B|embedding_A|embedding_B)\b")
-_SEPARATOR = re.compile(r"[./]")
+_ADAPTER_WEIGHT = compile_lazily(r"\.lora_(A|B|embedding_A|embedding_B)\b")
+_SEPARATOR = compile_lazily(r"[./]")
 
 
 def compare_keys(names: PairedNames, selectors: Selectors) -> Report[DiffRow]:

@@ -20,6 +20,7 @@ from ckptool.errors import CkptoolError
 from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.diff.pairing import Pair, PairedNames
 from ckptool.jobs.diff.row import DiffRow
+from ckptool.patterns import compile_lazily
 from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import TensorView
 from ckptool.tensors.dtypes import DTYPES, Array
@@ -34,7 +35,7 @@ _NEXT_LAYERS = {
     "mlp.up_proj": r"mlp\.down_proj",
 }
 """The modules of a block that take each one's output. Norms come first, since they rescale the projections' inputs."""
-_BLOCK = re.compile(r"(.*\.\d+\.)(.+)")
+_BLOCK = compile_lazily(r"(.*\.\d+\.)(.+)")
 _SAMPLED_COLUMNS = 1024
 
 

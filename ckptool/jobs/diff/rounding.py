@@ -7,7 +7,6 @@ step of its exponent. A quantizer spreads its levels between the largest value o
 from __future__ import annotations
 
 import math
-import re
 from functools import cache
 
 import ml_dtypes
@@ -18,11 +17,12 @@ from ckptool.jobs.diff.comparing import find_quantized_side
 from ckptool.jobs.diff.comparison import Comparison
 from ckptool.kernels.comparison import Difference
 from ckptool.kernels.moments import Norms
+from ckptool.patterns import compile_lazily
 from ckptool.reader.views import TensorView
 from ckptool.tensors.dtypes import DTYPES, array_dtype
 
-_GGUF_TYPE = re.compile(r"i?q(\d)_\w+")
-_BITS_IN_NAME = re.compile(r"(?:int|fp|nf|float)(\d+)")
+_GGUF_TYPE = compile_lazily(r"i?q(\d)_\w+")
+_BITS_IN_NAME = compile_lazily(r"(?:int|fp|nf|float)(\d+)")
 _MAX_BITS_WITH_SHARED_SCALE = 5
 """One scale may serve a whole row or tensor, whose outliers then use up the further bits."""
 _MAX_CHANNELS = 2**20

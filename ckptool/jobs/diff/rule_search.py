@@ -24,12 +24,13 @@ from ckptool.conventions import (
     is_head,
     strip_wrappers,
 )
+from ckptool.patterns import compile_lazily
 from ckptool.tensors.names import NO_DIGITS, group_by
 from ckptool.tensors.selection import Shape
 
-_PART = re.compile(r"[^./]*[./]|[^./]+")
-_NUMBER_PART = re.compile(r"[0-9]+[./]")
-_LONG_NUMBER = re.compile(r"\.[0-9][0-9]")
+_PART = compile_lazily(r"[^./]*[./]|[^./]+")
+_NUMBER_PART = compile_lazily(r"[0-9]+[./]")
+_LONG_NUMBER = compile_lazily(r"\.[0-9][0-9]")
 _KNOWN_WRAPPERS = WRAPPERS | {*INNER_WRAPPERS, "base_model"}
 
 # These bound the search, so that it costs little more than a few passes over the names.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -18,23 +17,24 @@ from ckptool.jobs.diff.pairing import PairedNames
 from ckptool.jobs.diff.rounding import is_within_rounding
 from ckptool.jobs.diff.row import DiffRow
 from ckptool.kernels.comparison import Difference
+from ckptool.patterns import compile_lazily
 from ckptool.pipeline.engine import Engine
 from ckptool.reader.tensor import Tensor
 from ckptool.tensors.dtypes import DTYPES, Array
 from ckptool.tensors.layouts import SAME, swap_last_axes
 from ckptool.tensors.selection import select_all
 
-_LEARNED_BUFFER = re.compile(
+_LEARNED_BUFFER = compile_lazily(
     r"(running|moving)_(mean|var|variance)\b|batch_stats[./]|e_score_correction_bias$|codebook\.embed$|layer_scalar$"
     r"|batch_normalization(_\d+)?/vars/\d$|/ReadVariableOp(_\d+)?/resource$"
 )
 """Training sets these buffers, and the model computes with them, so they count as weights."""
-_NAME_OF_OPERATION = re.compile(r"[a-z_]+(_\d+)?|/.*_output_\d+")
-_POOLER = re.compile(r"(^|\.)(pooler\.dense|cls\.seq_relationship)\.(weight|bias)$")
+_NAME_OF_OPERATION = compile_lazily(r"[a-z_]+(_\d+)?|/.*_output_\d+")
+_POOLER = compile_lazily(r"(^|\.)(pooler\.dense|cls\.seq_relationship)\.(weight|bias)$")
 """The pooler, and the head by which pre-training told from its output whether one sentence follows another."""
-_CLASSIFIER = re.compile(r"(^|\.)classifier\.")
-_MASKED_TOKEN_HEAD = re.compile(r"(cls\.predictions|lm_head|vocab_(transform|layer_norm|projector)|decoder)\.")
-_TABLE_OF_CONSTANT_IDS = re.compile(r"(type|segment|pos|position)_emb|embed_positions|wpe|relative_attention_bias")
+_CLASSIFIER = compile_lazily(r"(^|\.)classifier\.")
+_MASKED_TOKEN_HEAD = compile_lazily(r"(cls\.predictions|lm_head|vocab_(transform|layer_norm|projector)|decoder)\.")
+_TABLE_OF_CONSTANT_IDS = compile_lazily(r"(type|segment|pos|position)_emb|embed_positions|wpe|relative_attention_bias")
 _MAX_VALUES_OF_LOOKUP = 1 << 24
 _GGUF_TABLES = ("token_embd.weight", "output.weight")
 _CORNER_VALUES = 16

@@ -16,6 +16,7 @@ from ckptool.errors import UsageError
 from ckptool.jobs.export.plan import PlannedTensor
 from ckptool.jobs.export.series import have_same_values
 from ckptool.kernels.averaging import average_blocks, average_huge_blocks, choose_sum_dtype
+from ckptool.patterns import compile_lazily
 from ckptool.reader.blocks import Block, ChecksumProgress, Order
 from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import Paired
@@ -27,7 +28,9 @@ _LOCAL_BLOCK_DIVISOR = 16
 """A block has a value for each so many bytes of a usual block, so that its sum stays in the processor's cache."""
 _REMOTE_BLOCK_DIVISOR = 8
 _MAX_READ_AHEAD_BYTES = 16 * 1024 * 1024
-_ADAPTER_FACTOR = re.compile(r"(^|[._/])(lora[._](embedding_)?(a|b|down|up)|hada_w[12]_[ab]|lokr_w[12])([._/]|$)", re.I)
+_ADAPTER_FACTOR = compile_lazily(
+    r"(^|[._/])(lora[._](embedding_)?(a|b|down|up)|hada_w[12]_[ab]|lokr_w[12])([._/]|$)", re.I
+)
 
 
 def plan_mean(plans: Sequence[Sequence[PlannedTensor]], paths: Sequence[str], *, is_one_run: bool) -> None:

@@ -21,6 +21,7 @@ from ckptool.jobs.export.plan import PlannedTensor
 from ckptool.jobs.export.request import Destination, Request
 from ckptool.jobs.writing import Conversion, Encode, WritingFold, Written
 from ckptool.kernels.casting import pack_nibbles
+from ckptool.patterns import compile_lazily
 from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.output import JournaledOutput, open_output
 from ckptool.pipeline.records import Record
@@ -36,7 +37,7 @@ _FORMATS_OF_TRANSFORMERS = ("pt", "tf", "flax", "mlx")
 _SHARDING_KEYS = ("DCP_SHARDING_INFO", "DCP_VERSION")
 """The keys that say which part of each tensor a rank's file holds. A reader would misplace the exported ones."""
 _QUANTIZATION_KEYS = ("_quantization_metadata", "quantization_config")
-_HASH_KEY = re.compile(
+_HASH_KEY = compile_lazily(
     r"""sshs_\w*hash | modelspec\.hash_\w+
     | ((model|file|weights?|tensors?|data|content|payload|state_?dict|safetensors?|checkpoint|ckpt|param(eter)?s)[._-])*
       (hash(es)?|checksums?|digests?|sha-?\d+|md5|blake[23]\w?|crc32c?|xxh\w*|autov[123])

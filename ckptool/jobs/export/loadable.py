@@ -33,6 +33,7 @@ from ckptool.jobs.export.plan import PlannedTensor
 from ckptool.jobs.export.request import Request
 from ckptool.jobs.fit import Misfit, find_misfits
 from ckptool.jobs.renaming import Renames
+from ckptool.patterns import compile_lazily
 from ckptool.pipeline import inputs
 from ckptool.pipeline.journal import Journal
 from ckptool.reader.checkpoint import Checkpoint
@@ -51,7 +52,7 @@ from ckptool.text import quote_for_shell
 _FILE_HINT = "A single file, such as out.safetensors, takes any subset."
 _COMPARED_VALUES = 64
 _LAYER_KEYS = (*LAYER_KEYS, *ENCODER_LAYER_KEYS, *DECODER_LAYER_KEYS)
-_LAYER_WEIGHT = re.compile(
+_LAYER_WEIGHT = compile_lazily(
     r"(?!.*(?:lora|adapter|modules_to_save))(.*?\.\d+\.)(?:attn|mlp|ln_\d|self_attn|\w*(?:attention|norm)\d?|"
     r"feed_forward|intermediate|output|attn\d|ff|conv\d|fc\d)\.(?:.*\.)?q?weight",
     re.IGNORECASE,

@@ -23,28 +23,29 @@ from ckptool.conventions import MODEL_KEYS, MODULE_WRAPPERS, STATE_DICT_KEYS, ST
 from ckptool.errors import CkptoolError, UsageError, join_abridged
 from ckptool.jobs.export import old_plans
 from ckptool.jobs.model_copies import find_model_copies, is_named_as_copy
+from ckptool.patterns import compile_lazily
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.tensor import Tensor
 from ckptool.tensors.names import Role, natural_order
 from ckptool.text import quote_for_shell
 
-_FIRST_PART = re.compile(r"[^./]*[./]")
-_TORCH_WRAPPER = re.compile(rf"(?<![^.])({'|'.join(TORCH_WRAPPERS)})\.")
-_AVERAGE_KEY = re.compile(r"(\w+_)?(ema|swa)(_\w+)?", re.IGNORECASE)
+_FIRST_PART = compile_lazily(r"[^./]*[./]")
+_TORCH_WRAPPER = compile_lazily(rf"(?<![^.])({'|'.join(TORCH_WRAPPERS)})\.")
+_AVERAGE_KEY = compile_lazily(r"(\w+_)?(ema|swa)(_\w+)?", re.IGNORECASE)
 _TRAINING_STATE_KEYS = ("app", "state", "train_state")
 
-_BOOKKEEPING = re.compile(
+_BOOKKEEPING = compile_lazily(
     r"(\w+_)?(loss(es)?|criterion|metrics?|accs?|accuracy|history)(_\w+)?([./]|$)|(n_averaged|num_updates|decay)$"
 )
 """Losses, metrics and the counters of an average are saved as modules and buffers, but are no part of the model."""
-_PARAMETER = re.compile(r"[./](weight|bias|kernel|embedding|mean|var)(/|:|$)")
-_WHOLE_MODEL = re.compile(r"(model|module|_forward_module|lm_head)\.")
+_PARAMETER = compile_lazily(r"[./](weight|bias|kernel|embedding|mean|var)(/|:|$)")
+_WHOLE_MODEL = compile_lazily(r"(model|module|_forward_module|lm_head)\.")
 """A name that goes on so after `model.` shows that a whole model lies under that prefix."""
-_TRANSFORMERS_BODY = re.compile(r"(\w+\.){0,2}(embed_tokens\.|layers\.\d+\.self_attn\.q_proj\.)")
+_TRANSFORMERS_BODY = compile_lazily(r"(\w+\.){0,2}(embed_tokens\.|layers\.\d+\.self_attn\.q_proj\.)")
 """A name that goes on so after `model.` is that of a model from transformers, whose head may be tied and absent."""
 
 _COUNTER_KEYS = {"epoch", *STEP_KEYS, *VAGUE_STEP_KEYS}
-_SEPARATOR = re.compile(r"[./]")
+_SEPARATOR = compile_lazily(r"[./]")
 _MAX_GROUPS_IN_MESSAGE = 4
 
 

@@ -21,6 +21,7 @@ from ckptool.conventions import (
     PIPELINE_INDEX_NAME,
 )
 from ckptool.errors import CorruptError, MissingError, UnsupportedError
+from ckptool.patterns import compile_lazily
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.storage.documents import read_json, read_settings
 from ckptool.storage.files import File
@@ -31,7 +32,7 @@ Kind: TypeAlias = Literal["weights", "model", "tokenizer", "processor", "quantiz
 
 ADAPTER_STEMS = ("adapter_model", "adapters", "pytorch_lora_weights")
 """Those of PEFT, mlx-lm and diffusers."""
-_ADAPTER_FILE = re.compile(r"(adapter_model|pytorch_lora_weights)|(?:\d+_)?(adapters)\.safetensors")
+_ADAPTER_FILE = compile_lazily(r"(adapter_model|pytorch_lora_weights)|(?:\d+_)?(adapters)\.safetensors")
 ROUTER_NAME = "router_config.json"
 """sentence-transformers lists a model's modules in `MODULES_NAME`, and those of a module that branches here."""
 TEMPLATES_FOLDER = "additional_chat_templates"
@@ -124,13 +125,13 @@ SideFiles = dict[str, File]
 
 _MAX_FOLDER_DEPTH = 4
 _MAX_CODE_BYTES = 4 * 1024 * 1024
-_NAMES_WITH_CODE = re.compile(r"((tokenizer|(video_)?preprocessor|processor|router)_)?config\.json|modules\.json")
-_CUSTOM_CLASS = re.compile(r"(\w+)\.\w+")
-_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)
-_IMPORTED_SIBLINGS = re.compile(rb"^\s*from\s+\.\s+import\b\s*(\([^()]*|.*)", re.MULTILINE)
-_VOCABULARY_TABLE = re.compile(rb"vocab_files_names\b[^={}\n]{0,40}=\s*\{([^{}]*)\}", re.IGNORECASE)
-_QUOTED_VALUE = re.compile(rb""":\s*["'](?:\./)?(\w[\w.-]*)["']""")
-_IN_A_STORE = re.compile(r"/blobs/[^/]+$|/\.dvc/cache/|/annex/objects/|/nix/store/|/bazel-out/|[0-9a-f]{30}[^/]*$")
+_NAMES_WITH_CODE = compile_lazily(r"((tokenizer|(video_)?preprocessor|processor|router)_)?config\.json|modules\.json")
+_CUSTOM_CLASS = compile_lazily(r"(\w+)\.\w+")
+_RELATIVE_IMPORT = compile_lazily(rb"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)
+_IMPORTED_SIBLINGS = compile_lazily(rb"^\s*from\s+\.\s+import\b\s*(\([^()]*|.*)", re.MULTILINE)
+_VOCABULARY_TABLE = compile_lazily(rb"vocab_files_names\b[^={}\n]{0,40}=\s*\{([^{}]*)\}", re.IGNORECASE)
+_QUOTED_VALUE = compile_lazily(rb""":\s*["'](?:\./)?(\w[\w.-]*)["']""")
+_IN_A_STORE = compile_lazily(r"/blobs/[^/]+$|/\.dvc/cache/|/annex/objects/|/nix/store/|/bazel-out/|[0-9a-f]{30}[^/]*$")
 """The caches of the hub, DVC, git-annex, Nix and Bazel, and any other that names a file by its hash."""
 _KEYS_OF_A_MODEL = ("model_type", "architectures", "architecture", "transformers_version", "_class_name")
 

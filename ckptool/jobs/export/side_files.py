@@ -35,6 +35,7 @@ from ckptool.jobs.export.side_file_search import (
     list_named_folders,
     read_content,
 )
+from ckptool.patterns import compile_lazily
 from ckptool.reader.targets import Target
 from ckptool.storage.documents import encode_ascii_json, read_json, read_settings
 from ckptool.storage.files import File
@@ -54,7 +55,7 @@ _ABSENT = object()
 
 _RUNTIME_FOLDERS = ("onnx", "openvino")
 """A loader for another runtime takes the model's weights from here."""
-_CONVERTED_WEIGHTS = re.compile(r"(openvino_)?model\w*\.(onnx|onnx[._]data|xml|bin)")
+_CONVERTED_WEIGHTS = compile_lazily(r"(openvino_)?model\w*\.(onnx|onnx[._]data|xml|bin)")
 
 
 class PlannedSideFile(Struct):

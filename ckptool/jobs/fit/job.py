@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,13 +17,14 @@ from ckptool.discovery.source import Source
 from ckptool.errors import CkptoolError, short_path
 from ckptool.jobs.command_lines import format_command
 from ckptool.jobs.fit.misfit import Config, Misfit, Shapes
+from ckptool.patterns import compile_lazily
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.tensors.dtypes import CODE_DTYPES
 
 _SAFETENSORS_NAMES = ("model.safetensors", "model.safetensors.index.json")
 _TORCH_NAMES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-_VARIANT = re.compile(r"\.(fp16|bf16|fp32)")
-_SHARD_NUMBERS = re.compile(r"-\d+-of-(\d+)")
+_VARIANT = compile_lazily(r"\.(fp16|bf16|fp32)")
+_SHARD_NUMBERS = compile_lazily(r"-\d+-of-(\d+)")
 
 
 def find_misfits(shapes: Shapes, config: Mapping[str, Any]) -> list[Misfit]:

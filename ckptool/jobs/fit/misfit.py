@@ -9,13 +9,14 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct
 
 from ckptool.conventions import TIE_KEY, is_head_tied, list_sections
+from ckptool.patterns import compile_lazily
 from ckptool.tensors.selection import Shape
 
 Kind: TypeAlias = Literal["prefix", "peft", "placeholder", "shape", "head", "missing", "layers"]
 Shapes: TypeAlias = Mapping[str, Shape | None]
 """The shape of each tensor's values. It is None where that is not known, as for a lost or undecodable tensor."""
 
-LAYER_NAME = re.compile(r"((?:[^.]*\.)*?(?:layers?|h|blocks?|transformer_blocks))\.(\d{1,9})\.(.*)", re.DOTALL)
+LAYER_NAME = compile_lazily(r"((?:[^.]*\.)*?(?:layers?|h|blocks?|transformer_blocks))\.(\d{1,9})\.(.*)", re.DOTALL)
 """The groups are the outermost stack of layers that a tensor is in, the number of its layer, and its name in there."""
 _MAX_SECTION_DEPTH = 3
 

@@ -19,14 +19,15 @@ from ckptool.conventions import (
 )
 from ckptool.errors import join_abridged
 from ckptool.jobs.fit.misfit import LAYER_NAME, Config, Misfit, Shapes
+from ckptool.patterns import compile_lazily
 
-_PEFT_TENSOR = re.compile(r"\.(lora_\w+|ia3_l|modules_to_save)\.")
+_PEFT_TENSOR = compile_lazily(r"\.(lora_\w+|ia3_l|modules_to_save)\.")
 _SURE_WRAPPERS = frozenset((*MODULE_WRAPPERS, *STATE_DICT_KEYS))
 
 _EMBEDDING_ROOTS = ("embed_tokens", "embeddings", "word_embeddings", "wte", "embed_in", "shared")
 _BODY_ROOTS = (*_EMBEDDING_ROOTS, "layers", "layer", "h", "blocks", "block", "encoder", "decoder")
 """The modules of a base model that hold its embedding and its layers."""
-_PART_ROOTS = re.compile(r"\w+_(model|tower|encoder|decoder|transformer|backbone)|visual|backbone|vlm")
+_PART_ROOTS = compile_lazily(r"\w+_(model|tower|encoder|decoder|transformer|backbone)|visual|backbone|vlm")
 """The modules of a composite model."""
 _COMMON_BASES = ("model", "transformer")
 _BORROWED_BASES = ("bert", "roberta", "deberta", "vit", "wav2vec2", "gpt_neox")

@@ -14,6 +14,7 @@ from ckptool.assembly.dialects import KIND_OF_PART, split_name
 from ckptool.conventions import ADAPTER_CONFIG_NAME
 from ckptool.errors import CkptoolError
 from ckptool.jobs.info.results import Adapter, Fields
+from ckptool.patterns import compile_lazily
 from ckptool.reader.checkpoint import Checkpoint
 
 _Number = TypeVar("_Number", int, float)
@@ -21,9 +22,9 @@ _Modules: TypeAlias = dict[str, dict[str, str]]
 """The names of an adapter's tensors, by the module that they adapt and then by their part in it."""
 
 _PARTS_WITH_RANK = ("down", "lora_a", "hada_w1_b", "lokr_w2_b", "lokr_w1_b")
-_ADAPTER_NAME = re.compile(r"(?<=\.lora_[AB])\.\w+(?=\.weight$)")
+_ADAPTER_NAME = compile_lazily(r"(?<=\.lora_[AB])\.\w+(?=\.weight$)")
 """A PEFT model's state dict has each adapter's name in those of its factors."""
-_TARGET = re.compile(r"[^.]+(?:\.\d+)?$")
+_TARGET = compile_lazily(r"[^.]+(?:\.\d+)?$")
 _MAX_TARGETS = 32
 """Some trainers join a module's whole path into one word. So many different targets would say nothing."""
 _MAX_REMOTE_ALPHAS = 16

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from contextlib import suppress
 from typing import Any
@@ -20,10 +19,11 @@ from ckptool.conventions import (
 )
 from ckptool.jobs.info.adapter import describe_adapter
 from ckptool.jobs.info.results import Fields, Model
+from ckptool.patterns import compile_lazily
 from ckptool.reader.cache import ReaderCache
 from ckptool.reader.checkpoint import Checkpoint
 
-_GGUF_BLOCK_DTYPE = re.compile(r"[it]?q\d_\w+|mxfp4|nvfp4|fp8_tensor")
+_GGUF_BLOCK_DTYPE = compile_lazily(r"[it]?q\d_\w+|mxfp4|nvfp4|fp8_tensor")
 _GGUF_FILE_TYPES = {
     2: "q4_0", 3: "q4_1", 7: "q8_0", 8: "q5_0", 9: "q5_1", 10: "q2_k", 11: "q3_k_s", 12: "q3_k_m", 13: "q3_k_l",
     14: "q4_k_s", 15: "q4_k_m", 16: "q5_k_s", 17: "q5_k_m", 18: "q6_k", 19: "iq2_xxs", 20: "iq2_xs", 21: "q2_k_s",

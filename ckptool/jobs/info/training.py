@@ -14,6 +14,7 @@ from ckptool.assembly.recorded_step import read_step
 from ckptool.conventions import STEP_KEYS, TRAINER_STATE_NAME, VAGUE_STEP_KEYS
 from ckptool.errors import CkptoolError
 from ckptool.jobs.info.results import Fields, Training
+from ckptool.patterns import compile_lazily
 from ckptool.reader.checkpoint import Checkpoint
 
 _SECTION = r"(?:(?:\w*state|trainer|training|meta|extra)[./])?"
@@ -35,10 +36,10 @@ _LEARNING_RATE = (
     rf"{_OPTIMIZER}vars/1",
     "ss_learning_rate",
 )
-_VALIDATION = re.compile(r"val|test|dev", re.IGNORECASE)
+_VALIDATION = compile_lazily(r"val|test|dev", re.IGNORECASE)
 _LOGGED_LOSSES = ("loss", "train_loss", "eval_loss")
-_VARIABLE_SUFFIX = re.compile(r"(/\.ATTRIBUTES/VARIABLE_VALUE|:0)$")
-_MONITOR = re.compile(r"(callbacks\..*)\.monitor")
+_VARIABLE_SUFFIX = compile_lazily(r"(/\.ATTRIBUTES/VARIABLE_VALUE|:0)$")
+_MONITOR = compile_lazily(r"(callbacks\..*)\.monitor")
 
 
 class _Match(NamedTuple):

@@ -25,6 +25,7 @@ from ckptool.kernels import clusters
 from ckptool.kernels.casting import copy_as_float32
 from ckptool.kernels.clusters import SKETCH_COLUMNS, Cluster, Matches, Scale
 from ckptool.kernels.row_norms import RowRange
+from ckptool.patterns import compile_lazily
 from ckptool.pipeline.engine import Engine
 from ckptool.pipeline.records import Fold, Record, WorkUnit
 from ckptool.reader.blocks import Block, ChecksumProgress, Order
@@ -37,13 +38,13 @@ from ckptool.tensors.selection import Region, Selection
 
 ResultT = TypeVar("ResultT")
 
-_TOKEN_TABLE = re.compile(
+_TOKEN_TABLE = compile_lazily(
     r"embed_(tokens|in|out)|(word|tok|token|input)_?(embed|embd|emb\b)|lm_head"
     r"|(^|[./])(wte|shared|emb|embed|embeddings?)([./](weight|embeddings?)|$)|^output\.weight",
     re.IGNORECASE,
 )
 """The names that frameworks give to a matrix with a row for each token."""
-_NO_TOKEN_TABLE = re.compile(r"lora_|pos(ition)?_?emb|patch_emb|[._/](dense|transform)[./]", re.IGNORECASE)
+_NO_TOKEN_TABLE = compile_lazily(r"lora_|pos(ition)?_?emb|patch_emb|[._/](dense|transform)[./]", re.IGNORECASE)
 _USUAL_INITIAL_STDS = (0.02, 1.0)
 """Those of transformers and of `torch.nn.Embedding`."""
 _MIN_ROWS = 16

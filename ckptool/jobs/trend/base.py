@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from ckptool.conventions import INNER_WRAPPERS, OLD_PARAMETER_NAMES, strip_wrappers
 from ckptool.errors import UsageError
 from ckptool.jobs.scan.row import ScanRow
+from ckptool.patterns import compile_lazily
 
-_ADAPTER_NAME = re.compile(r"lora|lokr|hada_|ia3|adapter|prompt_embeddings|^base_model\.", re.IGNORECASE)
+_ADAPTER_NAME = compile_lazily(r"lora|lokr|hada_|ia3|adapter|prompt_embeddings|^base_model\.", re.IGNORECASE)
 
 
 def line_up_base(base: Sequence[ScanRow], first_step: Sequence[ScanRow]) -> list[ScanRow]:

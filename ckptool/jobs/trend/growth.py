@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from ckptool.patterns import compile_lazily
+
 
 class _Limit(NamedTuple):
     """A norm may grow by `factor` since any earlier checkpoint, or by the ratio of the steps to the `power`."""
@@ -40,7 +42,7 @@ _MAX_STEP_FOR_ZERO = 100
 """No ratio can be taken to step 0, so it counts as a third of the next step, and at most as this one."""
 _MAX_STEP = 10**12
 """A larger number is a time or a hash, and may not be exact as a float."""
-_LORA_B_NAME = re.compile(r"lora[._](b|up)(?![a-z])", re.IGNORECASE)
+_LORA_B_NAME = compile_lazily(r"lora[._](b|up)(?![a-z])", re.IGNORECASE)
 
 
 class TensorNorm(Struct, gc=False):

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -28,6 +27,7 @@ from ckptool.jobs.trend.growth import GrowthRule, TensorNorm
 from ckptool.jobs.trend.log import LogEntry, read_log
 from ckptool.jobs.trend.loss import LossAlert, has_recovered, judge_loss, reveal_nans
 from ckptool.jobs.trend.verdict import TrendRow, TrendStep, is_of_floats, judge_trend
+from ckptool.patterns import compile_lazily
 from ckptool.pipeline.encoding import Count, SavedError
 from ckptool.pipeline.engine import Engine
 from ckptool.pipeline.inputs import open_pinned
@@ -38,7 +38,7 @@ from ckptool.storage.outputs.stream import refuse_overwriting
 from ckptool.storage.registry import open_store
 from ckptool.tensors.selection import Shape
 
-_MASK_NAME = re.compile(r"(mask|bias)[^./]*$")
+_MASK_NAME = compile_lazily(r"(mask|bias)[^./]*$")
 
 
 class Reading(Struct):

@@ -21,6 +21,7 @@ from ckptool.assembly.side_files import list_side_folders
 from ckptool.conventions import TRAINER_STATE_NAME
 from ckptool.errors import CkptoolError, CorruptError
 from ckptool.jobs.info.training import read_loss_and_rate
+from ckptool.patterns import compile_lazily
 from ckptool.reader.cache import InMemoryCheckpoint
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.storage.documents import read_json_as
@@ -36,9 +37,9 @@ _PAGE_BYTES = 64 * 1024
 _PROBE_BYTES = 4096
 _MAX_WHOLE_BYTES = 2 * 1024**2
 """A longer part of a log is only sampled, since most of its entries would not be kept."""
-_STEP = re.compile(rb'"step": ?(\d+)\D')
-_GLOBAL_STEP = re.compile(rb'"global_step": ?(\d+)\D')
-_BARE_CONSTANT = re.compile(rb": (NaN|Infinity)\b")
+_STEP = compile_lazily(rb'"step": ?(\d+)\D')
+_GLOBAL_STEP = compile_lazily(rb'"global_step": ?(\d+)\D')
+_BARE_CONSTANT = compile_lazily(rb": (NaN|Infinity)\b")
 
 
 class LogEntry(Struct, gc=False):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import io
 import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from ckptool.errors import CkptoolError, UsageError
+from ckptool.patterns import compile_lazily
 from ckptool.storage import pathnames, urls
 from ckptool.storage.durability import sync_stream
 from ckptool.storage.files import File
@@ -17,7 +17,7 @@ from ckptool.storage.local import LOCAL
 from ckptool.storage.os_errors import translate_os_error
 from ckptool.storage.standard_streams import raise_if_pipe_is_closed, wait_for_room
 
-_DESCRIPTOR_PATH = re.compile(r"(/dev|/proc/\d+(/task/\d+)?)/fd/\d+")
+_DESCRIPTOR_PATH = compile_lazily(r"(/dev|/proc/\d+(/task/\d+)?)/fd/\d+")
 _MAX_LINKS = 40
 
 

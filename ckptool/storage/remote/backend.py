@@ -30,6 +30,7 @@ from ckptool.errors import (
     missing_extra_error,
     redact,
 )
+from ckptool.patterns import compile_lazily
 from ckptool.storage import urls
 from ckptool.storage.store import Identity
 
@@ -42,11 +43,11 @@ _RESTORE_HINTS = {
     "BlobArchived": "Rehydrate it with `az storage blob set-tier --tier Hot`, and try again when that has finished.",
 }
 """The codes with which S3 and Azure refuse to read an archived object, and the way out of each."""
-_REQUESTER_PAYS = re.compile(r"(?i)UserProjectMissing|requester pays")
-_SPENT_QUOTA = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
+_REQUESTER_PAYS = compile_lazily(r"(?i)UserProjectMissing|requester pays")
+_SPENT_QUOTA = compile_lazily(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
 """In `RateLimit: "resolvers";r=0;t=55`, no requests remain, and the quota is renewed in 55 seconds."""
 
-CONTENT_RANGE = re.compile(r"(?i)\s*bytes[ =](?P<first>\d+)-(?P<last>\d+)/(?P<size>\d+|\*)\s*")
+CONTENT_RANGE = compile_lazily(r"(?i)\s*bytes[ =](?P<first>\d+)-(?P<last>\d+)/(?P<size>\d+|\*)\s*")
 
 FOLDER = Identity(size=0, modified_ns=0, inode=0, mode=stat.S_IFDIR)
 _FIRST_WAIT_SECONDS = 0.25

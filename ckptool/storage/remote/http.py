@@ -8,7 +8,6 @@ its spaces unquoted.
 from __future__ import annotations
 
 import os
-import re
 import string
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from fsspec.asyn import sync
 from yarl import URL
 
 from ckptool.errors import CorruptError, NotAuthorisedError, StorageError
+from ckptool.patterns import compile_lazily
 from ckptool.storage import urls
 from ckptool.storage.remote.backend import (
     CONTENT_RANGE,
@@ -48,7 +48,7 @@ _REDIRECT_STATUSES = (301, 302, 303, 307, 308)
 _CREDENTIAL_HEADERS = ("authorization", "cookie", "proxy-authorization")
 
 _HEAD_BYTES = 16 * 1024
-_FILE_WITHOUT_HEADER = re.compile(r"\.(data-\d+-of-\d+|distcp)$")
+_FILE_WITHOUT_HEADER = compile_lazily(r"\.(data-\d+-of-\d+|distcp)$")
 _MAX_ERROR_BODY_BYTES = 16 * 1024
 _LOGIN_HINT = "Check the password or the signature of the URL, which may have expired."
 _PAYMENT_HINT = "To pay for the requests, use its s3:// or gs:// URL, or a URL that was signed with a payer."

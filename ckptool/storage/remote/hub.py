@@ -16,6 +16,7 @@ from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from ckptool.errors import GatedError, NotFoundError, StorageError, UsageError
+from ckptool.patterns import compile_lazily
 from ckptool.storage import urls
 from ckptool.storage.remote.backend import (
     FOLDER,
@@ -33,7 +34,7 @@ from ckptool.storage.remote.backend import (
 )
 from ckptool.storage.store import Identity
 
-_ROOT = re.compile(r"hf://(?:(?P<kind>models|datasets|spaces)/)?(?P<name>[\w.-]+/[\w.-]+)(?:@(?P<revision>.+))?")
+_ROOT = compile_lazily(r"hf://(?:(?P<kind>models|datasets|spaces)/)?(?P<name>[\w.-]+/[\w.-]+)(?:@(?P<revision>.+))?")
 _LOGIN_HINT = "Log in with `hf auth login`, or set HF_TOKEN."
 
 

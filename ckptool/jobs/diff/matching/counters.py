@@ -6,7 +6,6 @@ that changes from one conversion to the next. So within such a family, equal nam
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import product
@@ -14,12 +13,13 @@ from itertools import product
 import numpy as np
 
 from ckptool.errors import CkptoolError
+from ckptool.patterns import compile_lazily
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.tensor import Tensor
 from ckptool.tensors.dtypes import Array
 from ckptool.tensors.names import group_by, number_duplicate_names
 
-_COUNTER = re.compile(r"(?<=[A-Za-z])\d+$")
+_COUNTER = compile_lazily(r"(?<=[A-Za-z])\d+$")
 _SAMPLED_VALUES = 64
 
 

@@ -20,6 +20,7 @@ import numpy as np
 from ckptool.jobs.diff.matching.names import Pairs, Side
 from ckptool.jobs.diff.matching.parts import Cut, list_contents
 from ckptool.jobs.diff.matching.samples import ValuesFold
+from ckptool.patterns import compile_lazily
 from ckptool.pipeline.engine import Engine
 from ckptool.pipeline.records import WorkUnit
 from ckptool.reader.tensor import Tensor
@@ -40,8 +41,8 @@ _GUESTS_AT_ONCE = 16
 _LINES_AT_ONCE = 128
 _PADDING_MULTIPLES = (8, 16, 32, 64, 128, 256, 512, 1024)
 """Megatron pads a vocabulary to a multiple of 128 times the number of tensor-parallel ranks."""
-_VOCABULARY = re.compile(r"(word|tok|token)_emb|embed_(tokens|in|out)|wte|lm_head|output_layer|^output\.|^embed")
-_MEGATRON_VOCABULARY = re.compile(r"embedding\.word_embeddings|output_layer")
+_VOCABULARY = compile_lazily(r"(word|tok|token)_emb|embed_(tokens|in|out)|wte|lm_head|output_layer|^output\.|^embed")
+_MEGATRON_VOCABULARY = compile_lazily(r"embedding\.word_embeddings|output_layer")
 
 _Key: TypeAlias = tuple[int, str]
 """A side, which is 0 for A and 1 for B, and the name of one of its tensors."""

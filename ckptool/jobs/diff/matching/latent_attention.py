@@ -6,15 +6,15 @@ keys. No search for cuts finds that, but the names and shapes say it all.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 
 from ckptool.jobs.diff.matching.match import Match, Matching
 from ckptool.jobs.diff.matching.parts import Cut, Part, list_parts
+from ckptool.patterns import compile_lazily
 from ckptool.reader.tensor import Tensor
 from ckptool.tensors.layouts import RESHAPED, Layout
 
-_FUSED = re.compile(r"layers\.(\d+)\.\w+\.kv_b_proj\.weight$")
+_FUSED = compile_lazily(r"layers\.(\d+)\.\w+\.kv_b_proj\.weight$")
 
 
 def match_latent_attention(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> Matching:

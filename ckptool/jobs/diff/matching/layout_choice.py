@@ -7,7 +7,6 @@ that of similar pairs is *odd*: probably a mistake of the conversion, although t
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +21,7 @@ from ckptool.jobs.diff.matching.match import Match
 from ckptool.jobs.diff.matching.names import PARAMETER_KINDS, Name, Pairs
 from ckptool.jobs.diff.matching.samples import MAX_WHOLE_VALUES, find_head_size
 from ckptool.kernels.comparison import Difference
+from ckptool.patterns import compile_lazily
 from ckptool.pipeline.engine import Engine
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.tensors.layouts import Layout, LayoutKind
@@ -44,7 +44,7 @@ _IS_REORDERED = dict.fromkeys(("llama", "granite", "granitemoe", "olmo"), True) 
     ("qwen2", "qwen2moe", "qwen3", "qwen3moe", "gemma", "gemma2", "gemma3", "olmo2", "phi2", "phi3"), False
 )
 """Whether llama.cpp rotates neighbouring rows of a head in an architecture, where `transformers` rotates its halves."""
-_QUERY = re.compile(r"\.(q_proj|(qkv_proj|W_pack)\.parta)\.weight$")
+_QUERY = compile_lazily(r"\.(q_proj|(qkv_proj|W_pack)\.parta)\.weight$")
 """A query of `transformers`, whole or by the alias of a part."""
 
 

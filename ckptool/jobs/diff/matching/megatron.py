@@ -5,7 +5,6 @@ Pairing by value takes those for a layout. Megatron's names say which layout is 
 
 from __future__ import annotations
 
-import re
 from contextlib import suppress
 
 import numpy as np
@@ -14,12 +13,13 @@ from ckptool.errors import CkptoolError
 from ckptool.jobs.diff.matching.match import Matching
 from ckptool.jobs.diff.matching.parts import Part
 from ckptool.jobs.diff.settings import read_setting
+from ckptool.patterns import compile_lazily
 from ckptool.reader.checkpoint import Checkpoint
 
-_GATED = re.compile(r"\.linear_fc1\.(weight|bias)$")
-_QKV = re.compile(r"(model\.)?(language_model\.)?decoder\..*\.self_attention\.linear_qkv\.(weight|bias)")
+_GATED = compile_lazily(r"\.linear_fc1\.(weight|bias)$")
+_QKV = compile_lazily(r"(model\.)?(language_model\.)?decoder\..*\.self_attention\.linear_qkv\.(weight|bias)")
 """That of the language model. A vision tower has other heads."""
-_MLP_NORM = re.compile(r"\.(pre_mlp_layernorm\.|linear_fc1\.layer_norm_)")
+_MLP_NORM = compile_lazily(r"\.(pre_mlp_layernorm\.|linear_fc1\.layer_norm_)")
 _ATTENTION_NORM = ".input_layernorm."
 
 

@@ -6,7 +6,6 @@ tensors of both checkpoints and the pairs found so far, which each step of match
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from copy import copy
@@ -16,6 +15,7 @@ from typing import TypeAlias, TypeVar
 from msgspec import Struct
 
 from ckptool import conventions
+from ckptool.patterns import compile_lazily
 from ckptool.reader.tensor import Tensor
 from ckptool.storage.system import cached_property
 from ckptool.tensors.names import group_by
@@ -27,9 +27,9 @@ _ANY_NUMBER = "#"
 PARAMETER_KINDS = ("weight", "bias", "mean", "variance")
 """A layer's tensors end in these words. Keras numbers its `vars` in this order."""
 
-_SUFFIX = re.compile(r"(:0|/\.ATTRIBUTES/VARIABLE_VALUE|[./]value)$")
+_SUFFIX = compile_lazily(r"(:0|/\.ATTRIBUTES/VARIABLE_VALUE|[./]value)$")
 _MAX_DIGITS = 18
-_TOKEN = re.compile(rf"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]{{1,{_MAX_DIGITS}}}|[^\W\dA-Za-z_]+")
+_TOKEN = compile_lazily(rf"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]{{1,{_MAX_DIGITS}}}|[^\W\dA-Za-z_]+")
 _WRAPPERS = (conventions.WRAPPERS - {"net", "network", "weights"}) | {"", "transformer", "batch_stats"}
 """A `net` may be a layer of the model, whose name helps to pair it. Some frameworks' names begin with the others."""
 _SYNONYMS = {
@@ -59,9 +59,9 @@ _LAST_PART_SPELLING = {synonym: word for word, synonyms in _LAST_PART_SYNONYMS.i
 
 KeyT = TypeVar("KeyT", bound=Hashable)
 
-_LLAMA_CPP_NAME = re.compile(r"blk\.(?<![^.]blk\.)\d+\.")
-_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
-_WEIGHT_OR_BIAS = re.compile(r"\.(weight|bias)$")
+_LLAMA_CPP_NAME = compile_lazily(r"blk\.(?<![^.]blk\.)\d+\.")
+_LAYER_NUMBER = compile_lazily(r"(?<![^.])\d+(?![^.])")
+_WEIGHT_OR_BIAS = compile_lazily(r"\.(weight|bias)$")
 
 
 class Name(Struct, frozen=True, gc=False):

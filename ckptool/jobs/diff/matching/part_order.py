@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 from ckptool.jobs.diff.matching.names import Pairs, measure_similarity
 from ckptool.jobs.diff.matching.parts import Part, list_contents
+from ckptool.patterns import compile_lazily
 from ckptool.tensors.names import group_by
 from ckptool.tensors.selection import Shape
 
-_PLACE = re.compile(r"(\d(?<!\bw.)(?<!fc.)(?<!ln_.)(?<!norm.)\d{0,17})")
+_PLACE = compile_lazily(r"(\d(?<!\bw.)(?<!fc.)(?<!ln_.)(?<!norm.)\d{0,17})")
 """The number of a layer or an expert. Those of `w1`, `fc2`, `ln_1` and `norm2` say what a tensor is."""
 _CONTENTS = {
     "query": re.compile(r"(?<![a-z])(w?q|query)(?![a-z])"),
@@ -27,10 +28,10 @@ _CONTENTS = {
     "up": re.compile(r"(?<![a-z])(up|w3)(?![a-z\d])"),
 }
 _FUSED_TOGETHER = ({"query", "key", "value"}, {"gate", "up"})
-_CODEGEN_QKV = re.compile(r"(?<![^.])h\.\d+\.attn\.qkv_proj\.weight$")
+_CODEGEN_QKV = compile_lazily(r"(?<![^.])h\.\d+\.attn\.qkv_proj\.weight$")
 _CODEGEN_GROUPS = 4
 """Whatever its name says, CodeGen's projection has a query, a value and a key in each of so many groups."""
-_LAYER = re.compile(r"(?<![^./])(?:layers?|blocks?|blk|h)[._/](\d{1,18})(?=[./]\D+$)")
+_LAYER = compile_lazily(r"(?<![^./])(?:layers?|blocks?|blk|h)[._/](\d{1,18})(?=[./]\D+$)")
 _MAX_SHARE_OUT_OF_ORDER = 1 / 3
 """Where two sides count differently and more pairs than this are out of order, their numbers are not places."""
 

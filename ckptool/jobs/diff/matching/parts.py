@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from ckptool.assembly.derived import Operand
 from ckptool.assembly.views import slice_groups, take_rows
+from ckptool.patterns import compile_lazily
 from ckptool.reader.tensor import Tensor
 from ckptool.reader.views import TensorView
 from ckptool.tensors.names import natural_order
@@ -27,11 +28,11 @@ _FUSED_NAMES = {
     r"up_?gate": ("up", "gate"),
 }
 """What a fused tensor's name says that it holds, in order."""
-_NUMBER = re.compile(r"\.\d+\.")
-_IDLE_DIGITS = re.compile(r"\d(?<![cw\d]\d)\d*")
+_NUMBER = compile_lazily(r"\.\d+\.")
+_IDLE_DIGITS = compile_lazily(r"\d(?<![cw\d]\d)\d*")
 """Digits that mean nothing to `_FUSED_NAMES`, unlike those of `fc1` and `w13`."""
-_UNNUMBERED_LAYERS = re.compile(r"(?<![^./])(layers?|blocks?|h)(?=[./]\D)")
-_LAST_WORD = re.compile(r"([./_](weight|bias|kernel|scale))?$")
+_UNNUMBERED_LAYERS = compile_lazily(r"(?<![^./])(layers?|blocks?|h)(?=[./]\D)")
+_LAST_WORD = compile_lazily(r"([./_](weight|bias|kernel|scale))?$")
 
 
 class Cut(NamedTuple):
