@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,6 +23,7 @@ _EQUAL_NORM_TOLERANCE = 1e-4
 _VALUES_PER_STEP = 128 * 1024
 """Only this many values are converted at a time."""
 _ROWS_PER_STEP = 16 * 1024
+_MAX_SORTED_ROWS = 256
 _ROUGH_DTYPES = ("float32", "float16", "bfloat16")
 _ROUGH_TOLERANCE = 1e-3
 """A norm that is summed in float32 is well within this share of the true one, if it lies in `_ROUGH_RANGE`."""
@@ -69,11 +71,9 @@ class RowNorms(Struct, frozen=True, gc=False):
 
 def measure_rows(values: Array, offset: int, row_size: int) -> RowNorms:
     """Return the norms of a block that starts `offset` values into a selection whose rows have `row_size` values."""
-    norms = RowNorms()
     with np.errstate(all="ignore"):
-        for step_norms in _iter_norms_of_steps(values.reshape(-1), offset, row_size):
-            norms = merge_row_norms(norms, step_norms, row_size)
-    return norms
+        steps = _iter_norms_of_steps(values.reshape(-1), offset, row_size)
+        return reduce(partial(merge_row_norms, row_size=row_size), steps, next(steps, RowNorms()))
 
 
 def merge_row_norms(a: RowNorms, b: RowNorms, row_size: int) -> RowNorms:
@@ -166,21 +166,25 @@ def _pick_notable_rows(l2: Array, finite: Array, first_row: int, row_size: int) 
     positions = np.flatnonzero(~is_zero & (finite > 0))
     indices = positions + first_row
     ranked_l2 = l2[positions]
+
+    def pick(chosen: Array) -> tuple[RankedRow, ...]:
+        return tuple(zip(indices[chosen].tolist(), ranked_l2[chosen].tolist(), strict=True))
+
     return RowNorms(
         zero=find_ranges(is_zero, first_row),
         nonfinite=find_ranges(finite < row_size, first_row),
-        smallest=tuple((int(indices[at]), float(ranked_l2[at])) for at in _find_lowest(ranked_l2)),
-        largest=tuple((int(indices[at]), float(ranked_l2[at])) for at in _find_lowest(-ranked_l2)),
+        smallest=pick(_find_lowest(ranked_l2)),
+        largest=pick(_find_lowest(-ranked_l2)),
         last_run=_find_last_run(indices, ranked_l2),
     )
 
 
 def _find_lowest(keys: Array) -> Array:
     """Return the positions of the few lowest keys in order, without sorting all of them."""
-    candidates = np.arange(len(keys))
-    if len(keys) > RANKED_ROWS:
-        candidates = np.flatnonzero(keys <= np.partition(keys, RANKED_ROWS - 1)[RANKED_ROWS - 1])
-    return candidates[np.argsort(keys[candidates], kind="stable")[:RANKED_ROWS]]
+    if len(keys) <= _MAX_SORTED_ROWS:
+        return keys.argsort(kind="stable")[:RANKED_ROWS]
+    candidates = np.flatnonzero(keys <= np.partition(keys, RANKED_ROWS - 1)[RANKED_ROWS - 1])
+    return candidates[keys[candidates].argsort(kind="stable")[:RANKED_ROWS]]
 
 
 def find_ranges(is_member: Array, first_row: int) -> tuple[RowRange, ...]:
@@ -200,7 +204,7 @@ def _join_ranges(a: tuple[RowRange, ...], b: tuple[RowRange, ...]) -> tuple[RowR
 def _find_last_run(indices: Array, l2: Array) -> EqualRun | None:
     if not len(indices):
         return None
-    breaks = np.flatnonzero((np.diff(indices) != 1) | ~_is_nearly_equal(l2[:-1], l2[1:]))
+    breaks = np.flatnonzero((indices[1:] - indices[:-1] != 1) | ~_is_nearly_equal(l2[:-1], l2[1:]))
     first = breaks[-1] + 1 if len(breaks) else 0
     return EqualRun(int(indices[first]), int(indices[-1]) + 1, float(l2[first]), float(l2[-1]))
 
