@@ -91,6 +91,17 @@ def test_fp8_scales_may_keep_the_axis_within_a_block(tmp_path, blocks):
     assert_same(checkpoint["a.weight"][...], (CODES.astype(np.float32).reshape(4, blocks, -1) * scales).reshape(4, 32))
 
 
+@pytest.mark.parametrize(
+    ("group_size", "part", "shape"), [(0, "scale", (1,)), (-1, "scale", (4,)), ([2, 16], "scale_inv", (2, 2))]
+)
+def test_auto_round_scales_fp8_by_tensor_row_or_block(tmp_path, group_size, part, shape):
+    scales = RNG.random(shape, np.float32)
+    settings = {"quant_method": "auto-round", "group_size": group_size, "fmt": "e4m3", "activation_scheme": "dynamic"}
+    checkpoint = ckptool.open(save_model(tmp_path, {"a.weight": CODES, f"a.weight_{part}": scales}, settings))
+    factors = scales.reshape(-1, 1) if part == "scale" else scales.repeat(2, 0).repeat(16, 1)
+    assert_same(checkpoint["a.weight"][...], CODES.astype(np.float32) * factors)
+
+
 def test_auto_round_integers_are_not_taken_for_floats(tmp_path):
     case = QuantizedCase("auto-round-floats")
     settings = case.read_settings() | {"extra_config": {"mxfp4": {"data_type": "mx_int"}}}
