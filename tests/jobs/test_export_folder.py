@@ -328,6 +328,33 @@ def test_the_modules_of_sentence_transformers_keep_their_places(tmp_path, out, f
     assert_same(load_file(out / weights)["a"], WEIGHTS["a"])
 
 
+def test_word_embeddings_keep_their_settings(source, out):
+    files = {"wordembedding_config.json": "{}", "whitespacetokenizer_config.json": "{}"}
+    ckptool.export(write_files(source.parent, files), f"{out}/")
+    assert files.keys() <= contents(out).keys()
+
+
+def test_the_modules_that_were_trained_with_an_adapter_replace_those_of_its_base(tmp_path, out):
+    case = AdapterCase("plain", tmp_path)
+    for folder in (case.base, case.adapter):
+        files = {"modules.json": [{"path": ""}, {"path": "1_Dense"}], "sentence_bert_config.json": {"of": folder.name}}
+        write_files(folder, files)
+        save(folder / "1_Dense/model.safetensors", {"linear.weight": np.full((2, 2), len(folder.name), np.float32)})
+    ckptool.export(case.base, f"{out}/", adapter=case.adapter)
+    for name in ("1_Dense/model.safetensors", "sentence_bert_config.json"):
+        assert (out / name).read_bytes() == (case.adapter / name).read_bytes()
+
+
+def test_steps_whose_modules_differ_are_not_averaged_in_part(tmp_path, out):
+    for step in (1, 2):
+        last = save_sentence_model(tmp_path / f"run/checkpoint-{step}")
+    ckptool.export(tmp_path / "run", f"{tmp_path}/frozen/", average=2)
+    save(last / "2_Router/query_0_Dense/model.safetensors", {"linear.weight": np.zeros((2, 2))})
+    with pytest.raises(ckptool.UsageError, match="differ in 2_Router/query_0_Dense"):
+        ckptool.export(tmp_path / "run", f"{out}/", average=2)
+    assert not out.exists()
+
+
 def test_an_adapter_is_never_sharded(out):
     case = AdapterCase("plain")
     with pytest.raises(ckptool.UsageError, match="adapter from shards"):

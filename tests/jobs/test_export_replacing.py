@@ -72,6 +72,15 @@ def test_the_parts_of_an_older_model_go(source, out, save_old):
     assert contents(out).keys() == contents(source).keys()
 
 
+def test_a_static_embedding_replaces_an_older_sentence_model_whole(source, out):
+    (source / "config.json").unlink()
+    write_files(source, {"modules.json": [{"path": ""}]})
+    with pytest.raises(ckptool.UsageError, match="sentence-transformers from shards"):
+        ckptool.export(source, out, max_shard_size=1)
+    ckptool.export(source, save_sentence_model(out), force=True, max_shard_size=10**9)
+    assert contents(out).keys() == contents(source).keys()
+
+
 @pytest.mark.parametrize(("vocab_size", "stays"), [(3, True), (4, False)])
 def test_a_tokenizer_that_the_source_lacks_stays_unless_it_is_another_models(source, out, vocab_size, stays):
     (source / "tokenizer.json").unlink()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from msgspec import Struct
@@ -16,7 +17,7 @@ from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.quantized.mlx import require_transformers_layout
-from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME
+from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, MODULES_NAME
 from ckptool.errors import UsageError, join_abridged, short_path
 from ckptool.jobs.export import loadable, old_plans
 from ckptool.jobs.export.layout import OutputLayout
@@ -127,11 +128,13 @@ def lay_out_folder(
     if catalog.quantization == "mlx" and not request.keeps_old_plan:
         require_transformers_layout(catalog)
     models, found = _find_models(checkpoint, request, plan)
+    for earlier in checkpoints[:-1]:
+        _require_same_modules(earlier, found, request)
     side_files = _plan_side_files(catalog, request, models, found, journal)
     indexes: dict[str, ByteSource] = {}
     for folder, model in models.items():
         loadable.mend_names(model.tensors, side_files.renames.get(folder, []), catalog.path)
-        indexes |= _assign_files(folder, model, _choose_stem(folder, model, side_files, request), request)
+        indexes |= _assign_files(folder, model, side_files, request)
     tensors = [tensor for model in models.values() for tensor in model.tensors]
     layout = FolderLayout(destination, tensors, metadata, indexes, side_files)
 
@@ -141,6 +144,17 @@ def lay_out_folder(
     lost = [name for name in removed if name not in layout.file_sizes and not name.endswith("/")]
     layout.notes = _describe_changes(destination.path, side_files, lost)
     return layout
+
+
+def _require_same_modules(earlier: Checkpoint, found: SideFiles, request: Request) -> None:
+    """Refuse to average steps that differ in weights which are copied as side files, such as a Dense module's."""
+    copied = {name: file for name, file in found.items() if find_kind(name) == "weights"}
+    own, _ = find_model_files(earlier, earlier.catalog(), request.target.name) if copied else ({}, "")
+    for name, file in copied.items():
+        if name not in own or any(a != b for a, b in zip_longest(iter_chunks(own[name]), iter_chunks(file))):
+            cause = f"the steps differ in {name}, which a folder would get from the latest step alone"
+            hint = "Average the model and each module into a .safetensors file, and put those into a copy of a step."
+            raise UsageError(cause, path=earlier.path, hint=hint)
 
 
 def _is_entry(path: str) -> bool:
@@ -243,15 +257,19 @@ def _choose_stem(folder: str, model: _Model, side_files: _SideFilePlan, request:
     return stem or (_DIFFUSERS_STEM if is_named_so and not model.catalog.parts else "model")
 
 
-def _assign_files(folder: str, model: _Model, stem: str, request: Request) -> dict[str, ByteSource]:
+def _assign_files(folder: str, model: _Model, side_files: _SideFilePlan, request: Request) -> dict[str, ByteSource]:
     """Give each of the model's tensors a file. If those are shards, return their index under its path."""
+    stem = _choose_stem(folder, model, side_files, request)
+    # Of the modules of sentence-transformers, only a model of transformers may be in shards.
+    is_plain_module = MODULES_NAME in side_files.found and posixpath.join(folder, CONFIG_NAME) not in side_files.found
     max_shard_size = request.destination.max_shard_size
     shards = _split_into_shards(model.tensors, max_shard_size or DEFAULT_MAX_SHARD_BYTES)
     is_sharded = len(shards) > 1 or max_shard_size is not None
-    if stem in ADAPTER_STEMS and not request.keeps_old_plan:
+    if (stem in ADAPTER_STEMS or is_plain_module) and not request.keeps_old_plan:
         if len(shards) > 1 and max_shard_size:
             hint = "Leave out `max_shard_size=`, and end the name with /."
-            raise UsageError("no library loads an adapter from shards", path=request.destination.path, hint=hint)
+            what = "an adapter" if stem in ADAPTER_STEMS else "this module of sentence-transformers"
+            raise UsageError(f"no library loads {what} from shards", path=request.destination.path, hint=hint)
         is_sharded = False
     whole_name, index_name = safetensors_writer.entry_names(stem)
     file_of_tensor = {}

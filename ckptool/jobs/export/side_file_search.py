@@ -109,7 +109,7 @@ _USUAL_NAMES = (*_KIND_OF_NAME, "model.safetensors", "pytorch_model.bin")
 
 _PATTERNS: dict[Kind, re.Pattern[str]] = {
     "tokenizer": re.compile(r"tokenizer(\.\d+)+\.json|tokenizer\.model\.v\d\w*|.+\.tiktoken"),
-    "model": re.compile(r"sentence_\w+_config\.json"),
+    "model": re.compile(r"(sentence_\w+|wordembedding|(whitespace|phrase)tokenizer)_config\.json"),
     "weights": re.compile(
         r"""((diffusion_)?(pytorch_|flax_)?model|(adapter|tf|rust|openvino)_model|consolidated|gptq_model-\d+bit-+\d+g)
         ([.](fp?\d+|bf16|int\d|(non[-_]?)?ema(_only)?|index|json) | -\d+-of-\d+
@@ -163,10 +163,13 @@ def find_model_files(checkpoint: Checkpoint, catalog: Catalog, given_path: str) 
         if adapter is not None and read_side_file(adapter.catalog(), ADAPTER_CONFIG_NAME).exists:
             first = adapter.catalog().shards[0].file
             places.insert(0, _find_beside_weights(first.store, first.store.parent(first.path), catalog))
+            if MODULES_NAME in places[0] and not subfolder:  # Its modules were trained together with it.
+                files |= {name: file for name, file in places[0].items() if name == MODULES_NAME or "sentence_" in name}
         files |= _choose_tokenizer(places)
         if subfolder:
             files = _put_into(subfolder, files) | _find_beside_weights(store, root, catalog)
         if MODULES_NAME in files:
+            store = files[MODULES_NAME].store
             root = store.parent(files[MODULES_NAME].path)
             for folder in _list_module_folders(store, root):
                 if not f"{subfolder}/".startswith(f"{folder}/"):

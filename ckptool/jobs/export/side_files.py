@@ -243,7 +243,7 @@ def plan_replacement(
     old_config = old_config if isinstance(old_config, dict) else {}
     if CONFIG_NAME in contents:
         is_other_model = _are_of_other_models(old_config, read_content(contents[CONFIG_NAME]))
-    elif "" not in model_folders:
+    elif "" not in model_folders or MODULES_NAME in contents:
         is_other_model = True
     else:
         is_other_model = bool(old_config) and _has_other_weights(root, plan)
