@@ -85,12 +85,53 @@ def test_the_renames_give_back_the_models_own_names(prefix):
 
 @pytest.mark.parametrize(
     ("architecture", "prefix"),
-    [("LlamaForCausalLM", "model."), ("BertModel", "model."), ("BertModel", "encoder."), ("LlamaModel", "backbone.")],
+    [
+        ("LlamaForCausalLM", "model."),
+        ("BertModel", "model."),
+        ("BertModel", "encoder."),
+        ("LlamaModel", "backbone."),
+        ("MixtralForCausalLM", "base_model."),
+        ("MambaForCausalLM", "model."),
+    ],
 )
 def test_a_likely_name_is_a_wrapper_where_the_model_has_no_such_module(architecture, prefix):
     model = get_model(architecture)
     [misfit] = find_misfits(add_prefix(prefix, model["shapes"]), model["config"])
     assert misfit.renames == [f"^{prefix[:-1]}\\.="]
+
+
+@pytest.mark.parametrize("prefix", ["backbone.", "encoder.", "transformer.", "hf_model.", "pretrained_model."])
+@pytest.mark.parametrize("architecture", ["MixtralForCausalLM", "WhisperForConditionalGeneration", "OPTForCausalLM"])
+def test_a_module_that_holds_a_base_model_is_a_wrapper_whatever_lies_beside(architecture, prefix):
+    model = get_model(architecture)
+    shapes = add_prefix(prefix, model["shapes"]) | {"v_head.summary.weight": (1, 8)}
+    [misfit] = find_misfits(shapes, model["config"])
+    assert misfit.renames == [f"^{prefix[:-1]}\\.="]
+
+
+@pytest.mark.parametrize("architecture", ["WhisperForConditionalGeneration", "ViTForImageClassification"])
+def test_a_student_beside_its_teacher_misfits(architecture):
+    model = get_model(architecture)
+    shapes = add_prefix("student.", model["shapes"]) | add_prefix("teacher.", model["shapes"])
+    [misfit] = find_misfits(shapes, model["config"])
+    assert "several models" in misfit.cause
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "kind"),
+    [
+        ("OPTForCausalLM", {"ffn_dim": 7}, "shape"),
+        ("BartForConditionalGeneration", {"decoder_ffn_dim": 7, "encoder_ffn_dim": 7}, "shape"),
+        ("BartForConditionalGeneration", {"tie_word_embeddings": False}, "head"),
+    ],
+)
+def test_another_models_setting_misfits(architecture, settings, kind):
+    model = get_model(architecture)
+    assert [misfit.kind for misfit in find_misfits(model["shapes"], model["config"] | settings)] == [kind]
+
+
+def test_flattened_weights_misfit(tmp_path):
+    assert list_kinds(save_model(tmp_path, {name: values.ravel() for name, values in LLAMA.items()})) == ["shape"]
 
 
 def test_a_config_of_any_content_raises_nothing():

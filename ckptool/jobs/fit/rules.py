@@ -46,6 +46,7 @@ def apply_rules(shapes: Shapes, config: Config) -> list[Misfit]:
         }
         return [*misfits, *_iter_absent_layers(stacks, with_gaps)]
     misfits += _iter_absent_layers(stacks, _find_vision_stack(stacks, config) | counted)
+    misfits += _iter_flattened(shapes, config)
     misfits += _iter_wrong_sizes(shapes, counted, config)
     misfits += _iter_absent_ends(ends, stacks, counted, config)
     misfits += _iter_absent_from_layers(stacks, counted, config)
@@ -92,7 +93,9 @@ _SIZES = (
     _Size(_TOKEN_TABLES, 2, 1, WIDTH_KEYS, _OTHER_WIDTH_KEYS),
     _Size(_LAYER_NORMS, 1, 0, WIDTH_KEYS, _LAYER_WIDTH_KEYS, "depths"),
     _Size(_UP_PROJECTIONS, 2, 0, ("intermediate_size",), ".*(intermediate|ffn|mlp).*", "use_double_wide_mlp"),
+    _Size(r"\.\d+\.fc1", 2, 0, ("ffn_dim", "decoder_ffn_dim"), ".*ffn_dim"),
 )
+_MATRIX = compile_lazily(r"(^|\.)(embed_tokens|wte|word_embeddings|lm_head)\.weight$")
 
 
 def _iter_placeholders(shapes: Shapes) -> Iterator[Misfit]:
@@ -100,6 +103,13 @@ def _iter_placeholders(shapes: Shapes) -> Iterator[Misfit]:
         cause = "it is an empty placeholder, as DeepSpeed's ZeRO-3 leaves"
         hint = "Export the run's global_step folder, or save with stage3_gather_16bit_weights_on_model_save."
         yield _make_misfit("placeholder", natural_order(names), cause, hint)
+
+
+def _iter_flattened(shapes: Shapes, config: Config) -> Iterator[Misfit]:
+    names = [name for name, shape in shapes.items() if shape and len(shape) == 1 and shape[0] and _MATRIX.search(name)]
+    if names and config.find_sizes("vocab_size") and not config.is_quantized:
+        cause = "it is flattened to one axis, as FSDP leaves a weight that was not gathered"
+        yield _make_misfit("shape", natural_order(names), cause, "Save the model's full state dict.")
 
 
 def _iter_wrong_sizes(shapes: Shapes, counted: _Counted, config: Config) -> Iterator[Misfit]:
@@ -210,6 +220,8 @@ def _lacks_head(ends: Shapes, stacks: _Stacks, config: Config) -> bool:
         return False
     sizes = config.find_sizes("vocab_size")
     for name, shape in ends.items():
+        if name == "final_logits_bias":  # BART has it whether or not it has a head.
+            continue
         if _HEAD_WORD.search(name) or (not is_embedding(name) and shape and shape[0] in sizes):
             return False
     return any(map(is_embedding, ends))

@@ -27,7 +27,9 @@ _SURE_WRAPPERS = frozenset((*MODULE_WRAPPERS, *STATE_DICT_KEYS))
 _EMBEDDING_ROOTS = ("embed_tokens", "embeddings", "word_embeddings", "wte", "embed_in", "shared")
 _BODY_ROOTS = (*_EMBEDDING_ROOTS, "layers", "layer", "h", "blocks", "block", "encoder", "decoder")
 """The modules of a base model that hold its embedding and its layers."""
-_PART_ROOTS = compile_lazily(r"\w+_(model|tower|encoder|decoder|transformer|backbone)|visual|backbone|vlm")
+_PART_ROOTS = compile_lazily(
+    r"(text|language|vision|image|audio|speech)_model|\w+_(tower|encoder|decoder|transformer|backbone)|visual|vlm"
+)
 """The modules of a composite model."""
 _COMMON_BASES = ("model", "transformer")
 _BORROWED_BASES = ("bert", "roberta", "deberta", "vit", "wav2vec2", "gpt_neox")
@@ -38,6 +40,7 @@ _BASES_OF_TYPE = {
     **dict.fromkeys(("gpt2", "t5", "mt5"), ("transformer",)),
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi3"), _COMMON_BASES),
     "deberta-v2": ("deberta",),
+    "modernbert": ("model",),
 }
 """For the types that people wrap most, this shows even a likely name such as `model.` or `encoder.` to be foreign."""
 _LIBRARY_OF_EMBEDDING = {"tok_embeddings.weight": "Meta's and Mistral's code", "token_embd.weight": "GGUF"}
@@ -120,13 +123,13 @@ def _find_prefixes(names: Collection[str], config: Config) -> list[str]:
         if len(roots) != 1:
             break
         [root] = roots
-        if root == "base_model" and _list_roots(core, f"{prefix}base_model.") == {"model"}:
+        if root == "base_model" and _list_roots(names, f"{prefix}base_model.") == {"model"}:
             prefix += PEFT_PREFIX
         elif root in _SURE_WRAPPERS or (is_real and _is_foreign(root, prefix, core, names, config)):
             prefix += f"{root}."
         else:
             break
-    if any(root in _BODY_ROOTS or _is_own(root, config) for root in _list_roots(core, prefix)):
+    if any(is_body(root, config) for root in _list_roots(core, prefix)):
         return [prefix]
     sure_prefixes = {name.removesuffix(strip_wrappers(name, _SURE_WRAPPERS)) for name in names if config.architecture}
     return list(sure_prefixes) if len(sure_prefixes) == 1 else [""]
@@ -134,17 +137,17 @@ def _find_prefixes(names: Collection[str], config: Config) -> list[str]:
 
 def _list_wrapped_models(prefix: str, core: Collection[str], names: Collection[str], config: Config) -> list[str]:
     """Return the prefix of each module under `prefix` that is a whole model, unless the config's lies beside."""
-    roots = _list_roots([name for name in core if is_embedding(name)], prefix)
+    embeddings = [name for name in core if is_embedding(name)]
+    roots = _list_roots(embeddings or core, prefix)
     if config.is_composite or len(roots) > _MAX_MODELS:
         return []
     models = []
     for root in sorted(roots):
         start = f"{prefix}{root}."
         own_names = {name for name in names if name.startswith(start)}
-        has_base = config.model_type in _BASES_OF_TYPE or f"{start}lm_head.weight" in own_names
-        if not (
-            has_base and any(map(LAYER_NAME.match, own_names)) and _is_foreign(root, prefix, core, own_names, config)
-        ):
+        is_whole = _holds_base(start, core, config) or (embeddings and config.model_type in _BASES_OF_TYPE)
+        has_layers = any(map(LAYER_NAME.match, own_names))
+        if not (is_whole and has_layers and _is_foreign(root, prefix, core, own_names, config)):
             return []
         models.append(start)
     return models
@@ -165,21 +168,40 @@ def _is_foreign(root: str, prefix: str, core: Collection[str], names: Collection
     if bases := _BASES_OF_TYPE.get(config.model_type):
         if not inner_roots.isdisjoint(bases):
             return True
-        return root not in bases and (root not in _BODY_ROOTS or {"embeddings", "encoder"} <= inner_roots)
-    beside = (name for name in names if name.startswith(prefix) and not name.startswith(inner_prefix))
-    if any(name.endswith(".weight") for name in beside):
-        return False  # It may be a base model beside its head.
-    if root in _COMMON_BASES:
+        return root not in bases and (root not in _BODY_ROOTS or _holds_encoder(inner_roots))
+    if _is_named_for_type(root, config):
+        return False
+    if config.is_composite and root in ("model", "language_model"):  # A part may be a whole model with its own base.
         return root in inner_roots and f"{inner_prefix}lm_head.weight" in names
+    if _holds_base(inner_prefix, core, config) or (root in _BODY_ROOTS and _holds_encoder(inner_roots)):
+        return True
+    beside = (name for name in names if name.startswith(prefix) and not name.startswith(inner_prefix))
+    if any(name.endswith(".weight") for name in beside) and sum(is_body(each, config) for each in inner_roots) < 2:
+        return False  # It may be one module among the model's others.
     if inner_roots == {"encoder"} and _list_roots(core, f"{inner_prefix}encoder.").isdisjoint(_BODY_ROOTS):
         return False  # The model itself wraps another, as DPR's reader does.
-    return root not in _BODY_ROOTS and not _is_own(root, config)
+    return not is_body(root, config)
 
 
-def _is_own(root: str, config: Config) -> bool:
-    """Return whether the model may keep its base, or one of its parts, under this name."""
-    is_known = root in _COMMON_BASES or root in _BORROWED_BASES or _PART_ROOTS.fullmatch(root) is not None
-    return is_known or _is_named_for_type(root, config)
+def _holds_base(prefix: str, core: Collection[str], config: Config) -> bool:
+    """Return whether all the embeddings and layers under `prefix` are in a base model, which belongs at the top."""
+    roots = _list_roots(core, prefix)
+    bases = (*_COMMON_BASES, "backbone") if config.architecture.endswith("ForCausalLM") else _COMMON_BASES
+    return len(roots) == 1 and all(root in bases or _is_named_for_type(root, config) for root in roots)
+
+
+def _holds_encoder(roots: Collection[str]) -> bool:
+    """Return whether the modules are an encoder and more, and so a whole model and not its encoder."""
+    return "encoder" in roots and len(roots) > 1
+
+
+def is_body(root: str, config: Config) -> bool:
+    """Return whether the model may keep its embedding, its layers, its base or one of its parts under this name."""
+    if root == "backbone":  # It is the base of Mamba and of detectors, and so lies only in a class with a head.
+        return not config.architecture.endswith("Model")
+    is_known = root in (*_BODY_ROOTS, *_COMMON_BASES, *_BORROWED_BASES) or _PART_ROOTS.fullmatch(root) is not None
+    is_own_part = root.endswith("_model") and root.removesuffix("_model") in config.model_type.split("_")
+    return is_known or is_own_part or _is_named_for_type(root, config)
 
 
 def _is_named_for_type(root: str, config: Config) -> bool:
@@ -188,4 +210,5 @@ def _is_named_for_type(root: str, config: Config) -> bool:
     family = re.sub(r"[-_]", "", config.model_type)
     if not word[:1].isalpha():
         return False
-    return config.architecture.lower().startswith(word) or word in family or (bool(family) and family in word)
+    is_start = config.architecture.lower().startswith(word) or family.startswith(word)
+    return is_start or (bool(family) and family in word)
