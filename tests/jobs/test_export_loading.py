@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import ckptool
+from tests.jobs.test_fit import get_model
 from tests.support import pickles
 from tests.support.adapters import ADAPTERS, AdapterCase, load
 from tests.support.cases import FIXTURES, assert_same
@@ -114,6 +115,7 @@ def test_the_users_own_names_are_not_changed(tmp_path, out):
         ["--exclude", "model.layers.1.*"],
         ["--exclude", "model.layers.*"],
         ["--exclude", "*.q_proj.*"],
+        ["--exclude", "*norm.weight"],
         ["--exclude", "*.embed_tokens.*"],
         ["--select", "model.norm.weight"],
         ["--select", "*[:2]"],
@@ -124,6 +126,28 @@ def test_a_subset_goes_into_a_file_and_not_into_a_folder(tmp_path, out, options)
     assert "A single file" in command("export", LLAMA_FOLDER, f"{out}/", *options, code=2).stderr.decode()
     assert not list(tmp_path.iterdir())
     command("export", LLAMA_FOLDER, tmp_path / "part.safetensors", *options)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "glob"),
+    [
+        ("MixtralForCausalLM", "*.experts.*"),
+        ("MambaForCausalLM", "*.A_log"),
+        ("BertModel", "*.bias"),
+        ("BertModel", "*.position_embeddings.*"),
+        ("T5ForConditionalGeneration", "decoder.*"),
+        ("WhisperForConditionalGeneration", "*.encoder_attn.*"),
+        ("LlavaForConditionalGeneration", "vision_tower.*"),
+    ],
+)
+@pytest.mark.parametrize("prefix", ["", "llm."])
+def test_a_folder_loses_no_weight_of_any_architecture(tmp_path, out, architecture, glob, prefix):
+    model = get_model(architecture)
+    path = save(tmp_path / "in/last.safetensors", under(prefix, dict.fromkeys(model["shapes"], np.ones((1, 1, 1)))))
+    (tmp_path / "in/config.json").write_text(json.dumps(model["config"]))
+    with pytest.raises(ckptool.UsageError, match="the selection leaves it out"):
+        ckptool.export(path, f"{out}/", exclude=prefix + glob)
+    assert {row.name for row in ckptool.export(path, f"{out}/")} == model["shapes"].keys()
 
 
 def test_what_the_config_does_not_promise_may_be_left_out(tmp_path, out):
@@ -187,7 +211,7 @@ def wrap_as_peft(case, adapter_names=("default",)):
     return under("base_model.model.", tensors)
 
 
-@pytest.mark.parametrize("prefix", ["", "state_dict.llm."])
+@pytest.mark.parametrize("prefix", ["", "llm."])
 @pytest.mark.parametrize("name", ["plain", "dora"])
 def test_a_peft_models_own_adapter_is_merged(tmp_path, out, name, prefix):
     case = AdapterCase(name)

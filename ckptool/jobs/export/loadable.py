@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from ckptool import notes
@@ -22,7 +23,9 @@ from ckptool.conventions import (
     DECODER_LAYER_KEYS,
     ENCODER_LAYER_KEYS,
     LAYER_KEYS,
-    list_sections,
+    is_derived_buffer,
+    is_embedding,
+    is_head,
 )
 from ckptool.discovery.finder import FolderListing
 from ckptool.discovery.model_options import ModelOptions
@@ -32,6 +35,8 @@ from ckptool.jobs.export.model import is_training_checkpoint
 from ckptool.jobs.export.plan import PlannedTensor
 from ckptool.jobs.export.request import Request
 from ckptool.jobs.fit import Misfit, find_misfits
+from ckptool.jobs.fit.misfit import Config
+from ckptool.jobs.fit.wrappers import is_body
 from ckptool.jobs.renaming import Renames
 from ckptool.patterns import compile_lazily
 from ckptool.pipeline import inputs
@@ -52,12 +57,13 @@ from ckptool.text import quote_for_shell
 _FILE_HINT = "A single file, such as out.safetensors, takes any subset."
 _COMPARED_VALUES = 64
 _LAYER_KEYS = (*LAYER_KEYS, *ENCODER_LAYER_KEYS, *DECODER_LAYER_KEYS)
-_LAYER_WEIGHT = compile_lazily(
-    r"(?!.*(?:lora|adapter|modules_to_save))(.*?\.\d+\.)(?:attn|mlp|ln_\d|self_attn|\w*(?:attention|norm)\d?|"
-    r"feed_forward|intermediate|output|attn\d|ff|conv\d|fc\d)\.(?:.*\.)?q?weight",
+_ADDITION = compile_lazily(
+    r"lora|adapter|ia3_|modules_to_save|mtp|_extra_state|[kv]_scale|fake_quant|activation_post_process",
     re.IGNORECASE,
 )
-"""The weight of a module that is part of its layer itself, and is no addition. The group is the layer."""
+"""What may lie among a model's modules although its class can do without."""
+_END_OF_MODEL = compile_lazily(r"(\w*(norm|embed)\w*|ln_f|wpe)\.(weight|bias)")
+_LAYER = compile_lazily(r".*?\.(\d{1,9})\.")
 
 
 # Parts of a checkpoint
@@ -173,8 +179,10 @@ def require_fit(
     request: Request,
 ) -> list[str]:
     """Return the rules that make the names of a folder's `tensors` fit its config, or raise if no rules do."""
-    misfits = find_misfits(shapes, config) + _find_dropped_weights(tensors, catalog, config, request)
+    misfits = find_misfits(shapes, config)
     rules = [rule for misfit in misfits for rule in misfit.renames]
+    if request.selectors.include or request.selectors.exclude or request.selectors.roles:
+        misfits += islice(_find_dropped_weights(tensors, rules, catalog, Config(config)), 1)
     faults = [misfit for misfit in misfits if not misfit.renames]
     if not faults and not (rules and request.renames.rules):  # Names that the user has chosen are not changed.
         return rules
@@ -187,26 +195,42 @@ def require_fit(
 
 
 def _find_dropped_weights(
-    tensors: Sequence[PlannedTensor], catalog: Catalog, config: Mapping[str, Any], request: Request
-) -> list[Misfit]:
-    """Return a misfit if the selection drops the same from every layer, which what is left would no longer show."""
-    is_of_diffusers = "_class_name" in config
-    has_layers = is_of_diffusers or any(
-        key in section for section in (config, *list_sections(config)) for key in _LAYER_KEYS
-    )
-    if not has_layers or not (request.selectors.include or request.selectors.exclude or request.selectors.roles):
-        return []
-    part = tensors[0].selected.tensor.name.partition(".")[0] + "." if catalog.parts else ""
-    names = [name for name in catalog if name.startswith(part) and catalog.role_of(name) == "weight"]
-    layer_of_name = {name: match[1] for name in names if (match := _LAYER_WEIGHT.fullmatch(name))}
-    taken = {tensor.selected.tensor.name for tensor in tensors}
-    layers = {layer for name, layer in layer_of_name.items() if name in taken}
-    takes_no_layer = not any(re.search(r"\.\d+\.", name) for name in taken)
-    for name, layer in layer_of_name.items():
-        # A whole layer may be another model's, or one that the config does not count. `find_misfits` knows.
-        if name not in taken and (layer in layers or takes_no_layer or (part and is_of_diffusers)):
-            return [Misfit("missing", name.removeprefix(tensors[0].prefix), "the selection leaves it out", "")]
-    return []
+    tensors: Sequence[PlannedTensor], rules: Sequence[str], catalog: Catalog, config: Config
+) -> Iterator[Misfit]:
+    """Yield a misfit for each weight that a selection drops from the model, which what is left may not show."""
+    is_of_diffusers = "_class_name" in config.content
+    layer_counts = config.find_sizes("|".join(_LAYER_KEYS))
+    if not (is_of_diffusers or layer_counts or config.has_setting("depths")):
+        return
+    written_names = [tensor.as_written().name for tensor in tensors]
+    new_names = list(Renames(rules).apply(written_names, catalog.path))
+    stored_names = [tensor.selected.tensor.name for tensor in tensors]
+    pairs = zip(stored_names, new_names, strict=True)
+    wrappers = min((old.removesuffix(new) for old, new in pairs if old.endswith(new)), key=len, default="")
+    taken = {name.removeprefix(wrappers) for name in stored_names}
+    modules = {name.partition(".")[0] for name in taken}
+    layers = {match[0] for name in taken if (match := _LAYER.match(name))}
+    has_token_table = any(is_embedding(name) or is_head(name) for name in taken)
+    has_parts = config.is_composite or config.architecture.endswith("ForConditionalGeneration")
+    for stored_name in catalog:
+        name = stored_name.removeprefix(wrappers)
+        if name in taken or not stored_name.startswith(wrappers) or not _is_needed(stored_name, catalog):
+            continue
+        if has_token_table and (is_embedding(name) or is_head(name)):
+            continue  # They may be tied. `find_misfits` knows.
+        layer = _LAYER.match(name)
+        if layer and layer[0] not in layers and layer_counts and int(layer[1]) >= min(layer_counts):
+            continue  # The config may not count it. `find_misfits` knows.
+        module = name.partition(".")[0]
+        is_own = module in modules or _END_OF_MODEL.fullmatch(name) or (has_parts and is_body(module, config))
+        if is_own or is_of_diffusers:
+            yield Misfit("missing", name, "the selection leaves it out", "")
+
+
+def _is_needed(name: str, catalog: Catalog) -> bool:
+    """Return whether a class needs a tensor if it has its module."""
+    is_optional = is_derived_buffer(name) or _ADDITION.search(name)
+    return catalog.role_of(name) in ("weight", "buffer") and not is_optional
 
 
 def _advise(misfit: Misfit, rules: Sequence[str], catalog: Catalog, request: Request) -> str:
