@@ -28,6 +28,7 @@ from ckptool.discovery.walk import Kind, Reach, Save, list_entries, merge_ranks,
 from ckptool.errors import CkptoolError, CorruptError, MissingError, UnsupportedError, join_abridged
 from ckptool.formats import registry
 from ckptool.formats.shards import is_index_name
+from ckptool.patterns import compile_lazily
 from ckptool.storage.documents import read_json
 from ckptool.storage.files import File
 from ckptool.storage.pathnames import has_wildcards
@@ -44,6 +45,7 @@ _JSON_SIDE_FILES = frozenset(
 )
 """The files that libraries load as JSON. Any other may be JSON Lines or have comments, whatever its name."""
 _DOWNLOAD_SUFFIXES = (".part", ".partial", ".incomplete", ".crdownload")
+_END_OF_RUN = compile_lazily(r"(checkpoint[-_])?(final|last)([-_](model|checkpoint))?")
 _COPY_AGAIN = "Copy it again, or remove it if its save was interrupted."
 
 
@@ -89,8 +91,10 @@ def take_inventory(store: Store, name: str) -> Inventory | None:
             unfinished.append(path)
     models = [save.source for save in saves if save.kind not in (Kind.AUXILIARY, Kind.UNFINISHED)]
     with_model = {store.real_path(folder) for folder in _find_folders_above(store, tops, models)}
-    for folder in folders:
-        is_save = is_step_name(os.path.basename(folder)) or not (is_pattern or models)
+    entries = (path for folder in folders for path in list_entries(finder, folder))
+    ends = [path for path in entries if _END_OF_RUN.fullmatch(os.path.basename(path)) and store.is_folder(path)]
+    for folder in (*folders, *ends):
+        is_save = is_step_name(os.path.basename(folder)) or folder in ends or not (is_pattern or models)
         if is_save and store.real_path(folder) not in with_model and _has_side_files_of_model(finder, folder):
             faults.append(_no_model_error(folder))
     faults += _iter_absent_ranks(sources)

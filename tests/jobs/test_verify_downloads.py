@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 import ckptool
+from ckptool.jobs.verify.downloads import HubRecord
+from ckptool.storage.files import File
+from ckptool.storage.local import LOCAL
 from tests.support.downloads import COMMIT, INDEX, SHARDS, damage, download, weights
 from tests.support.files import save
 from tests.support.jobs import in_steps
@@ -91,6 +94,12 @@ def test_an_edited_file_is_neither_corrupt_nor_ok(tmp_path, layout, tree):
     report = ckptool.verify(root)
     assert (statuses(report), report.exit_code) == (ALL_OK | {"a1": "unchecked", "b1": "unchecked"}, 0)
     assert any("changed since the download" in note and "config.json" in note for note in report.notes)
+
+
+def test_an_emptied_text_file_is_no_edit(tmp_path):
+    (tmp_path / "vocab.txt").touch()
+    record = HubRecord("0" * 40, size=100, is_newer=True)
+    assert not record.shows_edit(File(LOCAL, str(tmp_path / "vocab.txt")), is_sound=False)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

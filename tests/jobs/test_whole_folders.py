@@ -98,6 +98,13 @@ def test_a_named_step_without_its_model_is_damaged(run):
     assert ckptool.verify("run/*").exit_code == 1
 
 
+@pytest.mark.parametrize(("name", "exit_code"), [("final", 1), ("final_model", 1), ("final_eval", 0)])
+def test_a_final_save_without_its_model_is_damaged(run, name, exit_code):
+    (run / name).mkdir()
+    shutil.copy(run / "checkpoint-5/config.json", run / name)
+    assert ckptool.verify(run).exit_code == exit_code
+
+
 def test_old_steps_may_have_lost_their_optimizer_state(run):
     for step in (5, 10):
         (run / f"checkpoint-{step}/optimizer.pt").unlink()

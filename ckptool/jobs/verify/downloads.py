@@ -82,7 +82,7 @@ def _is_largely_zeros(file: File) -> bool:
 
 
 def _is_well_formed_text(file: File) -> bool:
-    if file.size > limits.MAX_HEADER_BYTES:
+    if not 0 < file.size <= limits.MAX_HEADER_BYTES:
         return False
     try:
         if file.path.endswith(".json"):
