@@ -47,10 +47,19 @@ ORDERS = {
 
 @pytest.mark.parametrize("source", [SPLIT, FUSED], ids=["split", "fused"])
 @pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize(("architecture", "right"), [("llama", "interleaved"), ("qwen2", "kept")])
+@pytest.mark.parametrize(
+    ("architecture", "right"),
+    [("llama", "interleaved"), ("smollm3", "interleaved"), ("qwen2", "kept"), ("command-r", "kept")],
+)
 def test_only_the_order_of_rows_that_llama_cpp_expects_passes(tmp_path, source, order, architecture, right):
     tensors = {"attn_q": ORDERS[order](Q), "attn_k": ORDERS[order](K), "attn_v": V}
     assert exit_codes(source, write_gguf(tmp_path / "b.gguf", architecture, tensors)) == {int(order != right)}
+
+
+@pytest.mark.parametrize(("architecture", "is_known"), [("qwen2", True), ("new", False)])
+def test_the_verdict_says_if_the_order_of_rows_is_unknown(tmp_path, architecture, is_known):
+    converted = write_gguf(tmp_path / "b.gguf", architecture, {"attn_q": Q, "attn_k": K, "attn_v": V})
+    assert ("rows was not checked" in ckptool.diff(SPLIT, converted, match=True).verdict) != is_known
 
 
 @pytest.mark.parametrize(("halves", "exit_code"), [([Q, K], 0), ([K, Q], 1)])

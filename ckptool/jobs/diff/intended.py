@@ -15,6 +15,7 @@ import numpy as np
 from ckptool.assembly.derived import Operand, map_values
 from ckptool.assembly.views import slice_axis
 from ckptool.jobs.diff.comparison import Comparison
+from ckptool.jobs.diff.matching.layout_choice import describe_unknown_order
 from ckptool.jobs.diff.pairing import Pair, PairedNames
 from ckptool.jobs.diff.row import DiffRow
 from ckptool.patterns import compile_lazily
@@ -54,7 +55,7 @@ def repeat_llama_cpp(names: PairedNames, rows: Sequence[DiffRow]) -> tuple[list[
     metadata = (names.b if is_b_converted else names.a).metadata
     pairs = []
     changes: Counter[str] = Counter()
-    remarks = []
+    remarks = describe_unknown_order(*((names.a, names.b) if is_b_converted else (names.b, names.a)))
     for row in rows:
         if row.name is None or row.status not in ("same", "changed", "shape") or row.layout == "part":
             continue

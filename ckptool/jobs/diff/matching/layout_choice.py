@@ -40,9 +40,17 @@ _MIN_SIMILAR_PAIRS = 2
 _MIN_MAJORITY = 4
 """Several odd ones must be outnumbered by this factor."""
 
-_IS_REORDERED = dict.fromkeys(("llama", "granite", "granitemoe", "olmo"), True) | dict.fromkeys(
-    ("qwen2", "qwen2moe", "qwen3", "qwen3moe", "gemma", "gemma2", "gemma3", "olmo2", "phi2", "phi3"), False
+_REORDERED = (
+    "arcee arctic baichuan chameleon deci deepseek granite granitehybrid granitemoe llama llama-embed minicpm mistral3 "
+    "olmo smollm3 xverse"
 )
+_AS_STORED = (
+    "apertus cohere2 command-r deepseek2 dots1 ernie4_5 ernie4_5-moe exaone exaone4 falcon-h1 gemma gemma2 gemma3 "
+    "gemma3n gemma4 glm4moe gpt-oss hunyuan-dense hunyuan-moe jamba lfm2 lfm2moe llama4 minimax-m2 nemotron olmo2 "
+    "olmoe phi2 phi3 phimoe qwen2 qwen2moe qwen2vl qwen3 qwen35 qwen35moe qwen3moe qwen3next qwen3vl qwen3vlmoe "
+    "seed_oss stablelm starcoder2"
+)
+_IS_REORDERED = dict.fromkeys(_REORDERED.split(), True) | dict.fromkeys(_AS_STORED.split(), False)
 """Whether llama.cpp rotates neighbouring rows of a head in an architecture, where `transformers` rotates its halves."""
 _QUERY = compile_lazily(r"\.(q_proj|(qkv_proj|W_pack)\.parta)\.weight$")
 """A query of `transformers`, whole or by the alias of a part."""
@@ -352,3 +360,11 @@ def mark_misordered_queries(matches: dict[str, Match], a: Checkpoint, b: Checkpo
             oddity = "reordered backwards, and llama.cpp expects the inverse" if is_backwards else None
         if oddity:
             matches[name_a] = match._replace(odd_layout=f"its rows are {oddity} in this {architecture}")
+
+
+def describe_unknown_order(source: Checkpoint, converted: Checkpoint) -> list[str]:
+    """Return a remark for the verdict if `mark_misordered_queries` does not know a GGUF file's architecture."""
+    architecture = converted.metadata.get("general.architecture")
+    if str(architecture) in _IS_REORDERED or not any(map(_QUERY.search, source)):
+        return []
+    return [f"The order of the queries' rows was not checked, since that of {architecture} is unknown"]
