@@ -214,6 +214,8 @@ class Table(Struct):
     """Further scales and zero points, such as those of activations, which are not shown beside those values."""
     read_output_axes: Callable[[], Mapping[str, int]] = dict
     """A function that returns the axis of each linear layer's outputs, by its weight, if the file holds a graph."""
+    read_modules: Callable[[], Mapping[str, str]] = dict
+    """A function that returns the module in which each weight is used, if a graph names it."""
     state_dicts: Sequence[str] = ()
     """The prefixes under each of which the file's structure shows one module's names. One may be ""."""
     read_metadata_under: Callable[[Collection[str]], dict[str, Any]] | None = None

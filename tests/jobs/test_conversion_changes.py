@@ -5,9 +5,11 @@ import json
 import numpy as np
 import pytest
 
+import ckptool
 from tests.formats.test_onnx import raw, write_model
 from tests.jobs.test_conversion_verdict import MODEL, draw, faults, write_gguf
 from tests.support.files import save
+from tests.support.tensorflow_files import field
 
 LAYER = "model.layers.0."
 
@@ -38,6 +40,38 @@ def test_an_export_may_hold_the_output_of_an_embedding_for_constant_ids(tmp_path
     name, values = f"embeddings.{table}_embeddings.weight", draw(2, 32)
     converted = write_onnx(tmp_path / "b.onnx", MODEL | {"embedding_1": values[np.zeros((1, 8), int)] * factor})
     assert faults(MODEL | {name: values}, converted) == (set() if is_right else {name})
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_an_export_may_hold_the_bias_of_attention_for_each_pair_of_positions(tmp_path, factor):
+    name, table = "attention.relative_position_bias_table", draw(9, 3)
+    bias = table[np.arange(16).reshape(4, 4) % 9].transpose(2, 0, 1)[None] * factor
+    converted = write_onnx(tmp_path / "b.onnx", MODEL | {"onnx::Add_7": bias})
+    assert bool(faults(MODEL | {name: table}, converted)) == (factor != 1)
+
+
+def test_an_export_adds_constants_for_a_norm_and_drops_the_mask_token(tmp_path):
+    original = MODEL | {"embeddings.mask_token": draw(1, 48)}
+    converted = write_onnx(tmp_path / "b.onnx", MODEL | {"/norm/Constant_output_0": np.zeros(32, "f4")})
+    assert faults(original, converted) == set()
+    assert faults(original, MODEL) == {"embeddings.mask_token"}
+
+
+@pytest.mark.parametrize("modules", [("query", "key"), ("q_proj", "k_proj")], ids=["as saved", "renamed"])
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_a_nameless_weight_must_be_used_in_its_own_module(tmp_path, modules, is_swapped):
+    weights = {f"layers.0.{name}.weight": draw(32, 32) for name in ("query", "key")}
+    biases = {f"layers.0.{name}.bias": draw(32) for name in ("query", "key")}
+    stored = list(weights.values())[:: -1 if is_swapped else 1]
+    tensors, nodes = [], b""
+    for number, (module, weight, bias) in enumerate(zip(modules, stored, biases.values(), strict=True)):
+        name, output = f"onnx::MatMul_{number}", f"/net/layers/layers.0/{module}/MatMul_output_0"
+        tensors += [raw(name, weight.T), raw(f"net.layers.0.{module}.bias", bias)]
+        nodes += field(1, field(1, b"x") + field(1, name.encode()) + field(2, output.encode()) + field(4, b"MatMul"))
+    converted = write_model(tmp_path / "b.onnx", *tensors, graph=nodes)
+    for sides in ((weights | biases, converted), (converted, weights | biases)):
+        report = ckptool.diff(*sides, match=True)
+        assert (report.exit_code, sum(bool(row.odd_layout) for row in report)) == ((1, 2) if is_swapped else (0, 0))
 
 
 def test_a_buffer_is_not_paired_with_a_constant_that_merely_has_its_shape(tmp_path):

@@ -115,11 +115,12 @@ class Scope(Struct):
 
 
 class Operation(Struct):
-    """A node, with the names of its inputs."""
+    """A node, with the names of its inputs and outputs."""
 
     operator: str
     scope: Scope
     inputs: list[str] = []
+    outputs: list[str] = []
     integers: dict[str, int] = {}
     """Its attributes that are one integer."""
     floats: dict[str, Field] = {}
@@ -157,7 +158,7 @@ class ModelContents:
         self._walk_model()
 
     def read_operations(self, operators: Container[str]) -> list[Operation]:
-        """Return the nodes of some operators. Only a quantized model needs this second look at them."""
+        """Return the nodes of some operators. Few jobs need this second look at them."""
         operations = []
         with self._recording_damage():
             for operator, node, scope in self._nodes:
@@ -294,7 +295,8 @@ def _read_operation(reader: FieldReader, node: Field, operation: Operation) -> O
         if field.number == Node.INPUT:
             operation.inputs.append(read_name(reader, field))
         elif field.number == Node.OUTPUT:
-            operation.scope.values[read_name(reader, field)] = operation
+            operation.outputs.append(read_name(reader, field))
+            operation.scope.values[operation.outputs[-1]] = operation
         elif field.number == Node.ATTRIBUTE:
             parts = {part.number: part for part in reader.iter_message(field)}
             name = read_name(reader, parts[Attribute.NAME]) if Attribute.NAME in parts else ""

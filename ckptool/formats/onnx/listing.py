@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from math import prod
 from typing import Any
 
@@ -61,6 +61,7 @@ def read_table(file: File) -> Table:
         files=[file, *external_data.files.values()],
         read_metadata=partial(_read_metadata, file, contents.operators, entries),
         read_output_axes=partial(_read_output_axes, file),
+        read_modules=partial(_read_modules, file),
         notes=notes,
     )
     if any(map(is_quantized_operator, contents.operators)):
@@ -117,6 +118,17 @@ def _read_output_axes(file: File) -> dict[str, int]:
         if isinstance(weight, StoredTensor) and len(weight.shape) == 2:
             axes[weight.name.removesuffix("_quantized")].add(0 if operation.integers.get("transB") else 1)
     return {name: found.pop() for name, found in axes.items() if len(found) == 1}
+
+
+def _read_modules(file: File) -> dict[str, str]:
+    """Return the module of each weight that only one uses, as PyTorch's exporter names it: `/a/a.0/b/Conv_output_0`."""
+    modules: dict[str, set[str]] = defaultdict(set)
+    for operation in ModelContents(file).read_operations(("Conv", "MatMul")):
+        weight = operation.find_input(1)
+        if isinstance(weight, StoredTensor) and operation.outputs:
+            path = operation.outputs[0].split("/")[1:]
+            modules[weight.name].add(".".join(own for own, inner in pairwise(path) if not inner.startswith(f"{own}.")))
+    return {name: found.pop() for name, found in modules.items() if len(found) == 1}
 
 
 def _read_metadata(file: File, operators: Counter[str], tensor_names: Container[str]) -> dict[str, Any]:

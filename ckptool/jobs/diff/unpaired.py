@@ -30,11 +30,14 @@ _LEARNED_BUFFER = compile_lazily(
 )
 """Training sets these buffers, and the model computes with them, so they count as weights."""
 _NAME_OF_OPERATION = compile_lazily(r"[a-z_]+(_\d+)?|/.*_output_\d+")
-_POOLER = compile_lazily(r"(^|\.)(pooler\.dense|cls\.seq_relationship)\.(weight|bias)$")
+_CONSTANT_NODE = compile_lazily(r"/.*Constant(_\d+)?_output_0")
+_MASK_EMBEDDING = compile_lazily(r"(^|\.)(mask_token|masked_spec_embed)$")
+"""Pre-training puts this in place of the inputs that it hides. A graph for inference hides none."""
+_POOLER = compile_lazily(r"(^|\.)(pooler(\.dense)?|cls\.seq_relationship)\.(weight|bias)$")
 """The pooler, and the head by which pre-training told from its output whether one sentence follows another."""
 _CLASSIFIER = compile_lazily(r"(^|\.)classifier\.")
 _MASKED_TOKEN_HEAD = compile_lazily(r"(cls\.predictions|lm_head|vocab_(transform|layer_norm|projector)|decoder)\.")
-_TABLE_OF_CONSTANT_IDS = compile_lazily(r"(type|segment|pos|position)_emb|embed_positions|wpe|relative_attention_bias")
+_TABLE_OF_CONSTANT_IDS = compile_lazily(r"(type|segment|pos|position)_emb|embed_positions|wpe|relative_\w+_bias")
 _MAX_VALUES_OF_LOOKUP = 1 << 24
 _GGUF_TABLES = ("token_embd.weight", "output.weight")
 _CORNER_VALUES = 16
@@ -51,7 +54,7 @@ def excuse_unpaired(engine: Engine, names: PairedNames, rows: Sequence[DiffRow])
             continue
         if row.layout == "part":  # What is left of a fused tensor needs a partner. Padding has the role of a buffer.
             row.excused = "padding" if row.role == "buffer" else None
-        elif row.role in ("optimizer", "trainer"):
+        elif row.role in ("optimizer", "trainer") or _is_unused_mask_embedding(names, row):
             row.excused = "training"
         elif (
             (row.role == "buffer" and not _LEARNED_BUFFER.search(row.name))
@@ -71,9 +74,15 @@ def excuse_unpaired(engine: Engine, names: PairedNames, rows: Sequence[DiffRow])
 
 
 def _is_folded_constant(names: PairedNames, row: DiffRow) -> bool:
-    """Return whether a tensor is a mask or a table of positions that ONNX's exporter has computed for a batch."""
+    """Return whether ONNX's exporter has made a tensor up, such as a mask, or the zeros for a norm without a bias."""
     checkpoint, shape = (names.a, row.shape_a) if row.status == "only_a" else (names.b, row.shape_b)
-    return checkpoint.format == "onnx" and len(shape or ()) > 2 and bool(_NAME_OF_OPERATION.fullmatch(str(row.name)))
+    pattern = _NAME_OF_OPERATION if len(shape or ()) > 2 else _CONSTANT_NODE
+    return checkpoint.format == "onnx" and bool(pattern.fullmatch(str(row.name)))
+
+
+def _is_unused_mask_embedding(names: PairedNames, row: DiffRow) -> bool:
+    other = names.b if row.status == "only_a" else names.a
+    return other.format == "onnx" and bool(_MASK_EMBEDDING.search(str(row.name)))
 
 
 def _is_bias_of_zeros(names: PairedNames, row: DiffRow) -> bool:
@@ -119,7 +128,9 @@ def _excuse_lookups(names: PairedNames, rows: Sequence[DiffRow]) -> None:
             continue
         for output_row, output in unpaired[side]:
             with suppress(CkptoolError):
-                if output.shape[-1] == table.shape[1] and _has_only_rows_of(output.read(), table.read()):
+                # A bias of attention has its heads before the axes of the queries and the keys.
+                axes = [axis for axis in (-1, -3) if -axis <= output.ndim and output.shape[axis] == table.shape[1]]
+                if any(_has_only_rows_of(output.read().swapaxes(axis, -1), table.read()) for axis in axes):
                     row.excused = output_row.excused = "lookup"
 
 

@@ -128,6 +128,7 @@ def _allow_for_conversion(
 ) -> tuple[list[RowOrFailure], list[str]]:
     """Return the rows once all that a right conversion may change or leave out is allowed for, and remarks on that."""
     from ckptool.jobs.diff.batch_norms import fold_batch_norms
+    from ckptool.jobs.diff.graph_places import mark_swapped_in_graph
     from ckptool.jobs.diff.intended import repeat_llama_cpp
     from ckptool.jobs.diff.rescaling import repeat_rescaling, settle_rescaling
     from ckptool.jobs.diff.unpaired import excuse_unpaired
@@ -144,6 +145,7 @@ def _allow_for_conversion(
     failures += [item for item in redone if not isinstance(item, DiffRow)]
     remarks += settle_rescaling([pair.row for pair in rescaled], unscaled_rows)
     excuse_unpaired(engine, names, rows)
+    mark_swapped_in_graph(names, rows)
     failure_of_row = {id(failure.row): failure for failure in failures}
     return [failure_of_row.get(id(row), row) for row in rows], remarks
 
