@@ -36,11 +36,12 @@ def _find_save(finder: SourceFinder, paths: Sequence[str], prefix: str, name: st
     if table is None or not isinstance(share := table.rank_share, MegatronRank):
         return None
     expected = [f"{prefix}{share.name_folder(place)}/{name}" for place in share.list_places()]
-    if not set(paths) <= set(expected):
-        return None  # The folders of another save are among them.
+    strays = sorted(set(paths) - set(expected))
+    if len(strays) == len(paths):
+        return None  # Some other writer has named these folders.
     if share.unjoined and len(paths) > 1:
         return None  # Each file can still be verified or scanned, and the user may have rules to join by.
-    shards = tuple(map(store.normalise, expected))
+    shards = tuple(map(store.normalise, expected + strays))
     return Source(f"{prefix}mp_rank_*/{name}", table.format, shards, has_ranks=True, is_megatron=True)
 
 

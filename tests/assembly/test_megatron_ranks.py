@@ -365,3 +365,13 @@ def test_match_cuts_a_qkv_and_a_gated_weight_of_one_shape_each_in_its_own_way():
     save("a.safetensors", original)
     save("b.safetensors", converted)
     assert ckptool.diff("a.safetensors", "b.safetensors", match=True).exit_code == 0
+
+
+@pytest.mark.parametrize("join", [None, {FC2: 1}])
+def test_a_folder_that_is_none_of_the_ranks_is_named(join):
+    save_halves({FC2: values(4, 6)}, {FC2: 1})
+    shutil.copytree("run/iter_0000005/mp_rank_01", "run/iter_0000005/mp_rank_02")
+    with pytest.raises(ckptool.CorruptError, match=r"its args give 2 ranks, and .*mp_rank_02.* is none of them"):
+        ckptool.open("run", join=join).catalog()
+    assert ckptool.verify("run").exit_code == 1
+    assert_model(ckptool.open("run/iter_0000005/mp_rank_0[01]"), {FC2: values(4, 6)})

@@ -32,7 +32,7 @@ from ckptool.assembly.ranks.rank_files import (
 )
 from ckptool.assembly.roles import guess_role
 from ckptool.discovery.source import Source
-from ckptool.errors import CkptoolError, CorruptError, MissingError
+from ckptool.errors import CkptoolError, CorruptError, MissingError, short_path
 from ckptool.formats.replicas import MIXED_SAVES_HINT
 from ckptool.patterns import compile_lazily
 from ckptool.tables.rank_shares import MegatronPlace, MegatronRank
@@ -65,7 +65,8 @@ def join_megatron(source: Source, shards: Sequence[Shard]) -> Catalog | None:
     require_one_step(source.name, shards)
     share = next(iter(shares.values()))
     if share.world_size != len(shards):
-        raise mixed_saves_error(source.name, f"its args give {share.world_size} ranks, and not {len(shards)}")
+        cause = f"its args give {share.world_size} ranks, and {short_path(shards[-1].file.path)} is none of them"
+        raise mixed_saves_error(source.name, cause)
     ranks = []
     lost_ranks = {}
     for number, (place, shard) in enumerate(zip(share.list_places(), shards, strict=True)):
