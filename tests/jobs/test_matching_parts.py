@@ -264,3 +264,13 @@ def test_update_of_a_fused_tensor_is_sought_in_its_parts(tmp_path, times, update
     parts = np.split((weight + times * up @ down).astype("f2"), 3)
     split = save(tmp_path / "b.safetensors", {f"attn.{x}.weight": part for x, part in zip("qkv", parts, strict=True)})
     assert [row.update for row in ckptool.diff(base, split, adapter=adapter, match=True)] == [update] * 3
+
+
+@pytest.mark.parametrize(("prefix", "norm_count"), [("layers", 1), ("decoder.layers", 4)])
+def test_a_stack_may_have_the_size_of_the_parts_of_another(compare, prefix, norm_count):
+    random = np.random.default_rng(0)
+    shapes = {f"{letter}_norm.weight": (HIDDEN,) for letter in "abcd"[:norm_count]}
+    shapes |= {"up.bias": (LAYERS * HIDDEN,), "up.weight": (LAYERS * HIDDEN, HIDDEN)}
+    stacks = {name: random.normal(size=(LAYERS, *shape)).astype("f4") for name, shape in shapes.items()}
+    plain = {f"layers.{layer}.{name}": stack[layer] for name, stack in stacks.items() for layer in range(LAYERS)}
+    assert compare(plain, {f"{prefix}.{name}": stack for name, stack in stacks.items()}).exit_code == 0

@@ -43,6 +43,8 @@ _PADDING_MULTIPLES = (8, 16, 32, 64, 128, 256, 512, 1024)
 """Megatron pads a vocabulary to a multiple of 128 times the number of tensor-parallel ranks."""
 _VOCABULARY = compile_lazily(r"(word|tok|token)_emb|embed_(tokens|in|out)|wte|lm_head|output_layer|^output\.|^embed")
 _MEGATRON_VOCABULARY = compile_lazily(r"embedding\.word_embeddings|output_layer")
+_STACK_OF_LAYERS = compile_lazily(r"(en|de)coder\.layers\.[a-z]")
+"""Megatron's torch_dist saves have no layer's number there, since that is the first axis."""
 
 _Key: TypeAlias = tuple[int, str]
 """A side, which is 0 for A and 1 for B, and the name of one of its tensors."""
@@ -264,13 +266,17 @@ class _Search:
             length = cut.groups * cut.edges[-1] if cut.edges else 1
             for run in np.diff(cut.edges) * cut.groups if cut.edges else [1]:
                 spare[key[0]][tensor.size // count // length * int(run)] += count
-        for (side, name), tensor in self._tensors.items():
+        # A stack may have the size of the parts of another, so the largest come first, and names overrule sizes.
+        for (side, name), tensor in sorted(self._tensors.items(), key=lambda item: -item[1].size):
             is_open = (side, name) not in self.cuts and name not in self._sides[1 - side].tensors
-            if is_open and spare[side][tensor.size] > spare[1 - side][tensor.size]:
+            is_named = bool(_STACK_OF_LAYERS.search(name))
+            if is_open and (is_named or spare[side][tensor.size] > spare[1 - side][tensor.size]):
                 for depth in range(1, tensor.ndim):
                     count, size = prod(tensor.shape[:depth]), prod(tensor.shape[depth:])
-                    if count > 1 and size > 1 and 2 * (spare[1 - side][size] - spare[side][size]) >= count:
+                    room = spare[1 - side][size] - (0 if is_named else spare[side][size])
+                    if count > 1 and size > 1 and 2 * room >= count:
                         self.cuts[side, name] = Cut(depth)
+                        spare[side].update({size: count, tensor.size: -1})
                         break
 
     def _read(self, key: str, wanted: list[tuple[_Lines, range]]) -> dict[_Lines, Array]:
