@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ckptool
+from ckptool import limits
 from tests.support import pickles
 from tests.support.cases import Case, assert_same, cut
 from tests.support.jobs import in_steps, spell_out
@@ -170,3 +171,11 @@ def test_the_biases_that_neox_adds_up_are_not_taken_as_copies(tmp_path):
     assert checkpoint["2.attention.dense.weight"].read().tolist() == [[0, 1], [2, 2]]
     with pytest.raises(ckptool.UnsupportedError, match="adds up"):
         checkpoint["2.attention.dense.bias"].read()
+
+
+def test_a_layer_with_a_rank_that_is_refused_is_not_vouched_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TENSORS", 20)
+    save_neox(tmp_path, 0, lambda rank: {"word_embeddings.weight": [[rank]]})
+    save_neox(tmp_path, 2, lambda rank: {f"w{number}": [number] for number in range(30 if rank else 1)})
+    statuses = {row.name: row.status for row in ckptool.verify(tmp_path) if row.name}
+    assert statuses == {"0.word_embeddings.weight": "ok", "2.w0": "error"}

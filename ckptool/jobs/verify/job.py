@@ -300,8 +300,8 @@ class _Verifier(Examiner[VerifyRow]):
             rows.append(FailedRow(row, error) if error else row)
         for name, error in iter_losses(checkpoint, self.selectors):
             # Where it is not known how a tensor's parts fit together, their checksums still vouch for them.
-            is_unjoined = name and checkpoint.catalog().is_joined and isinstance(error, UnsupportedError)
-            if is_unjoined and unjoined_status and not self._with_digests:
+            is_unjoined = isinstance(error, UnsupportedError) and error.path not in checkpoint.source.shards
+            if name and is_unjoined and checkpoint.catalog().is_joined and unjoined_status and not self._with_digests:
                 rows.append(VerifyRow(label, name, unjoined_status))
             else:
                 rows.append(self.make_failed_row(label, error, name))
