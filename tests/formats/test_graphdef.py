@@ -113,3 +113,8 @@ def test_codes_of_an_unknown_operator_are_refused(tmp_path):
     path = write(tmp_path, quantized(node("y", "QuantizedMul", "codes", "codes", "lo", "hi", "lo", "hi")))
     with pytest.raises(ckptool.UnsupportedError, match="by QuantizedMul"):
         ckptool.open(path)["codes"][...]
+
+
+def test_the_first_state_of_a_recurrent_layer_is_no_parameter(tmp_path):
+    data = constant("gru/kernel", (6,), field(4, VALUES.tobytes())) + constant("gru/zeros_1", (1, 4), b"")
+    assert ckptool.info(write(tmp_path, data)).parameters == VALUES.size

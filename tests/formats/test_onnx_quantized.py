@@ -229,3 +229,10 @@ def test_an_export_has_the_values(tmp_path, destination):
     assert exported.keys() == case.arrays.keys()
     for name, values in case.arrays.items():
         case.assert_close(exported[name][...], values)
+
+
+def test_the_bias_of_a_layer_that_runs_twice_counts_once(tmp_path):
+    codes = np.array([3, 5, 7], np.int32)
+    parts = {"fc.bias_quantized": codes, "fc.bias0_quantized": codes * 8, "s": SCALES[1], "t": SCALES[0]}
+    nodes = node("DequantizeLinear", "fc.bias_quantized s", "y"), node("DequantizeLinear", "fc.bias0_quantized t", "z")
+    assert ckptool.info(write(tmp_path / "m.onnx", parts, *nodes)).parameters == codes.size

@@ -29,13 +29,13 @@ _VARIABLE_OPERATORS = ("Variable", "VariableV2", "VarHandleOp")
 _FROZEN_VARIABLE = compile_lazily(r"ReadVariableOp(_\d+)?(/resource)?$")
 """TensorFlow 2 names a variable that it freezes after the node that read it."""
 _NOT_LEARNED = compile_lazily(
-    r"""/Initializer/ | _quantized_(min|max)$
+    r"""/Initializer/ | _quantized_(min|max)$ | (^|/)(zeros|ones)(_like)?(_\d+)?$
     | /FusedBatchNorm(V\d)?/ReadVariableOp(_1)?(/resource)?$
     | (?i:batch_?norm|(?<![a-z])bn(?![a-z]))[^/]*/(batchnorm|Cast|Cast_1)/ReadVariableOp(_1)?(/resource)?$
     """,
     re.VERBOSE,
 )
-"""The first values of variables, the ranges of codes, and the moving statistics of Keras's batch norms."""
+"""The first values of variables, the ranges of codes, `tf.zeros`, and the moving statistics of Keras's batch norms."""
 
 
 def read_table(file: File) -> Table:

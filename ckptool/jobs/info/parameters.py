@@ -35,7 +35,8 @@ _HEAD_BIAS = compile_lazily(r"(.*(?:predictions|lm_head)\.)decoder\.bias")
 _ADAPTER_FACTOR = compile_lazily(r"(.+?)[._](?:lora[._]?(?:down|up|[AB]\b)|hada_w|lokr_w|oft_|[ab][12]\.weight$)")
 """A factor of a LoRA, or of its kin in LyCORIS. The group is the adapted module."""
 _ADAPTER_ALPHA = compile_lazily(r"(.+?)(?:[._]lora)?[._](?:network_)?alpha")
-_QUANTIZED_COPY = compile_lazily(r"(.+?)(?:_[Tt]ransposed|_quantized|(?:_DQ)?_Q\d)+")
+_QUANTIZED_COPY = compile_lazily(r"(.+?)(?:_[Tt]ransposed|_quantized|(?:_DQ)?_Q\d|(?<=\.bias)#?\d+)+")
+"""The bias of a layer that runs twice is numbered, since each input gives it another scale."""
 
 
 def count_parameters(checkpoint: Checkpoint, config: Fields) -> tuple[int | None, list[str]]:
