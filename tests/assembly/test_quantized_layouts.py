@@ -97,6 +97,7 @@ def test_fp8_scales_may_keep_the_axis_within_a_block(tmp_path, blocks):
 def test_auto_round_scales_fp8_by_tensor_row_or_block(tmp_path, group_size, part, shape):
     scales = RNG.random(shape, np.float32)
     settings = {"quant_method": "auto-round", "group_size": group_size, "fmt": "e4m3", "activation_scheme": "dynamic"}
+    settings["weight_block_size"] = group_size if part == "scale_inv" else None
     checkpoint = ckptool.open(save_model(tmp_path, {"a.weight": CODES, f"a.weight_{part}": scales}, settings))
     factors = scales.reshape(-1, 1) if part == "scale" else scales.repeat(2, 0).repeat(16, 1)
     assert_same(checkpoint["a.weight"][...], CODES.astype(np.float32) * factors)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from ckptool.assembly.quantized import fp8
 from ckptool.assembly.quantized.codes import (
     apply_scalar,
     choose_group_size,
@@ -11,8 +12,7 @@ from ckptool.assembly.quantized.codes import (
     scale_blocks,
     unpack_floats,
 )
-from ckptool.assembly.quantized.config import AUTO_ROUND_FLOAT_SETTINGS, AUTO_ROUND_METHODS, PositiveInt
-from ckptool.assembly.quantized.fp8 import scale_by_shape
+from ckptool.assembly.quantized.config import AUTO_ROUND_FLOAT_SETTINGS, AUTO_ROUND_METHODS
 from ckptool.assembly.quantized.scheme import FLOATS, Layer, Scheme, Weight
 from ckptool.errors import UnsupportedError
 from ckptool.tensors.dtypes import FLOAT8
@@ -26,22 +26,9 @@ class _Settings(Struct):
     """The settings of particular layers. A layer's parts and shapes show which it has, so no name is matched."""
 
 
-class _BlockSettings(Struct):
-    group_size: tuple[PositiveInt, PositiveInt]
-
-
-def _decode_fp8(layer: Layer) -> Weight:
-    """Unlike its other codes, these keep the axes of the unquantized weight."""
-    codes = layer.require("weight", FLOAT8, axis_counts=(2,))
-    if "weight_scale_inv" in layer.parts:
-        block = layer.config.parse(_BlockSettings).group_size
-        return Weight("fp8_block", scale_blocks(codes, layer.require("weight_scale_inv", FLOATS), block))
-    return scale_by_shape(codes, layer.require("weight_scale", FLOATS), "fp8")
-
-
 def _decode(layer: Layer) -> Weight:
     if layer.config.settings.get("fmt"):  # Only its exporter for FP8 writes this.
-        return _decode_fp8(layer)
+        return fp8.SCHEME.decode(layer)
     settings = layer.config.parse(_Settings)
     quantized = [each for each in (settings, *(settings.extra_config or {}).values()) if (each.bits or 0) <= 8]
     for data_type in [settings.data_type or "int", *(each.data_type for each in quantized if each.data_type)]:

@@ -207,7 +207,7 @@ _AUTO_ROUND = {
 AUTO_ROUND_METHODS = ("auto-round", "auto_round", "intel/auto-round")
 AUTO_ROUND_FLOAT_SETTINGS: AllowList = {
     **_AUTO_ROUND,
-    **_allow("bits group_size sym data_type backend activation_scheme"),
+    **_allow("bits group_size sym data_type backend activation_scheme weight_block_size"),
     "fmt": ("e4m3", "e5m2"),
     "extra_config": {"*": _LAYER},
 }
