@@ -57,6 +57,13 @@ def test_an_export_adds_constants_for_a_norm_and_drops_the_mask_token(tmp_path):
     assert faults(original, MODEL) == {"embeddings.mask_token"}
 
 
+def test_a_matrix_is_not_taken_for_the_padding_of_a_short_embedding(tmp_path):
+    original = {"embeddings.mask_token": draw(1, 48), "fc2.weight": draw(48, 64)}
+    exported = {"onnx::MatMul_1": original["fc2.weight"].T, "onnx::Reshape_2": np.array([1, -1], np.int64)}
+    converted = write_onnx(tmp_path / "b.onnx", exported)
+    assert faults(original, converted) == set()
+
+
 @pytest.mark.parametrize("modules", [("query", "key"), ("q_proj", "k_proj")], ids=["as saved", "renamed"])
 @pytest.mark.parametrize("is_swapped", [False, True])
 def test_a_nameless_weight_must_be_used_in_its_own_module(tmp_path, modules, is_swapped):

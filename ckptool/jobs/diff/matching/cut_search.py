@@ -127,7 +127,8 @@ class _Search:
     def _list_paddings(self) -> list[tuple[_Key, _Key]]:
         """Return each vocabulary with those of the other side that may be it, padded.
 
-        One of the two must have the name of a vocabulary. If the other has not, its side must lack the very shape.
+        One of the two must have the name of a vocabulary. If the other has not, its side must lack the very shape, and
+        most rows must be tokens: a table of one or two rows would take any matrix for itself, padded.
         """
         keys = [key for key in (*self._list_vocabularies(0), *self._list_vocabularies(1)) if key in self._tensors]
         keys_of_shape = group_by(keys, lambda key: (key[0], self._tensors[key].shape))
@@ -139,7 +140,7 @@ class _Search:
             for padded_rows in {rows + -rows % multiple for multiple in _PADDING_MULTIPLES} - {rows}:
                 for padded in keys_of_shape.get((1 - plain[0], (padded_rows, *columns)), ()):
                     for key, other in ((plain, padded), (padded, plain)):
-                        is_only_fit = self._tensors[key].shape not in shapes[other[0]]
+                        is_only_fit = padded_rows < 2 * rows and self._tensors[key].shape not in shapes[other[0]]
                         if _VOCABULARY.search(key[1]) and (is_only_fit or _VOCABULARY.search(other[1])):
                             paddings[places[key], places[other]] = plain, padded
         return [paddings[place] for place in sorted(paddings)]
