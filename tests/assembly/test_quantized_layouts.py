@@ -103,6 +103,13 @@ def test_auto_round_scales_fp8_by_tensor_row_or_block(tmp_path, group_size, part
     assert_same(checkpoint["a.weight"][...], CODES.astype(np.float32) * factors)
 
 
+@pytest.mark.parametrize("codes", [CODES, CODES.view(np.uint8), CODES.view(np.int32)])
+def test_codes_whose_scale_is_in_a_quantizer_module_are_not_taken_for_weights(tmp_path, codes):
+    checkpoint = ckptool.open(save_model(tmp_path, {"a.weight": codes, "a.weight_quantizer._scale": np.ones(1, "f4")}))
+    with pytest.raises(UnsupportedError, match="weight_quantizer"):
+        checkpoint["a.weight"][...]
+
+
 def test_auto_round_integers_are_not_taken_for_floats(tmp_path):
     case = QuantizedCase("auto-round-floats")
     settings = case.read_settings() | {"extra_config": {"mxfp4": {"data_type": "mx_int"}}}

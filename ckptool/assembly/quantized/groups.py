@@ -47,6 +47,8 @@ _SCALED_ACTIVATIONS = ("act", "act_fn", "gelu_impl")
 _LAYERS_AFTER_ACTIVATION = ("c_proj", "down_proj", "dense_4h_to_h", "fc_out", "fc2")
 _OTHER_SCALE_WORDS = compile_lazily(r"input|output|act|logit|^(q|k|v|kv|prob)_|scaled_fp8")
 """A scale with one of these in its name is not that of a weight."""
+_PART_OF_WEIGHT = compile_lazily(r"(?<![^.])weight(_\w*quant\w*)?\.$")
+"""A scale may lie under the weight itself, or in a module such as ModelOpt's `weight_quantizer`."""
 _ENDING_LENGTH = 3
 
 
@@ -186,14 +188,14 @@ def _mark_comfyui_groups(catalog: Catalog, groups: list[Group], config: Quantiza
 
 
 def _find_other_scales(catalog: Catalog) -> dict[str, dict[str, str]]:
-    """Return for each matrix of byte codes the wide floats in its module that are named as scales, by their parts."""
+    """Return for each matrix of codes the wide floats in its module that are named as scales, by their parts."""
     scales_of_weight: dict[str, dict[str, str]] = {}
     for name, entry in catalog.entries.items():
         if "scale" in name and entry.dtype not in CODE_DTYPES and "scale" in (leaf := name.rpartition(".")[2]):
-            module = name.removesuffix(leaf).removesuffix("weight.")
+            module = _PART_OF_WEIGHT.sub("", name.removesuffix(leaf))
             part = name.removeprefix(module)
             codes = catalog.entries.get(f"{module}weight")
-            if codes and codes.dtype in BYTE_CODES and len(codes.shape) > 1 and not _OTHER_SCALE_WORDS.search(part):
+            if codes and codes.dtype in CODE_DTYPES and len(codes.shape) > 1 and not _OTHER_SCALE_WORDS.search(part):
                 scales_of_weight.setdefault(f"{module}weight", {})[part] = name
     return scales_of_weight
 
