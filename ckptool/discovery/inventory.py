@@ -290,10 +290,10 @@ def _iter_incomplete_steps(finder: SourceFinder, folders: Sequence[str]) -> Iter
 
 
 def _name_trainer_state(finder: SourceFinder, folder: str) -> dict[tuple[str, ...], str]:
-    """Return the names of a step's trainer state by their words, which do not depend on the number of ranks."""
+    """Return the names of a step's trainer state and config by their words, which leave out the ranks' numbers."""
     names = [name for name in finder.list_folder(folder).names if not (name.startswith(".") or is_unfinished(name))]
     state = [name for name in names if is_trainer_state(name) and not file_names.is_document(name)]
-    state += [name for name in names if name == TRAINER_STATE_NAME]
+    state += [name for name in names if name in (TRAINER_STATE_NAME, CONFIG_NAME, ADAPTER_CONFIG_NAME)]
     return {tuple(file_names.split_words(name)): name for name in state}
 
 

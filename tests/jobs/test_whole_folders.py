@@ -82,6 +82,7 @@ def test_any_cut_file_is_damage(run, name, file, share):
         "checkpoint-15/*",
         "checkpoint-15/optimizer.pt",
         "checkpoint-15/trainer_state.json",
+        "checkpoint-15/config.json",
     ],
 )
 def test_what_a_step_lacks_is_missing(run, pattern):
