@@ -64,6 +64,11 @@ def test_a_training_checkpoint_gives_its_model_to_a_folder_without_a_config(out,
     assert_holds(out, NET)
 
 
+def test_an_attribute_that_holds_a_model_of_transformers_goes_without_a_config(out):
+    ckptool.export(under("state_dict.llm.", LLAMA) | OPTIMIZER, f"{out}/")
+    assert_holds(out, LLAMA)
+
+
 def test_lightnings_attribute_goes_whatever_the_model_in_it_is(tmp_path, out):
     clip = under("text_model.encoder.layers.0.self_attn.q_proj.", {"weight": NET["fc.weight"]})
     state = {f"model.{name}": pickles.tensor(values) for name, values in clip.items()}

@@ -40,6 +40,7 @@ from ckptool.jobs.export.side_files import (
     prepare_side_files,
     read_future_config,
 )
+from ckptool.jobs.fit.wrappers import list_sure_renames
 from ckptool.pipeline.journal import Journal
 from ckptool.pipeline.output import JournaledOutput, open_folder_output
 from ckptool.reader.checkpoint import Checkpoint
@@ -227,6 +228,8 @@ def _plan_side_files(
             if config and not find_adapter_stem(model.catalog):
                 shapes = list_value_shapes(catalog, model.tensors)
                 renames[folder] = loadable.require_fit(shapes, config, model.tensors, catalog, request)
+            elif request.model_only and not request.names_tensors and not find_adapter_stem(model.catalog):
+                renames[folder] = list_sure_renames([tensor.as_written().name for tensor in model.tensors])
         pinned = _PinnedFolder(fingerprints, written_names, replacement, renames)
         journal.store("side_files", pinned)
     for path, fingerprint in pinned.fingerprints.items():

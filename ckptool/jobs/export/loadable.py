@@ -19,7 +19,6 @@ from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.side_files import read_side_file
 from ckptool.conventions import (
     ADAPTER_CONFIG_NAME,
-    CONFIG_NAME,
     DECODER_LAYER_KEYS,
     ENCODER_LAYER_KEYS,
     LAYER_KEYS,
@@ -252,4 +251,4 @@ def mend_names(tensors: Sequence[PlannedTensor], rules: Sequence[str], path: str
     for tensor, name in zip(tensors, old_names, strict=True):
         tensor.name = tensor.prefix + name
     name, old_name = max(old_names.items(), key=lambda names: len(names[1]) - len(names[0]))
-    notes.note(f'to fit {CONFIG_NAME}, wrappers are stripped, so that "{old_name}" becomes "{name}"')
+    notes.note(f'for transformers, wrappers are stripped, so that "{old_name}" becomes "{name}"')

@@ -79,6 +79,14 @@ def unwrap(shapes: Shapes, config: Config) -> tuple[list[Misfit], Shapes]:
     return misfits, shapes
 
 
+def list_sure_renames(names: Collection[str]) -> list[str]:
+    """Return the rule that frees a model of transformers from a module that holds all of it, whatever its config."""
+    root = next(iter(names), "").partition(".")[0]
+    bases = _list_roots([name for name in names if is_embedding(name) or LAYER_NAME.match(name)], f"{root}.")
+    is_wrapper = len(bases) == 1 and bases <= {*_COMMON_BASES, *_BORROWED_BASES} and any(map(is_embedding, names))
+    return [rf"^{re.escape(root)}\.="] if is_wrapper and all(name.startswith(f"{root}.") for name in names) else []
+
+
 def _explain_peft(names: Collection[str], renames: list[str]) -> Misfit:
     """Return the misfit of a PEFT model's state dict. Renaming mends it only if that loses nothing that was trained."""
     if any(_PEFT_TENSOR.search(name) for name in names):
