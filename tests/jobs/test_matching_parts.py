@@ -274,3 +274,12 @@ def test_a_stack_may_have_the_size_of_the_parts_of_another(compare, prefix, norm
     stacks = {name: random.normal(size=(LAYERS, *shape)).astype("f4") for name, shape in shapes.items()}
     plain = {f"layers.{layer}.{name}": stack[layer] for name, stack in stacks.items() for layer in range(LAYERS)}
     assert compare(plain, {f"{prefix}.{name}": stack for name, stack in stacks.items()}).exit_code == 0
+
+
+def test_the_counters_of_the_tflite_converter_are_no_order(compare):
+    random = np.random.default_rng(0)
+    gates = random.normal(size=(4, INNER, HIDDEN)).astype("f4")
+    plain = {f"arith.constant{number or ''}": gate for number, gate in enumerate(gates[::-1])}
+    plain |= {f"tfl.pseudo_qconst{number + 1}": gate**3 for number, gate in enumerate(gates[::-1])}
+    fused = {"lstm.kernel": np.concatenate(gates), "lstm.recurrent_kernel": np.concatenate(gates**3)}
+    assert compare(plain, fused).exit_code == 0

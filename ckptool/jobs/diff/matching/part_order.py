@@ -20,6 +20,8 @@ from ckptool.tensors.selection import Shape
 
 _PLACE = compile_lazily(r"(\d(?<!\bw.)(?<!fc.)(?<!ln_.)(?<!norm.)\d{0,17})")
 """The number of a layer or an expert. Those of `w1`, `fc2`, `ln_1` and `norm2` say what a tensor is."""
+_NAMELESS = compile_lazily(r"(arith\.constant|tfl\.pseudo_q?const)\d*")
+"""The TFLite converter numbers these in an order that varies."""
 _CONTENTS = {
     "query": re.compile(r"(?<![a-z])(w?q|query)(?![a-z])"),
     "key": re.compile(r"(?<![a-z])(w?k|key)(?![a-z])"),
@@ -99,7 +101,8 @@ def pair_by_place(pairs: Pairs, parts_a: Mapping[str, Part], parts_b: Mapping[st
 
 def find_misplaced(pairs: Pairs, parts_a: Mapping[str, Part], parts_b: Mapping[str, Part]) -> dict[str, str]:
     """Return how some pairs are out of order, by their names in A."""
-    members = [(_Member.of(a, parts_a), _Member.of(b, parts_b)) for a, b in pairs.items()]
+    named = [pair for pair in pairs.items() if not any(map(_NAMELESS.fullmatch, pair))]
+    members = [(_Member.of(a, parts_a), _Member.of(b, parts_b)) for a, b in named]
     cut = [(a, b) for a, b in members if a.is_part or b.is_part]
     findings = dict(_iter_misnamed(cut))
     others = [pair for pair in members if pair[0].alias not in findings]
