@@ -62,6 +62,8 @@ class Cursor:
         self._deflated = deflated
         self.offset = 0
         self.input_offset = 0
+        self.stream_start = 0
+        """The offset at which the content of the present stream began."""
         self._inflater = zlib.decompressobj(_HEADER_WBITS if has_headers else -zlib.MAX_WBITS)
         self._stream_count = 1
         self._may_have_more_streams = has_headers
@@ -106,6 +108,7 @@ class Cursor:
         if self._may_have_more_streams:
             self._inflater = zlib.decompressobj(_HEADER_WBITS)
             self._stream_count += 1
+            self.stream_start = self.offset
         return self._may_have_more_streams
 
     def _read_input(self, wanted_bytes: int) -> bytes:

@@ -50,6 +50,15 @@ def test_an_absent_chunk_is_the_fill_value(tmp_path, driver, fill):
             assert_same(checkpoint["w"][...], values)
 
 
+def test_a_number_that_tensorstore_cannot_take_is_damage(tmp_path):
+    edit(write_array(tmp_path / "w", "zarr"), fill_value=10**30)
+    with pytest.raises(ckptool.CorruptError, match="too big"):
+        ckptool.open(tmp_path / "w")["w"][...]
+    for chunk in (tmp_path / "w").glob("?.0"):
+        chunk.unlink()
+    assert ckptool.verify(tmp_path / "w").exit_code
+
+
 def test_an_absent_shard_is_the_fill_value(tmp_path):
     case = Case("zarr-sharded").copy_to(tmp_path)
     Path(case.path, "c/1/0").unlink()

@@ -76,6 +76,25 @@ def test_a_pickle_in_a_later_stream_is_not_lost(tmp_path, compress):
     assert_same(ckptool.open(path)["1.w"][...], NOISE + 1)
 
 
+@pytest.mark.parametrize("stream_bytes", [100, 10_000])
+def test_damage_that_hides_the_end_of_a_gzip_stream_is_not_taken_for_a_cut(tmp_path, stream_bytes):
+    rng = np.random.default_rng(0)
+    arrays = {f"t{number}": rng.integers(0, stop, 100, np.uint8) for number, stop in enumerate((4, 16, 16))}
+    packed = in_streams(gzip.compress, Path(save(tmp_path / "m.safetensors", arrays)).read_bytes(), stream_bytes)
+    hidden = 0
+    for bit in range(8 * 8, 8 * 40):
+        flipped = (int.from_bytes(packed) ^ 1 << bit).to_bytes(len(packed))
+        path = write(tmp_path / f"{bit}.safetensors.gz", flipped)
+        try:
+            values = {name: tensor[...] for name, tensor in ckptool.open(path).items()}
+        except ckptool.CorruptError as error:
+            hidden += "has no end" in str(error)
+        else:
+            for name, array in arrays.items():
+                assert_same(values[name], array)
+    assert hidden
+
+
 def test_the_skippable_frames_of_pzstd_are_passed_over(tmp_path):
     def compress(data):
         frame = CODECS["zst"](data)

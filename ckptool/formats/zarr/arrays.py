@@ -229,7 +229,7 @@ class ZarrArray:
             return None
         try:
             self._open(self.kvstore.open_in_memory({}))
-        except (ValueError, CorruptError):
+        except (ValueError, CorruptError, OverflowError):
             cause = f"tensorstore cannot decode chunks encoded with {join_abridged(self.layout.unusual_codecs)}"
             return UnsupportedError(cause, path=self.metadata.file.path)
         return None

@@ -235,7 +235,7 @@ def translate_tensorstore_errors(path: str, what: str) -> Iterator[None]:
         yield
     except MemoryError as error:
         raise UnsupportedError(f"{what} does not fit in memory", path=path) from error
-    except (ValueError, IndexError, TypeError, RuntimeError, OSError) as error:
+    except (ValueError, IndexError, OverflowError, TypeError, RuntimeError, OSError) as error:
         message = _DETAILS.sub("", str(error))
         code = _ERRNO.search(str(error))
         if code and is_system_failure(int(code[1])):

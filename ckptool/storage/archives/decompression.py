@@ -24,6 +24,8 @@ _INPUT_BYTES = 64 * 1024
 _OUTPUT_BYTES = 1024 * 1024
 _MAX_WINDOW_BITS = 28
 """A decoder may keep 256 MiB of earlier content. `xz -9` needs 64 MiB, and `zstd --ultra -22` or `--long` 128 MiB."""
+_MAX_BLOCK_CONTENT_BYTES = 1024 * 1024
+"""One block of a deflate stream seldom holds more."""
 _HINT = "Copy or download it again."
 
 
@@ -45,6 +47,8 @@ class _InflatedContent(ArchiveStream):
 
     def _note_end(self, cursor: Cursor) -> None:
         if self.size == sys.maxsize:
+            if not cursor.is_at_proper_end and _ends_with_size_near(self._file, cursor.offset - cursor.stream_start):
+                raise CorruptError("damaged compressed data (its last block has no end)", path=self.path, hint=_HINT)
             self.size = cursor.offset
             self.is_checked = cursor.is_at_proper_end
             self.damage = _diagnose_end(self._file, cursor.input_offset if cursor.is_at_proper_end else None)
@@ -196,6 +200,16 @@ def _has_checksum(codec: str, head: bytes) -> bool:
         is_skippable_frame = head[0] != 0x28
         return is_skippable_frame or bool(int.from_bytes(head[4:5]) & 0b100)
     return codec == "bzip2"
+
+
+def _ends_with_size_near(file: File, content_bytes: int) -> bool:
+    """Return whether a file ends as a whole gzip stream does: with about the size of its content, modulo 2**32.
+
+    Damage to the last block can hide the stream's end. It then seems cut short, but has given wrong bytes.
+    """
+    last_bytes = file.read_available(max(0, file.size - 4), 4)
+    excess = (int.from_bytes(last_bytes, "little") - content_bytes + 2**31) % 2**32 - 2**31
+    return -content_bytes < excess < 16 * content_bytes and abs(excess) <= _MAX_BLOCK_CONTENT_BYTES
 
 
 def _diagnose_end(file: File, end_offset: int | None) -> CorruptError | None:
