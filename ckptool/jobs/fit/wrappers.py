@@ -137,7 +137,7 @@ def _find_prefixes(names: Collection[str], config: Config) -> list[str]:
             prefix += f"{root}."
         else:
             break
-    if any(is_body(root, config) for root in _list_roots(core, prefix)):
+    if any(is_body(root, config) or root.endswith(("backbone", "_model")) for root in _list_roots(core, prefix)):
         return [prefix]
     sure_prefixes = {name.removesuffix(strip_wrappers(name, _SURE_WRAPPERS)) for name in names if config.architecture}
     return list(sure_prefixes) if len(sure_prefixes) == 1 else [""]
