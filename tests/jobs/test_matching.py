@@ -87,6 +87,18 @@ def test_equal_tensors_that_names_do_not_tell_apart_stay_unpaired(match, scheme,
     assert "do not say which is which" in caplog.text
 
 
+@pytest.mark.parametrize("harm", ["none", "one value", "zeroed", "lost"])
+def test_untrained_vectors_need_no_partner_if_both_sides_have_the_same(harm):
+    model = make_model(trained=False)
+    converted = Conversion(model, conversions.to_opaque)
+    name = converted.names["model.layers.1.input_layernorm.weight"]
+    tensors = dict(converted.tensors)
+    norm = tensors.pop(name).copy()
+    norm[: {"one value": 1, "zeroed": len(norm)}.get(harm, 0)] = 0
+    report = ckptool.diff(model, tensors if harm == "lost" else tensors | {name: norm}, match=True)
+    assert report.exit_code == (harm != "none")
+
+
 @pytest.mark.parametrize("trained", [True, False])
 @pytest.mark.parametrize("scheme", [conversions.to_own_names, conversions.to_keras, conversions.to_opaque])
 def test_unrelated_models_are_not_paired(match, scheme, trained):

@@ -19,6 +19,7 @@ _WORDS_FOR_EXCUSE = {
     "head": ("tensor of a head for masked tokens", "tensors of a head for masked tokens"),
     "lookup": ("embedding or its output", "embeddings and their constant outputs"),
     "folded": ("tensor of a folded batch norm", "tensors of folded batch norms"),
+    "untrained": ("untrained norm or bias", "untrained norms and biases, of which both have the same"),
 }
 
 

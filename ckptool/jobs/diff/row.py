@@ -72,7 +72,9 @@ class DiffRow(Struct, omit_defaults=True, gc=False):
     """How the layout departs from that of similar tensors, if it does."""
     within_rounding: bool | UnsetType = UNSET
     """Whether a changed tensor differs by no more than the cast or the quantization between its dtypes explains."""
-    excused: Literal["buffer", "training", "padding", "tied", "pooler", "head", "lookup", "folded"] | None = None
+    excused: (
+        Literal["buffer", "training", "padding", "tied", "pooler", "head", "lookup", "folded", "untrained"] | None
+    ) = None
     """Why a tensor that only one side has needs no partner, if it needs none."""
     update: UpdateStatus | UnsetType = UNSET
     """For a tensor that A's adapter changes, whether B holds that update."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -39,6 +39,7 @@ _CLASSIFIER = compile_lazily(r"(^|\.)classifier\.")
 _MASKED_TOKEN_HEAD = compile_lazily(r"(cls\.predictions|lm_head|vocab_(transform|layer_norm|projector)|decoder)\.")
 _TABLE_OF_CONSTANT_IDS = compile_lazily(r"(type|segment|pos|position)_emb|embed_positions|wpe|relative_\w+_bias")
 _MAX_VALUES_OF_LOOKUP = 1 << 24
+_MAX_VALUES_OF_VECTOR = 1 << 20
 _GGUF_TABLES = ("token_embd.weight", "output.weight")
 _CORNER_VALUES = 16
 
@@ -71,6 +72,32 @@ def excuse_unpaired(engine: Engine, names: PairedNames, rows: Sequence[DiffRow])
     if weights:
         _excuse_copies(engine, names, weights)
         _excuse_lookups(names, rows)
+        _excuse_untrained(names, [row for row in weights if not row.excused])
+
+
+def _excuse_untrained(names: PairedNames, rows: list[DiffRow]) -> None:
+    """Excuse the last weights if all are vectors of zeros or of ones, and both sides have the same.
+
+    Nothing says which norm or bias of a new model is which, but any choice would give the same model.
+    """
+    vectors: list[Counter[tuple[int, bool]]] = [Counter(), Counter()]
+    for row in rows:
+        side = int(row.status == "only_b")
+        tensor = names.look_up(str(row.name))[side]
+        if not isinstance(tensor, Tensor) or not 0 < tensor.size <= _MAX_VALUES_OF_VECTOR:
+            return
+        if tensor.size not in tensor.shape:  # A stack of one layer is a vector too.
+            return
+        try:
+            values = tensor.read().ravel()
+        except CkptoolError:
+            return
+        if values[0] not in (0, 1) or (values != values[0]).any():
+            return
+        vectors[side][tensor.size, bool(values[0])] += 1
+    if vectors[0] == vectors[1]:
+        for row in rows:
+            row.excused = "untrained"
 
 
 def _is_folded_constant(names: PairedNames, row: DiffRow) -> bool:
