@@ -94,6 +94,11 @@ ENCODER_LAYER_KEYS = ("encoder_layers", "num_encoder_layers")
 DECODER_LAYER_KEYS = ("decoder_layers", "num_decoder_layers")
 
 
+def is_module_name(name: str) -> bool:
+    """Return whether a name begins as that of a module of sentence-transformers does, such as `2_Dense`."""
+    return re.match(r"\d+_[A-Z]", name) is not None
+
+
 def list_sections(config: Mapping[str, Any], keys: tuple[str, ...] = LANGUAGE_MODEL_KEYS) -> list[dict[str, Any]]:
     """Return the objects that a model's config has under any of `keys`: by default, that of its language model."""
     return [config[key] for key in keys if isinstance(config.get(key), dict)]

@@ -133,6 +133,20 @@ def join_parts(path: str, parts: Mapping[str, Catalog]) -> Catalog:
     )
 
 
+def add_modules(model: Catalog, modules: Mapping[str, Catalog]) -> Catalog:
+    """Return `model` with the tensors of its later modules, named as in `2_Dense.linear.weight`."""
+    added = join_parts(model.path, modules)
+    return replace(
+        model,
+        entries=model.entries | added.entries,
+        problems=[*model.problems, *added.problems],
+        lost=model.lost | added.lost,
+        listing_error=model.listing_error or added.listing_error,
+        boxes=model.boxes | added.boxes,
+        gaps=[*model.gaps, *added.gaps],
+    )
+
+
 def _add_prefix(prefix: str, part: Catalog) -> Catalog:
     """Return the catalog with `prefix` before every name. The roles are those that the part has on its own."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ckptool.assembly.catalog import Catalog, Shard, join_parts
+from ckptool.assembly.catalog import Catalog, Shard, add_modules, join_parts
 from ckptool.assembly.shards import check_coverage, merge_shards
 from ckptool.discovery.source import Source
 from ckptool.errors import MissingError, UsageError
@@ -25,6 +25,8 @@ def assemble(
         from ckptool.assembly.adapters.merge import merge_adapter
 
         catalog = merge_adapter(catalog, inputs["adapter"], source.adapter_scale)
+    if source.modules:
+        catalog = add_modules(catalog, {module.name: inputs[module.name] for module in source.modules})
     return catalog
 
 

@@ -73,6 +73,9 @@ class ModelOptions(Struct, frozen=True, omit_defaults=True):
         if self.adapter and source.adapter:
             raise UsageError("it was opened with an adapter, and takes no second one", path=source.name)
         adapter = locate(open_store(self.adapter), self.adapter) if self.adapter else source.adapter
+        if adapter and adapter.modules:  # They were trained together with it, and replace the base's.
+            source = replace(source, modules=adapter.modules)
+            adapter = replace(adapter, modules=())
         join = source.join
         if source.has_ranks or source.merged or not self.joins_only_ranks:
             join += self.join

@@ -1,11 +1,14 @@
-"""Finds the parts of a diffusers pipeline: a folder whose `model_index.json` names a subfolder for each model."""
+"""Finds the parts of a diffusers pipeline: a folder whose `model_index.json` names a subfolder for each model.
+
+The modules of a sentence-transformers model lie in subfolders too, and their weights have the same names.
+"""
 
 from __future__ import annotations
 
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ckptool.conventions import CONFIG_NAME, PIPELINE_INDEX_NAME
@@ -80,6 +83,21 @@ def find_pipeline(finder: SourceFinder, folder: str) -> Pipeline | None:
         parts=tuple(parts),
     )
     return Pipeline(whole, f"a diffusers pipeline of {join_abridged(labels, at_most=_MAX_NAMED_PARTS)}")
+
+
+def find_modules(finder: SourceFinder, folders: Iterable[str]) -> tuple[Part, ...]:
+    """Return those of the modules in `folders` that have weights. A router has a subfolder for each of its own."""
+    modules = []
+    for folder in folders:
+        name = os.path.basename(folder)
+        if source := _find_weights(finder, folder)[0]:
+            modules.append(Part(name, source))
+        else:
+            paths = [posixpath.join(folder, entry) for entry in finder.list_folder(folder).names]
+            for path in filter(finder.store.is_folder, paths):
+                if source := _find_weights(finder, path)[0]:
+                    modules.append(Part(f"{name}.{os.path.basename(path)}", source))
+    return tuple(modules)
 
 
 def _read_part_classes(store: Store, path: str) -> dict[str, str]:

@@ -24,7 +24,7 @@ class JoinRule(NamedTuple):
 
 
 class Part(Struct, frozen=True):
-    """One model of a pipeline. Its name comes before those of its tensors."""
+    """One model of a pipeline, or a module of sentence-transformers. Its name comes before those of its tensors."""
 
     name: str
     source: Source
@@ -60,6 +60,8 @@ class Source(Struct, frozen=True):
     """Whether the ranks are those that Megatron's `args` give. Ranks that only their names make a set are not."""
     adapter_scale: float = 1.0
     """The number by which the adapter's update is multiplied."""
+    modules: tuple[Part, ...] = ()
+    """The later modules of a sentence-transformers model that have weights. Their files are not among `shards`."""
 
     @property
     def is_one_file(self) -> bool:
@@ -77,7 +79,8 @@ class Source(Struct, frozen=True):
 
         Each is opened, pinned, watched for changes and sent to a cluster along with it.
         """
-        return {"adapter": self.adapter} if self.adapter else {}
+        modules = {module.name: module.source for module in self.modules}
+        return {"adapter": self.adapter, **modules} if self.adapter else modules
 
     @property
     def can_spare_shards(self) -> bool:

@@ -19,7 +19,7 @@ from itertools import chain
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptool.conventions import MODULES_NAME, PIPELINE_INDEX_NAME
+from ckptool.conventions import MODULES_NAME, PIPELINE_INDEX_NAME, is_module_name
 from ckptool.discovery import contents, file_names, step_names
 from ckptool.discovery.file_names import is_auxiliary, is_model_name, is_step_name, is_unfinished, is_version_name
 from ckptool.discovery.finder import SourceFinder, is_last_resort
@@ -206,9 +206,28 @@ class _Walk:
             if isinstance(error, UnfinishedError):
                 return [Save.unfinished(folder)]
             return [self._make_broken_save(error.path or folder, error)] if isinstance(error, MissingError) else []
+        if self._reach != Reach.EVERYTHING:  # Otherwise each module is a save of its own.
+            saves = self._add_modules(saves, folder)
         if folder != self._top and file_names.is_trainer_state(folder):
             saves = _as_auxiliary(saves)
         return [_as_part_of_step(save, folder) for save in saves] if is_step else saves
+
+    def _add_modules(self, saves: list[Save], folder: str) -> list[Save]:
+        """Return `saves`, in which the model at the top of a sentence-transformers folder has its later modules."""
+        names = self._finder.list_folder(folder).names
+        if MODULES_NAME not in names:
+            return saves
+        from ckptool.discovery.pipelines import find_modules
+
+        paths = [posixpath.join(folder, name) for name in names if is_module_name(name)]
+        modules = find_modules(self._finder, filter(self._store.is_folder, paths))
+        own_paths = {posixpath.join(folder, name) for name in names}
+        return [
+            replace(save, source=replace(save.source, modules=modules))
+            if save.kind == Kind.MODEL and save.source.name in own_paths
+            else save
+            for save in saves
+        ]
 
     def _is_one_step(self, folder: str) -> bool:
         """Return whether a folder is named as a save of a run, and does not hold a run itself."""
@@ -271,8 +290,8 @@ class _Walk:
             yield from self._iter_state_file_tiers(posixpath.join(folder, "checkpoint"), files)
 
         if MODULES_NAME in names and _has_model(own := self._rank_files(files)):
-            # sentence-transformers numbers the folders of its later modules, as `2_Dense`. They are no steps.
-            modules = [path for path in subfolders if re.match(r"\d+_[A-Z]", os.path.basename(path))]
+            # The numbered folders of sentence-transformers are no steps.
+            modules = [path for path in subfolders if is_module_name(os.path.basename(path))]
             subfolders = [path for path in subfolders if path not in modules]
             yield own
             yield _as_auxiliary(save for module in modules for save in self._visit(module, reach))

@@ -1,5 +1,6 @@
 """Writes the `ckptool` commands that are offered to the user for pasting into a shell."""
 
+import os
 from collections.abc import Sequence
 
 from ckptool.discovery.source import Source
@@ -9,7 +10,8 @@ from ckptool.text import quote_for_shell
 
 def format_command(command: str, source: Source, arguments: Sequence[str], flags: Sequence[str] = ()) -> str:
     """Return a command on `source`, with `arguments` after its name, and with the flags that it was opened with."""
-    arguments = [source.name, *arguments]
+    needs_folder = source.modules and not source.adapter  # The file alone would mean the first module.
+    arguments = [(os.path.dirname(source.name) or ".") if needs_folder else source.name, *arguments]
     flags = [*_list_opening_flags(source), *flags]
     needs_end_of_flags = any(argument.startswith("-") for argument in arguments)
     words = [*flags, "--", *arguments] if needs_end_of_flags else [*arguments, *flags]

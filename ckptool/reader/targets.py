@@ -29,6 +29,8 @@ class Target:
     def __init__(self, given: CheckpointLike, options: ModelOptions, own_cache: ReaderCache | None = None) -> None:
         """A job that must see every byte as it is now gives its `own_cache`, and gets no older reader."""
         self.options = options
+        self.takes_modules = True
+        """Whether the later modules of a sentence-transformers model are among its tensors."""
         self._own_cache = own_cache
         self._cache = ReaderCache.shared() if own_cache is None else own_cache
         self._opened: Checkpoint | None = None
@@ -86,6 +88,8 @@ class Target:
 
         `reader/cache.py` makes the `Checkpoint`, and `assembly/steps.py` its catalog.
         """
+        if not self.takes_modules:
+            source = replace(source, modules=())
         opened = self._opened
         if opened is None:
             return self._cache.open_source(source, store=store, wanted_names=wanted_names)

@@ -328,6 +328,38 @@ def test_the_modules_of_sentence_transformers_keep_their_places(tmp_path, out, f
     assert_same(load_file(out / weights)["a"], WEIGHTS["a"])
 
 
+@pytest.mark.parametrize("module", ["3_Dense", "2_Router/query_0_Dense"])
+@pytest.mark.parametrize("place", ["disk", "zip", "shards"])
+def test_the_weights_of_later_modules_are_the_models_own(tmp_path, module, place):
+    name = f"{module.replace('/', '.')}.linear.weight"
+    values = {"a": np.array([[1.0, 2.0]]), "b": np.array([[1.0, np.nan]])}
+    paths = []
+    for side, weight in values.items():
+        folder = save_sentence_model(tmp_path / side)
+        save(folder / module / "model.safetensors", {"linear.weight": weight})
+        if place == "shards":
+            (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
+            index = {"weight_map": dict.fromkeys(WEIGHTS, "model-00001-of-00001.safetensors")}
+            write_files(folder, {"model.safetensors.index.json": index})
+        paths.append(shutil.make_archive(folder, "zip", folder) if place == "zip" else folder)
+    a, b = paths
+    report = ckptool.diff(a, b)
+    assert ([row.name for row in report if row.status != "same"], report.exit_code) == ([name], 1)
+    assert ckptool.diff(a, a).exit_code == 0
+    assert [ckptool.scan(path, check=True).exit_code for path in paths] == [0, 1]
+    ckptool.export(a, tmp_path / "out.safetensors")
+    assert_same(load_file(tmp_path / "out.safetensors")[name], values["a"])
+    ckptool.verify(a, save=tmp_path / "manifest")
+    assert [ckptool.verify(path, against=tmp_path / "manifest").exit_code for path in paths] == [0, 1]
+
+
+def test_a_manifest_of_the_first_module_alone_still_holds(tmp_path):
+    folder = save_sentence_model(tmp_path / "model")
+    ckptool.verify(folder / "model.safetensors", save=tmp_path / "manifest")
+    report = ckptool.verify(folder, against=tmp_path / "manifest")
+    assert ([row.name for row in report], report.exit_code) == (list(WEIGHTS), 0)
+
+
 def test_word_embeddings_keep_their_settings(source, out):
     files = {"wordembedding_config.json": "{}", "whitespacetokenizer_config.json": "{}"}
     ckptool.export(write_files(source.parent, files), f"{out}/")
@@ -343,6 +375,8 @@ def test_the_modules_that_were_trained_with_an_adapter_replace_those_of_its_base
     ckptool.export(case.base, f"{out}/", adapter=case.adapter)
     for name in ("1_Dense/model.safetensors", "sentence_bert_config.json"):
         assert (out / name).read_bytes() == (case.adapter / name).read_bytes()
+    trained = load_file(case.adapter / "1_Dense/model.safetensors")["linear.weight"]
+    assert_same(ckptool.open(case.base, adapter=case.adapter)["1_Dense.linear.weight"][...], trained)
 
 
 def test_steps_whose_modules_differ_are_not_averaged_in_part(tmp_path, out):
@@ -353,6 +387,8 @@ def test_steps_whose_modules_differ_are_not_averaged_in_part(tmp_path, out):
     with pytest.raises(ckptool.UsageError, match="differ in 2_Router/query_0_Dense"):
         ckptool.export(tmp_path / "run", f"{out}/", average=2)
     assert not out.exists()
+    ckptool.export(tmp_path / "run", tmp_path / "mean.safetensors", average=2)
+    assert_same(load_file(tmp_path / "mean.safetensors")["2_Router.query_0_Dense.linear.weight"], np.full((2, 2), 0.5))
 
 
 def test_an_adapter_is_never_sharded(out):

@@ -154,7 +154,7 @@ def _require_same_modules(earlier: Checkpoint, found: SideFiles, request: Reques
     for name, file in copied.items():
         if name not in own or any(a != b for a, b in zip_longest(iter_chunks(own[name]), iter_chunks(file))):
             cause = f"the steps differ in {name}, which a folder would get from the latest step alone"
-            hint = "Average the model and each module into a .safetensors file, and put those into a copy of a step."
+            hint = "Average into a .safetensors file, which gets the mean of the modules too."
             raise UsageError(cause, path=earlier.path, hint=hint)
 
 

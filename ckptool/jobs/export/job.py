@@ -112,6 +112,7 @@ def export(
     destination = Destination.of(name_output(output), max_shard_size, force=force, state=state)
     options = ModelOptions.of(join=join, dequantize=dequantize, adapter=adapter, adapter_scale=adapter_scale)
     target = Target(checkpoint, options)
+    target.takes_modules = not destination.is_folder  # A folder gets their files as they are.
     request = Request(
         target=target,
         dequantize=target.options.dequantize,  # An open checkpoint may bring the choice along.

@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptool import notes
+from ckptool.conventions import is_module_name
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.discovery.source import Source
 from ckptool.errors import (
@@ -135,6 +136,8 @@ def verify(
     if against is not None:
         against = urls.strip_secrets(os.fspath(against))
         expected = read_manifest(against)
+        for target in targets:  # A manifest of an earlier version, or of the first module's file, has no others.
+            target.takes_modules = any(map(is_module_name, expected))
     if save is not None:
         save = urls.name_output(save)
         refuse_overwriting(save, inputs=[open_file(against)] if against else [], state=run.state if run else None)
