@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from ckptool.patterns import compile_lazily
 
@@ -79,6 +79,8 @@ ADAPTER_CONFIG_NAME = "adapter_config.json"
 PIPELINE_INDEX_NAME = "model_index.json"
 MODULES_NAME = "modules.json"
 """The list of a sentence-transformers model's modules."""
+ROUTER_NAME = "router_config.json"
+"""The list of the modules within one that branches."""
 TRAINER_STATE_NAME = "trainer_state.json"
 METHOD_OF_QUANTIZER_FILE = {
     "quantize_config.json": "gptq",
@@ -86,6 +88,75 @@ METHOD_OF_QUANTIZER_FILE = {
     "hf_quant_config.json": "modelopt",
 }
 """AutoGPTQ, AutoAWQ and ModelOpt each write a file of their own, which need not name the method."""
+
+Kind: TypeAlias = Literal["weights", "model", "tokenizer", "processor", "quantization", "adapter", "pipeline"]
+"""The files of one kind fit only each other, so they come from one place and go together."""
+
+VOCABULARY_NAMES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "vocab-src.json",
+    "spiece.model",
+    "spm.model",
+    "spm_char.model",
+    "sentencepiece.model",
+    "sentencepiece.bpe.model",
+    "prophetnet.tokenizer",
+    "byte_maps.json",
+    "tekken.json",
+    "tiktoken.model",
+    "qwen.tiktoken",
+)
+SIDE_FILE_NAMES: dict[Kind, tuple[str, ...]] = {
+    "model": (
+        CONFIG_NAME,
+        "generation_config.json",
+        MODULES_NAME,
+        ROUTER_NAME,
+        "config_sentence_transformers.json",
+        "sentence_bert_config.json",
+        "scheduler_config.json",
+        "guider_config.json",
+    ),
+    "tokenizer": (
+        *VOCABULARY_NAMES,
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "merges.txt",
+        "bpe.codes",
+        "dict.txt",
+        "emoji.json",
+        "source.spm",
+        "target.spm",
+        "target_vocab.json",
+        "vocab-tgt.json",
+        "entity_vocab.json",
+        "normalizer.json",
+        "word_shape.json",
+        "word_pronunciation.json",
+        "chat_template.jinja",
+        "chat_template.json",
+    ),
+    "processor": (
+        "preprocessor_config.json",
+        "video_preprocessor_config.json",
+        "processor_config.json",
+        "audio_tokenizer_config.json",
+        "alphabet.json",
+    ),
+    "quantization": (
+        *METHOD_OF_QUANTIZER_FILE,
+        "quantization_config.json",
+        "quantization_map.json",
+        "quanto_qmap.json",
+    ),
+    "adapter": (ADAPTER_CONFIG_NAME,),
+    "pipeline": (PIPELINE_INDEX_NAME, "modular_model_index.json"),
+}
+
 LANGUAGE_MODEL_KEYS = ("text_config", "llm_config", "language_config")
 """The keys under which the config of a multimodal model has the settings of its language model."""
 WIDTH_KEYS = ("hidden_size", "d_model", "n_embd", "dim")

@@ -112,7 +112,7 @@ def write_values(
     with start_job(run, job) as engine:
         opened = inputs.open_pinned(engine.journal, "input", target, selectors.wanted_names)
         if path:
-            refuse_overwriting(path, inputs=opened.iter_files())
+            refuse_overwriting(path, inputs=opened.iter_protected_files())
         selections = select_readable(opened, selectors)
         casts = [choose_cast(selected.tensor, dtype) for selected in selections]
         descriptions = [_describe_output(*pair) for pair in zip(selections, casts, strict=True)]

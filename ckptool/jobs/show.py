@@ -91,7 +91,7 @@ def make_picture(
         draw_png = load_png_drawer()
         if not path.lower().endswith(".png"):
             raise UsageError("show writes PNG files", path=path, hint="End the name with .png.")
-        refuse_overwriting(path, inputs=opened.iter_files())
+        refuse_overwriting(path, inputs=opened.iter_protected_files())
 
     engine = Engine(run)
     if path is not None:

@@ -277,6 +277,14 @@ class Checkpoint(Mapping[str, Tensor]):
             first_seen.setdefault(file.path, file)
         return iter(first_seen.values())
 
+    def iter_protected_files(self) -> Iterator[File]:
+        """Yield the files that no output may replace: its own, and the side files such as `config.json`."""
+        from ckptool.assembly.side_files import iter_local_side_files
+
+        yield from self.iter_files()
+        for checkpoint in (self, *self.inputs.values()):
+            yield from iter_local_side_files(checkpoint.open_catalog)
+
     def has_changed(self, store: Store | None = None) -> bool:
         """Return whether any of its known files has another version now, as `store` sees them."""
         store = store or self.store

@@ -360,6 +360,23 @@ def test_a_manifest_of_the_first_module_alone_still_holds(tmp_path):
     assert ([row.name for row in report], report.exit_code) == (list(WEIGHTS), 0)
 
 
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model_index.json", "unet/config.json"])
+def test_no_output_replaces_a_side_file_of_its_input(tmp_path, source, name):
+    folder = source.parent if name in ("config.json", "tokenizer.json") else save_pipeline(tmp_path / "pipeline")
+    before = contents(folder)
+    jobs = [
+        lambda path: ckptool.read(folder, "*a", output=path, format="json", force=True),
+        lambda path: ckptool.verify(folder, save=path, force=True),
+        lambda path: ckptool.export(folder, path, force=True),
+    ]
+    for job in jobs:
+        with pytest.raises(ckptool.UsageError, match="one of the inputs"):
+            job(folder / name)
+    assert contents(folder) == before
+    for job in jobs:
+        job(folder / "other")
+
+
 def test_word_embeddings_keep_their_settings(source, out):
     files = {"wordembedding_config.json": "{}", "whitespacetokenizer_config.json": "{}"}
     ckptool.export(write_files(source.parent, files), f"{out}/")

@@ -119,7 +119,7 @@ class Destination(Struct):
             hint = "Name a file, or end the name with / for a Hugging Face folder."
             raise UsageError("the output is a folder", path=path, hint=hint)
         else:
-            refuse_overwriting(path, inputs=checkpoint.iter_files(), state=self.state)
+            refuse_overwriting(path, inputs=checkpoint.iter_protected_files(), state=self.state)
 
     def require_fitting_suffix(self) -> None:
         """Raise if the output's name promises another format than it would have."""

@@ -9,16 +9,19 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.side_files import SideFile, list_side_folders, read_side_file
 from ckptool.conventions import (
     ADAPTER_CONFIG_NAME,
     CONFIG_NAME,
-    METHOD_OF_QUANTIZER_FILE,
     MODULES_NAME,
     PIPELINE_INDEX_NAME,
+    ROUTER_NAME,
+    SIDE_FILE_NAMES,
+    VOCABULARY_NAMES,
+    Kind,
 )
 from ckptool.errors import CorruptError, MissingError, UnsupportedError
 from ckptool.patterns import compile_lazily
@@ -27,83 +30,14 @@ from ckptool.storage.documents import read_json, read_settings
 from ckptool.storage.files import File
 from ckptool.storage.store import ALLOW_OUTSIDE, Store, is_within
 
-Kind: TypeAlias = Literal["weights", "model", "tokenizer", "processor", "quantization", "adapter", "pipeline"]
-"""The files of one kind fit only each other, so they come from one place and go together."""
-
 ADAPTER_STEMS = ("adapter_model", "adapters", "pytorch_lora_weights")
 """Those of PEFT, mlx-lm and diffusers."""
 _ADAPTER_FILE = compile_lazily(r"(adapter_model|pytorch_lora_weights)|(?:\d+_)?(adapters)\.safetensors")
-ROUTER_NAME = "router_config.json"
-"""sentence-transformers lists a model's modules in `MODULES_NAME`, and those of a module that branches here."""
 TEMPLATES_FOLDER = "additional_chat_templates"
 TOKENIZER_FOLDER_SUFFIX = "_tokenizer"
 """A processor saves each tokenizer but its first in a folder such as `qformer_tokenizer`."""
 
-VOCABULARY_NAMES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "vocab.json",
-    "vocab.txt",
-    "vocab-src.json",
-    "spiece.model",
-    "spm.model",
-    "spm_char.model",
-    "sentencepiece.model",
-    "sentencepiece.bpe.model",
-    "prophetnet.tokenizer",
-    "byte_maps.json",
-    "tekken.json",
-    "tiktoken.model",
-    "qwen.tiktoken",
-)
-_NAMES: dict[Kind, tuple[str, ...]] = {
-    "model": (
-        CONFIG_NAME,
-        "generation_config.json",
-        MODULES_NAME,
-        ROUTER_NAME,
-        "config_sentence_transformers.json",
-        "sentence_bert_config.json",
-        "scheduler_config.json",
-        "guider_config.json",
-    ),
-    "tokenizer": (
-        *VOCABULARY_NAMES,
-        "tokenizer_config.json",
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "merges.txt",
-        "bpe.codes",
-        "dict.txt",
-        "emoji.json",
-        "source.spm",
-        "target.spm",
-        "target_vocab.json",
-        "vocab-tgt.json",
-        "entity_vocab.json",
-        "normalizer.json",
-        "word_shape.json",
-        "word_pronunciation.json",
-        "chat_template.jinja",
-        "chat_template.json",
-    ),
-    "processor": (
-        "preprocessor_config.json",
-        "video_preprocessor_config.json",
-        "processor_config.json",
-        "audio_tokenizer_config.json",
-        "alphabet.json",
-    ),
-    "quantization": (
-        *METHOD_OF_QUANTIZER_FILE,
-        "quantization_config.json",
-        "quantization_map.json",
-        "quanto_qmap.json",
-    ),
-    "adapter": (ADAPTER_CONFIG_NAME,),
-    "pipeline": (PIPELINE_INDEX_NAME, "modular_model_index.json"),
-}
-_KIND_OF_NAME = {name: kind for kind, names in _NAMES.items() for name in names}
+_KIND_OF_NAME = {name: kind for kind, names in SIDE_FILE_NAMES.items() for name in names}
 _USUAL_NAMES = (*_KIND_OF_NAME, "model.safetensors", "pytorch_model.bin")
 """What is asked for by name where a folder cannot be listed."""
 

@@ -19,16 +19,22 @@ from typing import Any, TypeAlias
 from msgspec import Struct
 
 from ckptool.assembly.catalog import Catalog
-from ckptool.conventions import CONFIG_NAME, LANGUAGE_MODEL_KEYS, MODULES_NAME, PIPELINE_INDEX_NAME, list_sections
+from ckptool.conventions import (
+    CONFIG_NAME,
+    LANGUAGE_MODEL_KEYS,
+    MODULES_NAME,
+    PIPELINE_INDEX_NAME,
+    ROUTER_NAME,
+    VOCABULARY_NAMES,
+    Kind,
+    list_sections,
+)
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.errors import CorruptError, MissingError, UnsupportedError, UsageError
 from ckptool.jobs.export.plan import PlannedTensor
 from ckptool.jobs.export.side_file_search import (
-    ROUTER_NAME,
     TEMPLATES_FOLDER,
     TOKENIZER_FOLDER_SUFFIX,
-    VOCABULARY_NAMES,
-    Kind,
     SideFiles,
     find_adapter_stem,
     find_kind,

@@ -96,7 +96,7 @@ class StepReader:
         """Scan a step. One that fails gets a row with the error. `steps_to_come` serves to estimate the progress."""
         step = opened.step
         if self._output is not None and isinstance(opened.outcome, Checkpoint):
-            refuse_overwriting(self._output, inputs=opened.outcome.iter_files())
+            refuse_overwriting(self._output, inputs=opened.outcome.iter_protected_files())
         bytes_before = self._progress.finished_bytes
         report = self._driver.examine_one(step.source.name, opened.outcome, to_come=steps_to_come)
         has_failed_as_a_whole = bool(report.errors) and report[0].name is None
@@ -145,7 +145,7 @@ class StepReader:
         """Scan the model that the run started from. A state pins it, and keeps what was found."""
         checkpoint = open_pinned(self._engine.journal, "base/input", target)
         if self._output is not None:
-            refuse_overwriting(self._output, inputs=checkpoint.iter_files())
+            refuse_overwriting(self._output, inputs=checkpoint.iter_protected_files())
         if reading := self._engine.journal.load("base/reading", Reading):
             return reading
         selectors = self._selectors

@@ -91,7 +91,7 @@ def require_savable(engine: Engine, path: str, targets: list[Target]) -> None:
             sources = target.find_sources(target.new_store())
             shard_lists |= {source.shards for source in sources}
             if len(sources) == 1:
-                input_files += target.open().iter_files()
+                input_files += target.open().iter_protected_files()
         except CkptoolError as error:
             engine.raise_if_fatal(error)  # Any other error comes again, and gets its row in the report.
     if len(shard_lists) > 1:
