@@ -82,6 +82,8 @@ MODULES_NAME = "modules.json"
 ROUTER_NAME = "router_config.json"
 """The list of the modules within one that branches."""
 TRAINER_STATE_NAME = "trainer_state.json"
+CONFIG_OF_STEM = {"open_clip_model": "open_clip_config.json", "consolidated": "params.json"}
+"""open_clip and Mistral's libraries load one file, `STEM.safetensors`, with a config of their own."""
 METHOD_OF_QUANTIZER_FILE = {
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from msgspec import Struct
 
 from ckptool.assembly.catalog import Catalog
-from ckptool.conventions import CONFIG_NAME, SIDE_FILE_NAMES, TRAINER_STATE_NAME
+from ckptool.conventions import CONFIG_NAME, CONFIG_OF_STEM, SIDE_FILE_NAMES, TRAINER_STATE_NAME
 from ckptool.discovery.rank_names import parse_zero_name
 from ckptool.errors import CkptoolError
 from ckptool.patterns import compile_lazily
@@ -64,7 +64,7 @@ def iter_local_side_files(catalog: Catalog) -> Iterator[File]:
     """Yield the side files on the local disk that a checkpoint and its parts may be read with."""
     if catalog.shards and (store := catalog.shards[0].file.store).is_local:
         for folder in list_side_folders(catalog):
-            for name in chain([TRAINER_STATE_NAME], *SIDE_FILE_NAMES.values()):
+            for name in chain([TRAINER_STATE_NAME], CONFIG_OF_STEM.values(), *SIDE_FILE_NAMES.values()):
                 if store.is_file(path := posixpath.join(folder, name)):
                     yield File(store, path)
     for part in catalog.parts.values():

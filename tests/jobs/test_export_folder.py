@@ -377,6 +377,27 @@ def test_no_output_replaces_a_side_file_of_its_input(tmp_path, source, name):
         job(folder / "other")
 
 
+@pytest.mark.parametrize(
+    ("stored", "written", "config"),
+    [
+        ("open_clip_pytorch_model", "open_clip_model", "open_clip_config.json"),
+        ("consolidated", "consolidated", "params.json"),
+    ],
+)
+def test_open_clip_and_mistral_get_their_own_config(tmp_path, source, out, monkeypatch, stored, written, config):
+    monkeypatch.setattr(folder_planning, "DEFAULT_MAX_SHARD_BYTES", 1)  # Neither library loads shards.
+    folder = write_files(source.parent, {config: {"dim": 300}})
+    own = shutil.copy(source, folder / f"{stored}.safetensors")
+    ckptool.export(own, f"{out}/")
+    assert sorted(os.listdir(out)) == sorted([config, f"{written}.safetensors", *SIDE_FILES])
+    assert (out / config).read_bytes() == (folder / config).read_bytes()
+    assert_same(load_file(out / f"{written}.safetensors")["a"], WEIGHTS["a"])
+    ckptool.export(own, f"{tmp_path}/renamed/", rename="^a$=c")
+    ckptool.export(source, f"{tmp_path}/converted/")
+    for other in ("renamed", "converted"):
+        assert contents(tmp_path / other).keys() & {config, "config.json"} == {"config.json"}
+
+
 def test_word_embeddings_keep_their_settings(source, out):
     files = {"wordembedding_config.json": "{}", "whitespacetokenizer_config.json": "{}"}
     ckptool.export(write_files(source.parent, files), f"{out}/")

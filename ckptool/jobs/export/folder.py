@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.quantized.mlx import require_transformers_layout
-from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, MODULES_NAME
+from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, CONFIG_OF_STEM, MODULES_NAME
 from ckptool.errors import UsageError, join_abridged, short_path
 from ckptool.jobs.export import loadable, old_plans
 from ckptool.jobs.export.layout import OutputLayout
@@ -31,6 +31,7 @@ from ckptool.jobs.export.side_file_search import (
     find_model_files,
     find_pipeline_files,
     read_content,
+    with_own_config,
 )
 from ckptool.jobs.export.side_files import (
     PlannedSideFile,
@@ -183,6 +184,9 @@ def _find_models(
     found, subfolder = find_model_files(checkpoint, model, request.target.name)
     if request.keeps_old_plan:
         return {"": _Model(model, plan)}, {name.removeprefix(f"{subfolder}/"): file for name, file in found.items()}
+    changes_tensors = request.names_tensors or request.selectors.exclude or request.selectors.index
+    if not (changes_tensors or model.quantization or request.destination.max_shard_size):
+        found = with_own_config(found, model)
     return {subfolder: _Model(model, plan)}, found
 
 
@@ -245,7 +249,7 @@ def _plan_side_files(
 
 
 def _choose_stem(folder: str, model: _Model, side_files: _SideFilePlan, request: Request) -> str:
-    """Return how the weights' names begin. PEFT and diffusers do not look for those of transformers."""
+    """Return how the weights' names begin. Other libraries do not look for those of transformers."""
     config = side_files.found.get(posixpath.join(folder, CONFIG_NAME))
     stem = None
     if posixpath.join(folder, ADAPTER_CONFIG_NAME) in side_files.found:
@@ -256,6 +260,9 @@ def _choose_stem(folder: str, model: _Model, side_files: _SideFilePlan, request:
         return old_plans.name_stem(stem, request.destination.max_shard_size)
     if adapter_stem := find_adapter_stem(model.catalog):
         return adapter_stem
+    for own_stem, config_name in CONFIG_OF_STEM.items():
+        if config_name in side_files.found:
+            return own_stem
     is_named_so = os.path.basename(model.catalog.shards[0].file.path).startswith(_DIFFUSERS_STEM)
     return stem or (_DIFFUSERS_STEM if is_named_so and not model.catalog.parts else "model")
 
@@ -268,7 +275,7 @@ def _assign_files(folder: str, model: _Model, side_files: _SideFilePlan, request
     max_shard_size = request.destination.max_shard_size
     shards = _split_into_shards(model.tensors, max_shard_size or DEFAULT_MAX_SHARD_BYTES)
     is_sharded = len(shards) > 1 or max_shard_size is not None
-    if (stem in ADAPTER_STEMS or is_plain_module) and not request.keeps_old_plan:
+    if (stem in (*ADAPTER_STEMS, *CONFIG_OF_STEM) or is_plain_module) and not request.keeps_old_plan:
         if len(shards) > 1 and max_shard_size:
             hint = "Leave out `max_shard_size=`, and end the name with /."
             what = "an adapter" if stem in ADAPTER_STEMS else "this module of sentence-transformers"
@@ -328,7 +335,8 @@ def _describe_changes(root: str, side_files: _SideFilePlan, removed: Sequence[st
     if names:
         changes = "".join(f". In {file.name}, {', '.join(file.changes)}" for file in copied if file.changes)
         notes.append(f"{root} also gets {join_abridged(names, _MAX_NAMES_IN_NOTE)}{changes}")
-    has_config = any(posixpath.basename(name) in (CONFIG_NAME, ADAPTER_CONFIG_NAME) for name in names)
+    config_names = (CONFIG_NAME, ADAPTER_CONFIG_NAME, *CONFIG_OF_STEM.values())
+    has_config = any(posixpath.basename(name) in config_names for name in names)
     if not has_config and not side_files.replacement.is_of_adapter:
         if CONFIG_NAME in removed or not LOCAL.is_file(posixpath.join(root, CONFIG_NAME)):
             notes.append(f"the source has no {CONFIG_NAME} beside it, which transformers needs to load {root}")

@@ -16,6 +16,7 @@ from ckptool.assembly.side_files import SideFile, list_side_folders, read_side_f
 from ckptool.conventions import (
     ADAPTER_CONFIG_NAME,
     CONFIG_NAME,
+    CONFIG_OF_STEM,
     MODULES_NAME,
     PIPELINE_INDEX_NAME,
     ROUTER_NAME,
@@ -111,6 +112,18 @@ def find_model_files(checkpoint: Checkpoint, catalog: Catalog, given_path: str) 
                 elif folder != subfolder:  # This is the router above the weights.
                     files |= _put_into(folder, _find_beside_weights(store, posixpath.join(root, folder), catalog))
         return _complete(files, catalog), subfolder
+
+
+def with_own_config(files: SideFiles, catalog: Catalog) -> SideFiles:
+    """Return `files`, with the config of open_clip or Mistral if the weights are named as that library's.
+
+    A `config.json` beside them is left out, since it belongs to a copy of the model that has transformers' names.
+    """
+    weights_name = os.path.basename(catalog.shards[0].file.path).replace("_pytorch_", "_")
+    name = CONFIG_OF_STEM.get(weights_name.removesuffix(".bin").removesuffix(".safetensors"))
+    if name is None or not (config := read_side_file(catalog, name)).exists:
+        return files
+    return _complete({name: config.files[0]}, catalog) | {path: files[path] for path in files if path != CONFIG_NAME}
 
 
 def find_pipeline_files(catalog: Catalog, exported_parts: list[str]) -> SideFiles:
@@ -305,7 +318,8 @@ def _require_copyable(file: File, path: str, catalog: Catalog) -> None:
         is_of_same_module = path != name and target.endswith(f"/{path}")
         is_models = is_of_same_module or not read_content(file).keys().isdisjoint(_KEYS_OF_A_MODEL)
     else:
-        is_models = os.path.basename(target) == name and (find_kind(path) is not None or name.endswith(".py"))
+        is_known = find_kind(path) is not None or name.endswith(".py") or name in CONFIG_OF_STEM.values()
+        is_models = os.path.basename(target) == name and is_known
     if not is_models:
         cause = f"it leads to {target}, which is outside its folder and may be private"
         raise UnsupportedError(
