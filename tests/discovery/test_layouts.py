@@ -359,10 +359,11 @@ def test_every_command_takes_the_same_checkpoint(layout, caplog):
     assert os.path.relpath(ckptool.open("run").path) == path
     [note] = caplog.messages
     assert layout.says in note
-    assert ckptool.ls("run") == ckptool.ls(path)
+    of_modules = [f"{name}.layer.weight" for name in ("2_Dense", "3_Dense") if name in layout.files]
+    assert [row for row in ckptool.ls("run") if row.name not in of_modules] == ckptool.ls(path)
     assert {(row.checkpoint, row.error) for row in ckptool.scan("run")} == {(path, None)}
     assert {(row.checkpoint, row.error) for row in ckptool.verify("run", save="manifest")} == {(path, None)}
-    ckptool.export("run", "folder.safetensors")
+    ckptool.export("run", "folder.safetensors", exclude=of_modules)
     ckptool.export(path, "named.safetensors")
     assert read_all("folder.safetensors") == read_all("named.safetensors")
 

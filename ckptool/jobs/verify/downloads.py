@@ -19,7 +19,7 @@ from functools import cache, partial
 from msgspec import Struct, ValidationError
 
 from ckptool import limits
-from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, MODULES_NAME, PIPELINE_INDEX_NAME
+from ckptool.conventions import ADAPTER_CONFIG_NAME, CONFIG_NAME, MODULES_NAME, PIPELINE_INDEX_NAME, VOCABULARY_NAMES
 from ckptool.errors import CorruptError, MissingError, UnsupportedError
 from ckptool.storage import pathnames, urls
 from ckptool.storage.documents import read_json, read_json_as
@@ -371,8 +371,6 @@ class _Gaps(Struct):
 
     def _iter_input_gaps(self, folder: str, absent: set[str], present: set[str]) -> Iterator[str]:
         """Yield what a folder's tokenizer or processor lacks. A loader of the model alone fetches none of that."""
-        from ckptool.jobs.export.side_file_search import VOCABULARY_NAMES
-
         has_weights = any(find_kind(name) == "weights" for name in present)
         was_all_wanted = has_weights and not self.present.isdisjoint(_NAMES_THAT_NO_LOADER_FETCHES)
         has_tokenizer = any(find_kind(name) == "tokenizer" for name in present)
