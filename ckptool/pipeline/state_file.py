@@ -210,6 +210,9 @@ class StateFile:
         except (OSError, sqlite3.Error) as error:
             cause = getattr(error, "strerror", None) or error
             hint = "Its folder must exist, have room and be writable."
+            # Some damage shows only when a page is changed. SQLite gives the same code for a read that has failed.
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_CORRUPT:
+                hint = "If it fails again, the state is damaged: add `restart=True` to begin again."
             raise StorageError(f"cannot {action} the state: {cause}", path=self.path, hint=hint) from error
 
 

@@ -90,6 +90,7 @@ def test_a_dequantized_export_resumes_after_a_failed_read_or_a_power_cut(root):
         ("export shards", "sync {}/work/out"),
         ("scan of several", "list {}/in"),  # glob would find no match
         ("scan", "read {}/work/state"),  # SQLite would find damage
+        ("trend --base", "{}/in/step-2/trainer_state.json"),  # the step would be saved with a bad log
     ],
 )
 def test_every_failure_of_a_call_that_is_easily_mistaken(root, job, call):
