@@ -98,6 +98,11 @@ def test_every_failure_of_a_call_that_is_easily_mistaken(root, job, call):
     assert run_sample((trial for trial in trials if call.format(root) in trial[1]), 25)
 
 
+def test_a_failed_read_of_a_log_is_not_passed_over_without_a_state(root):
+    trials = faults.iter_failures_without_state(Scenario.made_up("trend --base", root))
+    assert run_sample((trial for trial in trials if trial[1].endswith("trainer_state.json")), 50)
+
+
 def test_a_failed_read_inside_a_library_is_no_damage():
     """In the words of h5py 3 and tensorstore 0.1, whose reads no test can reach."""
     with pytest.raises(ckptool.StorageError, match="Input/output"), translate_h5py_errors(MemorySource("m.h5", b"")):
