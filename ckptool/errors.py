@@ -9,7 +9,8 @@ from __future__ import annotations
 import copy
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Self, TypeAlias
 
 _SECRET_QUERY = r"(?i)[?#](?:[^\s?#]*&)?[\w.-]{0,40}(?:sig|token|credential|passw|secret|auth|key)[\w.-]{0,40}="
@@ -124,6 +125,24 @@ class QueueClosedError(CkptoolError):
 
 class InternalError(CkptoolError):
     """A rule of ckptool's own was broken."""
+
+
+def raise_if_system_failed(error: CkptoolError) -> None:
+    """Raise a failed read, which says nothing about a file and so is no ground for skipping a check.
+
+    A server's refusal is not raised, since a link may be signed for the weights alone.
+    """
+    if isinstance(error, StorageError) and not isinstance(error, NotAuthorisedError):
+        raise error
+
+
+@contextmanager
+def skipping_bad_input() -> Iterator[None]:
+    """Leave the block if what it reads is damaged, absent or unsupported. A failed read is still raised."""
+    try:
+        yield
+    except CkptoolError as error:
+        raise_if_system_failed(error)
 
 
 def missing_extra_error(purpose: str, packages: str, extra: str, path: str | None = None) -> UnsupportedError:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from ckptool.assembly.catalog import Catalog
 from ckptool.conventions import CONFIG_NAME, CONFIG_OF_STEM, SIDE_FILE_NAMES, TRAINER_STATE_NAME
 from ckptool.discovery.rank_names import parse_zero_name
-from ckptool.errors import CkptoolError
+from ckptool.errors import CkptoolError, raise_if_system_failed
 from ckptool.patterns import compile_lazily
 from ckptool.storage import urls
 from ckptool.storage.documents import read_settings
@@ -37,10 +37,11 @@ class SideFile(Struct):
 
     @classmethod
     def read(cls, file: File, *, tolerated: _ErrorTypes = ()) -> SideFile:
-        """Read a file that may be absent. An error of a `tolerated` type is kept, and not raised."""
+        """Read a file that may be absent. An error of a `tolerated` type is kept, unless the system has failed."""
         try:
             return cls(file.path, [file], read_settings(file) if file.is_regular else {})
         except tolerated as error:
+            raise_if_system_failed(error)
             return cls(file.path, [file], error=error)
 
     @property
@@ -54,6 +55,7 @@ def read_side_file(catalog: Catalog, name: str, *, tolerated: _ErrorTypes = ()) 
     try:
         files = [File(store, posixpath.join(folder, name)) for folder in list_side_folders(catalog)]
     except tolerated as error:
+        raise_if_system_failed(error)
         return SideFile(name, error=error)
     if not files:
         return SideFile(name)

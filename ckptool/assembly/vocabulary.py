@@ -12,7 +12,7 @@ from msgspec import Struct
 from ckptool import limits, notes
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.side_files import list_side_folders
-from ckptool.errors import CkptoolError, CorruptError
+from ckptool.errors import CkptoolError, CorruptError, raise_if_system_failed
 from ckptool.formats.protobuf.wire import FieldReader
 from ckptool.storage.documents import detect_encoding, read_json_as
 from ckptool.storage.files import File
@@ -62,6 +62,7 @@ def read_vocabulary(catalog: Catalog, tensor_name: str) -> dict[int, str]:
             if vocabulary := _read_folder(catalog.shards[0].file.store, folder):
                 return vocabulary
     except CkptoolError as error:
+        raise_if_system_failed(error)
         notes.warn(f"the tokens are not named: {error}")
     return {}
 

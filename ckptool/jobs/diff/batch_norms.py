@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from math import prod
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptool.assembly.derived import Operand, map_values
-from ckptool.errors import CkptoolError
+from ckptool.errors import skipping_bad_input
 from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.diff.pairing import Pair, PairedNames
 from ckptool.jobs.diff.row import DiffRow
@@ -99,7 +98,7 @@ class _Candidate:
         if axes not in self._columns:
             index = tuple(slice(None) if axis in axes else 0 for axis in range(self.tensor.ndim))
             self._columns[axes] = np.full(1, np.nan)
-            with suppress(CkptoolError):
+            with skipping_bad_input():
                 self._columns[axes] = self.tensor.read(index).astype(np.float64).reshape(-1)
         return self._columns[axes]
 
@@ -118,7 +117,7 @@ def fold_batch_norms(names: PairedNames, rows: list[DiffRow]) -> tuple[list[Pair
     in_a, in_b = (_list_candidates(names, rows, side) for side in (0, 1))
     pairs: list[Pair] = []
     for norm in norms:
-        with suppress(CkptoolError):  # A norm that cannot be read stays without a partner.
+        with skipping_bad_input():  # A norm that cannot be read stays without a partner.
             if found := list(_fold_one(names, norm, row_of_name, in_a, in_b)):
                 for row in filter(None, norm):
                     _reset(row, None)

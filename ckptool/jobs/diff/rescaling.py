@@ -9,14 +9,13 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ckptool.assembly.derived import Operand, map_values
-from ckptool.errors import CkptoolError
+from ckptool.errors import skipping_bad_input
 from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.diff.pairing import Pair, PairedNames
 from ckptool.jobs.diff.row import DiffRow
@@ -80,7 +79,7 @@ def repeat_rescaling(names: PairedNames, rows: Sequence[DiffRow]) -> list[Pair]:
                 blocks[found[1]][found[2]] = _Weight(row, *((a, b) if is_b_converted else (b, a)), {})
     pairs = []
     for block in filter(_may_be_rescaled, blocks.values()):
-        with suppress(CkptoolError):  # The first comparison stands.
+        with skipping_bad_input():  # The first comparison stands.
             _find_factors(block)
             for weight in (weight for weight in block.values() if weight.factors):
                 sides = weight.view_scaled(), weight.converted

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ckptool.assembly.side_files import read_side_file
 from ckptool.conventions import CONFIG_NAME, LAYER_KEYS, WIDTH_KEYS, list_sections
-from ckptool.errors import CkptoolError, join_abridged
+from ckptool.errors import CkptoolError, join_abridged, raise_if_system_failed
 from ckptool.jobs.diff.row import DiffRow, RowOrFailure, make_row_without_tensor
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.text import format_count
@@ -124,6 +124,7 @@ def compare_settings(a: Checkpoint, b: Checkpoint, *, is_conversion: bool) -> tu
         settings_a = _read_settings(a)
         settings_b = _read_settings(b) if settings_a else None
     except CkptoolError as error:
+        raise_if_system_failed(error)
         return [make_row_without_tensor(error)] if is_conversion else [], [NOT_COMPARED]
     pairs = list(_pair_values(settings_a, settings_b)) if settings_a and settings_b else []
     is_across_formats = (a.format == "gguf") != (b.format == "gguf")

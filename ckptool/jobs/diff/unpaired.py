@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 from typing import TypeAlias
 
 from ckptool.conventions import is_embedding, is_head
-from ckptool.errors import CkptoolError
+from ckptool.errors import CkptoolError, raise_if_system_failed, skipping_bad_input
 from ckptool.jobs.diff.comparing import compare_all
 from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.diff.keys import list_ties
@@ -90,7 +89,8 @@ def _excuse_untrained(names: PairedNames, rows: list[DiffRow]) -> None:
             return
         try:
             values = tensor.read().ravel()
-        except CkptoolError:
+        except CkptoolError as error:
+            raise_if_system_failed(error)
             return
         if values[0] not in (0, 1) or (values != values[0]).any():
             return
@@ -116,7 +116,7 @@ def _is_bias_of_zeros(names: PairedNames, row: DiffRow) -> bool:
     """Return whether a tensor is such a bias as TFLite's converter gives a convolution, or takes from a dense layer."""
     if "tflite" in (names.a.format, names.b.format):
         tensor = names.look_up(str(row.name))[row.status == "only_b"]
-        with suppress(CkptoolError):
+        with skipping_bad_input():
             return isinstance(tensor, Tensor) and tensor.ndim == 1 and not tensor.read().any()
     return False
 
@@ -154,7 +154,7 @@ def _excuse_lookups(names: PairedNames, rows: Sequence[DiffRow]) -> None:
         if row.excused or table.ndim != 2 or not _TABLE_OF_CONSTANT_IDS.search(table.name):
             continue
         for output_row, output in unpaired[side]:
-            with suppress(CkptoolError):
+            with skipping_bad_input():
                 # A bias of attention has its heads before the axes of the queries and the keys.
                 axes = [axis for axis in (-1, -3) if -axis <= output.ndim and output.shape[axis] == table.shape[1]]
                 if any(_has_only_rows_of(output.read().swapaxes(axis, -1), table.read()) for axis in axes):
@@ -259,6 +259,6 @@ class _Corners:
         key = id(tensor.entry)
         if key not in self._corners:
             self._corners[key] = None
-            with suppress(CkptoolError):  # A tensor that cannot be read is no proof of anything.
+            with skipping_bad_input():  # A tensor that cannot be read is no proof of anything.
                 self._corners[key] = tensor.read(tuple(slice(_CORNER_VALUES) for _ in tensor.shape)).tobytes()
         return self._corners[key]

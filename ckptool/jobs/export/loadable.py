@@ -29,7 +29,7 @@ from ckptool.conventions import (
 from ckptool.discovery.finder import FolderListing
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.discovery.rank_names import RankPath
-from ckptool.errors import CkptoolError, UnsupportedError, UsageError, short_path
+from ckptool.errors import CkptoolError, UnsupportedError, UsageError, raise_if_system_failed, short_path
 from ckptool.jobs.export.model import is_training_checkpoint
 from ckptool.jobs.export.plan import PlannedTensor
 from ckptool.jobs.export.request import Request
@@ -130,7 +130,8 @@ def _is_replica(checkpoint: Checkpoint, other_path: str) -> bool:
             start = (*[slice(1)] * (len(shape) - 1), slice(_COMPARED_VALUES)) if shape else ()
             if shape != other[name].shape or checkpoint[name][start].tobytes() != other[name][start].tobytes():
                 return False
-    except CkptoolError:
+    except CkptoolError as error:
+        raise_if_system_failed(error)
         return False
     return True
 

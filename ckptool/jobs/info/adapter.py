@@ -12,7 +12,7 @@ from typing import TypeAlias, TypeVar
 
 from ckptool.assembly.dialects import KIND_OF_PART, split_name
 from ckptool.conventions import ADAPTER_CONFIG_NAME
-from ckptool.errors import CkptoolError
+from ckptool.errors import skipping_bad_input
 from ckptool.jobs.info.results import Adapter, Fields
 from ckptool.patterns import compile_lazily
 from ckptool.reader.checkpoint import Checkpoint
@@ -104,7 +104,7 @@ def _describe_tensors(checkpoint: Checkpoint, modules: _Modules) -> Adapter:
 def _read_alphas(checkpoint: Checkpoint, names: Collection[str]) -> list[float]:
     """Return all of them or none, since some would give a false range."""
     if len(names) <= _MAX_REMOTE_ALPHAS or not checkpoint.store.is_remote:
-        with suppress(CkptoolError, TypeError, ValueError):
+        with suppress(TypeError, ValueError), skipping_bad_input():
             return [float(checkpoint[name][...].item()) for name in names]
     return []
 

@@ -12,7 +12,7 @@ from typing import TypeAlias
 from ckptool.assembly.catalog import Catalog
 from ckptool.assembly.quantized.step import as_values
 from ckptool.conventions import is_embedding, is_head, is_head_tied
-from ckptool.errors import CkptoolError
+from ckptool.errors import CkptoolError, skipping_bad_input
 from ckptool.jobs.info.results import Fields
 from ckptool.jobs.model_copies import count_elements, find_model_copies
 from ckptool.patterns import compile_lazily
@@ -164,12 +164,11 @@ def _find_stored_ties(checkpoint: Checkpoint, weights: Collection[str], config: 
 
 def _have_equal_rows(checkpoint: Checkpoint, name_a: str, name_b: str) -> bool:
     """Compare two tensors in a row from their middle, since the first and the last rows are often padding."""
-    try:
+    with skipping_bad_input():
         a = checkpoint[name_a]
         b = checkpoint[name_b]
         if a.shape != b.shape or not a.shape or not a.size:
             return False
         middle = a.shape[0] // 2
         return bool(a[middle].tobytes() == b[middle].tobytes())
-    except CkptoolError:
-        return False
+    return False

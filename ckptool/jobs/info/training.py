@@ -5,14 +5,13 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import chain
 from math import prod
 from typing import Any, NamedTuple
 
 from ckptool.assembly.recorded_step import read_step
 from ckptool.conventions import STEP_KEYS, TRAINER_STATE_NAME, VAGUE_STEP_KEYS
-from ckptool.errors import CkptoolError
+from ckptool.errors import skipping_bad_input
 from ckptool.jobs.info.results import Fields, Training
 from ckptool.patterns import compile_lazily
 from ckptool.reader.checkpoint import Checkpoint
@@ -76,7 +75,7 @@ class _Scalars:
         """Return the number called `name`, or None if there is none or it cannot be read."""
         value = self._metadata.get(name)
         if name in self._tensor_names:
-            with suppress(CkptoolError):  # Damage is for `verify` to report.
+            with skipping_bad_input():  # Damage is for `verify` to report.
                 value = self._checkpoint[self._tensor_names[name]].read().item()
         return Fields({name: value}).get_number(name)
 

@@ -17,7 +17,12 @@ from msgspec.structs import replace
 from ckptool import notes
 from ckptool.discovery.run_steps import RunStep, read_stamp
 from ckptool.discovery.step_names import read_counts
-from ckptool.errors import CkptoolError, NotAuthorisedError, NotFoundError, StorageError, UsageError
+from ckptool.errors import (
+    CkptoolError,
+    NotFoundError,
+    UsageError,
+    raise_if_system_failed,
+)
 from ckptool.jobs.driver import Driver, Opened
 from ckptool.jobs.report import FailedRow, Report
 from ckptool.jobs.scan.job import Scanner
@@ -128,9 +133,7 @@ class StepReader:
         try:
             return read_log(opened.outcome, step.step, find_start=lambda: self._find_end_of_logs(step), until=until)
         except CkptoolError as error:
-            # A failed read says nothing about the log. But a link may be signed for the weights alone.
-            if isinstance(error, StorageError) and not isinstance(error, NotAuthorisedError):
-                raise
+            raise_if_system_failed(error)
             notes.warn(f"the log of a step cannot be read: {error}")
             return None
 

@@ -11,7 +11,6 @@ import posixpath
 import re
 from bisect import bisect_right
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -19,7 +18,7 @@ from msgspec import Struct
 
 from ckptool.assembly.side_files import list_side_folders
 from ckptool.conventions import TRAINER_STATE_NAME
-from ckptool.errors import CkptoolError, CorruptError
+from ckptool.errors import CorruptError, skipping_bad_input
 from ckptool.jobs.info.training import read_loss_and_rate
 from ckptool.patterns import compile_lazily
 from ckptool.reader.cache import InMemoryCheckpoint
@@ -76,7 +75,7 @@ def read_log(
     """
     if file := _find_trainer_state(checkpoint):
         return _read_trainer_log(file, find_start(), until)
-    with suppress(CkptoolError):  # The scan reports damage.
+    with skipping_bad_input():  # The scan reports damage.
         loss, rate = map(_to_number, read_loss_and_rate(checkpoint))
         if loss is not None or rate is not None:
             return [LogEntry(step, loss, None, rate, is_own=True)]

@@ -7,12 +7,11 @@ that changes from one conversion to the next. So within such a family, equal nam
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import product
 
 import numpy as np
 
-from ckptool.errors import CkptoolError
+from ckptool.errors import skipping_bad_input
 from ckptool.patterns import compile_lazily
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.tensor import Tensor
@@ -68,6 +67,6 @@ def _read_sample(tensor: Tensor) -> Array:
         index.insert(0, slice(length))
         count *= length
     if tensor.dtype != "string":
-        with suppress(CkptoolError):
+        with skipping_bad_input():
             sample[:count] = np.clip(np.nan_to_num(tensor.read(tuple(index)).real.astype(float)), -1e30, 1e30).flat
     return sample

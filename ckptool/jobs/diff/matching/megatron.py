@@ -5,11 +5,9 @@ Pairing by value takes those for a layout. Megatron's names say which layout is 
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 import numpy as np
 
-from ckptool.errors import CkptoolError
+from ckptool.errors import skipping_bad_input
 from ckptool.jobs.diff.matching.match import Matching
 from ckptool.jobs.diff.matching.parts import Part
 from ckptool.jobs.diff.settings import read_setting
@@ -41,7 +39,7 @@ def mark_megatron_mistakes(matching: Matching, a: Checkpoint, b: Checkpoint) -> 
 
 def _read_query_groups(checkpoint: Checkpoint) -> int | None:
     count = None
-    with suppress(CkptoolError):  # The comparison of the settings reports that.
+    with skipping_bad_input():  # The comparison of the settings reports that.
         count = read_setting(checkpoint, "num_key_value_heads")
         if count is None:
             metadata = checkpoint.metadata
@@ -67,7 +65,7 @@ def _judge_norm(name: str, partner: str, converted: Checkpoint) -> str | None:
     if _ATTENTION_NORM not in partner or not _MLP_NORM.search(name):
         return None
     expected = partner.replace(_ATTENTION_NORM, ".post_attention_layernorm.")
-    with suppress(CkptoolError):
+    with skipping_bad_input():
         # Untrained norms are all alike, so either may have been taken.
         if not np.array_equal(converted[partner].read(), converted[expected].read()):
             return "out of order: one side has it as the norm before the MLP, and the other before the attention"
