@@ -9,17 +9,17 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ckptool.conventions import CONFIG_NAME, PIPELINE_INDEX_NAME
+from ckptool.conventions import CONFIG_NAME, MODULES_NAME, PIPELINE_INDEX_NAME, ROUTER_NAME
 from ckptool.discovery.file_names import is_auxiliary, is_document
 from ckptool.discovery.finder import SourceFinder, is_last_resort
 from ckptool.discovery.siblings import sort_siblings
 from ckptool.discovery.source import Part, Source, distinct_sources, single_file_source
-from ckptool.errors import join_abridged
+from ckptool.errors import MissingError, join_abridged
 from ckptool.formats.shards import ShardName, index_name_for, is_index_name
 from ckptool.patterns import compile_lazily
-from ckptool.storage.documents import read_settings
+from ckptool.storage.documents import read_json, read_settings
 from ckptool.storage.files import File
 from ckptool.storage.store import Store
 
@@ -36,6 +36,10 @@ _USUAL_VARIANTS = ("", "fp16", "bf16")
 """A variant is another copy of the weights, named as in `model.fp16.safetensors`. These are taken first, in order."""
 _WITHOUT_WEIGHTS = compile_lazily(r"scheduler|tokenizer|processor|feature_?extractor|guider|guidance", re.IGNORECASE)
 """A part whose name or class has one of these words mostly has only settings. An audio tokenizer is a model."""
+_MODULE_WITH_WEIGHTS = compile_lazily(
+    r"\d_(Dense|LayerNorm|CNN|LSTM|WeightedLayerPooling|WordEmbeddings|StaticEmbedding|SparseAutoEncoder)$"
+)
+"""sentence-transformers names a module's folder after its class. These classes do not load without weights."""
 _MAX_NAMED_PARTS = 8
 
 
@@ -98,6 +102,40 @@ def find_modules(finder: SourceFinder, folders: Iterable[str]) -> tuple[Part, ..
                 if source := _find_weights(finder, path)[0]:
                     modules.append(Part(f"{name}.{os.path.basename(path)}", source))
     return tuple(modules)
+
+
+def iter_lost_modules(finder: SourceFinder, root: str) -> Iterator[MissingError]:
+    """Yield an error for each module that a sentence-transformers model lists, and whose weights are not there."""
+    for name in filter(_MODULE_WITH_WEIGHTS.search, list_module_folders(finder.store, root)):
+        folder = posixpath.join(root, name)
+        if not _find_weights(finder, folder)[0]:
+            cause = "the model lists this module, but its weights are missing"
+            yield MissingError(cause, path=folder, hint="Copy or download that folder again.")
+
+
+def list_module_folders(store: Store, root: str) -> list[str]:
+    """Return the subfolders of a sentence-transformers model, with those of its routers."""
+
+    def list_named(folder: str, name: str) -> list[str]:
+        file = File(store, posixpath.join(root, folder, name))
+        named = list_named_folders(name, read_json(file)) if file.is_regular else []
+        return [posixpath.join(folder, subfolder) for subfolder in named]
+
+    modules = list_named("", MODULES_NAME)
+    return modules + [branch for folder in ("", *modules) for branch in list_named(folder, ROUTER_NAME)]
+
+
+def list_named_folders(name: str, content: Any) -> list[str]:
+    """Return the subfolders that a pipeline's index, a list of modules or a router's config names."""
+    named: list[Any] = []
+    if name == MODULES_NAME and isinstance(content, list):
+        named = [module.get("path") for module in content if isinstance(module, dict)]
+    elif name == ROUTER_NAME and isinstance(content, dict) and isinstance(content.get("types"), dict):
+        named = list(content["types"])
+    elif name == PIPELINE_INDEX_NAME and isinstance(content, dict):
+        named = [part for part, value in content.items() if isinstance(value, list) and value and value[0]]
+    # No name may lead out of the folder, or into a hidden one.
+    return [folder for folder in named if isinstance(folder, str) and re.fullmatch(r"[^\W_][\w.-]*", folder)]
 
 
 def _read_part_classes(store: Store, path: str) -> dict[str, str]:

@@ -318,6 +318,7 @@ def test_the_modules_of_sentence_transformers_keep_their_places(tmp_path, out, f
     folder = save_sentence_model(tmp_path / "model", first)
     if first:  # Beside the weights of a second module, those of the first would have to be named.
         shutil.rmtree(folder / "2_Router/query_0_Dense")
+        write_files(folder, {"2_Router/router_config.json": {"types": {}}})
     if place == "server" and not first:
         with FileServer(folder) as server:
             ckptool.export(f"{server.url}/model.safetensors", f"{out}/")
@@ -427,6 +428,21 @@ def test_steps_whose_modules_differ_are_not_averaged_in_part(tmp_path, out):
     assert not out.exists()
     ckptool.export(tmp_path / "run", tmp_path / "mean.safetensors", average=2)
     assert_same(load_file(tmp_path / "mean.safetensors")["2_Router.query_0_Dense.linear.weight"], np.full((2, 2), 0.5))
+
+
+@pytest.mark.parametrize("first", ["", "0_Transformer"])
+@pytest.mark.parametrize("loses_folder", [False, True])
+def test_a_module_without_its_weights_fails_verify_and_is_not_exported(tmp_path, out, first, loses_folder):
+    model = save_sentence_model(tmp_path / "model", first)
+    assert ckptool.verify(model).exit_code == 0
+    (model / "2_Router/query_0_Dense/model.safetensors").unlink()
+    if loses_folder:
+        (model / "2_Router/query_0_Dense").rmdir()
+    [missing] = [row for row in ckptool.verify(model) if row.status == "missing"]
+    assert "2_Router/query_0_Dense" in missing.error
+    with pytest.raises(ckptool.MissingError, match="query_0_Dense: the model lists this module"):
+        ckptool.export(model, f"{out}/")
+    assert not out.exists()
 
 
 def test_an_adapter_is_never_sharded(out):

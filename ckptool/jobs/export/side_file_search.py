@@ -19,11 +19,12 @@ from ckptool.conventions import (
     CONFIG_OF_STEM,
     MODULES_NAME,
     PIPELINE_INDEX_NAME,
-    ROUTER_NAME,
     SIDE_FILE_NAMES,
     VOCABULARY_NAMES,
     Kind,
 )
+from ckptool.discovery.finder import SourceFinder
+from ckptool.discovery.pipelines import iter_lost_modules, list_module_folders, list_named_folders
 from ckptool.errors import CorruptError, MissingError, UnsupportedError
 from ckptool.patterns import compile_lazily
 from ckptool.reader.checkpoint import Checkpoint
@@ -106,7 +107,9 @@ def find_model_files(checkpoint: Checkpoint, catalog: Catalog, given_path: str) 
         if MODULES_NAME in files:
             store = files[MODULES_NAME].store
             root = store.parent(files[MODULES_NAME].path)
-            for folder in _list_module_folders(store, root):
+            if lost := next(iter_lost_modules(SourceFinder(store), root), None):
+                raise lost
+            for folder in list_module_folders(store, root):
                 if not f"{subfolder}/".startswith(f"{folder}/"):
                     files |= _put_into(folder, _find_all(store, posixpath.join(root, folder)))
                 elif folder != subfolder:  # This is the router above the weights.
@@ -152,19 +155,6 @@ def find_adapter_stem(catalog: Catalog) -> str | None:
     """Return the stem by which a library finds an adapter's weights, if the checkpoint is named so."""
     match = _ADAPTER_FILE.match(os.path.basename(catalog.shards[0].file.path))
     return match[1] or match[2] if match else None
-
-
-def list_named_folders(name: str, content: Any) -> list[str]:
-    """Return the subfolders that a pipeline's index, a list of modules or a router's config names."""
-    named: list[Any] = []
-    if name == MODULES_NAME and isinstance(content, list):
-        named = [module.get("path") for module in content if isinstance(module, dict)]
-    elif name == ROUTER_NAME and isinstance(content, dict) and isinstance(content.get("types"), dict):
-        named = list(content["types"])
-    elif name == PIPELINE_INDEX_NAME and isinstance(content, dict):
-        named = [part for part, value in content.items() if isinstance(value, list) and value and value[0]]
-    # No name may lead out of the folder, or into a hidden one.
-    return [folder for folder in named if isinstance(folder, str) and re.fullmatch(r"[^\W_][\w.-]*", folder)]
 
 
 def read_content(file: File) -> dict[str, Any]:
@@ -219,25 +209,13 @@ def _find_all(store: Store, folder: str, depth: int = 1) -> SideFiles:
     return files
 
 
-def _list_module_folders(store: Store, root: str) -> list[str]:
-    """Return the subfolders of a sentence-transformers model, with those of its routers."""
-
-    def list_named(folder: str, name: str) -> list[str]:
-        file = File(store, posixpath.join(root, folder, name))
-        named = list_named_folders(name, read_json(file)) if file.is_regular else []
-        return [posixpath.join(folder, subfolder) for subfolder in named]
-
-    modules = list_named("", MODULES_NAME)
-    return modules + [branch for folder in ("", *modules) for branch in list_named(folder, ROUTER_NAME)]
-
-
 def _find_root_of_modules(store: Store, folder: str, given_folder: str | None) -> tuple[str, str]:
     """Return the folder that lists `folder` as one of its modules, if the user meant all of it, and the way down."""
     root = folder
     while given_folder is not None and is_within(root, store.normalise(posixpath.join(given_folder, ""))):
         root = store.parent(root)
         subfolder = folder.removeprefix(root).strip("/")
-        if subfolder in _list_module_folders(store, root):
+        if subfolder in list_module_folders(store, root):
             return root, subfolder
         if root == store.parent(root):
             break

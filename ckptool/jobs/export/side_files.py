@@ -30,6 +30,7 @@ from ckptool.conventions import (
     list_sections,
 )
 from ckptool.discovery.model_options import ModelOptions
+from ckptool.discovery.pipelines import list_named_folders
 from ckptool.errors import CorruptError, MissingError, UnsupportedError, UsageError
 from ckptool.jobs.export.plan import PlannedTensor
 from ckptool.jobs.export.side_file_search import (
@@ -38,7 +39,6 @@ from ckptool.jobs.export.side_file_search import (
     SideFiles,
     find_adapter_stem,
     find_kind,
-    list_named_folders,
     read_content,
 )
 from ckptool.patterns import compile_lazily
