@@ -6,7 +6,6 @@ import os
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from math import prod
 from typing import Literal, TypeAlias, get_args
 
 from msgspec import Struct
@@ -25,20 +24,20 @@ from ckptool.errors import (
     UsageError,
     short_path,
 )
-from ckptool.jobs.bundling import BundleFold, fold_with_bundles
+from ckptool.jobs.bundling import fold_with_bundles
 from ckptool.jobs.driver import Driver, Examiner
 from ckptool.jobs.fit import list_misfits
 from ckptool.jobs.report import FailedRow, Report, Verdict, list_errors
 from ckptool.jobs.selections import (
     estimate_bytes,
     iter_losses,
-    make_work_unit,
     order_by_storage,
     restore_order,
     start_shared_checks,
 )
 from ckptool.jobs.verify.download_check import DownloadCheck, is_read_by_hashing, normalise_path
 from ckptool.jobs.verify.folders import Folders
+from ckptool.jobs.verify.folds import BundleCheckFold, CheckFold, DigestFold
 from ckptool.jobs.verify.manifest import (
     ManifestEntry,
     compute_fingerprint,
@@ -47,25 +46,18 @@ from ckptool.jobs.verify.manifest import (
     save_manifest,
 )
 from ckptool.jobs.warnings import drop_reported, list_damage, warn_of_unreported
-from ckptool.kernels import digests
-from ckptool.kernels.digests import Digest
 from ckptool.pipeline.engine import Engine, Run, start_job
 from ckptool.pipeline.migrations import FIRST_VERSION_WITH_VALUES
 from ckptool.pipeline.migrations.values import is_manifest_of_stored_view, is_tensor_in_manifest
 from ckptool.pipeline.output import refuse_existing_output
-from ckptool.pipeline.records import Fold, Record, WorkUnit
 from ckptool.pipeline.shared_checks import SharedChecks
-from ckptool.reader.blocks import Order
-from ckptool.reader.bundles import MemberGroup
 from ckptool.reader.cache import ReaderCache
 from ckptool.reader.checkpoint import Checkpoint
 from ckptool.reader.index_audit import find_unindexed, iter_index_faults
 from ckptool.reader.selectors import Selected, Selectors
 from ckptool.reader.shared_checksums import list_unjoined_checksums
-from ckptool.reader.sparse import StoredSparse
 from ckptool.reader.targets import CheckpointLike, Target, list_targets
 from ckptool.reader.tensor import Tensor
-from ckptool.reader.views import Flattened
 from ckptool.storage import pathnames, urls
 from ckptool.storage.outputs.stream import refuse_overwriting
 from ckptool.storage.registry import open_file
@@ -373,16 +365,16 @@ class _Verifier(Examiner[VerifyRow]):
             self.engine,
             key,
             [[selected.tensor for selected in stored]],
-            _BundleCheckFold(self._with_digests),
+            BundleCheckFold(self._with_digests),
             lambda positions: self._read_singly(key, [stored[position] for position in positions]),
         )
         return restore_order(results, order)
 
     def _read_singly(self, key: str, selections: list[Selected]) -> list[str | CkptoolError]:
-        fold = _CheckFold()
+        fold = CheckFold()
         if self._with_digests:
             dtypes = [selected.tensor.value_dtype for selected in selections]
-            fold = _DigestFold({work for work, dtype in enumerate(dtypes) if dtype == "string"})
+            fold = DigestFold({work for work, dtype in enumerate(dtypes) if dtype == "string"})
         return self.engine.fold(key, fold, [fold.make_unit(selected) for selected in selections])
 
     def _check_files(self, checkpoint: Checkpoint, checks: SharedChecks) -> tuple[set[str], list[CkptoolError]]:
@@ -494,80 +486,3 @@ def _compare_with_manifest(row: VerifyRow, entry: ManifestEntry | None) -> tuple
     if entry.digest.lower() != row.digest:
         return "corrupt", "its values do not match the manifest's digest"
     return "ok", None
-
-
-class _CheckFold(Fold[Digest, str]):
-    """Reads each unit, which checks its checksums, and drops the values where they were read. Each result is empty."""
-
-    partial_type = Digest
-    result_type = str
-    order: Order = "storage"
-    verify = True
-    keeps_values = False
-
-    def make_unit(self, selected: Selected) -> WorkUnit:
-        """Return the work unit in which this fold reads a tensor."""
-        tensor = selected.tensor
-        if isinstance(tensor.single_piece, SparsePiece):
-            return WorkUnit(StoredSparse(tensor), tensor.name, selected.selection)
-        return make_work_unit(selected)
-
-    def transform(self, records: list[Record]) -> Sequence[str | bytes | None]:
-        return [None] * len(records)
-
-    def merge(self, partial: Digest | None, record: Record) -> Digest:
-        digest = Digest() if partial is None else partial
-        return digest.with_block(record.value) if record.value else digest
-
-    def finish(self, work: int, partial: Digest) -> str:
-        return ""
-
-
-class _DigestFold(_CheckFold):
-    """Checks each unit as `_CheckFold` does, and gives the digest of its values in C order."""
-
-    order = "c"
-
-    def __init__(self, string_units: Collection[int]) -> None:
-        """`string_units` are the numbers of the string tensors, whose bytes can only be hashed in `merge`."""
-        self._string_units = string_units
-        self.keeps_values = bool(string_units)
-
-    def make_unit(self, selected: Selected) -> WorkUnit:
-        tensor = selected.tensor
-        if tensor.value_dtype in (None, "string"):
-            return make_work_unit(selected)
-        leaves = Flattened(tensor, selected.selection, digests.LEAF_BYTES // tensor.estimate_bytes(1))
-        return WorkUnit(leaves, tensor.name, leaves.selection)
-
-    def transform(self, records: list[Record]) -> Sequence[str | bytes | None]:
-        hashed_blocks: list[str | bytes | None] = []
-        for record in records:
-            if record.value is None:  # Its dtype cannot be decoded.
-                hashed_blocks.append(None)
-            else:
-                parts = record.value if isinstance(record.value, list) else [record.value]
-                hashed_blocks.append(digests.hash_block(parts))
-        return hashed_blocks
-
-    def can_run_on_cluster(self, work: int) -> bool:
-        return work not in self._string_units
-
-    def finish(self, work: int, partial: Digest) -> str:
-        return partial.hexdigest()
-
-
-class _BundleCheckFold(BundleFold[str]):
-    """Reads each bundle of small tensors, which checks its members' checksums. Each result is a digest, or empty."""
-
-    partial_type = list[str]
-    result_type = list[str]
-    verify = True
-
-    def __init__(self, with_digests: bool) -> None:
-        self._with_digests = with_digests
-
-    def transform_group(self, group: MemberGroup) -> Sequence[str]:
-        if not self._with_digests:
-            return [""] * len(group.members)
-        return digests.digest_concatenated(group.values[0], [prod(shape) for shape in group.shapes])
