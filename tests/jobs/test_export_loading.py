@@ -216,7 +216,7 @@ def wrap_as_peft(case, adapter_names=("default",)):
     return under("base_model.model.", tensors)
 
 
-@pytest.mark.parametrize("prefix", ["", "llm."])
+@pytest.mark.parametrize("prefix", ["", "llm.", "state_dict.llm."])
 @pytest.mark.parametrize("name", ["plain", "dora"])
 def test_a_peft_models_own_adapter_is_merged(tmp_path, out, name, prefix):
     case = AdapterCase(name)
