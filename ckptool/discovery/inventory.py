@@ -21,7 +21,7 @@ from ckptool.discovery.file_names import is_auxiliary, is_model_name, is_step_na
 from ckptool.discovery.finder import SourceFinder
 from ckptool.discovery.likely_names import probe_likely_names
 from ckptool.discovery.locate import locate_archive_match
-from ckptool.discovery.pipelines import iter_lost_modules
+from ckptool.discovery.pipelines import iter_lost_modules, list_module_folders
 from ckptool.discovery.rank_names import RankPath, could_count_ranks, split_at_rank
 from ckptool.discovery.source import Source, single_file_source
 from ckptool.discovery.step_names import group_by_series, read_counts, sort_latest_first
@@ -86,7 +86,7 @@ def take_inventory(store: Store, name: str) -> Inventory | None:
             faults += _iter_side_file_faults(finder, each)
         if MODULES_NAME in finder.list_folder(folder).names:
             with skipping_bad_input():  # A damaged list is a fault already.
-                faults += iter_lost_modules(finder, folder)
+                faults += iter_lost_modules(finder, folder, list_module_folders(store, folder))
     unfinished = []
     for path in natural_order({save.source.name for save in saves if save.kind == Kind.UNFINISHED}):
         if fault := _explain_unfinished(finder, path):

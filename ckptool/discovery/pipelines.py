@@ -104,9 +104,9 @@ def find_modules(finder: SourceFinder, folders: Iterable[str]) -> tuple[Part, ..
     return tuple(modules)
 
 
-def iter_lost_modules(finder: SourceFinder, root: str) -> Iterator[MissingError]:
-    """Yield an error for each module that a sentence-transformers model lists, and whose weights are not there."""
-    for name in filter(_MODULE_WITH_WEIGHTS.search, list_module_folders(finder.store, root)):
+def iter_lost_modules(finder: SourceFinder, root: str, names: Iterable[str]) -> Iterator[MissingError]:
+    """Yield an error for each module of `list_module_folders` whose weights are not there."""
+    for name in filter(_MODULE_WITH_WEIGHTS.search, names):
         folder = posixpath.join(root, name)
         if not _find_weights(finder, folder)[0]:
             cause = "the model lists this module, but its weights are missing"

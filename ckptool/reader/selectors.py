@@ -53,6 +53,11 @@ class Selectors(Struct, frozen=True):
         return cls(_as_tuple(include), _as_tuple(exclude), index, roles)
 
     @property
+    def is_narrowed(self) -> bool:
+        """Whether a selector may leave out a tensor."""
+        return bool(self.include or self.exclude or self.roles)
+
+    @property
     def wanted_names(self) -> WantedNames:
         """The names that each selector may stand for: its whole text, and its text without the index.
 

@@ -115,8 +115,7 @@ def _diagnose(rows: list[DiffRow], names: PairedNames, selectors: Selectors) -> 
         return None
     if any(row.index or (row.error and row.shape_a != row.shape_b) for row in rows):
         return None
-    is_narrowed = selectors.include or selectors.exclude or selectors.roles
-    return _Diagnosis(names, {str(row.name) for row in rows} if is_narrowed else None)
+    return _Diagnosis(names, {str(row.name) for row in rows} if selectors.is_narrowed else None)
 
 
 class _Diagnosis:

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TypeAlias
 
 from ckptool.conventions import is_embedding, is_head
-from ckptool.errors import CkptoolError, raise_if_system_failed, skipping_bad_input
+from ckptool.errors import skipping_bad_input
 from ckptool.jobs.diff.comparing import compare_all
 from ckptool.jobs.diff.comparison import Comparison
 from ckptool.jobs.diff.keys import list_ties
@@ -82,22 +82,23 @@ def _excuse_untrained(names: PairedNames, rows: list[DiffRow]) -> None:
     vectors: list[Counter[tuple[int, bool]]] = [Counter(), Counter()]
     for row in rows:
         side = int(row.status == "only_b")
-        tensor = names.look_up(str(row.name))[side]
-        if not isinstance(tensor, Tensor) or not 0 < tensor.size <= _MAX_VALUES_OF_VECTOR:
+        if not (vector := _describe_untrained(names.look_up(str(row.name))[side])):
             return
-        if tensor.size not in tensor.shape:  # A stack of one layer is a vector too.
-            return
-        try:
-            values = tensor.read().ravel()
-        except CkptoolError as error:
-            raise_if_system_failed(error)
-            return
-        if values[0] not in (0, 1) or (values != values[0]).any():
-            return
-        vectors[side][tensor.size, bool(values[0])] += 1
+        vectors[side][vector] += 1
     if vectors[0] == vectors[1]:
         for row in rows:
             row.excused = "untrained"
+
+
+def _describe_untrained(tensor: object) -> tuple[int, bool] | None:
+    """Return the length of a vector of zeros or of ones, and whether they are ones. Anything else gives None."""
+    # A stack of one layer is a vector too.
+    if isinstance(tensor, Tensor) and 0 < tensor.size <= _MAX_VALUES_OF_VECTOR and tensor.size in tensor.shape:
+        with skipping_bad_input():
+            values = tensor.read().ravel()
+            if values[0] in (0, 1) and (values == values[0]).all():
+                return tensor.size, bool(values[0])
+    return None
 
 
 def _is_folded_constant(names: PairedNames, row: DiffRow) -> bool:

@@ -184,8 +184,7 @@ def _find_models(
     found, subfolder = find_model_files(checkpoint, model, request.target.name)
     if request.keeps_old_plan:
         return {"": _Model(model, plan)}, {name.removeprefix(f"{subfolder}/"): file for name, file in found.items()}
-    changes_tensors = request.names_tensors or request.selectors.exclude or request.selectors.index
-    if not (changes_tensors or model.quantization or request.destination.max_shard_size):
+    if not (request.changes_tensors or model.quantization or request.destination.max_shard_size):
         found = with_own_config(found, model)
     return {subfolder: _Model(model, plan)}, found
 

@@ -29,7 +29,7 @@ from ckptool.conventions import (
 from ckptool.discovery.finder import FolderListing
 from ckptool.discovery.model_options import ModelOptions
 from ckptool.discovery.rank_names import RankPath
-from ckptool.errors import CkptoolError, UnsupportedError, UsageError, raise_if_system_failed, short_path
+from ckptool.errors import UnsupportedError, UsageError, short_path, skipping_bad_input
 from ckptool.jobs.export.model import is_training_checkpoint
 from ckptool.jobs.export.plan import PlannedTensor
 from ckptool.jobs.export.request import Request
@@ -120,7 +120,7 @@ def _explain_joining(checkpoint: Checkpoint) -> str | None:
 
 def _is_replica(checkpoint: Checkpoint, other_path: str) -> bool:
     """Return whether another rank's weights begin with the same values, as when each rank saves the whole model."""
-    try:
+    with skipping_bad_input():
         other = Target(other_path, ModelOptions(dequantize=checkpoint.source.dequantize)).open()
         names = [name for name in checkpoint if checkpoint.role_of(name) == "weight"]
         if names != [name for name in other if other.role_of(name) == "weight"]:
@@ -130,10 +130,8 @@ def _is_replica(checkpoint: Checkpoint, other_path: str) -> bool:
             start = (*[slice(1)] * (len(shape) - 1), slice(_COMPARED_VALUES)) if shape else ()
             if shape != other[name].shape or checkpoint[name][start].tobytes() != other[name][start].tobytes():
                 return False
-    except CkptoolError as error:
-        raise_if_system_failed(error)
-        return False
-    return True
+        return True
+    return False
 
 
 # What a folder implies
@@ -181,7 +179,7 @@ def require_fit(
     """Return the rules that make the names of a folder's `tensors` fit its config, or raise if no rules do."""
     misfits = find_misfits(shapes, config)
     rules = [rule for misfit in misfits for rule in misfit.renames]
-    if request.selectors.include or request.selectors.exclude or request.selectors.roles:
+    if request.selectors.is_narrowed:
         misfits += islice(_find_dropped_weights(tensors, rules, catalog, Config(config)), 1)
     faults = [misfit for misfit in misfits if not misfit.renames]
     if not faults and not (rules and request.renames.rules):  # Names that the user has chosen are not changed.
@@ -239,7 +237,7 @@ def _advise(misfit: Misfit, rules: Sequence[str], catalog: Catalog, request: Req
     if misfit.kind == "peft" and not request.names_tensors and not request.selectors.exclude:
         if PeftStateDict.find(catalog) and not request.target.is_in_memory:
             return f"To have it merged, put its {ADAPTER_CONFIG_NAME}, which gives the scale, beside the checkpoint."
-    elif request.names_tensors or request.selectors.exclude or request.selectors.index:
+    elif request.changes_tensors:
         return "The config does not follow the options that choose, rename or reshape tensors."
     return misfit.hint
 

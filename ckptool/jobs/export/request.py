@@ -62,6 +62,11 @@ class Request(Struct, kw_only=True):
         """Whether an option other than `exclude` counts on the tensors that there are, or on their names."""
         return bool(self.selectors.include or self.selectors.roles or self.renames.rules or self.transpose)
 
+    @property
+    def changes_tensors(self) -> bool:
+        """Whether any option chooses, renames or reshapes tensors."""
+        return bool(self.names_tensors or self.selectors.exclude or self.selectors.index)
+
     def describe(self) -> dict[str, object]:
         """Return how a state records the job."""
         return {

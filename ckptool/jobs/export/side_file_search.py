@@ -107,9 +107,10 @@ def find_model_files(checkpoint: Checkpoint, catalog: Catalog, given_path: str) 
         if MODULES_NAME in files:
             store = files[MODULES_NAME].store
             root = store.parent(files[MODULES_NAME].path)
-            if lost := next(iter_lost_modules(SourceFinder(store), root), None):
+            modules = list_module_folders(store, root)
+            if lost := next(iter_lost_modules(SourceFinder(store), root, modules), None):
                 raise lost
-            for folder in list_module_folders(store, root):
+            for folder in modules:
                 if not f"{subfolder}/".startswith(f"{folder}/"):
                     files |= _put_into(folder, _find_all(store, posixpath.join(root, folder)))
                 elif folder != subfolder:  # This is the router above the weights.

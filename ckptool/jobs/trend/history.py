@@ -17,12 +17,7 @@ from msgspec.structs import replace
 from ckptool import notes
 from ckptool.discovery.run_steps import RunStep, read_stamp
 from ckptool.discovery.step_names import read_counts
-from ckptool.errors import (
-    CkptoolError,
-    NotFoundError,
-    UsageError,
-    raise_if_system_failed,
-)
+from ckptool.errors import CkptoolError, NotFoundError, UsageError, raise_if_system_failed
 from ckptool.jobs.driver import Driver, Opened
 from ckptool.jobs.report import FailedRow, Report
 from ckptool.jobs.scan.job import Scanner
