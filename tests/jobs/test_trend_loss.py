@@ -139,6 +139,17 @@ def test_a_wreck_is_found_in_a_short_log_and_however_wild_or_late(tmp_path, loss
     assert list_loss_alerts(ckptool.trend(save_run(tmp_path, losses, every=len(losses)))) == [len(losses)]
 
 
+@pytest.mark.parametrize("start", [[4.42, 5.0], [4.42, 5.0, 4.7]])
+def test_a_wreck_in_the_first_steps_is_not_excused_by_its_own_swings(tmp_path, start):
+    """The losses are those of SmolLM2-135M at a learning rate of 0.02."""
+    losses = [*start, 13.93, 15.04, 23.58, 12.89, 16.68, 24.2, 15.18, 11.67, 11.21, 11.81, 10.19]
+    losses += [9.47, 9.99, 10.13, 8.95, 9.92, 8.06, 8.58, 7.83, 7.93, 7.48, 7.41]
+    rates = np.interp(range(len(losses)), [0, 3, len(losses)], [0, 0.02, 0])
+    report = ckptool.trend(save_run(tmp_path, losses, every=len(losses), learning_rate=rates), check=True)
+    assert report.exit_code == 1
+    assert report.verdict.startswith(f"The loss rose at step {len(start) + 1} ")
+
+
 def test_a_wave_that_the_loss_has_come_back_from_before_is_no_rise(tmp_path):
     losses = 2.5 + 0.5 * np.sin(STEPS / 8) + 0.02 * NOISE
     for end in range(88, 201, 8):

@@ -28,10 +28,14 @@ _MIN_RISE = 0.15
 """It must also keep this share of the earlier loss, since the data drifts in ways that its noise does not show."""
 _MIN_LEAP = 0.3
 """A leap ends this share above the highest loss before it."""
+_MIN_CLEAR_ENTRIES = 10
+"""If so many losses are all that high, noise does not explain it."""
 _WAVE_MARGIN = 1.5
 """A rise must be this many times as high as any that the loss has come back from."""
 _RESTART_MARGIN = 1.1
 """A learning rate is low if it is this many times below the peaks on both sides."""
+_SPENT_RATE = 0.1
+"""Below this share of its peak, a learning rate has run out."""
 _MIN_CLEAR_LOSS = 0.1
 """A loss above this does not reach exactly zero from one entry to the next, and stay there."""
 
@@ -145,12 +149,6 @@ def _measure_thirds(losses: Array) -> list[float]:
     return [float(np.median(third)) for third in np.array_split(losses, min(3, len(losses)))]
 
 
-def _stays_above(levels: list[float], bar: float) -> bool:
-    """Return whether all levels are above the bar, and not steadily coming back: half of the way, to below twice it."""
-    is_falling = all(earlier > later for earlier, later in pairwise(levels))
-    return min(levels) > bar and not (is_falling and levels[-1] < min((levels[0] + bar) / 2, bar + abs(bar)))
-
-
 def _size_stretch(earlier_losses: int) -> int:
     return max(_MIN_STRETCH, earlier_losses // 10)
 
@@ -182,7 +180,7 @@ class _Curve:
         for low in np.argsort(levels[:-1], kind="stable").tolist():
             bar = self._add_share(levels[low], _MIN_RISE)
             is_wave = levels[-1] - levels[low] < _WAVE_MARGIN * heights[: low + 1].max()
-            if not _stays_above(thirds, bar) or is_wave or self._is_before_restart(self._stretches[low]):
+            if not self._stays_above(thirds, bar) or is_wave or self._is_before_restart(self._stretches[low]):
                 continue
             if self._is_beyond_noise(int(np.flatnonzero(levels <= bar)[-1]) + 1):
                 # The rise began where the losses above the bar come to outnumber the others most.
@@ -196,19 +194,36 @@ class _Curve:
         losses, last = self._losses, self._stretches[-1]
         shortest = max(2, (last.stop - last.start) // 3)
         late_starts = range(len(losses) - shortest, max(0, last.start - shortest), -max(1, shortest // 10))
-        for start in sorted({*(stretch.start for stretch in self._stretches[1:-1]), *late_starts}):
+        clear_starts = [start for start in range(2, _MIN_STRETCH + 1) if self._is_clear_leap(start)]
+        for start in sorted({*clear_starts, *(stretch.start for stretch in self._stretches[1:-1]), *late_starts}):
             before, after = losses[max(0, min(start // 2, start - _MIN_STRETCH)) : start], losses[start:]
             ceiling = float(before.max())
             if np.quantile(after, 0.1, method="lower") <= ceiling or self._is_before_restart(slice(start - 1, start)):
                 continue
             bar = self._add_share(ceiling, _MIN_LEAP)
-            if len(before) <= _MIN_STRETCH:  # So few say little of their noise, which any fall since then shows.
+            # So few say little of their noise, which any fall since then shows.
+            if len(before) <= _MIN_STRETCH and start not in clear_starts:
                 bar += max(np.ptp(before), -np.diff(after).min())
             ending = _measure_thirds(after[-max(_MIN_STRETCH, len(after) // 3) :])[-2:]
-            if _stays_above(ending, bar) and _stays_above(_measure_thirds(after), ceiling):
+            if self._stays_above(ending, bar) and self._stays_above(_measure_thirds(after), ceiling):
                 onset = start + int((after > self._add_share(ceiling, _MIN_RISE)).argmax())
                 return LossAlert("rise", onset, self._log[onset].step, float(np.median(before)), ending[-1])
         return None
+
+    def _is_clear_leap(self, start: int) -> bool:
+        """Return whether many losses follow the first few, and every one is far above those."""
+        before, after = self._losses[:start], self._losses[start:]
+        return len(after) >= _MIN_CLEAR_ENTRIES and bool(after.min() > self._add_share(before.max(), _MIN_LEAP))
+
+    def _stays_above(self, levels: list[float], bar: float) -> bool:
+        """Return whether all levels are above the bar, and not steadily coming back: halfway, to below twice it.
+
+        A run whose learning rate has run out comes no further.
+        """
+        is_falling = all(earlier > later for earlier, later in pairwise(levels))
+        is_coming_back = is_falling and levels[-1] < min((levels[0] + bar) / 2, bar + abs(bar))
+        has_run_out = self._rates[-1] < _SPENT_RATE * self._rates.max()
+        return min(levels) > bar and (has_run_out or not is_coming_back)
 
     def _add_share(self, loss: float, share: float) -> float:
         return float(loss + share * max(abs(loss), self._scale))
